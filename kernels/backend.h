@@ -69,7 +69,8 @@ struct backend_ops {
     void (*sample)(struct backend *, const struct sample_args *);
     void (*accept)(struct backend *, const struct accept_args *);
     void (*update)(struct backend *, const struct update_args *);
-    void (*copy)(struct backend *, const struct copy_args *);
+    /* From 1 to MAX_COPIES rectangles, in any order. A GPU takes them in one launch. */
+    void (*copy)(struct backend *, const struct copy_args *, uint32_t count);
     void (*move)(struct backend *, const struct move_args *);
 
     /* Runs the kernels and collectives that `work` gives. The first call with a key may record them,

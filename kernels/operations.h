@@ -208,6 +208,8 @@ struct update_args {
     uint32_t count;
 };
 
+enum { MAX_COPIES = 16 };
+
 /* Copies a rectangle of bytes between areas that do not overlap. */
 struct copy_args {
     void *to;

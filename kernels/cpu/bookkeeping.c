@@ -30,12 +30,13 @@ void cpu_update(struct backend *backend, const struct update_args *args)
             args->words[args->updates[i].index] = args->updates[i].value;
 }
 
-void cpu_copy(struct backend *backend, const struct copy_args *args)
+void cpu_copy(struct backend *backend, const struct copy_args *copies, uint32_t count)
 {
     (void)backend;
-    for (uint32_t row = 0; row < args->rows; row++)
-        memcpy((char *)args->to + row * args->to_stride_bytes,
-               (const char *)args->from + row * args->from_stride_bytes, args->row_bytes);
+    for (const struct copy_args *args = copies; args < copies + count; args++)
+        for (uint32_t row = 0; row < args->rows; row++)
+            memcpy((char *)args->to + row * args->to_stride_bytes,
+                   (const char *)args->from + row * args->from_stride_bytes, args->row_bytes);
 }
 
 static size_t item_at(const uint32_t *index, uint32_t i)

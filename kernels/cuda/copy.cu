@@ -20,23 +20,39 @@ template <class Visit> DEVICE_INLINE void each_item(size_t row_items, Visit visi
         visit(item);
 }
 
-template <class Item> __global__ void copy_kernel(copy_args args)
+struct rectangles {
+    copy_args each[MAX_COPIES];
+};
+
+/* blockIdx.z is the rectangle. */
+template <class Item> __global__ void copy_kernel(rectangles all)
 {
     take_turn();
+    const copy_args args = all.each[blockIdx.z];
+    if (blockIdx.x >= args.rows) return;
     auto *to = reinterpret_cast<Item *>(static_cast<char *>(args.to) + blockIdx.x * args.to_stride_bytes);
     const auto *from = reinterpret_cast<const Item *>(static_cast<const char *>(args.from) +
                                                       blockIdx.x * args.from_stride_bytes);
     each_item(args.row_bytes / sizeof(Item), [&](size_t item) { to[item] = from[item]; });
 }
 
-/* Returns false if the rectangle is not made of aligned items of this type. */
-template <class Item> bool try_copy(cuda_device *device, const copy_args &args)
+/* Returns false if a rectangle is not made of aligned items of this type. */
+template <class Item> bool try_copy(cuda_device *device, const copy_args *copies, uint32_t count)
 {
-    if (!is_aligned(args.to, sizeof(Item)) || !is_aligned(args.from, sizeof(Item)) ||
-        (args.to_stride_bytes | args.from_stride_bytes | args.row_bytes) % sizeof(Item) != 0)
-        return false;
-    device_launch(device, "copy", copy_kernel<Item>, shape_for(args.rows, args.row_bytes / sizeof(Item)),
-                  args);
+    rectangles all = {};
+    uint32_t most_rows = 0;
+    size_t most_row_bytes = 0;
+    for (uint32_t i = 0; i < count; i++) {
+        const copy_args &args = all.each[i] = copies[i];
+        if (!is_aligned(args.to, sizeof(Item)) || !is_aligned(args.from, sizeof(Item)) ||
+            (args.to_stride_bytes | args.from_stride_bytes | args.row_bytes) % sizeof(Item) != 0)
+            return false;
+        most_rows = MAX(most_rows, args.rows);
+        most_row_bytes = MAX(most_row_bytes, args.row_bytes);
+    }
+    kernel_shape shape = shape_for(most_rows, most_row_bytes / sizeof(Item));
+    shape.grid.z = count;
+    device_launch(device, "copy", copy_kernel<Item>, shape, all);
     return true;
 }
 
@@ -63,11 +79,12 @@ __global__ void move_kernel(move_args args)
 
 } // namespace
 
-void cuda_copy(backend *backend, const copy_args *args)
+void cuda_copy(backend *backend, const copy_args *copies, uint32_t count)
 {
+    CHECK(count > 0 && count <= MAX_COPIES);
     cuda_device *device = device_of(backend);
-    if (try_copy<uint4>(device, *args) || try_copy<uint32_t>(device, *args)) return;
-    try_copy<uint8_t>(device, *args);
+    if (try_copy<uint4>(device, copies, count) || try_copy<uint32_t>(device, copies, count)) return;
+    try_copy<uint8_t>(device, copies, count);
 }
 
 void cuda_move(backend *backend, const move_args *args)

@@ -56,7 +56,7 @@ void cuda_attention(struct backend *backend, const struct attention_args *args);
 void cuda_sample(struct backend *backend, const struct sample_args *args);
 void cuda_accept(struct backend *backend, const struct accept_args *args);
 void cuda_update(struct backend *backend, const struct update_args *args);
-void cuda_copy(struct backend *backend, const struct copy_args *args);
+void cuda_copy(struct backend *backend, const struct copy_args *copies, uint32_t count);
 void cuda_move(struct backend *backend, const struct move_args *args);
 
 size_t cuda_attention_scratch_bytes(const struct backend_demand *demand);

@@ -222,7 +222,7 @@ static void run_kernels(void *context)
     multiply(layer, qkv, qkv_width, normed, QKV, EPILOGUE_STORE);
     attend(layer, attended, qkv);
     backend->ops->copy(
-        backend, &(struct copy_args){residual, embedded, row_bytes, row_bytes, row_bytes, layer->count});
+        backend, &(struct copy_args){residual, embedded, row_bytes, row_bytes, row_bytes, layer->count}, 1);
     multiply(layer, residual, PROBE_WIDTH, attended, ATTENTION_OUT, EPILOGUE_ADD);
     norm(layer, renormed, residual, NORM_LAYER);
     multiply(layer, gated, PROBE_INNER, renormed, GATE_UP, EPILOGUE_SWIGLU);

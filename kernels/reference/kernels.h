@@ -20,7 +20,7 @@ void reference_attention(struct backend *backend, const struct attention_args *a
 void reference_sample(struct backend *backend, const struct sample_args *args);
 void reference_accept(struct backend *backend, const struct accept_args *args);
 void reference_update(struct backend *backend, const struct update_args *args);
-void reference_copy(struct backend *backend, const struct copy_args *args);
+void reference_copy(struct backend *backend, const struct copy_args *copies, uint32_t count);
 void reference_move(struct backend *backend, const struct move_args *args);
 
 static inline uint32_t *slot_tokens(const struct sequence_tables *tables, uint32_t slot)

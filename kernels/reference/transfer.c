@@ -10,12 +10,13 @@ void reference_update(struct backend *backend, const struct update_args *args)
             args->words[args->updates[i].index] = args->updates[i].value;
 }
 
-void reference_copy(struct backend *backend, const struct copy_args *args)
+void reference_copy(struct backend *backend, const struct copy_args *copies, uint32_t count)
 {
     (void)backend;
-    for (size_t row = 0; row < args->rows; row++)
-        memcpy((char *)args->to + row * args->to_stride_bytes,
-               (const char *)args->from + row * args->from_stride_bytes, args->row_bytes);
+    for (const struct copy_args *args = copies; args < copies + count; args++)
+        for (size_t row = 0; row < args->rows; row++)
+            memcpy((char *)args->to + row * args->to_stride_bytes,
+                   (const char *)args->from + row * args->from_stride_bytes, args->row_bytes);
 }
 
 void reference_move(struct backend *backend, const struct move_args *args)

@@ -33,7 +33,7 @@ static void copy_block(struct drafter *drafter, struct block_copy copy)
                                    .from_stride_bytes = row_bytes,
                                    .row_bytes = row_bytes,
                                    .rows = TOKENS_PER_BLOCK};
-    device->ops->copy(device->backend, &args);
+    device->ops->copy(device->backend, &args, 1);
     follower_copy_block(drafter, copy);
 }
 

@@ -50,10 +50,13 @@ void gather_columns(struct device *device, const struct gather_args *args)
         return;
     }
     const struct copy_args own = packing(args, device->rank);
-    device->ops->copy(device->backend, &own);
+    device->ops->copy(device->backend, &own, 1);
     collective->all_gather(collective, args->parts, part_bytes);
-    for (uint32_t rank = 0; rank < device->ranks; rank++) {
-        const struct copy_args other = reversed(packing(args, rank));
-        if (rank != device->rank) device->ops->copy(device->backend, &other);
-    }
+
+    _Static_assert(MAX_RANKS - 1 <= MAX_COPIES, "One copy unpacks the parts of all other ranks.");
+    struct copy_args others[MAX_COPIES];
+    uint32_t count = 0;
+    for (uint32_t rank = 0; rank < device->ranks; rank++)
+        if (rank != device->rank) others[count++] = reversed(packing(args, rank));
+    device->ops->copy(device->backend, others, count);
 }

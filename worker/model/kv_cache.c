@@ -37,5 +37,5 @@ void kv_cache_copy_block(const struct kv_cache *cache, struct device *device, ui
         .row_bytes = STRIDE_UNIT_BYTES,
         .rows = (uint32_t)(stride_bytes / STRIDE_UNIT_BYTES),
     };
-    device->ops->copy(device->backend, &copy);
+    device->ops->copy(device->backend, &copy, 1);
 }

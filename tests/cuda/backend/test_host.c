@@ -14,10 +14,11 @@ static void copy_word(void *context)
 {
     struct copier *copier = context;
     copier->calls++;
-    copier->backend->ops->copy(copier->backend, &(struct copy_args){.to = copier->words + 1,
-                                                                    .from = copier->words,
-                                                                    .row_bytes = sizeof(uint32_t),
-                                                                    .rows = 1});
+    copier->backend->ops->copy(
+        copier->backend,
+        &(struct copy_args){
+            .to = copier->words + 1, .from = copier->words, .row_bytes = sizeof(uint32_t), .rows = 1},
+        1);
 }
 
 /* Returns whether the work had to be recorded. */

@@ -104,8 +104,30 @@ static void check_copy(struct trial *trial, const void *argument)
                                    from_stride,
                                    shape->row_bytes,
                                    shape->rows};
-    trial->backend->ops->copy(trial->backend, &args);
+    trial->backend->ops->copy(trial->backend, &args, 1);
     expect_device_words(trial, "copy", to, words);
+}
+
+/* Rectangles of different sizes, side by side in the destination. Their widths are multiples of the unit. */
+static void check_copies(struct trial *trial, const void *argument)
+{
+    enum { MOST_ROWS = 5, MOST_UNITS = 600 };
+    const size_t unit_bytes = *(const size_t *)argument, part_bytes = MOST_UNITS * unit_bytes;
+    const size_t words = MAX_COPIES * MOST_ROWS * part_bytes / sizeof(uint32_t);
+    device_reserve(trial, (struct backend_demand){.rows = MOST_ROWS});
+    char *to = device_output(trial, NULL, words * sizeof(uint32_t));
+    const char *from = (const char *)device_words(trial, random_words(trial, words), words);
+    struct copy_args copies[MAX_COPIES];
+    for (size_t i = 0, column = 0; i < MAX_COPIES; column += copies[i++].row_bytes) {
+        copies[i] = (struct copy_args){.to = to + column,
+                                       .from = from + i * MOST_ROWS * part_bytes,
+                                       .to_stride_bytes = MAX_COPIES * part_bytes,
+                                       .from_stride_bytes = part_bytes,
+                                       .row_bytes = unit_bytes * (i == 3 ? MOST_UNITS : 16 + 7 * i),
+                                       .rows = 1 + (uint32_t)i % MOST_ROWS};
+    }
+    trial->backend->ops->copy(trial->backend, copies, MAX_COPIES);
+    expect_device_words(trial, "copies", to, words);
 }
 
 static void check_move(struct trial *trial, const void *columns)
@@ -135,6 +157,8 @@ const struct kernel_case transfer_cases[] = {
     {"copy/halves", SIZE_SMALL, check_copy, &(const struct copy_shape){5, 70, 6}},
     {"copy/bytes", SIZE_SMALL, check_copy, &(const struct copy_shape){3, 33, 1}},
     {"copy/whole", SIZE_SMALL, check_copy, &(const struct copy_shape){1, 300000, 0}},
+    {"copy/several", SIZE_SMALL, check_copies, &(const size_t){16}},
+    {"copy/several-ragged", SIZE_SMALL, check_copies, &(const size_t){2}},
     {"move/rows", SIZE_SMALL, check_move, &(const bool){false}},
     {"move/columns", SIZE_SMALL, check_move, &(const bool){true}},
     {0},
