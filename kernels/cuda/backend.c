@@ -98,9 +98,9 @@ static void download(struct backend *backend, void *to, const void *from, size_t
 
 static bool reserve(struct backend *backend, const struct backend_demand *demand, struct error *err)
 {
-    const size_t attention_bytes = cuda_attention_scratch_bytes(demand);
+    const size_t layer_bytes = MAX(cuda_matmul_scratch_bytes(demand), cuda_attention_scratch_bytes(demand));
     const size_t sample_bytes = cuda_sample_scratch_bytes(demand);
-    return device_grow_scratch(device_of(backend), MAX(attention_bytes, sample_bytes), err);
+    return device_grow_scratch(device_of(backend), MAX(layer_bytes, sample_bytes), err);
 }
 
 static void destroy(struct backend *backend)

@@ -59,6 +59,7 @@ void cuda_update(struct backend *backend, const struct update_args *args);
 void cuda_copy(struct backend *backend, const struct copy_args *copies, uint32_t count);
 void cuda_move(struct backend *backend, const struct move_args *args);
 
+size_t cuda_matmul_scratch_bytes(const struct backend_demand *demand);
 size_t cuda_attention_scratch_bytes(const struct backend_demand *demand);
 size_t cuda_sample_scratch_bytes(const struct backend_demand *demand);
 

@@ -16,7 +16,7 @@ struct kernel_shape {
 };
 
 /* Within a graph, the kernel may start while the one before it still runs. So each of its threads must
- * call take_turn before it returns, and before it touches any memory but weights. */
+ * call take_turn before it returns, and before it touches any memory but weights and the batch. */
 template <class Kernel, class... Arguments>
 void device_launch(cuda_device *device, const char *name, Kernel *kernel, const kernel_shape &shape,
                    Arguments... arguments)

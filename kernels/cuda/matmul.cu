@@ -1,4 +1,4 @@
-/* Chooses a matmul kernel. The row count may choose, since it changes no bit. */
+/* Chooses a matmul kernel. The row count and the card may choose, since they change no bit. */
 #include "kernels/cuda/matmul.cuh"
 
 void cuda_matmul(backend *backend, const matmul_args *args)
@@ -8,8 +8,6 @@ void cuda_matmul(backend *backend, const matmul_args *args)
     if (args->rows == 0) return;
     if (job.weights.shape.low_bit)
         matmul_low_bit(device_of(backend), job);
-    else if (args->rows <= STREAMED_ROWS)
-        matmul_streamed(device_of(backend), job);
-    else
+    else if (!try_matmul_streamed(device_of(backend), job))
         matmul_tiled(device_of(backend), job);
 }

@@ -12,10 +12,10 @@ struct product {
 
 constexpr uint32_t MOST_THREADS = MOST_SLICES * WARP_LANES; /* Of a block with a warp for each slice. */
 
-/* Bound by memory: reads each weight once, for at most this many rows. */
-constexpr uint32_t STREAMED_ROWS = 32;
-void matmul_streamed(cuda_device *device, const product &job);
-/* Bound by the tensor cores. Gives the bits that matmul_streamed gives. */
+/* Bound by memory: reads each weight once. Returns false, and does nothing, for a product with too many rows
+ * or too few blocks for that. */
+bool try_matmul_streamed(cuda_device *device, const product &job);
+/* Takes any product, and gives the bits that the streamed kernel gives. */
 void matmul_tiled(cuda_device *device, const product &job);
 void matmul_low_bit(cuda_device *device, const product &job);
 
@@ -145,6 +145,27 @@ DEVICE_INLINE void finish_tile(const product &job, float (&sums)[Groups][4], uin
         });
 }
 
+DEVICE_INLINE uint4 bits_of(const float (&sums)[4])
+{
+    return {float_to_bits(sums[0]), float_to_bits(sums[1]), float_to_bits(sums[2]), float_to_bits(sums[3])};
+}
+
+/* Adds the slices of one tile and group in order, and writes them. partial_of(slice) gives this lane's. */
+template <class PartialOf>
+DEVICE_INLINE void fold_slices(const product &job, uint32_t tile, uint32_t first_row, PartialOf partial_of)
+{
+    /* All loads start before the first sum. */
+    uint4 partials[MOST_SLICES];
+#pragma unroll
+    for (uint32_t slice = 0; slice < MOST_SLICES; slice++)
+        partials[slice] = partial_of(MIN(slice, job.weights.slices - 1));
+    float total[1][4] = {{EMPTY_TOTAL, EMPTY_TOTAL, EMPTY_TOTAL, EMPTY_TOTAL}};
+#pragma unroll
+    for (uint32_t i = 0; i < MOST_SLICES * 4; i++)
+        if (i / 4 < job.weights.slices) total[0][i % 4] += float_from_bits(word_of(partials[i / 4], i % 4));
+    finish_tile(job, total, tile, first_row);
+}
+
 /* For a block with a warp for each slice: adds the warps' sums in order, and writes them. Each warp owns
  * `warp_fragments` of the block's shared memory, and has no copy into them under way. */
 template <uint32_t Tiles, uint32_t Groups>
@@ -153,21 +174,12 @@ DEVICE_INLINE void finish_slices(const product &job, const float (&sums)[Tiles][
 {
     fragment *partials = dynamic_shared<fragment>();
 #pragma unroll
-    for (uint32_t i = 0; i < Tiles * Groups; i++) {
-        const float(&own)[4] = sums[i / Groups][i % Groups];
-        partials[this_warp() * warp_fragments + i].lanes[this_lane()] = {
-            float_to_bits(own[0]), float_to_bits(own[1]), float_to_bits(own[2]), float_to_bits(own[3])};
-    }
+    for (uint32_t i = 0; i < Tiles * Groups; i++)
+        partials[this_warp() * warp_fragments + i].lanes[this_lane()] = bits_of(sums[i / Groups][i % Groups]);
     __syncthreads();
 
 #pragma unroll 1
-    for (uint32_t i = this_warp(); i < Tiles * Groups; i += job.weights.slices) {
-        float total[1][4] = {{EMPTY_TOTAL, EMPTY_TOTAL, EMPTY_TOTAL, EMPTY_TOTAL}};
-        for (uint32_t slice = 0; slice < job.weights.slices; slice++) {
-            const uint4 partial = partials[slice * warp_fragments + i].lanes[this_lane()];
-#pragma unroll
-            for (uint32_t j = 0; j < 4; j++) total[0][j] += float_from_bits(word_of(partial, j));
-        }
-        finish_tile(job, total, first_tile + i / Groups, first_row + i % Groups * GROUP_ROWS);
-    }
+    for (uint32_t i = this_warp(); i < Tiles * Groups; i += job.weights.slices)
+        fold_slices(job, first_tile + i / Groups, first_row + i % Groups * GROUP_ROWS,
+                    [&](uint32_t slice) { return partials[slice * warp_fragments + i].lanes[this_lane()]; });
 }

@@ -1,13 +1,20 @@
 /* The matmul for a few rows, whose speed is that of reading the weights.
  *
  * A warp streams one slice of a tile or two through a ring of its own. Each lane reads back just the
- * bytes that it copied, so the loop needs no barrier, and the bytes in flight cost no registers. */
+ * bytes that it copied, so the loop needs no barrier, and the bytes in flight cost no registers. The
+ * fewer warps a matrix has, as one rank's share does, the longer their rings are. */
 #include "kernels/cuda/matmul.cuh"
 
 namespace
 {
 
-template <uint32_t Tiles, uint32_t Groups> struct stage {
+constexpr uint32_t MOST_ROWS = 32;
+
+/* Bandwidth times latency is about 2 MB on an H100. This asks for twice that. */
+constexpr size_t WANTED_BYTES_PER_MULTIPROCESSOR = 32 << 10;
+
+/* A place in a ring. */
+template <uint32_t Tiles, uint32_t Groups> struct ring_chunk {
     dense_chunk tiles[Tiles];
     fragment groups[Groups];
 };
@@ -31,61 +38,74 @@ DEVICE_INLINE void fetch_groups(fragment (&to)[Groups], const lane_row (&rows)[G
     for (uint32_t group = 0; group < Groups; group++) fetch_rows(to[group], rows[group], chunk);
 }
 
+/* A ring has Stages stages of `stage_chunks` each. The copies of a stage are waited for together. */
 template <uint32_t Tiles, uint32_t Groups, uint32_t Stages>
-__global__ void __launch_bounds__(MOST_THREADS) streamed_kernel(product job)
+__global__ void __launch_bounds__(MOST_THREADS) streamed_kernel(product job, uint32_t stage_chunks)
 {
-    auto *ring = dynamic_shared<stage<Tiles, Groups>>() + this_warp() * Stages;
+    const uint32_t ring_chunks = Stages * stage_chunks;
+    auto *ring = dynamic_shared<ring_chunk<Tiles, Groups>>() + this_warp() * ring_chunks;
     const uint32_t first = this_warp() * job.weights.slice_chunks;
     const uint32_t count = MIN(job.weights.slice_chunks, job.weights.chunks - first);
     lane_row rows[Groups];
 #pragma unroll
     for (uint32_t group = 0; group < Groups; group++) rows[group] = find_lane_row(job, group * GROUP_ROWS);
 
-    for (uint32_t i = 0; i < MIN(Stages, count); i++) fetch_weights(ring[i].tiles, job.weights, first + i);
+    for (uint32_t i = 0; i < MIN(ring_chunks, count); i++)
+        fetch_weights(ring[i].tiles, job.weights, first + i);
     take_turn();
-    for (uint32_t i = 0; i < Stages; i++) {
-        if (i < count) fetch_groups(ring[i].groups, rows, first + i);
+    for (uint32_t stage = 0, i = 0; stage < Stages; stage++) {
+        for (; i < MIN((stage + 1) * stage_chunks, count); i++) fetch_groups(ring[i].groups, rows, first + i);
         cp_async_commit();
     }
 
     float sums[Tiles][Groups][4] = {};
-    for (uint32_t i = 0; i < count; i++) {
-        stage<Tiles, Groups> &oldest = ring[i % Stages];
+    for (uint32_t stage = 0, i = 0; i < count; stage++) {
         cp_async_wait<Stages - 1>();
-        const auto operands = load_operands<Tiles, Groups>(oldest.tiles, oldest.groups);
-        multiply_chunk(sums, operands.weights, operands.rows);
-        if (i + Stages < count) {
-            fetch_weights(oldest.tiles, job.weights, first + i + Stages);
-            fetch_groups(oldest.groups, rows, first + i + Stages);
+        auto *oldest = ring + stage % Stages * stage_chunks;
+#pragma unroll 1
+        for (const uint32_t end = MIN(i + stage_chunks, count); i < end; i++, oldest++) {
+            const auto operands = load_operands<Tiles, Groups>(oldest->tiles, oldest->groups);
+            multiply_chunk(sums, operands.weights, operands.rows);
+            if (i + ring_chunks >= count) continue;
+            fetch_weights(oldest->tiles, job.weights, first + i + ring_chunks);
+            fetch_groups(oldest->groups, rows, first + i + ring_chunks);
         }
         cp_async_commit();
     }
-    finish_slices(job, sums, Stages * sizeof *ring / sizeof(fragment), blockIdx.x * Tiles, 0);
+    finish_slices(job, sums, ring_chunks * (sizeof *ring / sizeof(fragment)), blockIdx.x * Tiles, 0);
 }
 
 template <uint32_t Tiles, uint32_t Groups, uint32_t Stages>
-void launch_streamed(cuda_device *device, const product &job)
+bool try_streamed(cuda_device *device, const product &job)
 {
-    constexpr size_t ring_bytes = Stages * sizeof(stage<Tiles, Groups>);
-    static_assert(MOST_SLICES * ring_bytes <= MOST_SHARED_BYTES);
-    static_assert(ring_bytes >= Tiles * Groups * sizeof(fragment),
+    constexpr size_t shortest_ring_bytes = Stages * sizeof(ring_chunk<Tiles, Groups>);
+    static_assert(MOST_SLICES * shortest_ring_bytes <= MOST_SHARED_BYTES);
+    static_assert(shortest_ring_bytes >= Tiles * Groups * sizeof(fragment),
                   "the ring ends up holding the warp's sums");
-    const uint32_t slices = job.weights.slices;
+    const matrix &weights = job.weights;
+    const uint32_t blocks = DIVIDE_UP(weights.tiles, Tiles);
+    const size_t least_in_flight = size_t{blocks} * weights.slices * Stages * Tiles * sizeof(dense_chunk);
+    const size_t wanted = MIN(device->multiprocessors * WANTED_BYTES_PER_MULTIPROCESSOR,
+                              size_t{weights.tiles} * weights.chunks * sizeof(dense_chunk));
+    const size_t block_bytes = weights.slices * shortest_ring_bytes;
+    const size_t stage_chunks = MIN(DIVIDE_UP(wanted, least_in_flight), MOST_SHARED_BYTES / block_bytes);
+
+    /* The rings of all slices share a block's memory. The tiled kernel can give each slice a block. */
+    if (weights.slices > 1 && 3 * stage_chunks * least_in_flight < wanted) return false;
     device_launch(device, "matmul", streamed_kernel<Tiles, Groups, Stages>,
-                  {dim3(DIVIDE_UP(job.weights.tiles, Tiles)), slices * WARP_LANES, slices * ring_bytes}, job);
+                  {dim3(blocks), weights.slices * WARP_LANES, stage_chunks * block_bytes}, job,
+                  static_cast<uint32_t>(stage_chunks));
+    return true;
 }
 
 } // namespace
 
 /* Every block reads all the activations, from L2. With more rows a block takes two tiles, so that those
  * reads never outweigh its weights. */
-void matmul_streamed(cuda_device *device, const product &job)
+bool try_matmul_streamed(cuda_device *device, const product &job)
 {
-    CHECK(job.args.rows <= STREAMED_ROWS);
-    if (job.args.rows <= GROUP_ROWS)
-        launch_streamed<1, 1, 4>(device, job);
-    else if (job.args.rows <= 2 * GROUP_ROWS)
-        launch_streamed<2, 2, 4>(device, job);
-    else
-        launch_streamed<2, STREAMED_ROWS / GROUP_ROWS, 3>(device, job);
+    const uint32_t rows = job.args.rows;
+    if (rows <= GROUP_ROWS) return try_streamed<1, 1, 4>(device, job);
+    if (rows <= 2 * GROUP_ROWS) return try_streamed<2, 2, 4>(device, job);
+    return rows <= MOST_ROWS && try_streamed<2, MOST_ROWS / GROUP_ROWS, 3>(device, job);
 }

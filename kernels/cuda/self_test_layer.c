@@ -18,9 +18,10 @@ struct trial {
 static const struct trial WHOLE = {0, PROBE_ROWS, 1, false};
 
 static const struct trial PARTS[] = {
-    {97, 40, 1, false},   {100, 33, 1000, false}, {119, 20, 1000, false}, {125, 9, 1000, false},
-    {5, 1, 1, false},     {130, 1, 1000, false},  {126, 4, 1000, true}, /* Records a graph, */
-    {126, 4, 1000, true},                                               /* and replays it. */
+    {97, 40, 1, false},     {90, 50, 4, false},    {100, 33, 1000, false},
+    {119, 20, 1000, false}, {125, 9, 1000, false}, {5, 1, 1, false},
+    {130, 1, 1000, false},  {126, 4, 1000, true}, /* Records a graph, */
+    {126, 4, 1000, true},                         /* and replays it. */
 };
 
 struct comparison {

@@ -7,6 +7,8 @@
 #include "tests/cuda/emulator/emulator.h"
 #include "tests/unit/unit.h"
 
+enum { H100_MULTIPROCESSORS = 132 };
+
 static inline struct backend *open_backend(bool graphs)
 {
     struct error err = {0};

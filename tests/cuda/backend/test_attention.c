@@ -78,11 +78,12 @@ static struct result attend(struct backend *backend, struct sequence *device, ui
     return result;
 }
 
-/* Without room in scratch memory, the splits are merged in registers. */
+/* With room in scratch memory for the list of work alone, the splits are merged in registers. */
 static struct result attend_unspread(struct backend *backend, struct sequence *device, uint32_t window)
 {
     const size_t scratch_bytes = device_of(backend)->scratch_bytes;
-    device_of(backend)->scratch_bytes = 0;
+    device_of(backend)->scratch_bytes =
+        cuda_attention_scratch_bytes(&(struct backend_demand){.rows = RUN_ROWS});
     const struct result result = attend(backend, device, window);
     device_of(backend)->scratch_bytes = scratch_bytes;
     return result;
@@ -100,7 +101,8 @@ static void expect_near(const struct result *found, const struct result *expecte
 
 START_TEST(any_spreading_gives_the_same_bits)
 {
-    static const uint32_t windows[] = {0, 1, 513, 4100}, multiprocessor_counts[] = {1, 3, 132};
+    static const uint32_t windows[] = {0, 1, 513, 4100},
+                          multiprocessor_counts[] = {1, 3, H100_MULTIPROCESSORS};
     struct backend *backend = open_backend(false), *reference = reference_backend_create(NUMBER_BF16);
     struct sequence *device = store_sequence(backend), *mirror = store_sequence(reference);
     for (size_t i = 0; i < COUNT_OF(windows); i++) {
@@ -140,8 +142,83 @@ START_TEST(a_bad_value_spoils_only_the_rows_that_see_it)
 }
 END_TEST
 
+/* Decoding rows, each with a run of its own, and then padding. One is at the end of the sequence. */
+enum { CROWD_ROWS = 140, PADDED_ROWS = 300, LONG_ROW = 77 };
+
+struct crowd {
+    uint16_t out[PADDED_ROWS * SIZE];
+    struct batch_row rows[PADDED_ROWS];
+    struct batch_run runs[PADDED_ROWS];
+};
+
+struct crowd_call {
+    struct backend *backend;
+    struct attention_args args;
+};
+
+static void attend_crowd(void *context)
+{
+    const struct crowd_call *call = context;
+    call->backend->ops->attention(call->backend, &call->args);
+}
+
+static void replay_crowd(struct crowd_call *call, struct crowd *device, uint32_t long_position,
+                         struct crowd *host)
+{
+    memset(host, 0, sizeof *host);
+    for (uint32_t i = 0; i < PADDED_ROWS; i++) host->rows[i].slot = SLOT_NONE;
+    for (uint32_t i = 0; i < CROWD_ROWS; i++) {
+        host->rows[i] = (struct batch_row){0, i == LONG_ROW ? long_position : i % 32};
+        host->runs[i] = (struct batch_run){i, 1};
+    }
+    call->backend->ops->upload(call->backend, device, host, sizeof *host);
+    call->backend->ops->replay(call->backend, 0, attend_crowd, call);
+    copy_to_host(call->backend, host, device, sizeof *host);
+}
+
+/* The graph is recorded while all are short, so only the device can know of the long one. */
+START_TEST(a_long_sequence_among_short_ones_is_spread_by_the_same_graph)
+{
+    struct backend *backend = open_backend(true);
+    struct sequence *sequence = store_sequence(backend);
+    struct crowd *host = NEW(struct crowd), *device = copy_to_device(backend, host, sizeof *host);
+    struct crowd_call call = {backend,
+                              {.out = device->out,
+                               .out_stride = SIZE,
+                               .queries = sequence->queries,
+                               .cache = {sequence->cache, BLOCK_BYTES},
+                               .heads = {1, 1, SIZE},
+                               .scale = 0.5F,
+                               .batch = {device->rows, device->runs, PADDED_ROWS, PADDED_ROWS, TOKENS,
+                                         .tables = {.blocks = sequence->blocks}}}};
+    /* As many pieces as an H100 wants for each of eight key heads. */
+    device_of(backend)->multiprocessors = H100_MULTIPROCESSORS / 8;
+    emulator_take_load();
+    replay_crowd(&call, device, 511, host);
+    const uint64_t short_split_products = emulator_take_load().busiest_block_products;
+    replay_crowd(&call, device, TOKENS - 1, host);
+    /* No block has more than a long split, which is four short ones. */
+    ck_assert_uint_le(emulator_take_load().busiest_block_products, 4 * short_split_products);
+
+    struct crowd *whole = NEW(struct crowd);
+    device_forget_graphs(device_of(backend));
+    device_of(backend)->scratch_bytes =
+        cuda_attention_scratch_bytes(&(struct backend_demand){.rows = PADDED_ROWS});
+    replay_crowd(&call, device, TOKENS - 1, whole);
+    ck_assert_uint_gt(emulator_take_load().busiest_block_products, TOKENS / 128 * short_split_products);
+    ck_assert_mem_eq(host->out, whole->out, sizeof host->out);
+
+    free(host);
+    free(whole);
+    backend->ops->release(backend, device);
+    backend->ops->release(backend, sequence);
+    backend->ops->destroy(backend);
+}
+END_TEST
+
 void add_tests(TCase *tests)
 {
     tcase_add_test(tests, any_spreading_gives_the_same_bits);
+    tcase_add_test(tests, a_long_sequence_among_short_ones_is_spread_by_the_same_graph);
     tcase_add_test(tests, a_bad_value_spoils_only_the_rows_that_see_it);
 }

@@ -15,6 +15,7 @@ constexpr size_t DEFAULT_SHARED_BYTES = 48 << 10;
 constexpr size_t MAX_SHARED_BYTES = 99 << 10; /* The least of any supported GPU: sm_89 and sm_120. */
 
 extern emulator_counts counts;
+extern emulator_load load;
 
 /* Returns `status`, and keeps it for cudaGetLastError if it is a failure. */
 cudaError_t report(cudaError_t status);

@@ -36,6 +36,15 @@ struct emulator_counts {
 
 struct emulator_counts emulator_read_counts(void);
 
+/* How launches shared out their work, which decides their speed on a card. */
+struct emulator_load {
+    uint64_t products, busiest_block_products; /* Of tensor cores. */
+    uint64_t bytes_in_flight; /* What all threads were copying to shared memory when they first waited. */
+};
+
+/* Since the last call. */
+struct emulator_load emulator_take_load(void);
+
 #ifdef __cplusplus
 }
 #endif

@@ -1,6 +1,7 @@
 #include "tests/cuda/emulator/grid.h"
 
 #include <numeric>
+#include <utility>
 #include <vector>
 
 #include "tests/cuda/emulator/device.h"
@@ -13,6 +14,8 @@ dim3 blockDim, gridDim;
 
 namespace emulator
 {
+emulator_load load;
+
 namespace
 {
 struct thread {
@@ -175,7 +178,9 @@ void run_ready_threads(multiprocessor &on)
     blockDim = on.kernel->shape.block;
     blockIdx = on.block_index;
     shared_select(on.shared);
+    const uint64_t earlier_products = load.products;
     switch_away(host);
+    load.busiest_block_products = max(load.busiest_block_products, load.products - earlier_products);
 }
 
 void start_block(multiprocessor &on, uint32_t number)
@@ -263,6 +268,11 @@ using namespace emulator;
 void emulator_set_order(emulator_order order)
 {
     chosen_order = order;
+}
+
+emulator_load emulator_take_load(void)
+{
+    return std::exchange(load, {});
 }
 
 void await_earlier_kernels()

@@ -87,13 +87,17 @@ void require_shared_chunk(const void *chunk)
 
 void require_no_copies_in_flight()
 {
-    const copy_queue &queue = current->copy_queues[thread_number()];
+    copy_queue &queue = current->copy_queues[thread_number()];
     if (queue.landed != queue.started) fail("a thread ended with a copy in flight");
+    queue.has_waited = false;
 }
 
 void wait_for_copies(uint32_t pending_groups)
 {
     copy_queue &queue = current->copy_queues[thread_number()];
+    for (uint32_t i = queue.landed; !queue.has_waited && i != queue.started; i++)
+        if (queue.copies[i % MAX_COPIES_IN_FLIGHT].from) load.bytes_in_flight += CHUNK_BYTES;
+    queue.has_waited = true;
     for (; queue.landed != queue.started; queue.landed++) {
         const async_copy &copy = queue.copies[queue.landed % MAX_COPIES_IN_FLIGHT];
         if (queue.committed_groups - copy.group <= pending_groups) return;

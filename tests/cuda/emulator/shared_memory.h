@@ -6,8 +6,8 @@
 namespace emulator
 {
 constexpr uint32_t MAX_SHARED_VARIABLES = 16;
-constexpr size_t SHARED_GAP_BYTES = 128; /* Between variables, for ASan to guard. */
-constexpr uint32_t MAX_COPIES_IN_FLIGHT = 128;
+constexpr size_t SHARED_GAP_BYTES = 128;       /* Between variables, for ASan to guard. */
+constexpr uint32_t MAX_COPIES_IN_FLIGHT = 256; /* More than a warp has room for. */
 
 struct async_copy {
     void *to;
@@ -18,6 +18,7 @@ struct async_copy {
 struct copy_queue {
     async_copy copies[MAX_COPIES_IN_FLIGHT];
     uint32_t started, landed, committed_groups;
+    bool has_waited; /* In this block. */
 };
 
 /* The dynamic part is the first variable. */

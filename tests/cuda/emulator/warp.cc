@@ -55,6 +55,7 @@ void unpack_bf16(uint32_t pair, float &low, float &high)
 __attribute__((no_sanitize("address", "undefined"))) void combine_mma(void *const operands[])
 {
     using eight_floats = float __attribute__((vector_size(32)));
+    load.products++;
     float a[16][16];
     union {
         eight_floats rows[16];
