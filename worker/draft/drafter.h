@@ -2,7 +2,7 @@
  * drafter is free to be approximate. It must be deterministic, since all ranks have to guess alike. */
 #pragma once
 
-#include "worker/step/sequences.h"
+#include "worker/step/pass.h"
 
 struct draft_request {
     uint32_t slot;
@@ -15,7 +15,8 @@ struct draft_request {
 
 /* The first member of each drafter's own state. The device owns it. */
 struct drafter {
-    const char *kind; /* As Hello.drafter spells it. */
+    const char *kind;  /* As Hello.drafter spells it. */
+    struct pass *pass; /* The one that it runs. */
 
     /* Writes guesses into the token table, after each request's position. Returns the passes it ran. */
     uint32_t (*draft)(struct drafter *, const struct sequences *, struct draft_request *requests,

@@ -101,5 +101,6 @@ bool follower_init(struct follower *follower, const struct decoder *decoder, con
     follower->model = model;
     follower->full_blocks = ARENA_ARRAY(&decoder->device->arena, uint32_t, limits->slots);
     guesser_init(&follower->guesser, decoder, limits);
+    follower->drafter.pass = follower->guesser.pass;
     return true;
 }

@@ -14,8 +14,8 @@ void guesser_init(struct guesser *guesser, const struct decoder *decoder, const 
     guesser->mean_surprise = FIRST_MEAN_SURPRISE;
     /* Either model's vocabulary may be padded further than the other's. */
     const uint32_t vocabulary = MIN(decoder->model->spec.vocabulary, limits->vocabulary);
-    guesser->pass =
-        pass_create(decoder, (struct pass_output){.reports = guesser->reports, .vocabulary = vocabulary});
+    guesser->pass = pass_create(decoder, limits->slots,
+                                (struct pass_output){.reports = guesser->reports, .vocabulary = vocabulary});
 }
 
 uint32_t guesser_make_room(struct guesser *guesser, const struct sequences *sequences)

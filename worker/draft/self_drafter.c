@@ -21,9 +21,9 @@ static uint32_t draft(struct drafter *drafter, const struct sequences *sequences
 struct drafter *self_drafter_create(const struct decoder *target, const struct step_limits *limits)
 {
     struct self_drafter *self = ARENA_NEW(&target->device->arena, struct self_drafter);
-    self->drafter = (struct drafter){.kind = "self", .draft = draft};
     const struct decoder *decoder = decoder_create(target->device, target->model, PRECISION_LOW_BIT,
                                                    target->cache, MIN(limits->slots, limits->batch_rows));
     guesser_init(&self->guesser, decoder, limits);
+    self->drafter = (struct drafter){.kind = "self", .pass = self->guesser.pass, .draft = draft};
     return &self->drafter;
 }

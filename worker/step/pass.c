@@ -6,8 +6,6 @@
 
 enum {
     MOST_REPLAYED_ROWS = 1024, /* Beyond this, launches are a small part of a pass. */
-    MOST_PASSES = 256,         /* On one device, so that a key fits 64 bits. */
-    SMALLEST_POSITION_BUCKET = 256,
     ARRAY_ALIGNMENT = 16,
 };
 
@@ -29,6 +27,7 @@ struct pass {
     uint32_t id;
     const struct decoder *decoder;
     struct pass_output output;
+    uint32_t slots, most_replayed_rows;
     struct pass_sizes sizes;
     bool has_long_run;
     struct pass_arrays added, sent;
@@ -36,15 +35,17 @@ struct pass {
     const struct sequences *sequences;
 };
 
-struct pass *pass_create(const struct decoder *decoder, struct pass_output output)
+struct pass *pass_create(const struct decoder *decoder, uint32_t slots, struct pass_output output)
 {
     struct arena *arena = &decoder->device->arena;
     const uint32_t rows = decoder->rows;
     struct pass *pass = ARENA_NEW(arena, struct pass);
     pass->id = decoder->device->recorders++;
-    CHECK(pass->id < MOST_PASSES);
     pass->decoder = decoder;
     pass->output = output;
+    pass->slots = slots;
+    if (decoder->device->ops->replay)
+        pass->most_replayed_rows = MIN(MIN(rows, slots * RUN_MAX_ROWS), (uint32_t)MOST_REPLAYED_ROWS);
     const size_t bytes_before = arena->used_bytes;
     pass->added = (struct pass_arrays){
         .rows = ARENA_ARRAY(arena, struct batch_row, rows),
@@ -100,29 +101,25 @@ void pass_add_span(struct pass *pass, struct draft_span span)
 
 /* ---- Padding */
 
-/* The least of 0, 1, 2, 4, 8, 16, 24, 32, 48, 64, 96, ... and `most` that holds `count`. */
+/* The least of 1, 2, 4, 8, 16, 24, 32, 48, 64, 96, ... and `most` that holds `count`. */
 static uint32_t bucket(uint32_t count, uint32_t most)
 {
-    uint32_t power = MIN(count, 1);
+    uint32_t power = 1;
     while (power < count) power *= 2;
     const uint32_t between = power / 4 * 3;
     return MIN(power > 16 && count <= between ? between : power, most);
 }
 
-/* Samples and spans follow the rows and runs, so that fewer combinations are recorded. */
-static struct pass_sizes bucket_sizes(const struct pass *pass)
+/* The rows decide all other sizes, so that a pass has few records. Kernels pass over the padding, and find
+ * the sequences' lengths on the device. */
+static struct pass_sizes padded_sizes(const struct pass *pass, uint32_t rows)
 {
-    const struct pass_sizes *sizes = &pass->sizes;
-    const uint32_t most = pass->decoder->rows;
-    const uint32_t rows = bucket(sizes->rows, most), runs = bucket(sizes->runs, most);
-    uint32_t position_limit = SMALLEST_POSITION_BUCKET;
-    while (position_limit < sizes->position_limit) position_limit *= 2;
     return (struct pass_sizes){
         .rows = rows,
-        .runs = runs,
-        .samples = sizes->samples > sizes->runs ? rows : (sizes->samples ? runs : 0),
-        .spans = sizes->spans ? runs : 0,
-        .position_limit = MIN(position_limit, pass->decoder->model->context_tokens),
+        .runs = rows,
+        .samples = rows,
+        .spans = pass->output.accepted ? MIN(rows, pass->slots) : 0,
+        .position_limit = pass->decoder->model->context_tokens,
     };
 }
 
@@ -139,18 +136,6 @@ static void pad(struct pass *pass, struct pass_sizes padded)
         added->sampled_rows[i] = 0;
     }
     pass->sizes = padded;
-}
-
-/* Equal only for the same pass at the same sizes: they are the digits of a number, below the pass's id. */
-static uint64_t replay_key(const struct pass *pass)
-{
-    const struct pass_sizes *sizes = &pass->sizes;
-    uint64_t key = pass->id;
-    key = key * (MOST_REPLAYED_ROWS + 1) + sizes->rows;
-    key = key * (MOST_REPLAYED_ROWS + 1) + sizes->runs;
-    key = key * (MOST_REPLAYED_ROWS + 1) + sizes->samples;
-    key = key * 2 + (sizes->spans > 0);
-    return key * (MAX_POSITIONS + 1) + sizes->position_limit;
 }
 
 /* ---- Running */
@@ -223,10 +208,10 @@ static void sample_slice(const struct pass *pass, uint32_t first, uint32_t count
     decoder->device->ops->sample(decoder->device->backend, &args);
 }
 
+/* A pass with a long run, or with nothing to sample, belongs to a prompt. */
 static bool is_replayed(const struct pass *pass)
 {
-    return pass->decoder->device->ops->replay && !pass->has_long_run &&
-           pass->sizes.rows <= MOST_REPLAYED_ROWS;
+    return pass->sizes.rows <= pass->most_replayed_rows && pass->sizes.samples > 0 && !pass->has_long_run;
 }
 
 /* The fewest neighbouring rows that hold all that are sampled. */
@@ -261,22 +246,40 @@ static void launch(void *context)
     if (sizes->spans) decoder->device->ops->accept(decoder->device->backend, &args);
 }
 
+static void replay(struct pass *pass, uint32_t rows)
+{
+    const struct device *device = pass->decoder->device;
+    pad(pass, padded_sizes(pass, rows));
+    send_arrays(pass);
+    device->ops->replay(device->backend, (uint64_t)pass->id << 32 | rows, launch, pass);
+}
+
 bool pass_run(struct pass *pass, const struct sequences *sequences)
 {
     if (pass->sizes.rows == 0) return false;
-    const struct device *device = pass->decoder->device;
     struct rotations *rotations = pass->decoder->model->rotations;
     if (rotations) rotations_cover(rotations, pass->sizes.position_limit);
 
-    const bool replayed = is_replayed(pass);
-    if (replayed) pad(pass, bucket_sizes(pass));
     pass->sequences = sequences;
-    send_arrays(pass);
-    if (replayed)
-        device->ops->replay(device->backend, replay_key(pass), launch, pass);
-    else
+    if (is_replayed(pass)) {
+        replay(pass, bucket(pass->sizes.rows, pass->most_replayed_rows));
+    } else {
+        send_arrays(pass);
         launch(pass);
+    }
     pass->sizes = (struct pass_sizes){0};
     pass->has_long_run = false;
     return true;
+}
+
+void pass_record(struct pass *pass, const struct sequences *sequences)
+{
+    CHECK(pass->sizes.rows == 0);
+    pass->sequences = sequences;
+    for (uint32_t rows = 0; rows < pass->most_replayed_rows;) {
+        rows = bucket(rows + 1, pass->most_replayed_rows);
+        replay(pass, rows);
+        pass->sizes = (struct pass_sizes){0};
+        device_catch_up(pass->decoder->device);
+    }
 }

@@ -1,7 +1,7 @@
 /* One run of a decoder over some positions, with the sampling and accepting that follow it. The
  * stepper and the drafters each gather theirs here.
  *
- * Where the back end records work, a pass of short runs is padded to one of a few sizes and
+ * Where the back end records work, a pass of short runs is padded to one of at most 17 row counts and
  * replayed: all that varies then lies in one buffer on the device, sent just before. */
 #pragma once
 
@@ -13,12 +13,16 @@ struct pass;
 /* Device memory, which stays the same for the life of the pass. */
 struct pass_output {
     uint32_t *reports;
-    uint32_t *accepted;  /* One for each span. NULL for a pass that never has any. */
+    uint32_t *accepted;  /* One for each slot. NULL for a pass that never has any. */
     uint32_t vocabulary; /* Only this many of the decoder's logits are sampled. */
 };
 
 /* The decoder's device owns the result, and keeps any failure. */
-struct pass *pass_create(const struct decoder *decoder, struct pass_output output);
+struct pass *pass_create(const struct decoder *decoder, uint32_t slots, struct pass_output output);
+
+/* Records every size, by running it on padding alone, so that no request waits for a record. Call it once
+ * the caches are open. The device keeps any failure. */
+void pass_record(struct pass *pass, const struct sequences *sequences);
 
 /* How many more rows it can take. */
 uint32_t pass_room(const struct pass *pass);

@@ -24,9 +24,8 @@ struct stepper {
     struct pass *pass;
     struct drafter *drafter; /* May be NULL. */
 
-    /* A count of accepted tokens for each span, then the reports, so that one download brings both. */
+    /* A count of accepted tokens for each slot, then the reports, so that one download brings both. */
     uint32_t *device_output, *output;
-    uint32_t span_capacity;
 
     /* Each has room for every slot. */
     struct draft_request *requests;
@@ -45,9 +44,7 @@ static void allocate_output(struct stepper *stepper)
 {
     struct device *device = stepper->device;
     const struct step_limits *limits = &stepper->limits;
-    /* Padding less than doubles the spans. */
-    stepper->span_capacity = MIN(2 * limits->slots, limits->batch_rows);
-    const size_t bytes = ((size_t)stepper->span_capacity + limits->report_words) * sizeof(uint32_t);
+    const size_t bytes = ((size_t)limits->slots + limits->report_words) * sizeof(uint32_t);
     stepper->device_output = device_allocate(device, bytes, 1);
     stepper->output = device_allocate_staging(device, bytes);
     stepper->requests = ARENA_ARRAY(&device->arena, struct draft_request, limits->slots);
@@ -72,10 +69,10 @@ struct stepper *stepper_create(struct device *device, const struct model *model,
     allocate_output(stepper);
     stepper->sequences = sequences_create(device, &stepper->limits, err);
     if (!stepper->sequences) return NULL;
-    const struct pass_output output = {.reports = stepper->device_output + stepper->span_capacity,
+    const struct pass_output output = {.reports = stepper->device_output + slots,
                                        .accepted = stepper->device_output,
                                        .vocabulary = vocabulary};
-    stepper->pass = pass_create(stepper->decoder, output);
+    stepper->pass = pass_create(stepper->decoder, slots, output);
     return device_finish(device, err) ? stepper : NULL;
 }
 
@@ -111,6 +108,9 @@ bool stepper_open_cache(struct stepper *stepper, uint32_t block_count, struct er
     limits->context_tokens = MIN(limits->context_tokens, block_count * TOKENS_PER_BLOCK);
     kv_cache_open(&stepper->cache, stepper->device, block_count);
     if (drafter_has_cache(stepper)) stepper->drafter->open_cache(stepper->drafter, block_count);
+    if (!device_finish(stepper->device, err)) return false;
+    pass_record(stepper->pass, stepper->sequences);
+    if (stepper->drafter) pass_record(stepper->drafter->pass, stepper->sequences);
     return device_finish(stepper->device, err);
 }
 
@@ -195,7 +195,7 @@ static bool verify(struct stepper *stepper, const struct plan *plan, struct erro
     struct device *device = stepper->device;
     if (words)
         device->ops->download(device->backend, stepper->output, stepper->device_output,
-                              ((size_t)stepper->span_capacity + words) * sizeof(uint32_t));
+                              ((size_t)stepper->limits.slots + words) * sizeof(uint32_t));
     return device_finish(device, err);
 }
 
@@ -213,7 +213,7 @@ static uint64_t hash_tokens(uint64_t hash, const uint32_t *rows, uint32_t row_wo
 static void collect(struct stepper *stepper, const struct plan *plan, struct step_result *result)
 {
     const uint32_t *accepted = stepper->output;
-    uint32_t *reports = stepper->output + stepper->span_capacity;
+    uint32_t *reports = stepper->output + stepper->limits.slots;
     size_t kept_words = 0;
     result->token_hash = 0xcbf29ce484222325;
     for (size_t i = 0; i < plan->work_count; i++) {

@@ -18,7 +18,7 @@ void stepper_set_drafter(struct stepper *stepper, struct drafter *drafter);
 /* What each block of the cache will take, with the drafter's part. */
 size_t stepper_block_bytes(const struct stepper *stepper);
 
-/* The context shrinks if the blocks cannot hold it. */
+/* The context shrinks if the blocks cannot hold it. Also records the passes, so all ranks must call it. */
 bool stepper_open_cache(struct stepper *stepper, uint32_t block_count, struct error *err);
 
 /* The result is valid until the next call. A plan that is refused as ERROR_INVALID has changed nothing. */

@@ -80,7 +80,7 @@ static const struct model *tiny_model_load(struct device *device, struct model_o
 
 /* ---- A GPU's manners */
 
-uint32_t tiny_finishes, tiny_recordings;
+uint32_t tiny_finishes, tiny_recordings, tiny_replays;
 
 static const struct backend_ops *cpu_ops;
 static struct backend_ops gpu_like_ops;
@@ -117,6 +117,7 @@ static void noting_accept(struct backend *backend, const struct accept_args *arg
 static void checking_replay(struct backend *backend, uint64_t key, void (*work)(void *), void *context)
 {
     (void)backend;
+    tiny_replays++;
     arguments = 0;
     work(context);
     for (uint32_t i = 0; i < tiny_recordings; i++) {

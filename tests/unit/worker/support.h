@@ -29,7 +29,7 @@ struct tiny_worker {
 struct tiny_worker tiny_worker_create(struct tiny_options options);
 
 /* How often a worker that is like a GPU has been waited for, and has been given a key for the first time. */
-extern uint32_t tiny_finishes, tiny_recordings;
+extern uint32_t tiny_finishes, tiny_recordings, tiny_replays;
 
 /* Sampling at temperature 1, with raw logprobs. */
 struct sequence_settings plain_settings(uint32_t prompt_tokens);

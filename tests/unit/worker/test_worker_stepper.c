@@ -121,10 +121,12 @@ START_TEST(random_batches_give_the_bits_of_solo_runs)
     uint64_t random = (uint64_t)_i;
     const struct tiny_options options = {batch_rows[_i % 4], _i % 3, .like_a_gpu = _i >= 6};
     const struct tiny_worker worker = tiny_worker_create(options);
+    const uint32_t recorded_at_start = tiny_recordings;
     struct stream streams[TINY_SLOTS];
     for (uint32_t slot = 0; slot < TINY_SLOTS; slot++)
         streams[slot] = stream_create(slot, 1 + random_below(&random, 50), random_next(&random));
     while (run_random_step(worker, streams, &random)) continue;
+    ck_assert_uint_eq(tiny_recordings, recorded_at_start);
     device_destroy(worker.device);
     for (uint32_t slot = 0; slot < TINY_SLOTS; slot++) {
         assert_equals_solo_run(&streams[slot], 0);
@@ -133,17 +135,19 @@ START_TEST(random_batches_give_the_bits_of_solo_runs)
     }
 }
 
-START_TEST(a_gpu_is_waited_for_once_a_step_and_records_each_size_once)
+START_TEST(a_gpu_is_waited_for_once_a_step_and_replays_what_it_recorded_at_the_start)
 {
     const struct tiny_worker worker =
         tiny_worker_create((struct tiny_options){ROWS, TINY_TWIN_DRAFTER, .like_a_gpu = true});
+    const uint32_t recordings = tiny_recordings;
+    ck_assert_uint_eq(recordings, 2 * 9); /* Both passes at 1, 2, 4, 8, 16, 24, 32, 48 and 64 rows. */
     struct stream stream = stream_create(0, 20, 1);
     run_until(worker, &stream, 20, 0);
     for (uint32_t step = 0; step < 2; step++) run_one(worker, &stream, next_work(&stream, ROWS, 3));
-    const uint32_t finishes = tiny_finishes, recordings = tiny_recordings, steps = 10;
+    const uint32_t finishes = tiny_finishes, replays = tiny_replays, steps = 10;
     for (uint32_t step = 0; step < steps; step++) run_one(worker, &stream, next_work(&stream, ROWS, 3));
     ck_assert_uint_eq(tiny_finishes, finishes + steps);
-    ck_assert_uint_gt(recordings, 0);
+    ck_assert_uint_eq(tiny_replays, replays + steps * (3 + 1));
     ck_assert_uint_eq(tiny_recordings, recordings);
     device_destroy(worker.device);
 }
@@ -232,7 +236,7 @@ START_TEST(drafts_are_longer_where_the_drafter_is_surer)
 void add_tests(TCase *tests)
 {
     tcase_add_loop_test(tests, random_batches_give_the_bits_of_solo_runs, 0, 12);
-    tcase_add_test(tests, a_gpu_is_waited_for_once_a_step_and_records_each_size_once);
+    tcase_add_test(tests, a_gpu_is_waited_for_once_a_step_and_replays_what_it_recorded_at_the_start);
     tcase_add_test(tests, a_draft_model_forgets_blocks_that_are_used_again);
     tcase_add_loop_test(tests, a_draft_model_follows_shared_and_copied_blocks, 0, 2);
     tcase_add_test(tests, a_draft_model_catches_up_after_drafts_of_the_router);
