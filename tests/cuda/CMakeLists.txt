@@ -29,6 +29,8 @@ if(LOCKSTEP_CUDA)
     if(CUOBJDUMP)
         add_cuda_test(cuda_machine_code ${CMAKE_CURRENT_SOURCE_DIR}/check-machine-code ${CUOBJDUMP}
                       $<TARGET_FILE:lockstep_cuda> ${CMAKE_CUDA_ARCHITECTURES})
+        add_cuda_test(cuda_early_start_faults ${CMAKE_CURRENT_SOURCE_DIR}/test-early-start ${CUOBJDUMP}
+                      ${CMAKE_CUDA_COMPILER})
     else()
         skip_cuda_test(cuda_machine_code "cuobjdump was not found")
     endif()
