@@ -13,8 +13,9 @@ struct device {
     const struct backend_ops *ops;
     struct collective *collective; /* NULL in a group of one. */
     uint32_t rank, ranks;
-    struct arena arena; /* Host memory with the device's lifetime. */
-    uint32_t recorders; /* Counts the users of ops->replay, each of which needs keys of its own. */
+    struct arena arena;         /* Host memory with the device's lifetime. */
+    uint32_t recorders;         /* Counts the users of ops->replay, each of which needs keys of its own. */
+    size_t most_gathered_bytes; /* By one all-gather, with every rank's part. */
 
     /* The rest is private. */
     struct backend_demand demand;

@@ -71,3 +71,9 @@ struct device *device_choose(const struct settings *settings, struct group *grou
     if (announces) log_info("--device auto chose cpu: %s", why_not.message);
     return open_cpu(settings, group, err);
 }
+
+bool device_connect_ranks(struct device *device, struct error *err)
+{
+    if (!device->collective || device->backend->shares_host_memory) return true;
+    return nccl_collective_warm_up(device->collective, device->most_gathered_bytes / device->ranks, err);
+}

@@ -7,3 +7,7 @@
 
 /* Rank 0 logs what `auto` chose and why. `group` must outlive the result. */
 struct device *device_choose(const struct settings *settings, struct group *group, struct error *err);
+
+/* Readies the collective for every gather of the decoders that exist. All ranks call it, once all have loaded
+ * and before the KV cache is sized. */
+bool device_connect_ranks(struct device *device, struct error *err);

@@ -178,7 +178,8 @@ bool worker_start(struct worker *worker, const struct settings *settings, const 
                     join_and_open_device(worker, context, err) && load_target(worker, &folders, err) &&
                     (!folders.draft || load_draft_model(worker, &folders, err)) &&
                     (!folders.head.checkpoint || load_head(worker, &folders, err)) &&
-                    check_files(worker, &folders, err) && open_cache(worker, folders.context_tokens, err);
+                    check_files(worker, &folders, err) && device_connect_ranks(worker->device, err) &&
+                    open_cache(worker, folders.context_tokens, err);
     if (ok) worker->destinations = checkpoint_source(folders.target)->destinations;
     checkpoint_close(folders.target);
     checkpoint_close(folders.draft);

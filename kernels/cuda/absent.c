@@ -34,3 +34,10 @@ struct collective *nccl_collective_create(struct backend *backend, const struct 
     refuse(err);
     return NULL;
 }
+
+bool nccl_collective_warm_up(struct collective *collective, size_t most_part_bytes, struct error *err)
+{
+    (void)collective, (void)most_part_bytes;
+    refuse(err);
+    return false;
+}

@@ -24,3 +24,7 @@ bool nccl_id_create(struct nccl_id *id, struct error *err);
 /* Waits for all ranks. `backend` must outlive the result. */
 struct collective *nccl_collective_create(struct backend *backend, const struct nccl_id *id, uint32_t rank,
                                           uint32_t ranks, uint32_t timeout_seconds, struct error *err);
+
+/* Connects all that gathers of up to this size need, which takes time and device memory. Every rank calls it
+ * at once, before the KV cache takes the memory that is free, and not while recording. */
+bool nccl_collective_warm_up(struct collective *collective, size_t most_part_bytes, struct error *err);

@@ -41,13 +41,13 @@ bool nccl_library_load(struct nccl_library *library, struct error *err)
 }
 
 /* NCCL reads `size` bytes, and gives its defaults to the fields that came after `version`. */
-struct nccl_config nccl_non_blocking_config(void)
+struct nccl_config nccl_blocking_config(void)
 {
     const int unset = INT_MIN;
     return (struct nccl_config){.size = sizeof(struct nccl_config),
                                 .magic = 0xcafebeef,
                                 .version = OLDEST_VERSION,
-                                .blocking = 0,
+                                .blocking = 1,
                                 .cluster_size = unset,
                                 .fewest_blocks = unset,
                                 .most_blocks = unset};

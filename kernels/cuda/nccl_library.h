@@ -8,8 +8,8 @@
 
 #include "kernels/cuda/cuda.h"
 
-enum { NCCL_SUCCESS = 0, NCCL_IN_PROGRESS = 7 }; /* Of ncclResult_t. */
-enum { NCCL_TYPE_BYTE = 1 };                     /* ncclUint8 */
+enum { NCCL_SUCCESS = 0, NCCL_CUDA_ERROR = 1, NCCL_IN_PROGRESS = 7 }; /* Of ncclResult_t. */
+enum { NCCL_TYPE_BYTE = 1 };                                          /* ncclUint8 */
 
 struct nccl_communicator;
 
@@ -34,5 +34,5 @@ struct nccl_library {
 /* The library is never unloaded. */
 bool nccl_library_load(struct nccl_library *library, struct error *err);
 
-/* NCCL's defaults, but for calls that return NCCL_IN_PROGRESS where they would wait. */
-struct nccl_config nccl_non_blocking_config(void);
+/* NCCL's defaults, with calls that return once their work is in the stream. */
+struct nccl_config nccl_blocking_config(void);

@@ -1,4 +1,6 @@
-/* The NCCL collective between processes, on the emulator's stand-in. The test itself is rank 0. */
+/* The NCCL collective between processes, on the emulator's stand-in. The test itself is one rank. */
+#include <dlfcn.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -125,6 +127,86 @@ START_TEST(every_rank_gets_every_part)
 }
 END_TEST
 
+static unsigned threads_started(void)
+{
+    unsigned (*count)(void);
+    void *address = dlsym(dlopen("libnccl.so.2", RTLD_NOW), "stand_in_threads_started");
+    ck_assert_ptr_nonnull(address);
+    memcpy(&count, &address, sizeof address);
+    return count();
+}
+
+START_TEST(a_gather_takes_a_thread_only_if_the_environment_demands_it)
+{
+    const bool demanded = _i;
+    demanded ? setenv("NCCL_COMM_BLOCKING", "0", true) : unsetenv("NCCL_COMM_BLOCKING");
+    const struct plan plan = make_plan(2, LONG_SECONDS);
+    const pid_t other = start_rank(&plan, 1, 2);
+    struct rank rank = join(&plan, 0);
+    ck_assert_msg(rank.group, "%s", rank.err.message);
+    const unsigned before = threads_started();
+    ck_assert(exchange(&rank, &plan, 0) && exchange(&rank, &plan, 1) && rank_succeeded(other));
+    ck_assert_uint_eq(threads_started() - before, demanded ? 2 : 0);
+    leave(&rank);
+    unsetenv("NCCL_COMM_BLOCKING");
+}
+END_TEST
+
+/* Returns whether gathers of many sizes work once the KV cache has taken all the memory. */
+static bool gather_without_memory(struct rank *rank, bool warmed_up)
+{
+    const struct backend_ops *ops = rank->backend->ops;
+    CHECK(rank->group && (!warmed_up || nccl_collective_warm_up(rank->group, PART_BYTES, &rank->err)));
+    void *cache = ops->allocate(rank->backend, ops->free_bytes(rank->backend), &rank->err);
+    CHECK(cache);
+    for (size_t bytes = 1; bytes <= PART_BYTES; bytes += 1000)
+        rank->group->all_gather(rank->group, rank->parts, bytes);
+    const bool worked = rank->group->finish(rank->group, &rank->err);
+    ops->release(rank->backend, cache);
+    return worked;
+}
+
+START_TEST(only_after_the_warm_up_does_no_size_need_memory)
+{
+    const bool warmed_up = _i;
+    const struct plan plan = make_plan(2, LONG_SECONDS);
+    const pid_t other = fork();
+    struct rank rank = join(&plan, other == 0);
+    const bool worked = gather_without_memory(&rank, warmed_up);
+    if (other == 0) _exit(!worked);
+    ck_assert_msg(worked == warmed_up, "%s", rank.err.message);
+    ck_assert(rank_succeeded(other) == warmed_up);
+    if (!warmed_up) ck_assert_ptr_nonnull(strstr(rank.err.message, "NCCL: unhandled cuda error"));
+    leave(&rank);
+}
+END_TEST
+
+/* The stand-in stops a process that aborts from another device. */
+START_TEST(a_later_rank_ends_on_its_own_device)
+{
+    const struct plan plan = make_plan(2, LONG_SECONDS);
+    const pid_t other = start_rank(&plan, 0, 1);
+    struct rank rank = join(&plan, 1);
+    ck_assert_msg(rank.group, "%s", rank.err.message);
+    ck_assert(exchange(&rank, &plan, 0) && rank_succeeded(other));
+    leave(&rank);
+}
+END_TEST
+
+/* The first gather of its size waits inside NCCL, for a connection. */
+START_TEST(a_call_that_waits_for_a_lost_rank_ends_in_an_error)
+{
+    struct plan plan = make_plan(2, 3 * SHORT_SECONDS);
+    plan.replayed = _i;
+    const pid_t other = start_rank(&plan, 1, 0);
+    struct rank rank = join(&plan, 0);
+    ck_assert_msg(rank.group, "%s", rank.err.message);
+    ck_assert(rank_succeeded(other) && !exchange(&rank, &plan, 0));
+    ck_assert_str_eq(rank.err.message, "NCCL: another rank did not answer within 3 seconds");
+    leave(&rank);
+}
+END_TEST
+
 START_TEST(a_lost_rank_ends_in_an_error)
 {
     struct plan plan = make_plan(2, 3 * SHORT_SECONDS);
@@ -152,6 +234,19 @@ START_TEST(a_rank_that_never_comes_ends_in_an_error)
 }
 END_TEST
 
+/* The call that was left behind then returns, and its thread cleans up while the late rank waits. */
+START_TEST(a_rank_that_comes_too_late_ends_in_an_error_too)
+{
+    const struct plan plan = make_plan(2, SHORT_SECONDS);
+    for (uint32_t number = 0; number < plan.ranks; number++) {
+        const struct rank rank = join(&plan, number);
+        ck_assert_ptr_null(rank.group);
+        ck_assert_ptr_nonnull(strstr(rank.err.message, "did not answer"));
+        leave(&rank);
+    }
+}
+END_TEST
+
 START_TEST(a_refusal_by_nccl_is_passed_on)
 {
     struct plan plan = make_plan(2, LONG_SECONDS);
@@ -167,7 +262,12 @@ END_TEST
 void add_tests(TCase *tests)
 {
     tcase_add_loop_test(tests, every_rank_gets_every_part, 0, 4);
+    tcase_add_loop_test(tests, a_gather_takes_a_thread_only_if_the_environment_demands_it, 0, 2);
+    tcase_add_loop_test(tests, only_after_the_warm_up_does_no_size_need_memory, 0, 2);
+    tcase_add_test(tests, a_later_rank_ends_on_its_own_device);
+    tcase_add_loop_test(tests, a_call_that_waits_for_a_lost_rank_ends_in_an_error, 0, 2);
     tcase_add_loop_test(tests, a_lost_rank_ends_in_an_error, 0, 2);
     tcase_add_test(tests, a_rank_that_never_comes_ends_in_an_error);
+    tcase_add_test(tests, a_rank_that_comes_too_late_ends_in_an_error_too);
     tcase_add_test(tests, a_refusal_by_nccl_is_passed_on);
 }

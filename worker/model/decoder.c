@@ -76,6 +76,7 @@ static void allocate_activations(struct decoder *decoder)
     decoder->qkv = device_allocate(device, rows, qkv_width(split->heads) * sizeof(float));
     decoder->queries = device_allocate(device, rows, split->queries.own.count * operand_bytes(decoder));
     if (parts_bytes) decoder->parts = device_allocate(device, parts_bytes, 1);
+    device->most_gathered_bytes = MAX(device->most_gathered_bytes, parts_bytes);
 }
 
 static struct backend_demand demand_of(const struct decoder *decoder)

@@ -16,7 +16,7 @@ emulator_counts counts;
 namespace
 {
 cudaError_t last_error;
-int current_device;
+thread_local int current_device; /* A new thread is on device 0, whatever its parent chose. */
 std::map<const void *, size_t> allowed_shared_bytes; /* By kernel. */
 
 bool is_device(int device)

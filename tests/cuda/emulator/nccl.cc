@@ -1,17 +1,26 @@
 /* A stand-in for libnccl.so.2, between processes of one host, through shared memory.
  *
- * It keeps the habits of the real one that a caller must allow for. A non-blocking call does nothing
- * until its state is polled. A collective waits for a lost rank for ever, and reports nothing. Two ranks
- * cannot share a device. ncclCommAbort frees the waiting collectives at once, but does not return while
- * a graph holds one. */
+ * It keeps the habits of the real one that a caller must allow for:
+ * - A blocking call waits for the other ranks to join, and to connect. A non-blocking one does nothing until
+ *   its state is polled, and then takes a thread. NCCL_COMM_BLOCKING overrides the caller's choice.
+ * - The size of a collective picks its algorithm. Each is connected at its first use, which needs free
+ * memory.
+ * - A collective waits for a lost rank for ever, and reports nothing. Two ranks cannot share a device.
+ * - ncclCommAbort frees what waits at once, but does not return while a graph holds a collective. It opens a
+ *   context on the calling thread's device.
+ *
+ * It is kinder in one way: an abort also waits for a call that it interrupts. */
+#include <algorithm>
 #include <atomic>
 #include <cstddef>
 #include <cstdio>
+#include <cstdlib>
 #include <cstring>
 #include <fcntl.h>
 #include <memory>
 #include <nccl.h>
 #include <sys/mman.h>
+#include <thread>
 #include <unistd.h>
 #include <utility>
 
@@ -27,10 +36,17 @@ namespace
 {
 constexpr size_t LETTER_BYTES = 64 << 10;
 constexpr useconds_t POLL_MICROSECONDS = 50;
+constexpr size_t CONNECTION_BYTES = 1 << 20;
+
+/* The least part of each algorithm but the first. One has a range that doubling would step over. */
+constexpr size_t ALGORITHM_PART_BYTES[] = {20000, 30000, 48000};
+
+std::atomic<unsigned> threads_started;
 
 /* A rank's outgoing bytes. It cannot get two rounds ahead of a reader, so two letters are enough. */
 struct mailbox {
     std::atomic<int> device_plus_one; /* 0 until the rank joins. */
+    std::atomic<unsigned> algorithms; /* A bit for each that the rank has begun to connect. */
     std::atomic<uint64_t> posted_rounds;
     struct {
         size_t part_bytes;
@@ -42,7 +58,7 @@ constexpr size_t GROUP_BYTES = MAX_RANKS * sizeof(mailbox);
 
 struct member {
     mailbox *mailboxes;
-    int rank, ranks;
+    int rank, ranks, device;
     std::atomic<bool> aborted;
 };
 
@@ -78,12 +94,47 @@ ncclResult_t joining_state(const member &self)
     }
     return ncclSuccess;
 }
+
+ncclResult_t connect_algorithm(const member &self, size_t part_bytes)
+{
+    const auto *first = std::begin(ALGORITHM_PART_BYTES), *last = std::end(ALGORITHM_PART_BYTES);
+    const auto algorithm = std::upper_bound(first, last, part_bytes) - first;
+    const unsigned bit = 1U << algorithm;
+    if (self.mailboxes[self.rank].algorithms & bit) return ncclSuccess;
+    size_t free_bytes, total_bytes;
+    cudaMemGetInfo(&free_bytes, &total_bytes);
+    if (free_bytes < CONNECTION_BYTES) return ncclUnhandledCudaError;
+
+    self.mailboxes[self.rank].algorithms |= bit;
+    for (int rank = 0; rank < self.ranks; rank++) {
+        while (!(self.mailboxes[rank].algorithms & bit) && !self.aborted) usleep(POLL_MICROSECONDS);
+    }
+    if (self.aborted) return ncclInternalError;
+    if (getenv("NCCL_DEBUG"))
+        fprintf(stderr, "NCCL INFO rank %d connected algorithm %td\n", self.rank, algorithm);
+    return ncclSuccess;
+}
+
+bool is_blocking(const ncclConfig_t &config)
+{
+    const char *choice = getenv("NCCL_COMM_BLOCKING");
+    return choice ? strcmp(choice, "0") != 0 : config.blocking != 0;
+}
 } // namespace
 
 struct ncclComm {
     std::shared_ptr<member> self; /* Shared with the collectives in streams and graphs. */
-    std::function<void()> unfinished_call;
+    bool blocking;
+    std::function<ncclResult_t()> unfinished_call = nullptr;
+    ncclResult_t last_result = ncclSuccess;
+    std::atomic<bool> calling = false;
 };
+
+/* For tests; NCCL has no such function. */
+extern "C" unsigned stand_in_threads_started(void)
+{
+    return threads_started;
+}
 
 ncclResult_t ncclGetVersion(int *version)
 {
@@ -108,7 +159,6 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int nranks, ncclUniqueId c
     if (config->magic != defaults.magic || config->maxCTAs != defaults.maxCTAs ||
         config->size != offsetof(ncclConfig_t, splitShare))
         fail("the configuration is not laid out as that of NCCL 2.17");
-    if (config->blocking != 0) fail("only non-blocking communicators are emulated");
     if (rank < 0 || rank >= nranks || nranks > MAX_RANKS) return ncclInvalidArgument;
     const int file = open(commId.internal, O_RDWR | O_CLOEXEC);
     if (file < 0) return ncclSystemError;
@@ -120,14 +170,21 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int nranks, ncclUniqueId c
     int device;
     cudaGetDevice(&device);
     mailboxes[rank].device_plus_one = device + 1;
-    *comm = new ncclComm{std::shared_ptr<member>(new member{mailboxes, rank, nranks, {false}}), nullptr};
-    return ncclInProgress;
+    const std::shared_ptr<member> self(new member{mailboxes, rank, nranks, device, {false}});
+    *comm = new ncclComm{self, is_blocking(*config)};
+    if (!(*comm)->blocking) return ncclInProgress;
+    while (joining_state(*self) == ncclInProgress) usleep(POLL_MICROSECONDS);
+    return joining_state(*self);
 }
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *asyncError)
 {
-    if (comm->unfinished_call) std::exchange(comm->unfinished_call, nullptr)();
-    *asyncError = joining_state(*comm->self);
+    if (comm->calling) fail("two threads use one communicator at once");
+    if (comm->unfinished_call) {
+        threads_started++;
+        std::thread([=] { comm->last_result = std::exchange(comm->unfinished_call, nullptr)(); }).join();
+    }
+    *asyncError = comm->last_result == ncclSuccess ? joining_state(*comm->self) : comm->last_result;
     return ncclSuccess;
 }
 
@@ -141,16 +198,30 @@ ncclResult_t ncclAllGather(const void *sendbuff, void *recvbuff, size_t sendcoun
     const auto work = [=, self = comm->self] {
         all_gather(*self, static_cast<const char *>(sendbuff), static_cast<char *>(recvbuff), sendcount);
     };
-    comm->unfinished_call = [=] { enqueue(stream, work); };
-    return ncclInProgress;
+    const auto call = [=] {
+        const ncclResult_t result = connect_algorithm(*comm->self, sendcount);
+        if (result == ncclSuccess) enqueue(stream, work);
+        return result;
+    };
+    if (!comm->blocking) {
+        comm->unfinished_call = call;
+        return ncclInProgress;
+    }
+    comm->calling = true;
+    const ncclResult_t result = call();
+    comm->calling = false;
+    return result;
 }
 
 /* Any thread. */
 ncclResult_t ncclCommAbort(ncclComm_t comm)
 {
+    int device;
+    cudaGetDevice(&device);
+    if (device != comm->self->device) fail("ncclCommAbort opens a context on another rank's device");
     comm->self->aborted = true;
     comm->unfinished_call = nullptr;
-    while (comm->self.use_count() > 1) usleep(POLL_MICROSECONDS);
+    while (comm->calling || comm->self.use_count() > 1) usleep(POLL_MICROSECONDS);
     munmap(comm->self->mailboxes, GROUP_BYTES);
     delete comm;
     return ncclSuccess;
@@ -159,6 +230,7 @@ ncclResult_t ncclCommAbort(ncclComm_t comm)
 const char *ncclGetErrorString(ncclResult_t result)
 {
     switch (result) {
+    case ncclUnhandledCudaError: return "unhandled cuda error";
     case ncclSystemError: return "unhandled system error";
     case ncclInvalidArgument: return "invalid argument";
     case ncclInvalidUsage: return "invalid usage";
