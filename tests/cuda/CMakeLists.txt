@@ -102,9 +102,14 @@ endif()
 if(NOT LOCKSTEP_SANITIZE MATCHES thread)
     add_subdirectory(backend)
 
-    # The benchmark and its script, at a tiny size, so that they still work when a GPU is at hand.
-    add_executable(emulated_bench ${GPU_BENCH_SOURCES} emulator/cublaslt.cc)
+    # For tests/e2e/test_kit.py. The benchmark finds the stand-in for cuBLASLt beside that for NCCL.
+    add_executable(emulated_bench ${GPU_BENCH_SOURCES})
     target_link_libraries(emulated_bench PRIVATE lockstep_decoder lockstep_cuda_emulated)
-    add_cuda_test(gpu_check_emulated ${PROJECT_SOURCE_DIR}/scripts/gpu-check --rehearse
-                  $<TARGET_FILE:test_emulated_kernels> $<TARGET_FILE:emulated_bench>)
+    add_library(cublaslt_stand_in MODULE emulator/cublaslt.cc)
+    set_target_properties(cublaslt_stand_in PROPERTIES OUTPUT_NAME cublasLt SUFFIX .so.${CUDAToolkit_VERSION_MAJOR}
+                          LIBRARY_OUTPUT_DIRECTORY emulator)
+    target_include_directories(cublaslt_stand_in PRIVATE emulator)
+    target_include_directories(cublaslt_stand_in SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
+    add_dependencies(emulated_bench cublaslt_stand_in)
+    add_cuda_test(emulated_bench emulated_bench --size tiny)
 endif()

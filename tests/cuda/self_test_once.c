@@ -1,6 +1,11 @@
-/* The conformance suite makes a back end for every case. Linked with --wrap=cuda_self_test, a program runs
- * the self-test only for the first, which matters on the emulator and under compute-sanitizer. */
+#include "tests/cuda/self_test_once.h"
+
+#include <stdio.h>
+
 #include "kernels/cuda/self_test.h"
+#include "tests/kernels/conformance.h"
+
+static bool has_run, has_failed;
 
 // NOLINTBEGIN(bugprone-reserved-identifier): the names are the linker's.
 bool __real_cuda_self_test(struct backend *backend, struct error *err);
@@ -8,8 +13,18 @@ bool __wrap_cuda_self_test(struct backend *backend, struct error *err);
 
 bool __wrap_cuda_self_test(struct backend *backend, struct error *err)
 {
-    static bool passed;
-    passed = passed || __real_cuda_self_test(backend, err);
-    return passed;
+    if (has_run) return true;
+    has_run = true;
+    has_failed = !__real_cuda_self_test(backend, err);
+    if (has_failed)
+        printf("FAIL self-test: %s\n", err->message);
+    else
+        puts("ok   self-test");
+    return true;
 }
 // NOLINTEND(bugprone-reserved-identifier)
+
+int with_self_test(int status)
+{
+    return has_failed ? CONFORMANCE_FAILED : status;
+}

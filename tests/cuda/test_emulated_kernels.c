@@ -4,6 +4,7 @@
 #include "common/numbers.h"
 #include "kernels/cuda/cuda.h"
 #include "tests/cuda/emulator/emulator.h"
+#include "tests/cuda/self_test_once.h"
 #include "tests/kernels/conformance.h"
 
 static struct backend *create(const void *order, struct error *err)
@@ -21,7 +22,7 @@ int main(int argc, char **argv)
         {"reverse order", create, &(enum emulator_order){EMULATOR_REVERSE}},
 #endif
     };
-    const int status = conformance_main(argc, argv, subjects, COUNT_OF(subjects));
+    const int status = with_self_test(conformance_main(argc, argv, subjects, COUNT_OF(subjects)));
     const struct emulator_counts counts = emulator_read_counts();
     if (counts.conflicted_loads == 0) return status;
     printf("FAIL: %ju of %ju matrix loads had a bank conflict\n", (uintmax_t)counts.conflicted_loads,

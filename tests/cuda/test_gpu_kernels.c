@@ -1,6 +1,7 @@
 /* The conformance suite on a real GPU, with graphs and without. */
 #include "common/numbers.h"
 #include "kernels/cuda/cuda.h"
+#include "tests/cuda/self_test_once.h"
 #include "tests/kernels/conformance.h"
 
 static struct backend *create(const void *options, struct error *err)
@@ -14,5 +15,5 @@ int main(int argc, char **argv)
         {"with graphs", create, &(struct cuda_options){.graphs = true}},
         {"without graphs", create, &(struct cuda_options){.graphs = false}},
     };
-    return conformance_main(argc, argv, subjects, COUNT_OF(subjects));
+    return with_self_test(conformance_main(argc, argv, subjects, COUNT_OF(subjects)));
 }

@@ -1,4 +1,4 @@
-/* The GPU benchmark. Each part prints a table. */
+/* The GPU benchmark. Parts that the kit reads print a JSON object for each result, and the others a table. */
 #pragma once
 
 #include "kernels/cuda/device.h"
@@ -13,7 +13,7 @@ struct bench_size {
     const struct model_spec *model;
     size_t uncached_bytes; /* Several times what any card's caches hold. */
     uint32_t multiply_rounds;
-    uint32_t row_counts[8]; /* Ends with 0. */
+    uint32_t row_counts[20]; /* Ends with 0. */
     uint32_t prompt_tokens, output_tokens, streams;
     uint32_t trials;
 };
@@ -26,6 +26,7 @@ struct bench {
     struct backend *backend;
     const struct bench_size *size;
     struct card_limits limits;
+    const char *cublaslt; /* The library's name or path, or NULL. */
 };
 
 /* Reading memory, and mma.sync on registers. An H100's wgmma, which cuBLASLt uses, is faster than that. */
@@ -35,6 +36,8 @@ struct card_limits measure_limits(const struct bench *bench);
 bool bench_matmuls(const struct bench *bench);
 /* Takes over the back end, and destroys it. */
 bool bench_model(const struct bench *bench);
+/* `load` spells groups of sequences, as in 128x1x256+1x1x32768: how many, their rows, and their keys. */
+bool bench_attention(const struct bench *bench, const char *load, struct error *err);
 void bench_sampler(const struct bench *bench);
 
 /* ---- Support. A benchmark cannot go on after a failure, so these stop the process. */
@@ -44,6 +47,8 @@ void *bench_allocate(const struct bench *bench, size_t bytes);
 /* Both wait for the copy. */
 void bench_upload(const struct bench *bench, void *to, const void *from, size_t bytes);
 void bench_download(const struct bench *bench, void *to, const void *from, size_t bytes);
+/* bf16 numbers from fill_with_weights. */
+void *bench_upload_random(const struct bench *bench, size_t first, size_t count);
 
 /* Records `work` as a graph, so that launching costs what it does in a step, and times its best replay. */
 double best_seconds(const struct bench *bench, void (*work)(void *context), void *context);

@@ -6,6 +6,10 @@
 
 struct yardstick;
 
+/* Loads the library, which is too large to carry to a host. NULL names the one that matches the header.
+ * Prints the cause of a failure. */
+bool yardstick_load(const char *name);
+
 struct yardstick *yardstick_create(const struct bench *bench, uint32_t rows, uint32_t outputs,
                                    uint32_t inputs);
 /* On the back end's stream. */

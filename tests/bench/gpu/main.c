@@ -1,4 +1,4 @@
-/* Times the CUDA back end beside the card's limits and beside cuBLASLt. scripts/gpu-check runs it. */
+/* Times the CUDA back end beside the card's limits and beside cuBLASLt. The GPU kit runs it. */
 #include <stdlib.h>
 
 #include "common/flags.h"
@@ -35,7 +35,7 @@ static const struct bench_size sizes[] = {
     {.model = &llama_8b,
      .uncached_bytes = 1 << 29,
      .multiply_rounds = 20000,
-     .row_counts = {1, 4, 16, 32, 128, 512, 2048},
+     .row_counts = {1, 4, 8, 16, 32, 33, 48, 64, 65, 96, 127, 128, 256, 512, 1024, 2048},
      .prompt_tokens = 2048,
      .output_tokens = 64,
      .streams = 32,
@@ -50,35 +50,67 @@ static const struct bench_size sizes[] = {
      .trials = 1},
 };
 
+enum part { PART_ALL, PART_LIMITS, PART_MATMULS, PART_ATTENTION, PART_SAMPLER, PART_MODEL };
+
+struct options {
+    uint32_t size, part;
+    struct flag_texts loads;
+    const char *cublaslt;
+};
+
 static const struct flag flags[] = {
-    {"size", FLAG_CHOICE, 0, "full|tiny", "full",
+    {"size", FLAG_CHOICE, offsetof(struct options, size), "full|tiny", "full",
      .help =
          "Full is Llama-3.1-8B's shape, which needs about 20 GB. Tiny only shows that the benchmark runs."},
+    {"part", FLAG_CHOICE, offsetof(struct options, part), "all|limits|matmuls|attention|sampler|model", "all",
+     .help = "What to time. Each part measures the card's limits first."},
+    {"load", FLAG_TEXTS, offsetof(struct options, loads), "SEQUENCESxROWSxKEYS[+...]",
+     .help = "A batch for attention, such as 128x1x256+1x1x32768. Repeatable."},
+    {"cublaslt", FLAG_TEXT, offsetof(struct options, cublaslt), "FILE",
+     .help = "The library to compare with. Default: the system's."},
 };
+
+static bool wants(const struct options *options, enum part part)
+{
+    return options->part == PART_ALL || options->part == part;
+}
+
+/* Destroys the back end. */
+static bool run_parts(struct bench *bench, const struct options *options)
+{
+    bench->limits = measure_limits(bench);
+    printf("{\"check\": \"limits\", \"note\": \"%s\", \"read_bytes_per_second\": %.4g, \"flops_per_second\": "
+           "%.4g}\n",
+           bench->backend->description, bench->limits.bytes_per_second, bench->limits.flops_per_second);
+    bool right = !wants(options, PART_MATMULS) || bench_matmuls(bench);
+    for (uint32_t i = 0; i < options->loads.count && wants(options, PART_ATTENTION); i++) {
+        struct error err;
+        if (bench_attention(bench, options->loads.items[i], &err)) continue;
+        fprintf(stderr, "%s\n", err.message);
+        right = false;
+    }
+    if (wants(options, PART_SAMPLER)) bench_sampler(bench);
+    if (wants(options, PART_MODEL)) return bench_model(bench) && right;
+    bench->backend->ops->destroy(bench->backend);
+    return right;
+}
 
 int main(int argc, char **argv)
 {
     const struct flag_table table = {.rows = flags, .count = COUNT_OF(flags)};
-    uint32_t size = 0;
+    struct options options = {0};
     struct parsed_flags parsed;
     struct error err;
-    const bool understood = flags_parse(table, argc, argv, &size, &parsed, &err);
+    const bool understood = flags_parse(table, argc, argv, &options, &parsed, &err);
     if (understood && parsed.help) {
         flags_print_help(table, stdout);
         return EXIT_SUCCESS;
     }
-    struct bench bench = {.size = &sizes[size]};
+    struct bench bench = {.size = &sizes[options.size], .cublaslt = options.cublaslt};
     if (!understood || !(bench.backend = cuda_backend_create(&(struct cuda_options){.graphs = true}, &err))) {
         fprintf(stderr, "%s\n", err.message);
         return EXIT_FAILURE;
     }
-
     setvbuf(stdout, NULL, _IOLBF, 0); /* A run that is cut short still shows what it measured. */
-    bench.limits = measure_limits(&bench);
-    printf("%s reads %.0f GB/s, and computes %.1f TFLOP/s with mma.sync in bf16.\n",
-           bench.backend->description, bench.limits.bytes_per_second * 1e-9,
-           bench.limits.flops_per_second * 1e-12);
-    const bool matmuls_right = bench_matmuls(&bench);
-    bench_sampler(&bench);
-    return bench_model(&bench) && matmuls_right ? EXIT_SUCCESS : EXIT_FAILURE;
+    return run_parts(&bench, &options) ? EXIT_SUCCESS : EXIT_FAILURE;
 }

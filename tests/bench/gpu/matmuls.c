@@ -1,5 +1,5 @@
 /* Each matmul shape of the model beside cuBLASLt, on the same numbers. Both go round several copies of the
- * weights, so that these come from memory as a model's do. */
+ * weights, so that these come from memory as a model's do. Then the same for one share of eight ranks. */
 #include <math.h>
 #include <stdio.h>
 
@@ -7,12 +7,14 @@
 #include "tests/bench/gpu/cublaslt.h"
 #include "worker/model/spec.h"
 
-enum { FEWEST_COPIES = 2, MOST_COPIES = 32 };
+enum { FEWEST_COPIES = 2, MOST_COPIES = 64, MOST_RANKS = 8 };
 
 struct contest {
     const struct bench *bench;
     const char *name;
-    uint32_t outputs, inputs, rows, copies;
+    uint32_t outputs, inputs;
+    uint32_t ranks; /* Of which the first one's share is multiplied. */
+    uint32_t rows, copies;
     struct matrix *packed[MOST_COPIES];
     void *plain[MOST_COPIES];
     void *in;
@@ -20,33 +22,28 @@ struct contest {
     struct yardstick *yardstick;
 };
 
-static void *upload_random(const struct bench *bench, uint16_t *staged, size_t first, size_t count)
-{
-    void *memory = bench_allocate(bench, count * sizeof *staged);
-    fill_with_weights(staged, first, count);
-    bench_upload(bench, memory, staged, count * sizeof *staged);
-    return memory;
-}
-
 static void prepare(struct contest *contest, uint32_t most_rows)
 {
     const struct bench *bench = contest->bench;
     struct backend *backend = bench->backend;
-    const struct matrix_shape shape = {contest->outputs, contest->inputs, contest->outputs,
+    const struct matrix_shape shape = {contest->outputs, contest->inputs, contest->outputs * contest->ranks,
                                        .type = NUMBER_BF16};
     const size_t count = (size_t)shape.outputs * shape.inputs, in_count = (size_t)most_rows * shape.inputs;
     const size_t copies = DIVIDE_UP(bench->size->uncached_bytes, count * sizeof(uint16_t));
     contest->copies = (uint32_t)MIN(MAX(copies, FEWEST_COPIES), MOST_COPIES);
 
-    uint16_t *staged = NEW_ARRAY(uint16_t, MAX(count, in_count));
+    const struct backend_demand demand = {.rows = most_rows, .matmul_outputs = shape.outputs};
+    struct error err;
+    require_success(backend->ops->reserve(backend, &demand, &err), &err);
+    uint16_t *staged = NEW_ARRAY(uint16_t, count);
     for (uint32_t copy = 0; copy < contest->copies; copy++) {
-        struct error err;
-        contest->plain[copy] = upload_random(bench, staged, copy, count);
+        contest->plain[copy] = bench_upload_random(bench, copy, count);
+        fill_with_weights(staged, copy, count);
         contest->packed[copy] = backend->ops->matrix_create(backend, &shape, &err);
         require_success(contest->packed[copy], &err);
         backend->ops->matrix_fill(backend, contest->packed[copy], 0, shape.outputs, staged);
     }
-    contest->in = upload_random(bench, staged, count, in_count);
+    contest->in = bench_upload_random(bench, count, in_count);
     contest->ours = bench_allocate(bench, sizeof(float) * most_rows * shape.outputs);
     contest->theirs = bench_allocate(bench, sizeof(float) * most_rows * shape.outputs);
     free(staged);
@@ -100,25 +97,36 @@ static bool results_agree(const struct contest *contest)
     return distance < 0.01 * length;
 }
 
-static bool compare(struct contest *contest)
+/* The ratio is our speed over cuBLASLt's. */
+static bool print_comparison(struct contest *contest, double our_seconds)
 {
     const struct bench *bench = contest->bench;
     contest->yardstick = yardstick_create(bench, contest->rows, contest->outputs, contest->inputs);
     run_theirs(contest); /* Whatever cuBLASLt does only once stays out of the graph. */
-    const double theirs = best_seconds(bench, run_theirs, contest) / contest->copies;
-    const double ours = best_seconds(bench, run_ours, contest) / contest->copies;
+    const double seconds = best_seconds(bench, run_theirs, contest) / contest->copies;
     const bool agree = results_agree(contest);
     yardstick_destroy(contest->yardstick);
-
-    const double weights = (double)contest->outputs * contest->inputs;
-    printf("%-7s %7u %7u %5u %9.1f %9.1f %6.2f %6.0f%% %8.1f%s\n", contest->name, contest->outputs,
-           contest->inputs, contest->rows, ours * 1e6, theirs * 1e6, theirs / ours,
-           100 * sizeof(uint16_t) * weights / ours / bench->limits.bytes_per_second,
-           2e-12 * weights * contest->rows / ours, agree ? "" : "  FAIL: the results differ");
+    printf(", \"cublaslt_us\": %.1f, \"ratio\": %.3f, \"verdict\": \"%s\"", seconds * 1e6,
+           seconds / our_seconds, agree ? "passed" : "failed");
     return agree;
 }
 
-bool bench_matmuls(const struct bench *bench)
+static bool measure(struct contest *contest, bool compared)
+{
+    const struct bench *bench = contest->bench;
+    const double seconds = best_seconds(bench, run_ours, contest) / contest->copies;
+    const double weights = (double)contest->outputs * contest->inputs;
+    printf(
+        "{\"check\": \"matmul %s, %u x %u, %u rows\", \"us\": %.1f, \"memory_share\": %.3f, \"tflops\": %.1f",
+        contest->name, contest->outputs, contest->inputs, contest->rows, seconds * 1e6,
+        sizeof(uint16_t) * weights / seconds / bench->limits.bytes_per_second,
+        2e-12 * weights * contest->rows / seconds);
+    const bool agree = !compared || print_comparison(contest, seconds);
+    puts("}");
+    return agree;
+}
+
+static bool measure_model(const struct bench *bench, uint32_t ranks, bool compared)
 {
     const struct model_spec *model = bench->size->model;
     const struct head_shape heads = model->heads;
@@ -129,17 +137,26 @@ bool bench_matmuls(const struct bench *bench)
         {bench, "down", model->hidden, .inputs = model->intermediate},
         {bench, "head", model->vocabulary, .inputs = model->hidden},
     };
-    puts("\nMatmuls. The ratio is our speed over cuBLASLt's; the targets are 0.9 up to 16 rows, and 0.6 at "
-         "2048.");
-    puts("matrix  outputs  inputs  rows   ours us cuBLAS us  ratio  memory  TFLOP/s");
     bool agree = true;
     for (struct contest *contest = contests; contest < contests + COUNT_OF(contests); contest++) {
+        contest->ranks = ranks;
+        contest->outputs /= ranks;
         prepare(contest, bench->size->prompt_tokens);
         for (const uint32_t *rows = bench->size->row_counts; *rows; rows++) {
             contest->rows = *rows;
-            agree &= compare(contest);
+            agree &= measure(contest, compared);
         }
         clear_away(contest);
     }
     return agree;
+}
+
+bool bench_matmuls(const struct bench *bench)
+{
+    const bool compared = yardstick_load(bench->cublaslt);
+    if (!compared)
+        puts("{\"check\": \"matmuls beside cuBLASLt\", \"verdict\": \"skipped\", \"note\": \"it cannot be "
+             "loaded\"}");
+    const bool whole_agree = measure_model(bench, 1, compared);
+    return measure_model(bench, MOST_RANKS, compared) && whole_agree;
 }

@@ -3,6 +3,7 @@
 
 #include "common/clock.h"
 #include "common/log.h"
+#include "common/memory.h"
 #include "kernels/math/noise.h"
 #include "tests/bench/gpu/bench.h"
 
@@ -36,6 +37,16 @@ void bench_download(const struct bench *bench, void *to, const void *from, size_
 {
     bench->backend->ops->download(bench->backend, to, from, bytes);
     finish(bench->backend);
+}
+
+void *bench_upload_random(const struct bench *bench, size_t first, size_t count)
+{
+    uint16_t *staged = NEW_ARRAY(uint16_t, count);
+    void *memory = bench_allocate(bench, count * sizeof *staged);
+    fill_with_weights(staged, first, count);
+    bench_upload(bench, memory, staged, count * sizeof *staged);
+    free(staged);
+    return memory;
 }
 
 double best_seconds(const struct bench *bench, void (*work)(void *context), void *context)
