@@ -36,7 +36,7 @@ def load(folder: Path, dtype: str = "float32") -> Any:
 
 def logits_of(model: Any, ids: list[int]) -> Any:
     with torch.no_grad():
-        return model(torch.tensor([ids])).logits[0].double()
+        return model(torch.tensor([ids], device=model.device)).logits[0].double()
 
 
 def rounded(values: Any) -> Any:

@@ -1,17 +1,31 @@
 """Reads, writes and edits the files of a model folder."""
 
+import contextlib
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
-import ml_dtypes
-import numpy as np
 from numpy.typing import NDArray
 from safetensors.numpy import load_file, save_file
 
+# It teaches numpy the type "bfloat16". The GPU kit does without.
+with contextlib.suppress(ImportError):
+    import ml_dtypes  # noqa: F401
+
 Tensors = dict[str, NDArray[Any]]
 
-DTYPES: dict[str, Any] = {"bfloat16": ml_dtypes.bfloat16, "float16": np.float16, "float32": np.float32}
+
+def strict_json(text: str | bytes) -> Any:
+    """Refuses what Python's parser lets pass: NaN, infinities and a key that comes twice."""
+
+    def refuse(constant: str) -> NoReturn:
+        raise ValueError(f"{constant} is not JSON")
+
+    def distinct(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        assert len(dict(pairs)) == len(pairs), f"a key comes twice in {pairs}"
+        return dict(pairs)
+
+    return json.loads(text, parse_constant=refuse, object_pairs_hook=distinct)
 
 
 def read_json(path: Path) -> Any:

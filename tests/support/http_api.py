@@ -2,11 +2,12 @@
 
 import http.client
 import json
-from typing import Any, NoReturn
+from typing import Any
 
 import openai
 
 from support.client import TIMEOUT_SECONDS
+from support.files import strict_json
 from support.server import Server
 
 
@@ -16,19 +17,6 @@ def openai_client(server: Server) -> openai.OpenAI:
 
 def connect(server: Server) -> http.client.HTTPConnection:
     return http.client.HTTPConnection(server.http_url.removeprefix("http://"), timeout=TIMEOUT_SECONDS)
-
-
-def strict_json(text: str | bytes) -> Any:
-    """Refuses what Python's parser lets pass: NaN, infinities and a key that comes twice."""
-
-    def refuse(constant: str) -> NoReturn:
-        raise ValueError(f"{constant} is not JSON")
-
-    def distinct(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        assert len(dict(pairs)) == len(pairs), f"a key comes twice in {pairs}"
-        return dict(pairs)
-
-    return json.loads(text, parse_constant=refuse, object_pairs_hook=distinct)
 
 
 def exchange(server: Server, path: str, body: Any = None, method: str | None = None) -> tuple[int, Any]:

@@ -5,7 +5,7 @@ import http.client
 from typing import Any
 
 from support.client import TIMEOUT_SECONDS
-from support.http_api import strict_json
+from support.files import strict_json
 from support.server import Server
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from support import seeded
-from support.files import DTYPES, Tensors, write_json, write_tensors
+from support.files import Tensors, write_json, write_tensors
 from support.tiny_tokenizer import BOS_ID, EOS_ID, VOCABULARY, write_tokenizer
 
 LOGIT_SPREAD = 3.0  # Gives the likeliest token about a third of the probability.
@@ -78,9 +78,12 @@ class TinyModel:
         folder.mkdir(parents=True, exist_ok=True)
         write_json(folder / "config.json", self.config())
         write_json(folder / "generation_config.json", {"bos_token_id": BOS_ID, "eos_token_id": EOS_ID})
-        write_tensors(folder, self.tensors(), self.shards)
+        self.write_weights(folder)
         write_tokenizer(folder)
         return folder
+
+    def write_weights(self, folder: Path) -> None:
+        write_tensors(folder, self.tensors(), self.shards)
 
     def config(self) -> dict[str, Any]:
         family = FAMILIES[self.family]
@@ -96,11 +99,13 @@ class TinyModel:
             **(family.config or {}),
         }
 
-    def tensors(self) -> Tensors:
-        weights = list(self._gpt2_weights() if self.family == "gpt2" else self._llama_weights())
+    def weights(self) -> Iterator[Weight]:
+        yield from self._gpt2_weights() if self.family == "gpt2" else self._llama_weights()
         if not self._is_tied():
-            weights.append(self._embedding("lm_head.weight", self.vocabulary))
-        return {weight.name: self._draw(weight) for weight in weights}
+            yield self._embedding("lm_head.weight", self.vocabulary)
+
+    def tensors(self) -> Tensors:
+        return {weight.name: self._draw(weight) for weight in self.weights()}
 
     def _is_tied(self) -> bool:
         return FAMILIES[self.family].tied if self.tied is None else self.tied
@@ -109,7 +114,7 @@ class TinyModel:
         values = seeded.noise(f"{self.seed} {weight.name}", weight.shape)
         if self.blur:
             values += self.blur * seeded.noise(f"{self.seed} {weight.name} blur", weight.shape)
-        return (weight.mean + weight.spread * values).astype(np.float32).astype(DTYPES[self.dtype])
+        return (weight.mean + weight.spread * values).astype(np.float32).astype(self.dtype)
 
     def _embedding(self, name: str, rows: int) -> Weight:
         return Weight(name, (rows, self.hidden), LOGIT_SPREAD / self.hidden**0.5)

@@ -18,4 +18,3 @@ set_target_properties(probe_wgmma PROPERTIES CUDA_ARCHITECTURES 90a-real)
 
 set_target_properties(bench_gpu probe_wgmma PROPERTIES CUDA_STANDARD 17 CUDA_RUNTIME_LIBRARY None
                       RUNTIME_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/tests/bin)
-add_custom_target(gpu_check_programs DEPENDS bench_gpu probe_wgmma test_gpu_kernels)

@@ -1,0 +1,21 @@
+"""Each stage is a module with a function `run(host)`. It is imported only in the process that runs it."""
+
+from typing import NamedTuple
+
+
+class Stage(NamedTuple):
+    limit_seconds: int
+    purpose: str
+
+
+# The most valuable come first. The limits of the first four add up to less than ten minutes, as do the rest.
+STAGES = {
+    "kernels": Stage(150, "the start-up self-test and the conformance suite"),
+    "bits": Stage(70, "generating and scoring give the same bits across position 4,096 and at 100,000"),
+    "verify": Stage(230, "lockstep verify with each drafter, graphs on and off, and a worker killed midway"),
+    "accuracy": Stage(130, "the error against transformers in fp32, beside that of transformers in bf16"),
+    "serving": Stage(240, "Llama-3.1-8B's shape through gRPC, beside the card's measured limits"),
+    "bench": Stage(150, "each matmul beside cuBLASLt, and attention beside PyTorch's"),
+    "sanitizer": Stage(175, "compute-sanitizer's memcheck, racecheck and synccheck"),
+    "wgmma": Stage(15, "whether wgmma gives the bits of mma.sync"),
+}

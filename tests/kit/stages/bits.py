@@ -1,0 +1,54 @@
+"""Far into a sequence, scoring and speculating give the bits that generating gave."""
+
+from bench.harness import some_ids
+from kit.host import Host
+from kit.models import SMALL_MODELS, SeededModel, folder_of, need_context
+from kit.results import require
+from kit.servers import require_same, seeded_request, serve
+from support.server import Server
+
+POSITIONS = (4096, 100_000)  # Attention's splits change their size at the first.
+TOKENS = 48  # Half of them lie before the position.
+SHORT_LENGTHS = (1, 33, 130)
+
+
+def model_for(host: Host) -> SeededModel:
+    """Even one small head takes a CPU seconds at such a length. A card has no kernel for a smaller than 64."""
+    if host.size == "full":
+        return SMALL_MODELS["full"]
+    head_size = 64 if host.device == "cuda" else 16
+    return SeededModel("llama3", layers=1, heads=1, kv_heads=1, head_size=head_size, context=131_072)
+
+
+def check_across(server: Server, position: int) -> None:
+    prompt = some_ids(position - TOKENS // 2)
+    generated = server.run(seeded_request(prompt, TOKENS)).only
+    require(generated.tokens[0].position < position < generated.tokens[-1].position, "it was not crossed")
+    scored = server.score(prompt, generated.ids, logprobs={"top": 5}).only
+    require_same("scoring", scored.tokens, generated.tokens)
+
+
+def check_among_others(server: Server, position: int) -> None:
+    """The prompt is cached, so the long sequence soon decodes beside the short ones."""
+    prompt = some_ids(position - TOKENS // 2)
+    shorts = [seeded_request(some_ids(length, "short"), 4 * TOKENS) for length in SHORT_LENGTHS]
+    alone = [server.run(request) for request in (*shorts, seeded_request(prompt, TOKENS))]
+    guess = alone[-1].only.ids
+    guess[TOKENS // 2] ^= 1
+    together = server.run_together([*shorts, seeded_request(prompt, TOKENS, prediction=guess)])
+    require(together[-1].usage.drafted_tokens, "nothing was drafted")
+    for actual, expected in zip(together, alone, strict=True):
+        require_same("in a batch", actual.only.tokens, expected.only.tokens)
+
+
+def run(host: Host) -> None:
+    folder = folder_of(host, model_for(host))
+    for position in POSITIONS:
+        for name, check, cached in [
+            ("scored", check_across, False),
+            ("drafted among short sequences", check_among_others, True),
+        ]:
+            with host.results.check(f"{name} across position {position}"):
+                need_context(folder, position + TOKENS)
+                with serve(host, folder, position + TOKENS, no_prefix_cache=not cached) as server:
+                    check(server, position)

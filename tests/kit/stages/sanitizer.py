@@ -1,0 +1,42 @@
+"""The small conformance cases under compute-sanitizer."""
+
+import shutil
+
+from kit.host import PROGRAMS, Host, ProgramFailed
+from kit.results import Skipped
+
+# A race shows at any size, and looking for one is slow, so these run each kernel and little more.
+EACH_KERNEL = [
+    *("update", "copy/words", "move/rows", "embed/bf16", "norm/layer/768"),
+    *("matmul/store/19", "matmul/swiglu/70", "matmul/low-bit-add", "attention/long-window"),
+    *("sample/random/515", "sample/invalid", "accept"),
+]
+CASES = {"memcheck": [], "racecheck": EACH_KERNEL, "synccheck": EACH_KERNEL}
+TOOL_SECONDS = {"memcheck": 70, "racecheck": 70, "synccheck": 30}
+TIMED_OUT = 124
+
+
+def sanitize(host: Host, tool: str) -> None:
+    host.need_card()
+    sanitizer, timeout = shutil.which("compute-sanitizer"), shutil.which("timeout")
+    if not sanitizer or not timeout:
+        raise Skipped("needs compute-sanitizer")
+    # The back end checks the result of each call itself, and some are meant to fail.
+    command = [sanitizer, f"--tool={tool}", "--report-api-errors=no", "--error-exitcode=1"]
+    command += [str(PROGRAMS / "test_gpu_kernels"), "--size=small", *CASES[tool]]
+    try:
+        for line in host.lines(timeout, "--kill-after=1", TOOL_SECONDS[tool], *command):
+            if "Device not supported" in line:
+                raise Skipped("compute-sanitizer does not support this device")
+    except ProgramFailed as error:
+        if error.status == TIMED_OUT:
+            raise TimeoutError(
+                f"not done in {TOOL_SECONDS[tool]} s; log.txt shows how far it came"
+            ) from error
+        raise
+
+
+def run(host: Host) -> None:
+    for tool in CASES:
+        with host.results.check(tool):
+            sanitize(host, tool)

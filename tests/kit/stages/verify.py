@@ -1,0 +1,150 @@
+"""`lockstep verify` passes on each kind of server, and all of them give the same bits."""
+
+import itertools
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from bench.harness import some_ids
+from kit.host import Host
+from kit.models import SMALL_MODELS, folder_of
+from kit.results import Failed, Result, Skipped, require
+from kit.servers import require_same, seeded_request, serve
+from support.files import read_json
+from support.observing import metrics
+from support.reply import Reply
+from support.server import Server, StartError, wait_until
+from support.tiny_head import TinyHead
+
+CONTEXT = 512
+EAGLE3_LEAST_LAYERS = 7
+
+
+class Size(NamedTuple):
+    requests: int
+    tokens: int
+
+
+SIZES = {"full": Size(8, 32), "tiny": Size(2, 8)}
+
+
+def head_for(host: Host, model: Path, kind: str) -> Path:
+    config = read_json(model / "config.json")
+    if config["model_type"] == "gpt2":
+        raise Skipped("GPT-2 takes no EAGLE head")
+    if kind == "eagle3" and config["num_hidden_layers"] < EAGLE3_LEAST_LAYERS:
+        raise Skipped(f"EAGLE-3 needs a model of {EAGLE3_LEAST_LAYERS} layers")
+    words = config["vocab_size"]
+    head = TinyHead(kind, config["hidden_size"], 2, 2, vocabulary=words, draft_vocabulary=min(words, 4000))
+    return head.write(host.scratch / kind)
+
+
+def draft_model(host: Host) -> Path:
+    return folder_of(host, SMALL_MODELS[host.size].draft())
+
+
+DRAFTERS: dict[str, Callable[[Host, Path], dict[str, Any]]] = {
+    "none": lambda host, model: {"draft": "none"},
+    "ngram": lambda host, model: {"draft": "ngram"},
+    "self": lambda host, model: {"draft": "self"},
+    "model": lambda host, model: {"draft": draft_model(host)},
+    "low-bit model": lambda host, model: {"draft": draft_model(host), "draft_low_bit": True},
+    "eagle": lambda host, model: {"draft": head_for(host, model, "eagle")},
+    "eagle3": lambda host, model: {"draft": head_for(host, model, "eagle3")},
+}
+
+
+@dataclass
+class Trials:
+    host: Host
+    model: Path
+    size: Size
+    expected: list[Reply] = field(default_factory=list)  # From the first server that answered.
+
+    def serve(self, drafter: str, **flags: Any) -> Server:
+        flags |= DRAFTERS[drafter](self.host, self.model)
+        try:
+            return serve(self.host, self.model, CONTEXT, draft_tokens=3, no_prefix_cache=False, **flags)
+        except StartError as error:
+            if "needs as many GPUs" in error.log:
+                raise Skipped("needs two cards") from error
+            raise
+
+    def verify(self, server: Server, requests: int) -> Iterator[Result]:
+        flags = [f"--server={server.grpc_address}", f"--requests={requests}", f"--tokens={self.size.tokens}"]
+        return self.host.records("lockstep", "verify", "--json", "--seed=1", *flags)
+
+    def compare_with_first_server(self, server: Server) -> list[Reply]:
+        # The second draws two ids in turn at random, so that look-up has something to find.
+        samplings = [
+            {"temperature": 0.8, "top_p": 0.95},
+            {"logit_bias": {50: 100, 51: 100}, "temperature": 5},
+        ]
+        requests = [seeded_request(some_ids(40), 2 * self.size.tokens, sampling=each) for each in samplings]
+        replies = server.run_together(requests)
+        self.expected = self.expected or replies
+        for actual, expected in zip(replies, self.expected, strict=True):
+            require(actual.fingerprint == expected.fingerprint, "the first server had another fingerprint")
+            require_same("beside the first server", actual.only.tokens, expected.only.tokens)
+        return replies
+
+    def check(self, name: str, drafter: str, **flags: Any) -> None:
+        with self.host.results.check(name) as figures, self.serve(drafter, **flags) as server:
+            figures |= judge(self.verify(server, self.size.requests))
+            usages = [reply.usage for reply in self.compare_with_first_server(server)]
+            figures["drafted"] = sum(usage.drafted_tokens for usage in usages)
+            figures["accepted"] = sum(usage.accepted_draft_tokens for usage in usages)
+            require(figures["drafted"] or drafter == "none", "nothing was drafted")
+
+    def check_with_kill(self) -> None:
+        """The first row shows that the runs to compare with are done. If verify ends too soon, it gets more."""
+        with self.host.results.check("worker killed midway") as figures, self.serve("self") as server:
+            for requests in (self.size.requests, 32, 256):
+                rows = self.verify(server, requests)
+                first = next(rows)
+                killed = kill_under_a_request(server)
+                figures |= judge(itertools.chain([first], rows))
+                if killed:
+                    break
+            require(metrics(server.http_url)["worker_restarts_total"] == 1, "there was not just one restart")
+            self.compare_with_first_server(server)
+
+
+def kill_under_a_request(server: Server) -> bool:
+    """A server refuses new requests while it restarts, so the worker is held until the client waits for it."""
+    (worker,) = server.workers
+    worker.suspend()
+    time.sleep(0.5)
+    try:
+        wait_until(lambda: metrics(server.http_url)["open_requests"], "a request", seconds=2)
+    except TimeoutError:
+        worker.resume()
+        return False
+    worker.kill()
+    return True
+
+
+def judge(rows: Iterator[Result]) -> dict[str, Any]:
+    """An untested run is one in which the server did not batch, cache or draft."""
+    numbers, untested = 0, []
+    for row in rows:
+        if row["bits"] == "different":
+            raise Failed(f"{row['run']}: {row['difference']}")
+        numbers += row["numbers"]
+        untested += [row["run"]] if row["bits"] == "untested" else []
+    require(numbers, "nothing was compared")
+    return {"numbers": numbers} | ({"untested": " ".join(untested)} if untested else {})
+
+
+def run(host: Host) -> None:
+    trials = Trials(host, folder_of(host, SMALL_MODELS[host.size]), SIZES[host.size])
+    trials.check("no drafter, graphs off", "none", no_cuda_graphs=True)
+    trials.check("no drafter, graphs on", "none")
+    trials.check_with_kill()
+    for drafter in list(DRAFTERS)[1:]:
+        trials.check(f"drafter {drafter}, graphs on", drafter)
+        trials.check(f"drafter {drafter}, graphs off", drafter, no_cuda_graphs=True)
+    trials.check("two ranks, graphs on", "model", tensor_parallel=2)
+    trials.check("two ranks, graphs off", "model", tensor_parallel=2, no_cuda_graphs=True)
