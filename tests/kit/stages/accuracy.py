@@ -1,4 +1,4 @@
-"""The error of a passage's logprobs against transformers in fp32 is no worse than that of transformers in bf16."""
+"""A passage's logprobs are no further from those of transformers in fp32 than its own in bf16 are."""
 
 import importlib.util
 from dataclasses import replace

@@ -13,7 +13,7 @@ SHORT_LENGTHS = (1, 33, 130)
 
 
 def model_for(host: Host) -> SeededModel:
-    """Even one small head takes a CPU seconds at such a length. A card has no kernel for a smaller than 64."""
+    """At such a length even one small head takes a CPU seconds. On a card the smallest is 64."""
     if host.size == "full":
         return SMALL_MODELS["full"]
     head_size = 64 if host.device == "cuda" else 16

@@ -99,7 +99,7 @@ class Trials:
             require(figures["drafted"] or drafter == "none", "nothing was drafted")
 
     def check_with_kill(self) -> None:
-        """The first row shows that the runs to compare with are done. If verify ends too soon, it gets more."""
+        """After the first row, the runs to compare with are done. If verify ends too soon, it gets more."""
         with self.host.results.check("worker killed midway") as figures, self.serve("self") as server:
             for requests in (self.size.requests, 32, 256):
                 rows = self.verify(server, requests)
@@ -113,7 +113,7 @@ class Trials:
 
 
 def kill_under_a_request(server: Server) -> bool:
-    """A server refuses new requests while it restarts, so the worker is held until the client waits for it."""
+    """A server refuses new requests during a restart, so the worker is held until the client waits."""
     (worker,) = server.workers
     worker.suspend()
     time.sleep(0.5)
