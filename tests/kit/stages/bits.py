@@ -11,13 +11,8 @@ POSITIONS = (4096, 100_000)  # Attention's splits change their size at the first
 TOKENS = 48  # Half of them lie before the position.
 SHORT_LENGTHS = (1, 33, 130)
 
-
-def model_for(host: Host) -> SeededModel:
-    """At such a length even one small head takes a CPU seconds. On a card the smallest is 64."""
-    if host.size == "full":
-        return SMALL_MODELS["full"]
-    head_size = 64 if host.device == "cuda" else 16
-    return SeededModel("llama3", layers=1, heads=1, kv_heads=1, head_size=head_size, context=131_072)
+# In a model's last layer only the rows that are sampled attend, so a CPU is quick with one layer.
+MODELS = SMALL_MODELS | {"tiny": SeededModel("llama3", 1, 64, 1, 1, 64, 64, context=131_072)}
 
 
 def check_across(server: Server, position: int) -> None:
@@ -42,7 +37,7 @@ def check_among_others(server: Server, position: int) -> None:
 
 
 def run(host: Host) -> None:
-    folder = folder_of(host, model_for(host))
+    folder = folder_of(host, MODELS[host.size])
     for position in POSITIONS:
         for name, check, cached in [
             ("scored", check_across, False),
