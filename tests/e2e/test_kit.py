@@ -109,7 +109,7 @@ def test_packing_leaves_another_folder_alone(bin_dir, tmp_path):
 def test_the_rehearsal_passes_and_names_what_it_skipped(kit, run, tmp_path):
     done = run(kit, "--device=cpu")
     assert done.status == 0
-    assert {"accept", "matmul/swiglu/70"} <= done.checks("kernels", "passed").keys()
+    assert {"accept", "attention/long"} <= done.checks("kernels", "passed").keys()
     assert "scored across position 100000" in done.checks("bits", "passed")
     assert len(done.checks("bits", "passed")) == 4
     assert len(done.checks("verify", "passed")) == 17

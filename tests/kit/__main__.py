@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import platform
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -120,6 +121,7 @@ def summarise(results: list[Result], seconds: dict[str, float]) -> None:
 
 def main() -> int:
     options = parse_options()
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # Which removes the models.
     add_cuda_folders()
     everything = Results(options.out, "")
     earlier = len(everything.read())

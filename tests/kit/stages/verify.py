@@ -65,6 +65,7 @@ class Trials:
 
     def serve(self, drafter: str, **flags: Any) -> Server:
         flags |= DRAFTERS[drafter](self.host, self.model)
+        flags["kv_cache_tokens"] = 8 * CONTEXT * self.size.requests  # The last run finds the first's prompts.
         try:
             return serve(self.host, self.model, CONTEXT, draft_tokens=3, no_prefix_cache=False, **flags)
         except StartError as error:
