@@ -55,7 +55,7 @@ class Loads:
 
     def report(self, name: str, rate: float, limit: float | None, **figures: Any) -> None:
         figures = {"tokens_per_second": rate, **figures} | ({"share_of_limit": rate / limit} if limit else {})
-        if self.host.size == "full" and not self.host.model:
+        if (self.host.device, self.host.size, self.host.model) == ("cuda", "full", None):
             figures["target"] = TARGETS[name]
         self.host.results.add(name, **figures)
 
