@@ -215,8 +215,9 @@ def test_a_missing_cublaslt_skips_that_comparison_alone(emulated_kit, run):
 @pytest.mark.full
 @pytest.mark.timeout(1800)
 def test_the_servers_stages_pass_on_the_emulator(emulated_kit, run):
-    done = run(emulated_kit, "--size=tiny", "--stage-seconds=1200", "verify", "accuracy", "bench", torch=True)
+    done = run(emulated_kit, "--size=tiny", "--stage-seconds=1200", "bits", "verify", "accuracy", torch=True)
     assert done.status == 0
+    assert len(done.checks("bits", "passed")) == 4
     assert len(done.checks("verify", "passed")) == 17
     assert len(done.checks("accuracy", "passed")) == 5
 

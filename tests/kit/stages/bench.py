@@ -36,6 +36,15 @@ MOST_CACHES = 32
 TRIALS = 5
 
 
+def need_torch(device: str) -> None:
+    if not importlib.util.find_spec("torch"):
+        raise Skipped("needs torch")
+    import torch
+
+    if device == "cuda" and not torch.cuda.is_available():
+        raise Skipped("needs a torch that can use the card")
+
+
 def best_seconds(work: Callable[[], object], device: str) -> float:
     """On a card the work is replayed as a graph, as ours is."""
     import torch
@@ -81,8 +90,7 @@ def time_attention(host: Host) -> None:
         for record in host.records("bench_gpu", f"--size={host.size}", "--part=attention", *loads):
             ours[record["check"]] = record.get("us")
             host.results.add(**record)
-    if not importlib.util.find_spec("torch"):
-        raise Skipped("needs torch")
+    need_torch(host.device)
     for load in size.loads:
         name = f"attention {load}"
         with host.results.guard(f"{name} beside PyTorch's"):
