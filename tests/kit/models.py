@@ -25,7 +25,7 @@ NUMBER_BYTES = 2
 def _pool(seed: int, blur: float, mean: float, spread: float) -> NDArray[np.uint16]:
     """In bf16, which is the upper half of an f32."""
     values = seeded.noise(f"pool {seed}", (POOL_NUMBERS,)) + blur * seeded.noise("blur", (POOL_NUMBERS,))
-    return ((mean + spread * values).astype("<f4").view("<u4") >> 16).astype("<u2")
+    return np.array((mean + spread * values).astype("<f4").view("<u4") >> 16, dtype="<u2")
 
 
 @dataclass(frozen=True)

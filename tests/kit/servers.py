@@ -14,7 +14,8 @@ from support.server import Server, serve_arguments
 def serve(host: Host, model: Path, context: int, **flags: Any) -> Server:
     """Use it in a `with` statement. Unless told otherwise it neither speculates nor caches prefixes."""
     context = min(context, context_of(model))
-    defaults = {"device": host.device, "threads": None, "draft": "none", "no_prefix_cache": True}
+    defaults: dict[str, Any] = {"device": host.device, "threads": None}
+    defaults |= {"draft": "none", "no_prefix_cache": True}
     defaults |= {"max_context": context, "kv_cache_tokens": context + 4096}
     if host.size == "tiny":  # Which may be on the emulator, whose steps are slow.
         defaults |= {"max_sequences": 8, "max_batch_tokens": 256, "frozen_seconds": 600}

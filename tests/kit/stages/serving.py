@@ -84,7 +84,8 @@ class Loads:
     def prompt(self) -> None:
         tokens = self.size.prompt
         rate = tokens * 1e3 / self.put(1, 3, tokens, 1)["time_to_first_token_ms"]["median"]
-        limit = self.cost and tokens * self.limits["flops_per_second"] / self.cost.prefill_flops(tokens)
+        flops_per_second = self.limits["flops_per_second"]
+        limit = tokens * flops_per_second / self.cost.prefill_flops(tokens) if self.cost else None
         self.report("prompt", rate, limit, tokens=tokens)
 
     def long_among_short(self) -> None:
