@@ -14,7 +14,7 @@ endif()
 
 # The whole program but its CUDA back end, which the tests replace with an emulated one.
 add_library(lockstep_worker STATIC
-    channel.c device_choice.c link.c plan_message.c sizing.c staging.c watchdog.c worker.c
+    channel.c device_choice.c gpu_presence.c link.c plan_message.c sizing.c staging.c watchdog.c worker.c
     eagle/folder.c
     group/group.c
     model/checkpoint.c model/config.c model/rope_config.c model/safetensors.c model/shards.c

@@ -3,17 +3,29 @@
 #include "common/log.h"
 #include "kernels/cpu/cpu.h"
 #include "kernels/cuda/cuda.h"
+#include "worker/gpu_presence.h"
 
 /* Far longer than a step. A rank that dies is noticed at once by whatever started it. */
 enum { NCCL_TIMEOUT_SECONDS = 120 };
 
-static bool has_enough_gpus(uint32_t ranks, struct error *why_not)
+static bool are_enough_gpus(uint32_t gpus, uint32_t ranks, struct error *why_not)
 {
-    const uint32_t count = cuda_device_count(why_not);
-    if (count > 0 && count < ranks)
-        error_set(why_not, ERROR_INVALID, "--tensor-parallel %u needs as many GPUs, but only %u can be used",
-                  ranks, count);
-    return count >= ranks;
+    if (gpus > 0 && gpus < ranks)
+        error_set(why_not, ERROR_INVALID,
+                  "--tensor-parallel %u needs as many GPUs, but only %u can be used; lower it, or check "
+                  "CUDA_VISIBLE_DEVICES",
+                  ranks, gpus);
+    return gpus >= ranks;
+}
+
+static void announce_cpu(uint32_t gpus, const struct error *why)
+{
+    if (gpus > 0 || gpu_is_present(""))
+        log_warning("--device auto chose cpu, though this machine has an NVIDIA GPU: %s. --device cpu "
+                    "silences this warning",
+                    why->message);
+    else
+        log_info("--device auto chose cpu: %s", why->message);
 }
 
 static struct device *open_cpu(const struct settings *settings, struct group *group, struct error *err)
@@ -60,7 +72,8 @@ struct device *device_choose(const struct settings *settings, struct group *grou
     if (settings->device == DEVICE_CPU) return open_cpu(settings, group, err);
     const bool announces = settings->device == DEVICE_AUTO && settings->rank == 0;
     struct error why_not = {0};
-    if (has_enough_gpus(settings->tensor_parallel, &why_not)) {
+    const uint32_t gpus = cuda_device_count(&why_not);
+    if (are_enough_gpus(gpus, settings->tensor_parallel, &why_not)) {
         if (announces) log_info("--device auto chose cuda, since every rank has a GPU");
         return open_cuda(settings, group, err);
     }
@@ -68,7 +81,7 @@ struct device *device_choose(const struct settings *settings, struct group *grou
         error_set(err, ERROR_INVALID, "--device cuda: %s; --device cpu needs no GPU", why_not.message);
         return NULL;
     }
-    if (announces) log_info("--device auto chose cpu: %s", why_not.message);
+    if (announces) announce_cpu(gpus, &why_not);
     return open_cpu(settings, group, err);
 }
 

@@ -5,7 +5,8 @@
 #include "worker/device.h"
 #include "worker/group/group.h"
 
-/* Rank 0 logs what `auto` chose and why. `group` must outlive the result. */
+/* Rank 0 logs what `auto` chose and why, as a warning if it leaves a GPU unused. `group` must outlive the
+ * result. */
 struct device *device_choose(const struct settings *settings, struct group *group, struct error *err);
 
 /* Readies the collective for every gather of the decoders that exist. All ranks call it, once all have loaded

@@ -4,7 +4,8 @@
 static void refuse(struct error *err)
 {
     error_set(err, ERROR_UNSUPPORTED,
-              "this build has no CUDA back end; install the CUDA toolkit and build with -DLOCKSTEP_CUDA=ON");
+              "this build has no CUDA back end; install the CUDA toolkit and build with -DLOCKSTEP_CUDA=ON, "
+              "or use the CUDA image");
 }
 
 uint32_t cuda_device_count(struct error *why_none)

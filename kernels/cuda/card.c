@@ -11,6 +11,11 @@ enum { EARLY_START_CAPABILITY = 90, EARLY_START_DRIVER = 12030 };
 /* Raise it with any change to a kernel that changes a bit. */
 enum { ARITHMETIC_VERSION = 1 };
 
+/* A runtime works with every driver of its major version. */
+#define DRIVER_REMEDY                                             \
+    (CUDART_VERSION < 13000 ? "update the driver to 525 or later" \
+                            : "update the driver to 580 or later, or build with CUDA 12.8")
+
 /* 12030 for CUDA 12.3, and 0 without a driver. */
 static int driver_version(void)
 {
@@ -27,8 +32,16 @@ static void explain_driver(struct error *err)
                   "no NVIDIA driver was found; install one, or start the container with --gpus all");
     else
         error_set(err, ERROR_UNSUPPORTED,
-                  "the NVIDIA driver supports CUDA %d.%d, but this build needs CUDA %d; update the driver",
-                  version / 1000, version % 1000 / 10, CUDART_VERSION / 1000);
+                  "the NVIDIA driver supports CUDA %d.%d, but this build needs CUDA %d; %s", version / 1000,
+                  version % 1000 / 10, CUDART_VERSION / 1000, DRIVER_REMEDY);
+}
+
+/* NVIDIA's images hold a driver library for hosts with an older one, which only some cards accept. */
+static const char *remedy_for(cudaError_t status)
+{
+    return status == cudaErrorCompatNotSupportedOnDevice
+               ? "update the driver"
+               : "check nvidia-smi, and restart after a driver's update";
 }
 
 static uint32_t count_visible(struct error *why_none)
@@ -42,14 +55,15 @@ static uint32_t count_visible(struct error *why_none)
     else if (status == cudaErrorInsufficientDriver || status == cudaErrorStubLibrary)
         explain_driver(why_none);
     else
-        error_set(why_none, ERROR_UNAVAILABLE, "CUDA cannot start: %s", cudaGetErrorString(status));
+        error_set(why_none, ERROR_UNAVAILABLE, "CUDA cannot start: %s; %s", cudaGetErrorString(status),
+                  remedy_for(status));
     return 0;
 }
 
 static bool check_card(uint32_t index, cudaError_t status, struct error *err)
 {
     if (status == cudaSuccess) return true;
-    return error_set(err, ERROR_UNAVAILABLE, "GPU %u cannot be opened: %s", index,
+    return error_set(err, ERROR_UNAVAILABLE, "GPU %u cannot be opened: %s; check nvidia-smi", index,
                      cudaGetErrorString(status));
 }
 
@@ -64,7 +78,7 @@ static bool read_card(uint32_t index, struct cudaDeviceProp *card, struct error 
     if (capability_of(card) >= OLDEST_CAPABILITY) return true;
     return error_set(err, ERROR_UNSUPPORTED,
                      "GPU %u (%s) has compute capability %d.%d, but the kernels need 8.0 or later; choose "
-                     "another with CUDA_VISIBLE_DEVICES, or use --device cpu",
+                     "another with CUDA_VISIBLE_DEVICES",
                      index, card->name, card->major, card->minor);
 }
 

@@ -164,6 +164,14 @@ def test_more_ranks_than_gpus_are_refused(failed_start, emulated_dir, tiny):
     assert "only 4 can be used" in failed_start(model, bin_dir=emulated_dir, tensor_parallel=5, **FLAGS)
 
 
+def test_auto_warns_when_it_leaves_too_few_gpus_unused(start, tiny):
+    server = start(tiny(replace(MODEL, heads=5, kv_heads=5)), device="auto", tensor_parallel=5, **PLAIN)
+    assert server.banner["device"].startswith("cpu")
+    (line,) = (line for line in server.log.splitlines() if "--device auto" in line)
+    assert "warning: --device auto chose cpu, though this machine has an NVIDIA GPU" in line
+    assert "only 4 can be used; lower it" in line
+
+
 def test_the_emulator_is_in_no_program_that_users_get(bin_dir, emulated_dir):
     mark = b"CUDA emulator"
     assert mark in (emulated_dir / "lockstep-worker").read_bytes()

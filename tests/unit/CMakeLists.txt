@@ -3,7 +3,7 @@ if(NOT LOCKSTEP_SERVER)
 endif()
 
 pkg_check_modules(check REQUIRED IMPORTED_TARGET GLOBAL check)
-add_library(unit_main STATIC unit.c)
+add_library(unit_main STATIC tree.c unit.c)
 target_link_libraries(unit_main PUBLIC PkgConfig::check lockstep_base)
 
 # Builds NAME.c of the current folder as the test NAME, linked with the libraries that follow.

@@ -1,13 +1,9 @@
 /* Reads limits from made-up /proc and /sys trees, laid out as container runtimes leave them. */
-#include <ftw.h>
 #include <sched.h>
-#include <stdio.h>
-#include <string.h>
-#include <sys/stat.h>
 
-#include "common/memory.h"
 #include "common/numbers.h"
 #include "kernels/cpu/machine.h"
+#include "tests/unit/tree.h"
 #include "tests/unit/unit.h"
 
 #define GROUPS "proc/self/cgroup"
@@ -18,9 +14,7 @@ enum { HOST_BYTES = 8000 * 1024 };
 static const struct layout {
     uint32_t cores;
     uint64_t free_bytes;
-    struct file {
-        const char *path, *text;
-    } files[8];
+    struct tree_file files[8];
 } layouts[] = {
     /* No groups at all. */
     {UINT32_MAX, HOST_BYTES, {{NULL, NULL}}},
@@ -79,38 +73,16 @@ static const struct layout {
      {{GROUPS, "garbage\n:\n"}, {TOP "cpu.max", "100000 0\n"}, {TOP "memory.max", ""}}},
 };
 
-static void write_file(const char *root, struct file file)
-{
-    char *path = string_format("%s/%s", root, file.path);
-    for (char *slash = path + strlen(root); (slash = strchr(slash + 1, '/'));) {
-        *slash = '\0';
-        mkdir(path, 0700);
-        *slash = '/';
-    }
-    FILE *stream = fopen(path, "w");
-    ck_assert_ptr_nonnull(stream);
-    fputs(file.text, stream);
-    fclose(stream);
-    free(path);
-}
-
-static int remove_entry(const char *path, const struct stat *status, int kind, struct FTW *place)
-{
-    (void)status, (void)kind, (void)place;
-    return remove(path);
-}
-
 START_TEST(reads_the_tightest_limits)
 {
     const struct layout *layout = &layouts[_i];
-    char root[] = P_tmpdir "/lockstep-machine-XXXXXX";
-    ck_assert_ptr_nonnull(mkdtemp(root));
-    write_file(root, (struct file){"proc/meminfo",
-                                   "MemTotal:  9000 kB\nMemFree:  10 kB\nMemAvailable:    8000 kB\n"});
-    for (const struct file *file = layout->files; file->path; file++) write_file(root, *file);
+    char *root = tree_create();
+    tree_write(root, (struct tree_file){"proc/meminfo",
+                                        "MemTotal:  9000 kB\nMemFree:  10 kB\nMemAvailable:    8000 kB\n"});
+    for (const struct tree_file *file = layout->files; file->path; file++) tree_write(root, *file);
     const uint32_t quota = machine_quota_cores(root), cores = machine_cores(root);
     const uint64_t free_bytes = machine_free_bytes(root);
-    ck_assert_int_eq(nftw(root, remove_entry, 8, FTW_DEPTH | FTW_PHYS), 0);
+    tree_remove(root);
 
     ck_assert_uint_eq(quota, layout->cores);
     ck_assert(cores >= 1 && cores <= quota);
