@@ -41,8 +41,10 @@ static bool is_healthy(const struct nccl_group *group)
 
 static bool fail_with(struct error *err, const struct nccl_library *library, int result)
 {
-    return error_set(err, ERROR_INTERNAL, "NCCL: %s; NCCL_DEBUG=WARN shows the details",
-                     library->error_string(result));
+    const char *hint =
+        result == NCCL_SYSTEM_ERROR ? "in a container, /dev/shm may be too small (--shm-size=1g); " : "";
+    return error_set(err, ERROR_INTERNAL, "NCCL: %s; %sNCCL_DEBUG=WARN shows the details",
+                     library->error_string(result), hint);
 }
 
 /* ---- With the lock held */
@@ -109,8 +111,7 @@ static void free_group(struct nccl_group *group)
     free(group);
 }
 
-/* Nothing can interrupt this call safely, so it is made here, where the worker's thread can leave it behind.
- */
+/* Nothing can interrupt this call safely. On this thread, the worker's own can leave it behind. */
 static void meet_ranks(struct nccl_group *group)
 {
     struct nccl_config config = nccl_blocking_config();
@@ -137,9 +138,9 @@ static void *watch(void *context)
         pthread_mutex_unlock(&group->lock);
     }
     /* An abort frees the kernels at once, but returns only when no graph holds one. Even a healthy group
-     * ends this way, since ncclCommDestroy would wait for the other ranks. NCCL advises against an abort
-     * during a call. That happens only once the call has waited out the timeout, and nothing else would end
-     * it. */
+     * ends this way, since ncclCommDestroy would wait for the other ranks. An abort during a call is not
+     * safe by NCCL's rules, and may crash the worker. It comes only once the call has waited out the timeout,
+     * when nothing else would end it and the worker has to be restarted either way. */
     if (group->communicator) group->library.abort(group->communicator);
     if (abandoned) free_group(group);
     return NULL;
@@ -187,8 +188,7 @@ static void destroy(struct collective *collective)
     free_group(group);
 }
 
-/* Returns whether the watchdog's first call has ended in time. If not, the group is no longer the caller's.
- */
+/* Returns whether the ranks have met, or failed to, in time. If not, the watchdog owns the group. */
 static bool await_meeting(struct nccl_group *group, struct error *err)
 {
     bool waiting = true, abandoned = false;

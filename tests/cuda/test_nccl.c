@@ -259,6 +259,17 @@ START_TEST(a_refusal_by_nccl_is_passed_on)
 }
 END_TEST
 
+START_TEST(a_lack_of_shared_memory_names_the_remedy)
+{
+    struct plan plan = make_plan(2, LONG_SECONDS);
+    plan.id = (struct nccl_id){{0}}; /* The stand-in's id is the path of its shared memory. */
+    const struct rank rank = join(&plan, 0);
+    ck_assert_ptr_null(rank.group);
+    ck_assert_ptr_nonnull(strstr(rank.err.message, "NCCL: unhandled system error; in a container, /dev/shm"));
+    leave(&rank);
+}
+END_TEST
+
 void add_tests(TCase *tests)
 {
     tcase_add_loop_test(tests, every_rank_gets_every_part, 0, 4);
@@ -270,4 +281,5 @@ void add_tests(TCase *tests)
     tcase_add_test(tests, a_rank_that_never_comes_ends_in_an_error);
     tcase_add_test(tests, a_rank_that_comes_too_late_ends_in_an_error_too);
     tcase_add_test(tests, a_refusal_by_nccl_is_passed_on);
+    tcase_add_test(tests, a_lack_of_shared_memory_names_the_remedy);
 }

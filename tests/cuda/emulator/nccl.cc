@@ -3,8 +3,7 @@
  * It keeps the habits of the real one that a caller must allow for:
  * - A blocking call waits for the other ranks to join, and to connect. A non-blocking one does nothing until
  *   its state is polled, and then takes a thread. NCCL_COMM_BLOCKING overrides the caller's choice.
- * - The size of a collective picks its algorithm. Each is connected at its first use, which needs free
- * memory.
+ * - A collective's size picks its algorithm. Each is connected at its first use, which needs free memory.
  * - A collective waits for a lost rank for ever, and reports nothing. Two ranks cannot share a device.
  * - ncclCommAbort frees what waits at once, but does not return while a graph holds a collective. It opens a
  *   context on the calling thread's device.
