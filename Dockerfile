@@ -2,10 +2,11 @@
 #   docker build -t lockstep .
 # For NVIDIA GPUs:
 #   docker build -t lockstep:cuda --build-arg CUDA=ON \
-#       --build-arg BUILD_BASE=nvidia/cuda:13.0.1-devel-ubuntu24.04 \
-#       --build-arg BASE=nvidia/cuda:13.0.1-runtime-ubuntu24.04 .
+#       --build-arg BUILD_BASE=nvidia/cuda:12.8.1-devel-ubuntu24.04 \
+#       --build-arg BASE=nvidia/cuda:12.8.1-runtime-ubuntu24.04 .
 #
-# Both bases must be the same release of Debian or Ubuntu.
+# Both bases must be the same release of Debian or Ubuntu. CUDA 12.8 is the oldest that compiles for Blackwell,
+# and CUDA 13 would need driver 580. The `runtime` base holds NCCL, which the `base` one lacks.
 ARG BASE=debian:12-slim
 ARG BUILD_BASE=${BASE}
 
@@ -33,6 +34,8 @@ RUN --mount=type=bind,from=build,source=/package,target=/package \
 # A number, so that Kubernetes can tell that it is not root.
 USER 10001:10001
 ENV HF_HUB_CACHE=/models
+# NCCL then shares memory through /dev/shm. Its other way needs CAP_SYS_NICE, and before 2.26.5 has no fallback.
+ENV NCCL_CUMEM_HOST_ENABLE=0
 EXPOSE 50051 8000
 ENTRYPOINT ["lockstep"]
 CMD ["serve", "--grpc-listen=0.0.0.0:50051", "--http-listen=0.0.0.0:8000"]

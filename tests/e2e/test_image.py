@@ -63,6 +63,7 @@ def test_the_image_answers_as_a_user_other_than_root(buildah, container, tiny, p
         "config"
     ]
     assert re.fullmatch(r"[1-9]\d*:\d+", config["User"])
+    assert "NCCL_CUMEM_HOST_ENABLE=0" in config["Env"]
     model = shutil.copytree(tiny(), tmp_path / "model")
     output_of("chmod", "-R", "a+rX", model)
     (port,) = free_ports(1)
