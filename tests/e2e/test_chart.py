@@ -136,6 +136,34 @@ def test_only_the_workers_get_gpus_and_only_those_who_need_a_secret_get_it(offli
     assert [port["appProtocol"] for port in objects["Service"]["spec"]["ports"]] == ["tls", "https"]
 
 
+def workers_of(objects):
+    return pod_of(objects)["spec"]["containers"][1]
+
+
+def values_of(container, name):
+    return [variable["value"] for variable in container["env"] if variable["name"] == name]
+
+
+@pytest.mark.parametrize(("workers", "size"), [({}, "1Gi"), ({"sharedMemory": "4Gi"}, "4Gi")])
+def test_several_gpus_share_memory_without_a_capability(offline, workers, size):
+    objects = offline.render({"workers": workers | {"gpus": 2}})
+    container = workers_of(objects)
+    (mount,) = (mount for mount in container["volumeMounts"] if mount["mountPath"] == "/dev/shm")
+    (volume,) = (volume for volume in pod_of(objects)["spec"]["volumes"] if volume["name"] == mount["name"])
+    assert volume["emptyDir"] == {"medium": "Memory", "sizeLimit": size}
+    assert not mount.get("readOnly")
+    assert container["securityContext"]["capabilities"] == {"drop": ["ALL"]}
+    assert values_of(container, "NCCL_CUMEM_HOST_ENABLE") == ["0"]
+
+
+def test_a_variable_of_the_users_replaces_the_charts(offline):
+    """Server-side apply refuses a name that stands twice."""
+    env = [{"name": "NCCL_CUMEM_HOST_ENABLE", "value": "1"}]
+    container = workers_of(offline.render({"workers": {"gpus": 2}, "env": env}))
+    assert values_of(container, "NCCL_CUMEM_HOST_ENABLE") == ["1"]
+    assert values_of(container, "HF_HUB_CACHE") == ["/models"]
+
+
 def test_the_chart_has_the_programs_version(bin_dir):
     chart = yaml.safe_load((CHART / "Chart.yaml").read_text())
     assert Command(bin_dir)("--version").out == f"lockstep {chart['appVersion']}\n"

@@ -22,7 +22,7 @@ model:
 # More flags of `lockstep serve`, such as {max-context: 8192, no-prefix-cache: true}.
 flags: {}
 logFormat: json
-# For every container, such as [{name: HF_ENDPOINT, value: "https://mirror.example"}].
+# For every container, such as [{name: HF_ENDPOINT, value: "https://mirror.example"}]. These replace the chart's own.
 env: []
 
 router:
@@ -33,7 +33,7 @@ workers:
   # The GPUs of one replica, with a rank on each. 0 runs on the CPU. Any more need the CUDA image.
   gpus: 0
   gpuResource: nvidia.com/gpu
-  # The size of /dev/shm, which NCCL uses. It counts as the workers' memory.
+  # The limit of /dev/shm, which NCCL needs with two GPUs or more. What it uses counts as the workers' memory.
   sharedMemory: 1Gi
   # On a CPU, the limits set the default number of threads and size of the KV cache.
   resources:

@@ -1,6 +1,16 @@
-{{/* What every container has. Takes the root, and the variables to set before those of `env`. */}}
+{{/* What every container has. Takes the root, and the variables to set unless `env` does. */}}
 {{- define "lockstep.container" -}}
 {{- $root := index . 0 -}}
+{{- $given := dict }}
+{{- range $root.Values.env }}
+{{- $_ := set $given .name true }}
+{{- end }}
+{{- $env := list }}
+{{- range prepend (rest .) (dict "name" "HF_HUB_CACHE" "value" "/models") }}
+{{- if not (hasKey $given .name) }}
+{{- $env = append $env . }}
+{{- end }}
+{{- end -}}
 image: {{ printf "%s:%s" $root.Values.image.repository ($root.Values.image.tag | default $root.Chart.AppVersion) | quote }}
 imagePullPolicy: {{ $root.Values.image.pullPolicy }}
 command: [lockstep]
@@ -10,8 +20,7 @@ securityContext:
   readOnlyRootFilesystem: true
   capabilities: {drop: [ALL]}
 env:
-  - {name: HF_HUB_CACHE, value: /models}
-  {{- concat (rest .) $root.Values.env | toYaml | nindent 2 }}
+  {{- concat $env $root.Values.env | toYaml | nindent 2 }}
 {{- end }}
 
 {{/* The flags that the router's part and the workers' part share. */}}

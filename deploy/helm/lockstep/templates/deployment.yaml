@@ -4,6 +4,11 @@
 {{- /* NVIDIA's images ask for every GPU of the node, even in a container that was given none. */}}
 {{- $noGpu := dict "name" "NVIDIA_VISIBLE_DEVICES" "value" "void" }}
 {{- $hasGpus := gt (int .Values.workers.gpus) 0 }}
+{{- $workersEnv := ternary (list $offline) (list $offline $noGpu) $hasGpus }}
+{{- /* NCCL's other way to share memory needs CAP_SYS_NICE, which no container here has. */}}
+{{- if gt (int .Values.workers.gpus) 1 }}
+{{- $workersEnv = append $workersEnv (dict "name" "NCCL_CUMEM_HOST_ENABLE" "value" "0") }}
+{{- end }}
 {{- with .Values }}
 {{- $downloads := dict }}
 {{- if and .model.download (not (hasPrefix "/" .model.name)) }}
@@ -122,7 +127,7 @@ spec:
         # All ranks are in one container: NCCL must see each rank's GPU from every other, and a lost group must
         # restart at once and together. Their supervisor finds frozen ranks, so they need no probe.
         - name: workers
-          {{- include "lockstep.container" (ternary (list $ $offline) (list $ $offline $noGpu) $hasGpus) | nindent 10 }}
+          {{- include "lockstep.container" (prepend $workersEnv $) | nindent 10 }}
           args:
             - serve
             - --part=workers
