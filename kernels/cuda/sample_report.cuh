@@ -193,8 +193,9 @@ DEVICE_INLINE void report_numbers(const sample_job &job, const row_view &row, to
     report.kept_log_mass = tail_kept_log_mass(sums.kept_tail, sums.removed);
 }
 
-/* The report of a row that is not valid stays as the first kernel left it: all zeros. */
-static __global__ void __launch_bounds__(SLICE_THREADS) sample_report_kernel(sample_job job)
+/* The report of a row that is not valid stays as the first kernel left it: all zeros. The bounds are the
+ * draw's, for the same reason. */
+static __global__ void __launch_bounds__(SLICE_THREADS, 2) sample_report_kernel(sample_job job)
 {
     take_turn();
     const row_view row = view_row(job);

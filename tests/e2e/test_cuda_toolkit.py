@@ -1,6 +1,8 @@
 """The CUDA back end, compiled by the release of nvcc that the image is built with. Nothing runs on a GPU."""
 
+import os
 import re
+from pathlib import Path
 
 import pytest
 
@@ -9,8 +11,8 @@ from support.tools import output_of
 
 RELEASES = set(re.findall(r"nvidia/cuda:(\d+\.\d+)", (ROOT / "Dockerfile").read_text()))
 
-# The oldest, and the first whose kernels start early.
-ARCHITECTURES = ("80", "90a")
+# What the image gets, since it names none. ptxas may spill for one alone.
+ARCHITECTURES = ("80", "89", "90a", "100", "120")
 
 
 @pytest.fixture(scope="module")
@@ -32,10 +34,9 @@ def build(toolkit, tmp_path_factory):
         "LOCKSTEP_TESTS": "ON",
         "LOCKSTEP_CUDA": "ON",
         "CMAKE_CUDA_COMPILER": toolkit / "nvcc",
-        "CMAKE_CUDA_ARCHITECTURES": ";".join(ARCHITECTURES),
     }
     output_of("cmake", "-S", ROOT, "-B", folder, "-GNinja", *(f"-D{k}={v}" for k, v in options.items()))
-    output_of("cmake", "--build", folder, "--target", "test_gpu_kernels")
+    output_of("cmake", "--build", folder, "--target", "test_gpu_kernels", "--parallel", os.cpu_count())
     return folder
 
 
@@ -49,7 +50,7 @@ def test_setup_installs_the_release_of_both_of_the_images_bases():
 def test_the_back_end_builds_against_that_release_alone(toolkit, build):
     cache = (build / "CMakeCache.txt").read_text()
     (runtime,) = re.findall(r"^CUDA_cudart_static_LIBRARY:FILEPATH=(.*)$", cache, re.MULTILINE)
-    assert (ROOT / runtime).resolve().is_relative_to(toolkit.parent.resolve())
+    assert Path(runtime).resolve().is_relative_to(toolkit.parent.resolve())
     headers = re.findall(r"\S+/cuda_runtime_api\.h", output_of("ninja", "-C", build, "-t", "deps"))
     assert headers
     assert all((build / header).resolve().is_relative_to(toolkit.parent.resolve()) for header in headers)
