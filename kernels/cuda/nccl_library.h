@@ -8,12 +8,8 @@
 
 #include "kernels/cuda/cuda.h"
 
-enum {
-    NCCL_SUCCESS = 0,
-    NCCL_CUDA_ERROR = 1,
-    NCCL_SYSTEM_ERROR = 2,
-    NCCL_IN_PROGRESS = 7
-};                           /* Of ncclResult_t. */
+/* Of ncclResult_t. */
+enum { NCCL_SUCCESS = 0, NCCL_CUDA_ERROR = 1, NCCL_SYSTEM_ERROR = 2, NCCL_IN_PROGRESS = 7 };
 enum { NCCL_TYPE_BYTE = 1 }; /* ncclUint8 */
 
 struct nccl_communicator;

@@ -123,6 +123,7 @@ def main() -> int:
     options = parse_options()
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # Which removes the models.
     add_cuda_folders()
+    os.environ.setdefault("NCCL_CUMEM_HOST_ENABLE", "0")  # As in the image.
     everything = Results(options.out, "")
     earlier = len(everything.read())
     record_setting(options)

@@ -51,7 +51,7 @@ class Results:
     def add(self, check: str, verdict: str = "measured", **figures: Any) -> None:
         result = {"stage": self.stage, "check": check, "verdict": verdict, **figures}
         self._append("results.jsonl", json.dumps(result))
-        print(describe(result), flush=True)
+        print(describe(result) + "\n", end="", flush=True)  # One write, since threads share it.
 
     def log(self, text: str) -> None:
         self._append("log.txt", text.rstrip("\n"))

@@ -1,6 +1,8 @@
 """The start-up self-test, and every kernel against the reference and against itself in other batches."""
 
+import os
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 from kit.host import Host
 
@@ -12,8 +14,8 @@ def run(host: Host) -> None:
     choice += ["--size", "large" if host.size == "full" else "small"]
     cases = list(host.lines(program, *choice, "--list"))
     seen = set()  # Each process runs the self-test.
-    # After a fault a process cannot use the card again, so each operation has its own.
-    for operation in dict.fromkeys(case.partition("/")[0] for case in cases):
+
+    def run_operation(operation: str) -> None:
         with host.results.guard(f"all cases of {operation}"):
             for line in host.lines(program, *choice, operation):
                 found = re.fullmatch(r"(ok|skip|FAIL) +([^:]+)(?:: (.*))?", line)
@@ -21,3 +23,8 @@ def run(host: Host) -> None:
                     seen.add(line)
                     word, case, why = found.groups()
                     host.results.add(case, VERDICTS[word], **({"note": why} if why else {}))
+
+    # After a fault a process cannot use the card again, so each operation has its own. They run side by
+    # side, since most of the time goes to the reference, on one core.
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(run_operation, dict.fromkeys(case.partition("/")[0] for case in cases)))
