@@ -114,11 +114,12 @@ static uint32_t bucket(uint32_t count, uint32_t most)
  * the sequences' lengths on the device. */
 static struct pass_sizes padded_sizes(const struct pass *pass, uint32_t rows)
 {
+    const uint32_t sequences = MIN(rows, pass->slots);
     return (struct pass_sizes){
         .rows = rows,
         .runs = rows,
-        .samples = rows,
-        .spans = pass->output.accepted ? MIN(rows, pass->slots) : 0,
+        .samples = pass->output.accepted ? rows : sequences,
+        .spans = pass->output.accepted ? sequences : 0,
         .position_limit = pass->decoder->model->context_tokens,
     };
 }
@@ -126,6 +127,7 @@ static struct pass_sizes padded_sizes(const struct pass *pass, uint32_t rows)
 static void pad(struct pass *pass, struct pass_sizes padded)
 {
     const struct pass_arrays *added = &pass->added;
+    CHECK(pass->sizes.samples <= padded.samples);
     for (uint32_t i = pass->sizes.rows; i < padded.rows; i++)
         added->rows[i] = (struct batch_row){SLOT_NONE, 0};
     for (uint32_t i = pass->sizes.runs; i < padded.runs; i++) added->runs[i] = (struct batch_run){0, 0};

@@ -13,7 +13,7 @@ struct pass;
 /* Device memory, which stays the same for the life of the pass. */
 struct pass_output {
     uint32_t *reports;
-    uint32_t *accepted;  /* One for each slot. NULL for a pass that never has any. */
+    uint32_t *accepted;  /* One for each slot. NULL for a drafter, which samples a slot once a pass. */
     uint32_t vocabulary; /* Only this many of the decoder's logits are sampled. */
 };
 

@@ -154,7 +154,6 @@ static int compare_seconds(const void *left, const void *right)
     return (a > b) - (a < b);
 }
 
-/* The median leaves out the steps that record a graph. */
 static void measure_decode(struct session *session, uint32_t streams, uint32_t prompt_tokens, uint32_t drafts)
 {
     const uint32_t steps = session->bench->size->output_tokens;

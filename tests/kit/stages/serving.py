@@ -89,17 +89,16 @@ class Loads:
         self.report("prompt", rate, limit, tokens=tokens)
 
     def long_among_short(self) -> None:
-        def step_ms() -> float:
-            figures = self.put(self.size.short_streams, 1, self.size.short_prompt, self.size.output)
-            return float(figures["time_per_output_token_ms"]["median"])
+        """Both kinds of step have as many rows, since one more can mean a larger graph."""
 
-        figures = {
-            "long": self.size.long_prompt,
-            "short": self.size.short_streams,
-            "step_ms_alone": step_ms(),
-        }
-        with decoding(self.server, self.size.long_prompt):
-            figures["step_ms_with_long"] = step_ms()
+        def step_ms(streams: int) -> float:
+            figures = self.put(streams, 1, self.size.short_prompt, self.size.output)
+            return float(figures["time_between_tokens_ms"]["median"])
+
+        long, short = self.size.long_prompt, self.size.short_streams
+        figures = {"long": long, "short": short, "step_ms_all_short": step_ms(short + 1)}
+        with decoding(self.server, long):
+            figures["step_ms_with_long"] = step_ms(short)
         self.host.results.add("one long sequence among short ones", "measured", **figures)
 
 
@@ -128,7 +127,8 @@ def measure_limits(host: Host) -> Result:
     on_card = ["bench_gpu", f"--size={host.size}", "--part=limits"]
     (limits,) = host.records(*(on_card if host.device == "cuda" else ["lockstep-limits"]))
     limits = {name: limits[name] for name in ("read_bytes_per_second", "flops_per_second")}
-    host.results.add("limits", **limits)
+    note = {"note": "the arithmetic is that of mma.sync, not wgmma"} if host.device == "cuda" else {}
+    host.results.add("limits", "measured", **limits, **note)
     return limits
 
 
