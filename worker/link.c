@@ -91,25 +91,18 @@ static bool send_hello(struct link *link, struct error *err)
     return send_reply(link, &reply, false, err);
 }
 
-static Lockstep__Worker__V1__Outcome **outcome_messages(const struct outcome *outcomes, size_t count,
-                                                        struct arena *arena)
-{
-    Lockstep__Worker__V1__Outcome **messages = ARENA_ARRAY(arena, Lockstep__Worker__V1__Outcome *, count);
-    for (size_t i = 0; i < count; i++) {
-        messages[i] = message_create(&lockstep__worker__v1__outcome__descriptor, arena);
-        messages[i]->drafted = outcomes[i].drafted;
-        messages[i]->accepted = outcomes[i].accepted;
-    }
-    return messages;
-}
-
 static bool send_result(struct link *link, uint64_t step, const struct step_result *result,
                         size_t outcome_count, struct error *err)
 {
     Lockstep__Worker__V1__Result message = LOCKSTEP__WORKER__V1__RESULT__INIT;
     message.step = step;
-    message.outcomes = outcome_messages(result->outcomes, outcome_count, &link->arena);
-    message.n_outcomes = outcome_count;
+    message.n_drafted = message.n_accepted = outcome_count;
+    message.drafted = ARENA_ARRAY(&link->arena, uint32_t, outcome_count);
+    message.accepted = ARENA_ARRAY(&link->arena, uint32_t, outcome_count);
+    for (size_t i = 0; i < outcome_count; i++) {
+        message.drafted[i] = result->outcomes[i].drafted;
+        message.accepted[i] = result->outcomes[i].accepted;
+    }
     message.token_hash = result->token_hash;
     message.draft_nanoseconds = result->draft_nanoseconds;
     message.verify_nanoseconds = result->verify_nanoseconds;

@@ -1,6 +1,7 @@
 #include "worker/plan_message.h"
 
 #include "common/message.h"
+#include "common/work_row.h"
 #include "lockstep/worker/v1/step.pb-c.h"
 
 static const struct sequence_settings *convert_sequence(const Lockstep__Worker__V1__Sequence *message,
@@ -30,35 +31,79 @@ static const struct sequence_settings *convert_sequence(const Lockstep__Worker__
     return settings;
 }
 
-static const struct word_list *convert_selected_ids(const Lockstep__Worker__V1__Work *message,
-                                                    struct arena *arena)
+/* How much of a plan's lists its work has taken so far. */
+struct reader {
+    const Lockstep__Worker__V1__Plan *message;
+    struct arena *arena;
+    size_t ids, opened, selected_ids;
+};
+
+static bool take_ids(struct reader *reader, uint32_t count, struct word_list *list, struct error *err)
 {
-    struct word_list *lists = ARENA_ARRAY(arena, struct word_list, message->n_selected_ids);
-    for (size_t i = 0; i < message->n_selected_ids; i++)
-        lists[i] = (struct word_list){message->selected_ids[i]->ids, message->selected_ids[i]->n_ids};
-    return lists;
+    if (count > reader->message->n_ids - reader->ids) return error_set(err, ERROR_INVALID, "ids: too few");
+    *list = (struct word_list){count ? reader->message->ids + reader->ids : NULL, count};
+    reader->ids += count;
+    return true;
 }
 
-static bool convert_work(const Lockstep__Worker__V1__Work *message, struct arena *arena, struct work *work,
+static bool take_sequence(struct reader *reader, struct work *work, struct error *err)
+{
+    if (reader->opened == reader->message->n_opened) return error_set(err, ERROR_INVALID, "opened: too few");
+    const Lockstep__Worker__V1__Sequence *message = reader->message->opened[reader->opened++];
+    if (message->n_bias_ids != message->n_bias_values)
+        return error_set(err, ERROR_INVALID, "bias_values: must be as many as bias_ids");
+    work->open = convert_sequence(message, reader->arena);
+    return true;
+}
+
+static bool take_selected_ids(struct reader *reader, struct work *work, struct error *err)
+{
+    if (work->reported > reader->message->n_selected_ids - reader->selected_ids)
+        return error_set(err, ERROR_INVALID, "selected_ids: must have one list for each reported row");
+    if (work->reported == 0) return true;
+    struct word_list *lists = ARENA_ARRAY(reader->arena, struct word_list, work->reported);
+    for (size_t i = 0; i < work->reported; i++) {
+        const Lockstep__Worker__V1__Ids *message = reader->message->selected_ids[reader->selected_ids++];
+        lists[i] = (struct word_list){message->ids, message->n_ids};
+    }
+    work->selected_ids = lists;
+    return true;
+}
+
+static bool convert_work(struct reader *reader, const struct work_row *row, struct work *work,
                          struct error *err)
 {
-    if (message->open && message->open->n_bias_ids != message->open->n_bias_values)
-        return error_set(err, ERROR_INVALID, "bias_values: must be as many as bias_ids");
-    if (message->n_selected_ids && message->n_selected_ids != message->reported)
-        return error_set(err, ERROR_INVALID, "selected_ids: must have one list for each reported row");
     *work = (struct work){
-        .slot = message->slot,
-        .open = message->open ? convert_sequence(message->open, arena) : NULL,
-        .tokens = {message->tokens, message->n_tokens},
-        .blocks = {message->blocks, message->n_blocks},
-        .draft = {message->draft, message->n_draft},
-        .first = message->first,
-        .count = message->count,
-        .reported = message->reported,
-        .draft_limit = message->draft_limit,
-        .draft_usual = message->draft_usual,
-        .selected_ids = message->n_selected_ids ? convert_selected_ids(message, arena) : NULL,
+        .slot = row->slot,
+        .first = row->first,
+        .count = row->count,
+        .reported = row->reported,
+        .draft_limit = row->draft_limit,
+        .draft_usual = row->draft_usual,
     };
+    return take_ids(reader, row->token_count, &work->tokens, err) &&
+           take_ids(reader, row->block_count, &work->blocks, err) &&
+           take_ids(reader, row->draft_count, &work->draft, err) &&
+           (!(row->flags & WORK_OPENS) || take_sequence(reader, work, err)) &&
+           (!(row->flags & WORK_SELECTS) || take_selected_ids(reader, work, err));
+}
+
+static bool convert_all_work(const Lockstep__Worker__V1__Plan *message, struct arena *arena,
+                             struct plan *plan, struct error *err)
+{
+    const struct work_row *rows = (const struct work_row *)message->work.data; /* The arena aligns it. */
+    const size_t count = message->work.len / sizeof *rows;
+    if (message->work.len % sizeof *rows != 0)
+        return error_set(err, ERROR_INVALID, "work: ends within a row");
+    struct reader reader = {.message = message, .arena = arena};
+    struct work *work = ARENA_ARRAY(arena, struct work, count);
+    for (size_t i = 0; i < count; i++)
+        if (!convert_work(&reader, &rows[i], &work[i], err)) return error_prefix(err, "work[%zu]", i);
+    if (reader.ids < message->n_ids || reader.opened < message->n_opened ||
+        reader.selected_ids < message->n_selected_ids)
+        return error_set(err, ERROR_INVALID, "work: leaves ids or sequences over");
+    plan->work = work;
+    plan->work_count = count;
     return true;
 }
 
@@ -70,10 +115,7 @@ bool plan_unpack(struct span bytes, struct arena *arena, uint64_t *step, struct 
     struct block_copy *copies = ARENA_ARRAY(arena, struct block_copy, message->n_copies);
     for (size_t i = 0; i < message->n_copies; i++)
         copies[i] = (struct block_copy){message->copies[i]->from, message->copies[i]->to};
-    struct work *work = ARENA_ARRAY(arena, struct work, message->n_work);
-    for (size_t i = 0; i < message->n_work; i++)
-        if (!convert_work(message->work[i], arena, &work[i], err)) return error_prefix(err, "work[%zu]", i);
     *step = message->step;
-    *plan = (struct plan){copies, work, message->n_copies, message->n_work};
-    return true;
+    *plan = (struct plan){.copies = copies, .copy_count = message->n_copies};
+    return convert_all_work(message, arena, plan, err);
 }

@@ -27,7 +27,7 @@ struct draft_choice {
     struct acceptance *acceptance;
     /* Decided: */
     uint32_t tokens;
-    uint32_t usual_tokens; /* See Work.draft_usual. */
+    uint32_t usual_tokens; /* See work_row.draft_usual. */
     bool by_worker;        /* Otherwise the first `tokens` of the guess. */
 };
 

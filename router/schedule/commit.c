@@ -7,24 +7,23 @@ static uint32_t first_reported(const struct planned *work)
     return work->first + work->count - work->reported;
 }
 
-static size_t outcome_words(const struct planned *work, const Lockstep__Worker__V1__Outcome *outcome)
+static size_t outcome_words(const struct planned *work, uint32_t accepted)
 {
-    return work->reported_words + (size_t)outcome->accepted * work->draft_row_words;
+    return work->reported_words + (size_t)accepted * work->draft_row_words;
 }
 
 static bool check_result(const struct step *step, const Lockstep__Worker__V1__Result *result,
                          struct span rows, struct error *err)
 {
-    if (result->n_outcomes != step->planned_count)
-        return error_set(err, ERROR_INTERNAL, "result: %zu outcomes for %u sequences", result->n_outcomes,
+    if (result->n_drafted != step->planned_count || result->n_accepted != step->planned_count)
+        return error_set(err, ERROR_INTERNAL, "result: not one outcome for each of %u sequences",
                          step->planned_count);
     size_t words = 0;
     for (uint32_t i = 0; i < step->planned_count; i++) {
-        const Lockstep__Worker__V1__Outcome *outcome = result->outcomes[i];
-        if (outcome->drafted > step->planned[i].draft_tokens || outcome->accepted > outcome->drafted)
+        if (result->drafted[i] > step->planned[i].draft_tokens || result->accepted[i] > result->drafted[i])
             return error_set(err, ERROR_INTERNAL,
                              "result: outcome %u has more draft tokens than were planned", i);
-        words += outcome_words(&step->planned[i], outcome);
+        words += outcome_words(&step->planned[i], result->accepted[i]);
     }
     return words * sizeof(uint32_t) == rows.size ||
            error_set(err, ERROR_INTERNAL, "result: %zu bytes of rows, but the plan asked for %zu", rows.size,
@@ -80,21 +79,20 @@ static void share_blocks(struct scheduler *scheduler, struct sequence *sequence)
         job->stem = prefix_share(&sequence->prefix, scheduler->pool, job_stem_length(job));
 }
 
-static void commit_work(struct scheduler *scheduler, const struct planned *work,
-                        const Lockstep__Worker__V1__Outcome *outcome, const uint32_t *words)
+static void commit_work(struct scheduler *scheduler, const struct planned *work, uint32_t drafted,
+                        uint32_t accepted, const uint32_t *words)
 {
     struct sequence *sequence = work->sequence;
     struct job *job = sequence->job;
     sequence->open_rows -= work->count;
     sequence->open_draws -= work->draws;
-    reply_usage(job->reply)->drafted_tokens += outcome->drafted;
-    if (!work->guessed)
-        draft_policy_observe(&scheduler->drafts, &sequence->acceptance, outcome->drafted, outcome->accepted);
+    reply_usage(job->reply)->drafted_tokens += drafted;
+    if (!work->guessed) draft_policy_observe(&scheduler->drafts, &sequence->acceptance, drafted, accepted);
 
-    const enum progress progress = take_rows(scheduler, work, outcome->accepted, words);
+    const enum progress progress = take_rows(scheduler, work, accepted, words);
     if (progress != FAILED) {
         sequence->prefix.computed =
-            MIN(work->first + work->count + outcome->accepted, (uint32_t)sequence->tokens.count);
+            MIN(work->first + work->count + accepted, (uint32_t)sequence->tokens.count);
         share_blocks(scheduler, sequence);
         if (!reply_needs_output(job->reply) && sequence->prefix.computed == sequence_run_end(sequence))
             reply_end_without_output(job->reply);
@@ -114,8 +112,8 @@ static void measure_costs(struct scheduler *scheduler, const struct step *step,
     struct paced_step paced = {.seconds = timing.seconds + timing.draft_seconds};
     for (uint32_t i = 0; i < step->planned_count; i++) {
         const struct planned *work = &step->planned[i];
-        timing.rows += work->count + result->outcomes[i]->drafted;
-        if (!work->guessed) timing.draft_rows += result->outcomes[i]->drafted;
+        timing.rows += work->count + result->drafted[i];
+        if (!work->guessed) timing.draft_rows += result->drafted[i];
         if (work->draws && work->count == 1)
             paced.streams++;
         else
@@ -135,8 +133,9 @@ bool scheduler_commit(struct scheduler *scheduler, const Lockstep__Worker__V1__R
     for (uint32_t i = 0; i < step->planned_count; i++) {
         const struct planned *work = &step->planned[i];
         if (work->sequence)
-            commit_work(scheduler, work, result->outcomes[i], (const uint32_t *)rows.data + words);
-        words += outcome_words(work, result->outcomes[i]);
+            commit_work(scheduler, work, result->drafted[i], result->accepted[i],
+                        (const uint32_t *)rows.data + words);
+        words += outcome_words(work, result->accepted[i]);
     }
     close_oldest_step(scheduler);
     return true;

@@ -38,7 +38,7 @@ void add_drafts(struct scheduler *scheduler, bool prompt_waits, struct step_budg
 {
     const struct step *step = next_step(scheduler);
     const uint32_t count = step->planned_count;
-    struct draft_choice *choices = ARENA_ARRAY(&scheduler->arena, struct draft_choice, count);
+    struct draft_choice *choices = scheduler->choices;
     for (uint32_t i = 0; i < count; i++) choices[i] = offer_to_draft(step->planned[i].sequence);
     if (count > 0) draft_policy_choose(&scheduler->drafts, choices, count, prompt_waits);
     for (uint32_t i = 0; i < count; i++) add_draft(scheduler, &step->planned[i], &choices[i], budget);
@@ -46,8 +46,7 @@ void add_drafts(struct scheduler *scheduler, bool prompt_waits, struct step_budg
 
 bool drafts_would_pay(struct scheduler *scheduler)
 {
-    const uint32_t running = scheduler->capacity.slots - (uint32_t)scheduler->free_slots.count;
-    struct draft_choice *choices = ARENA_ARRAY(&scheduler->arena, struct draft_choice, running);
+    struct draft_choice *choices = scheduler->choices;
     uint32_t count = 0;
     bool prompt_waits = false;
     struct sequence *sequence;

@@ -163,7 +163,7 @@ const Lockstep__Worker__V1__Plan *scheduler_plan(struct scheduler *scheduler, do
     admit_sequences(scheduler, now_seconds);
     choose_work(scheduler);
     describe_work(scheduler);
-    if (scheduler->plan.n_work + scheduler->plan.n_copies == 0) return NULL;
+    if (next_step(scheduler)->planned_count + scheduler->plan.n_copies == 0) return NULL;
     open_step(scheduler);
     return &scheduler->plan;
 }

@@ -1,5 +1,4 @@
-/* Spells the next step as a Plan. It carries only what the workers do not know yet, and borrows the
- * sequences' own arrays. */
+/* Spells the next step as a Plan. It carries only what the workers do not know yet. */
 #include "common/message.h"
 #include "common/numbers.h"
 #include "router/schedule/state.h"
@@ -54,63 +53,85 @@ static Lockstep__Worker__V1__Sequence *describe_sequence(const struct sequence *
     return open;
 }
 
-static void describe_selected_ids(const struct planned *planned, Lockstep__Worker__V1__Work *work,
-                                  struct arena *arena)
+static bool selects_ids(const struct sequence *sequence)
 {
-    const struct sequence *sequence = planned->sequence;
     const struct request *request = sequence->job->request;
-    if (request->branch_count == 0 || !request->branches[sequence->number].selected_ids) return;
-    work->n_selected_ids = planned->reported;
-    work->selected_ids = ARENA_ARRAY(arena, Lockstep__Worker__V1__Ids *, planned->reported);
-    const uint32_t first_reported = planned->first + planned->count - planned->reported;
-    for (uint32_t i = 0; i < planned->reported; i++) {
-        const struct ids selected = request_selected_ids(request, sequence->number, first_reported + i + 1);
-        work->selected_ids[i] = message_create(&lockstep__worker__v1__ids__descriptor, arena);
-        work->selected_ids[i]->n_ids = selected.count;
-        work->selected_ids[i]->ids = (uint32_t *)selected.ids;
+    return !sequence_draws(sequence) && request->branch_count > 0 &&
+           request->branches[sequence->number].selected_ids;
+}
+
+static void add_opened(struct scheduler *scheduler, const struct sequence *sequence)
+{
+    Lockstep__Worker__V1__Plan *plan = &scheduler->plan;
+    if (!plan->opened)
+        plan->opened = ARENA_ARRAY(&scheduler->arena, Lockstep__Worker__V1__Sequence *,
+                                   next_step(scheduler)->planned_count);
+    plan->opened[plan->n_opened++] = describe_sequence(sequence, &scheduler->arena);
+}
+
+static void add_selected_ids(struct scheduler *scheduler, const struct planned *planned)
+{
+    Lockstep__Worker__V1__Plan *plan = &scheduler->plan;
+    const struct sequence *sequence = planned->sequence;
+    if (!plan->selected_ids)
+        plan->selected_ids =
+            ARENA_ARRAY(&scheduler->arena, Lockstep__Worker__V1__Ids *, scheduler->capacity.batch_rows);
+    const uint32_t end = planned->first + planned->count;
+    for (uint32_t position = end - planned->reported; position < end; position++) {
+        const struct ids selected =
+            request_selected_ids(sequence->job->request, sequence->number, position + 1);
+        Lockstep__Worker__V1__Ids *list =
+            message_create(&lockstep__worker__v1__ids__descriptor, &scheduler->arena);
+        list->n_ids = selected.count;
+        list->ids = (uint32_t *)selected.ids;
+        plan->selected_ids[plan->n_selected_ids++] = list;
     }
 }
 
 /* Sends the tokens that the work runs, and the one that its last row describes. */
-static void describe_news(const struct planned *planned, Lockstep__Worker__V1__Work *work)
+static void describe_news(const struct planned *planned, struct work_row *row, struct id_list *ids)
 {
     struct sequence *sequence = planned->sequence;
-    const uint32_t end = planned->first + planned->count;
-    const uint32_t needed = MIN(end + 1, (uint32_t)sequence->tokens.count);
-    work->tokens = sequence->tokens.ids + sequence->sent_tokens;
-    work->n_tokens = needed - sequence->sent_tokens;
-    sequence->sent_tokens = needed;
-    work->blocks = sequence->prefix.blocks.ids + sequence->sent_blocks;
-    work->n_blocks = sequence->prefix.blocks.count - sequence->sent_blocks;
-    sequence->sent_blocks = (uint32_t)sequence->prefix.blocks.count;
+    const struct id_list *tokens = &sequence->tokens, *blocks = &sequence->prefix.blocks;
+    row->token_count =
+        MIN(planned->first + planned->count + 1, (uint32_t)tokens->count) - sequence->sent_tokens;
+    row->block_count = (uint32_t)blocks->count - sequence->sent_blocks;
+    if (row->token_count) id_list_append(ids, tokens->ids + sequence->sent_tokens, row->token_count);
+    if (row->block_count) id_list_append(ids, blocks->ids + sequence->sent_blocks, row->block_count);
+    sequence->sent_tokens += row->token_count;
+    sequence->sent_blocks += row->block_count;
 }
 
-static Lockstep__Worker__V1__Work *describe_one(const struct planned *planned, struct arena *arena)
+static void describe_one(struct scheduler *scheduler, const struct planned *planned, struct work_row *row)
 {
-    Lockstep__Worker__V1__Work *work = message_create(&lockstep__worker__v1__work__descriptor, arena);
-    work->slot = planned->sequence->slot;
-    if (planned->sequence->sent_tokens == 0) work->open = describe_sequence(planned->sequence, arena);
-    describe_news(planned, work);
-    work->first = planned->first;
-    work->count = planned->count;
-    work->reported = planned->reported;
+    const struct sequence *sequence = planned->sequence;
+    *row = (struct work_row){
+        .slot = sequence->slot,
+        .first = planned->first,
+        .count = planned->count,
+        .reported = planned->reported,
+        .flags = (sequence->sent_tokens == 0 ? WORK_OPENS : 0) | (selects_ids(sequence) ? WORK_SELECTS : 0),
+    };
+    if (row->flags & WORK_OPENS) add_opened(scheduler, sequence);
+    if (row->flags & WORK_SELECTS) add_selected_ids(scheduler, planned);
+    describe_news(planned, row, &scheduler->ids);
     if (planned->guessed) {
-        work->draft = (uint32_t *)planned->guess;
-        work->n_draft = planned->draft_tokens;
+        row->draft_count = (uint8_t)planned->draft_tokens;
+        id_list_append(&scheduler->ids, planned->guess, planned->draft_tokens);
     } else {
-        work->draft_limit = planned->draft_tokens;
-        work->draft_usual = planned->usual_draft_tokens;
+        row->draft_limit = (uint8_t)planned->draft_tokens;
+        row->draft_usual = (uint8_t)planned->usual_draft_tokens;
     }
-    describe_selected_ids(planned, work, arena);
-    return work;
 }
 
 void describe_work(struct scheduler *scheduler)
 {
-    Lockstep__Worker__V1__Plan *plan = &scheduler->plan;
     const struct step *step = next_step(scheduler);
-    plan->n_work = step->planned_count;
-    plan->work = ARENA_ARRAY(&scheduler->arena, Lockstep__Worker__V1__Work *, plan->n_work);
-    for (size_t i = 0; i < plan->n_work; i++)
-        plan->work[i] = describe_one(&step->planned[i], &scheduler->arena);
+    struct work_row *rows = scheduler->work;
+    scheduler->ids.count = 0;
+    for (size_t i = 0; i < step->planned_count; i++) describe_one(scheduler, &step->planned[i], &rows[i]);
+    scheduler->plan.work =
+        message_bytes((struct span){(const char *)rows, step->planned_count * sizeof *rows});
+    scheduler->plan.ids = scheduler->ids.ids;
+    scheduler->plan.n_ids = scheduler->ids.count;
 }

@@ -12,6 +12,10 @@ static void take_capacity(struct scheduler *scheduler, struct capacity capacity)
         free(scheduler->steps[i].planned);
         scheduler->steps[i] = (struct step){.planned = NEW_ARRAY(struct planned, capacity.slots)};
     }
+    free(scheduler->choices);
+    free(scheduler->work);
+    scheduler->choices = NEW_ARRAY(struct draft_choice, capacity.slots);
+    scheduler->work = NEW_ARRAY(struct work_row, capacity.slots);
     scheduler->open_steps = 0;
     scheduler->free_slots.count = 0;
     for (uint32_t slot = capacity.slots; slot-- > 0;) id_list_push(&scheduler->free_slots, slot);
@@ -44,6 +48,9 @@ void scheduler_destroy(struct scheduler *scheduler)
     CHECK(TAILQ_EMPTY(&scheduler->jobs) && block_pool_census(scheduler->pool).referenced == 0);
     block_pool_destroy(scheduler->pool);
     id_list_free(&scheduler->free_slots);
+    free(scheduler->choices);
+    free(scheduler->work);
+    id_list_free(&scheduler->ids);
     arena_free(&scheduler->arena);
     for (size_t i = 0; i < MAX_OPEN_STEPS; i++) free(scheduler->steps[i].planned);
     free(scheduler);

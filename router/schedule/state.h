@@ -1,6 +1,7 @@
 /* The scheduler's state, which its files share. */
 #pragma once
 
+#include "common/work_row.h"
 #include "router/schedule/pace.h"
 #include "router/schedule/scheduler.h"
 
@@ -53,7 +54,10 @@ struct scheduler {
     uint64_t step; /* The number of the next. */
 
     /* The latest plan: */
-    struct arena arena;
+    struct draft_choice *choices; /* [slots] */
+    struct work_row *work;        /* [slots] */
+    struct id_list ids;
+    struct arena arena; /* What few plans have: copies, new sequences and selected ids. */
     Lockstep__Worker__V1__Plan plan;
 };
 

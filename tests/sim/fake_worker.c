@@ -3,8 +3,8 @@
 #include <check.h>
 
 #include "common/memory.h"
-#include "common/message.h"
 #include "tests/sim/random.h"
+#include "worker/plan_message.h"
 
 /* check's own assertions write to a pipe even when they hold, which is too slow for every row. */
 #define REQUIRE(condition) ((condition) ? (void)0 : ck_abort_msg("the plan breaks a rule: %s", #condition))
@@ -84,10 +84,10 @@ static uint32_t draw(const struct slot *slot, uint64_t state, uint32_t last_toke
 }
 
 static void report(struct fake_worker *worker, const struct slot *slot, uint64_t state, uint32_t token,
-                   const Lockstep__Worker__V1__Ids *selected)
+                   const struct word_list *selected)
 {
     struct report_shape shape = slot->shape;
-    if (selected) shape.selected = (uint32_t)selected->n_ids;
+    if (selected) shape.selected = (uint32_t)selected->count;
     const struct report_row row = {
         .token = token, .valid = 1, .raw = -(float)(mix(state, token) % 4096) / 256, .rank = 1};
     uint32_t header[REPORT_HEADER_WORDS];
@@ -98,8 +98,7 @@ static void report(struct fake_worker *worker, const struct slot *slot, uint64_t
     worker->step_words += report_words(shape);
 }
 
-static struct slot *update_slot(struct fake_worker *worker, const Lockstep__Worker__V1__Work *work,
-                                uint64_t step)
+static struct slot *update_slot(struct fake_worker *worker, const struct work *work, uint64_t step)
 {
     REQUIRE(work->slot < worker->capacity.slots);
     struct slot *slot = &worker->slots[work->slot];
@@ -109,25 +108,25 @@ static struct slot *update_slot(struct fake_worker *worker, const Lockstep__Work
         slot->tokens.count = slot->blocks.count = 0;
         slot->seed = work->open->seed;
         slot->choice = work->open->choice;
-        slot->shape = (struct report_shape){work->open->top, (uint32_t)work->open->n_selected_ids,
+        slot->shape = (struct report_shape){work->open->top, (uint32_t)work->open->selected_ids.count,
                                             work->open->whole_row ? FAKE_VOCABULARY : 0};
         worker->totals.openings++;
     }
-    id_list_append(&slot->tokens, work->tokens, work->n_tokens);
-    id_list_append(&slot->blocks, work->blocks, work->n_blocks);
+    id_list_append(&slot->tokens, work->tokens.items, work->tokens.count);
+    id_list_append(&slot->blocks, work->blocks.items, work->blocks.count);
     return slot;
 }
 
 /* Runs every draft token, as a real verify pass does, so rejected ones leave their entries behind. */
-static void verify(struct fake_worker *worker, struct slot *slot, const Lockstep__Worker__V1__Work *work,
-                   Lockstep__Worker__V1__Outcome *outcome)
+static void verify(struct fake_worker *worker, struct slot *slot, const struct work *work,
+                   struct outcome *outcome)
 {
     const uint32_t first = work->first + work->count;
-    outcome->drafted = work->n_draft ? (uint32_t)work->n_draft : work->draft_limit;
+    outcome->drafted = work_most_drafts(work);
     for (uint32_t i = 0; i < outcome->drafted; i++) {
         const uint32_t drawn = slot->tokens.ids[slot->tokens.count - 1];
         const uint32_t token =
-            work->n_draft ? work->draft[i] : (drawn + one_in(&worker->random, 4)) % FAKE_VOCABULARY;
+            work->draft.count ? work->draft.items[i] : (drawn + one_in(&worker->random, 4)) % FAKE_VOCABULARY;
         REQUIRE(first + i + 1 < FAKE_CONTEXT);
         const uint64_t state = run_position(worker, slot, first + i, token);
         if (outcome->accepted < i || token != drawn) {
@@ -140,15 +139,14 @@ static void verify(struct fake_worker *worker, struct slot *slot, const Lockstep
     }
 }
 
-static void run_work(struct fake_worker *worker, const Lockstep__Worker__V1__Work *work, uint64_t step,
-                     Lockstep__Worker__V1__Outcome *outcome)
+static void run_work(struct fake_worker *worker, const struct work *work, uint64_t step,
+                     struct outcome *outcome)
 {
     struct slot *slot = update_slot(worker, work, step);
     const uint32_t end = work->first + work->count;
     REQUIRE(work->count > 0 && work->reported <= work->count && end <= slot->tokens.count);
-    REQUIRE(work->n_selected_ids == 0 || work->n_selected_ids == work->reported);
     const bool draws = end == slot->tokens.count && work->reported > 0;
-    REQUIRE(draws || work->n_draft + work->draft_limit == 0);
+    REQUIRE(draws || work->draft.count + work->draft_limit == 0);
     for (uint32_t position = work->first; position < end; position++) {
         const uint64_t state = run_position(worker, slot, position, slot->tokens.ids[position]);
         if (position < end - work->reported) continue;
@@ -156,37 +154,52 @@ static void run_work(struct fake_worker *worker, const Lockstep__Worker__V1__Wor
             id_list_push(&slot->tokens, draw(slot, state, slot->tokens.ids[position]));
         const uint32_t row = position - (end - work->reported);
         report(worker, slot, state, slot->tokens.ids[position + 1],
-               work->n_selected_ids ? work->selected_ids[row] : NULL);
+               work->selected_ids ? &work->selected_ids[row] : NULL);
     }
     verify(worker, slot, work, outcome);
 }
 
-static void copy_blocks(struct fake_worker *worker, const Lockstep__Worker__V1__Plan *plan)
+static void copy_blocks(struct fake_worker *worker, const struct plan *plan)
 {
-    for (size_t i = 0; i < plan->n_copies; i++) {
-        const size_t from = plan->copies[i]->from, to = plan->copies[i]->to;
+    for (size_t i = 0; i < plan->copy_count; i++) {
+        const size_t from = plan->copies[i].from, to = plan->copies[i].to;
         REQUIRE(from != to && from < worker->capacity.kv_blocks && to < worker->capacity.kv_blocks);
         memcpy(worker->cache + to * TOKENS_PER_BLOCK, worker->cache + from * TOKENS_PER_BLOCK,
                TOKENS_PER_BLOCK * sizeof(uint64_t));
     }
-    worker->totals.copies += plan->n_copies;
+    worker->totals.copies += plan->copy_count;
 }
 
-void fake_worker_run(struct fake_worker *worker, const Lockstep__Worker__V1__Plan *plan)
+/* By way of its bytes, as a real worker gets it. */
+static struct plan receive(const Lockstep__Worker__V1__Plan *message, struct arena *arena)
+{
+    uint8_t *bytes = ARENA_ARRAY(arena, uint8_t, protobuf_c_message_get_packed_size(&message->base));
+    const struct span packed = {(const char *)bytes, protobuf_c_message_pack(&message->base, bytes)};
+    uint64_t step;
+    struct plan plan;
+    struct error err;
+    if (!plan_unpack(packed, arena, &step, &plan, &err)) ck_abort_msg("%s", err.message);
+    return plan;
+}
+
+void fake_worker_run(struct fake_worker *worker, const Lockstep__Worker__V1__Plan *message)
 {
     REQUIRE(worker->totals.steps < worker->answered_steps + MAX_OPEN_STEPS);
     worker->totals.steps_ahead += worker->totals.steps > worker->answered_steps;
     struct arena arena = {0};
     Lockstep__Worker__V1__Result result = LOCKSTEP__WORKER__V1__RESULT__INIT;
-    result.n_outcomes = plan->n_work;
-    result.outcomes = ARENA_ARRAY(&arena, Lockstep__Worker__V1__Outcome *, plan->n_work);
+    const struct plan plan = receive(message, &arena);
+    result.n_drafted = result.n_accepted = plan.work_count;
+    result.drafted = ARENA_ARRAY(&arena, uint32_t, plan.work_count);
+    result.accepted = ARENA_ARRAY(&arena, uint32_t, plan.work_count);
     worker->report.count = worker->step_rows = worker->step_words = 0;
-    copy_blocks(worker, plan);
-    for (size_t i = 0; i < plan->n_work; i++) {
-        result.outcomes[i] = message_create(&lockstep__worker__v1__outcome__descriptor, &arena);
-        run_work(worker, plan->work[i], plan->step, result.outcomes[i]);
-        if (plan->work[i]->draft_limit > result.draft_passes)
-            result.draft_passes = plan->work[i]->draft_limit;
+    copy_blocks(worker, &plan);
+    for (size_t i = 0; i < plan.work_count; i++) {
+        struct outcome outcome = {0};
+        run_work(worker, &plan.work[i], message->step, &outcome);
+        result.drafted[i] = outcome.drafted;
+        result.accepted[i] = outcome.accepted;
+        if (plan.work[i].draft_limit > result.draft_passes) result.draft_passes = plan.work[i].draft_limit;
     }
     REQUIRE(worker->step_rows <= worker->capacity.batch_rows &&
             worker->step_words <= worker->capacity.report_words);
@@ -214,14 +227,16 @@ void fake_worker_forget(struct fake_worker *worker)
     arena_free(&worker->answers[worker->answered_steps++ % MAX_OPEN_STEPS].arena);
 }
 
-bool fake_worker_would_run(const struct fake_worker *worker, const Lockstep__Worker__V1__Plan *plan,
+bool fake_worker_would_run(const struct fake_worker *worker, const Lockstep__Worker__V1__Plan *message,
                            uint64_t seed)
 {
-    for (size_t i = 0; i < plan->n_work; i++)
-        if ((plan->work[i]->open ? plan->work[i]->open->seed : worker->slots[plan->work[i]->slot].seed) ==
-            seed)
-            return true;
-    return false;
+    struct arena arena = {0};
+    const struct plan plan = receive(message, &arena);
+    bool found = false;
+    for (const struct work *work = plan.work; work < plan.work + plan.work_count; work++)
+        found |= (work->open ? work->open->seed : worker->slots[work->slot].seed) == seed;
+    arena_free(&arena);
+    return found;
 }
 
 struct fake_totals fake_worker_totals(const struct fake_worker *worker)

@@ -14,7 +14,7 @@ struct fake_worker *fake_worker_create(struct capacity capacity, uint64_t seed);
 void fake_worker_destroy(struct fake_worker *worker);
 
 /* Runs the plan, and keeps its result. */
-void fake_worker_run(struct fake_worker *worker, const Lockstep__Worker__V1__Plan *plan);
+void fake_worker_run(struct fake_worker *worker, const Lockstep__Worker__V1__Plan *message);
 
 /* Commits the oldest result that it keeps. */
 void fake_worker_answer(struct fake_worker *worker, struct scheduler *scheduler);
@@ -23,7 +23,7 @@ void fake_worker_answer(struct fake_worker *worker, struct scheduler *scheduler)
 void fake_worker_forget(struct fake_worker *worker);
 
 /* Whether the plan has work for a sequence with this seed. */
-bool fake_worker_would_run(const struct fake_worker *worker, const Lockstep__Worker__V1__Plan *plan,
+bool fake_worker_would_run(const struct fake_worker *worker, const Lockstep__Worker__V1__Plan *message,
                            uint64_t seed);
 
 /* What it has done so far. */

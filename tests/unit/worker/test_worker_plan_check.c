@@ -1,7 +1,9 @@
 #include <math.h>
 #include <stddef.h>
 
+#include "common/buffer.h"
 #include "common/numbers.h"
+#include "common/work_row.h"
 #include "kernels/math/formats.h"
 #include "tests/unit/unit.h"
 #include "tests/unit/worker/support.h"
@@ -182,24 +184,36 @@ START_TEST(spoilt_plans_are_refused_or_run)
         literal, sizeof(literal) - 1 \
     }
 
+/* Each is a plan of one work, and then these fields of Plan: 0x1a is `work`, 0x25 one of `ids`, 0x2a one of
+ * `opened`, in which 0x22 is `bias_ids`, and 0x32 one of `selected_ids`. */
+static const struct {
+    struct work_row row;
+    struct span fields;
+    const char *message;
+} messages[] = {
+    {{0}, BYTES("\x22\x7f"), "not a valid"},
+    {{0}, BYTES("\x1a\x01\x00"), "work: ends within a row"},
+    {{.token_count = 1, .draft_count = 1}, BYTES("\x25\x07\x00\x00\x00"), "work[0]: ids: too few"},
+    {{0}, BYTES("\x25\x07\x00\x00\x00"), "work: leaves ids"},
+    {{.flags = WORK_OPENS}, BYTES(""), "work[0]: opened: too few"},
+    {{.flags = WORK_OPENS}, BYTES("\x2a\x03\x22\x01\x07"), "work[0]: bias_values"},
+    {{.reported = 2, .flags = WORK_SELECTS}, BYTES("\x32\x00"), "work[0]: selected_ids"},
+};
+
 START_TEST(a_message_that_is_no_plan_is_refused)
 {
-    static const struct {
-        struct span bytes;
-        const char *message;
-    } messages[] = {
-        {BYTES("\x1a\x7f"), "not a valid"},
-        {BYTES("\x1a\x05\x12\x03\x22\x01\x07"), "work[0]: bias_values"}, /* work {open {bias_ids: 7}} */
-        {BYTES("\x1a\x04\x38\x02\x5a\x00"),
-         "work[0]: selected_ids"}, /* work {reported: 2, selected_ids {}} */
-    };
+    struct buffer bytes = {0};
+    buffer_append(&bytes, (struct span){(const char[]){0x1a, sizeof(struct work_row)}, 2});
+    buffer_append(&bytes, (struct span){(const char *)&messages[_i].row, sizeof(struct work_row)});
+    buffer_append(&bytes, messages[_i].fields);
     struct arena arena = {0};
     struct plan plan;
     struct error err;
     uint64_t step;
-    ck_assert(!plan_unpack(messages[_i].bytes, &arena, &step, &plan, &err));
+    ck_assert(!plan_unpack(buffer_span(&bytes), &arena, &step, &plan, &err));
     assert_error(&err, messages[_i].message);
     arena_free(&arena);
+    buffer_free(&bytes);
 }
 
 void add_tests(TCase *tests)
@@ -207,5 +221,5 @@ void add_tests(TCase *tests)
     tcase_add_loop_test(tests, a_bad_plan_is_refused_by_name_and_harms_nothing, 0, COUNT_OF(faults));
     tcase_add_test(tests, a_plan_with_too_many_rows_is_refused);
     tcase_add_loop_test(tests, spoilt_plans_are_refused_or_run, 0, 6);
-    tcase_add_loop_test(tests, a_message_that_is_no_plan_is_refused, 0, 3);
+    tcase_add_loop_test(tests, a_message_that_is_no_plan_is_refused, 0, COUNT_OF(messages));
 }
