@@ -5,9 +5,9 @@
 
 enum source { FROM_PREDICTION, FROM_PROMPT, FROM_OUTPUT, SOURCE_COUNT };
 
-/* Matches are classed by their length. These are each class's least. */
-static const uint32_t STRENGTH_LENGTHS[] = {0, 1, 2, 3, 4, 6, 10, 20};
-enum { STRENGTH_COUNT = COUNT_OF(STRENGTH_LENGTHS) };
+/* Matches are classed by their length. This is the class of each length; longer ones share the last. */
+static const uint8_t STRENGTHS[] = {0, 1, 2, 3, 4, 4, 5, 5, 5, 5, 6, 6, 6, 6, 6, 6, 6, 6, 6, 6, 7};
+enum { STRENGTH_COUNT = 8 };
 
 /* The chances assumed until a choice has its own record, and how many trials they weigh. */
 static const float PREDICTION_PRIORS[STRENGTH_COUNT] = {0.55F, 0.7F, 0.8F, 0.85F, 0.9F, 0.9F, 0.93F, 0.96F};
@@ -90,9 +90,7 @@ static uint32_t strength_of(const struct follower *follower, uint32_t ahead)
 {
     const bool resumes = follower->matched > 0 && follower_resumes_copy(follower);
     const uint32_t matched = follower->matched + ahead + (resumes ? RESUMED_MATCH_CREDIT : 0);
-    uint32_t strength = STRENGTH_COUNT - 1;
-    while (STRENGTH_LENGTHS[strength] > matched) strength--;
-    return strength;
+    return STRENGTHS[MIN(matched, COUNT_OF(STRENGTHS) - 1)];
 }
 
 static float chance_of_hit(const struct guesser *guesser, enum source source, uint32_t ahead)

@@ -1,5 +1,7 @@
 #include "router/draft/lookup.h"
 
+#include <wchar.h>
+
 #include "common/memory.h"
 #include "common/numbers.h"
 
@@ -53,14 +55,31 @@ static void consider(struct follower *follower, struct ids text, struct ids hist
     follower->matched = matched;
 }
 
+/* The first place from `first` to `end` that has `id`, or else `end`. */
+static uint32_t find_id(struct ids text, uint32_t first, uint32_t end, uint32_t id)
+{
+    _Static_assert(sizeof(wchar_t) == sizeof id, "the C library's vector search is one of wide characters");
+    const wchar_t *ids = (const wchar_t *)text.ids;
+    const wchar_t *found = first < end ? wmemchr(ids + first, (wchar_t)id, end - first) : NULL;
+    return found ? (uint32_t)(found - ids) : end;
+}
+
+/* Considers the places around the lost one that come after the history's last token. */
+static void search_near_loss(struct follower *follower, struct ids text, struct ids history)
+{
+    const uint32_t id = history.ids[history.count - 1];
+    const uint32_t first = follower->lost_at - MIN(follower->lost_at, SEARCH_BEHIND + 1);
+    const uint32_t end = MIN(follower->lost_at + SEARCH_AHEAD, text.count) - 1;
+    for (uint32_t at = find_id(text, first, end, id); at < end; at = find_id(text, at + 1, end, id))
+        consider(follower, text, history, at + 1);
+}
+
 void follower_search(struct follower *follower, const struct text_index *index, struct ids text,
                      struct ids history)
 {
     if (follower->patience > 0) { /* First, so that it wins a tie. */
         follower->patience--;
-        const uint32_t last = MIN(follower->lost_at + SEARCH_AHEAD, text.count);
-        for (uint32_t end = follower->lost_at - MIN(follower->lost_at, SEARCH_BEHIND); end < last; end++)
-            consider(follower, text, history, end);
+        search_near_loss(follower, text, history);
     }
     for (size_t i = 0; i < COUNT_OF(INDEXED_LENGTHS) && INDEXED_LENGTHS[i] <= history.count; i++)
         consider(follower, text, history,

@@ -32,7 +32,7 @@ struct answers {
     uint32_t answered_count;
     bool mismatch;
     Lockstep__Worker__V1__Result *result;
-    struct buffer rows; /* A copy, since a frame need not be aligned. */
+    zmq_msg_t rows;
     struct arena arena;
 };
 
@@ -64,13 +64,14 @@ struct link {
 
     /* By step, modulo their number. Each rank answers in order, so they are completed in order. */
     struct answers answers[MAX_OPEN_STEPS];
-    const struct answers *completed;
+    struct answers *completed;
 };
 
 /* What a ROUTER socket makes of one message. */
 enum { FRAME_IDENTITY, FRAME_REPLY, FRAME_ROWS, FRAME_COUNT };
 
 struct received {
+    zmq_msg_t parts[FRAME_COUNT];
     struct span frames[FRAME_COUNT];
     int descriptor;
     struct arena arena;
@@ -96,6 +97,7 @@ struct link *link_create(const struct settings *settings, struct error *err)
     struct link *link = NEW(struct link);
     link->settings = settings;
     link->rank_count = settings->tensor_parallel;
+    for (size_t i = 0; i < MAX_OPEN_STEPS; i++) zmq_msg_init(&link->answers[i].rows);
     open_sockets(link);
     char *endpoint = string_format("ipc://%s/router", settings->link_dir);
     const bool bound =
@@ -119,7 +121,7 @@ void link_destroy(struct link *link)
     buffer_free(&link->arithmetic);
     arena_free(&link->hello_arena);
     for (size_t i = 0; i < MAX_OPEN_STEPS; i++) {
-        buffer_free(&link->answers[i].rows);
+        zmq_msg_close(&link->answers[i].rows);
         arena_free(&link->answers[i].arena);
     }
     free(link);
@@ -148,7 +150,10 @@ void link_send(struct link *link, const Lockstep__Worker__V1__Plan *plan)
     }
     zmq_msg_close(&packed);
     struct answers *answers = &link->answers[plan->step % MAX_OPEN_STEPS];
-    *answers = (struct answers){.step = plan->step, .rows = answers->rows, .arena = answers->arena};
+    zmq_msg_close(&answers->rows);
+    arena_free(&answers->arena);
+    *answers = (struct answers){.step = plan->step};
+    zmq_msg_init(&answers->rows);
 }
 
 static void send_order(struct link *link, struct span identity, Lockstep__Worker__V1__Order__Kind kind,
@@ -263,8 +268,7 @@ static enum link_event_kind take_result(struct link *link, const Lockstep__Worke
     if (reply->rank == 0) {
         answers->result = reply->result;
         keep_arena(&answers->arena, &received->arena);
-        buffer_truncate(&answers->rows, 0);
-        buffer_append(&answers->rows, received->frames[FRAME_ROWS]);
+        zmq_msg_move(&answers->rows, &received->parts[FRAME_ROWS]);
     }
     if (++answers->answered_count < link->rank_count) return LINK_QUIET;
     link->completed = answers;
@@ -318,8 +322,8 @@ static enum link_event_kind take_reply(struct link *link, struct received *recei
 /* Returns false if no message waits. */
 static bool receive_one(struct link *link, struct link_event *event)
 {
-    zmq_msg_t parts[FRAME_COUNT];
     struct received received = {0};
+    zmq_msg_t *parts = received.parts;
     size_t count = 0;
     for (size_t i = 0; i < FRAME_COUNT; i++) zmq_msg_init(&parts[i]);
     for (bool more = true;
@@ -384,5 +388,5 @@ void link_receive(struct link *link, struct link_event *event)
     event->weights = event->kind == LINK_STAGED ? link->staged.weights : link->weights;
     if (event->kind != LINK_RESULT) return;
     event->result = link->completed->result;
-    event->rows = buffer_span(&link->completed->rows);
+    event->rows = (struct span){zmq_msg_data(&link->completed->rows), zmq_msg_size(&link->completed->rows)};
 }

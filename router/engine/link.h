@@ -49,7 +49,7 @@ struct link_event {
     const Lockstep__Worker__V1__Hello *hello; /* Rank 0's. */
     struct weights_sum weights;               /* With LINK_GROUP_READY and LINK_STAGED. */
     const Lockstep__Worker__V1__Result *result;
-    struct span rows;
+    struct span rows; /* Not aligned. */
     struct error error;
 };
 

@@ -60,6 +60,22 @@ static enum finish_reason ending_by_id(const struct stop_rules *rules, uint32_t 
     return ids_contain(rules->token_ids, id) ? FINISH_STOP_TOKEN : FINISH_NONE;
 }
 
+/* An ASCII byte is searched with the token that has it. Others may be held back, or come from a repair. */
+static bool may_complete(const struct stop_string *string, struct span piece)
+{
+    const uint8_t last = (uint8_t)string->text.data[string->text.size - 1];
+    return last >= 0x80 || (piece.size > 0 && memchr(piece.data, last, piece.size));
+}
+
+bool choice_may_end(const struct stop_rules *rules, uint32_t count, uint32_t id,
+                    const struct span *token_texts)
+{
+    if (count >= rules->max_tokens || ending_by_id(rules, id) != FINISH_NONE) return true;
+    for (uint32_t i = 0; i < rules->string_count; i++)
+        if (may_complete(&rules->strings[i], token_texts[id])) return true;
+    return false;
+}
+
 enum finish_reason choice_text_add(struct choice_text *choice, const struct stop_rules *rules, uint32_t id,
                                    struct span piece, struct buffer *released)
 {

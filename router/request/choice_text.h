@@ -17,6 +17,10 @@ struct choice_text {
 enum finish_reason choice_text_add(struct choice_text *choice, const struct stop_rules *rules, uint32_t id,
                                    struct span piece, struct buffer *released);
 
+/* False only if choice_text_add would not end a choice at this token, its `count`th, whatever came before. */
+bool choice_may_end(const struct stop_rules *rules, uint32_t count, uint32_t id,
+                    const struct span *token_texts);
+
 /* Takes the tokens of an earlier stream, up to the one that ends the choice, and drops their text. */
 enum finish_reason choice_text_resume(struct choice_text *choice, const struct stop_rules *rules,
                                       struct ids tokens, const struct span *token_texts);

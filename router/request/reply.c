@@ -13,6 +13,8 @@ enum { USUAL_STEP_ROWS = 2048, USUAL_STEP_BYTES = 10 << 20 };
 
 struct branch_reply {
     uint32_t token_count;
+    uint32_t unsettled_count; /* The last of those tokens, which are in no chunk yet. */
+    const uint32_t *unsettled_rows;
     double total_logprob;
     bool all_greedy;
     struct choice_text *text; /* Of a choice that has begun. */
@@ -23,7 +25,7 @@ struct reply {
     const struct request *request;
     const struct served_model *model;
     struct branch_reply *branches;
-    uint32_t open_branches, prompt_position;
+    uint32_t open_branches, unsettled_branches, prompt_position;
     enum finish_reason finished_at_start;
     struct chunk_queue ready;
     struct usage usage;
@@ -198,22 +200,21 @@ static void end_branch(struct reply *reply, const struct branch_reply *branch, s
     end_reply(reply);
 }
 
-bool reply_add_row(struct reply *reply, uint32_t number, const struct report_row *row)
+/* Puts the branch's token at `offset` into a chunk. Returns whether that ends the branch. */
+static bool settle_row(struct reply *reply, uint32_t number, uint32_t offset, const struct report_row *row)
 {
     const struct request *request = reply->request;
     struct branch_reply *branch = &reply->branches[number];
     struct chunk_queue *queue = holds_choices_back(request) ? &branch->held : &reply->ready;
     struct chunk *chunk = open_chunk(queue, false, request->branches[number].index);
-    struct chunk_token *token =
-        add_token(reply, chunk, row->token, request->prompt.count + branch->token_count++);
+    struct chunk_token *token = add_token(reply, chunk, row->token, request->prompt.count + offset);
     attach_row(reply, chunk, token, number, row);
-    reply->usage.completion_tokens++;
     if (request->logprobs.mode != REPORT_TOKEN_ONLY) {
         branch->total_logprob += row->raw;
         branch->all_greedy &= row->rank == 1;
     }
 
-    bool ends = branch->token_count == request->branches[number].known.count;
+    bool ends = offset + 1 == request->branches[number].known.count;
     if (!request->scoring) {
         token->text_offset = branch->text->characters;
         chunk->finish_reason = choice_text_add(branch->text, &request->stop, row->token,
@@ -222,6 +223,43 @@ bool reply_add_row(struct reply *reply, uint32_t number, const struct report_row
     }
     if (ends) end_branch(reply, branch, chunk);
     return ends;
+}
+
+/* Only the last row can end the branch, and only the rows of a choice, which have one size, come in runs. */
+static bool settle_branch(struct reply *reply, uint32_t number)
+{
+    struct branch_reply *branch = &reply->branches[number];
+    bool ends = false;
+    for (const uint32_t *row = branch->unsettled_rows; branch->unsettled_count > 0;
+         branch->unsettled_count--) {
+        CHECK(!ends);
+        ends = settle_row(reply, number, branch->token_count - branch->unsettled_count,
+                          (const struct report_row *)row);
+        if (branch->unsettled_count > 1) row += report_words(reply->request->logprobs.shape);
+    }
+    reply->unsettled_branches--;
+    return ends;
+}
+
+bool reply_add_row(struct reply *reply, uint32_t number, const struct report_row *row)
+{
+    const struct request *request = reply->request;
+    struct branch_reply *branch = &reply->branches[number];
+    if (branch->unsettled_count++ == 0) {
+        branch->unsettled_rows = (const uint32_t *)row;
+        reply->unsettled_branches++;
+    }
+    branch->token_count++;
+    reply->usage.completion_tokens++;
+    const bool may_end = request->scoring || choice_may_end(&request->stop, branch->token_count, row->token,
+                                                            reply->model->token_texts);
+    return may_end && settle_branch(reply, number);
+}
+
+void reply_settle(struct reply *reply)
+{
+    for (uint32_t number = 0; reply->unsettled_branches > 0; number++)
+        if (reply->branches[number].unsettled_count > 0) CHECK(!settle_branch(reply, number));
 }
 
 void reply_end_without_output(struct reply *reply)
@@ -246,6 +284,7 @@ struct usage *reply_usage(struct reply *reply)
 
 struct chunk_queue reply_take(struct reply *reply)
 {
+    CHECK(reply->unsettled_branches == 0);
     const struct chunk_queue ready = reply->ready;
     reply->ready = (struct chunk_queue){0};
     return ready;

@@ -27,8 +27,13 @@ void reply_add_prompt_row(struct reply *reply, const struct report_row *row);
 /* The tokens that branch `number` has so far, those that it resumed after among them. */
 uint32_t reply_output_count(const struct reply *reply, uint32_t number);
 
-/* Adds the branch's next token. Returns whether that ends the branch. */
+/* Adds the branch's next token. Returns whether that ends the branch. A row that cannot end it may be left
+ * for reply_settle, and must last until then; the branch's rows must meanwhile follow one another in memory.
+ */
 bool reply_add_row(struct reply *reply, uint32_t number, const struct report_row *row);
+
+/* Makes the chunks of all rows that have been added. */
+void reply_settle(struct reply *reply);
 
 /* Ends a reply that needs no output, once its prompt has run. */
 void reply_end_without_output(struct reply *reply);
@@ -38,5 +43,5 @@ bool reply_ended(const struct reply *reply);
 /* For the counts that only the scheduler knows. */
 struct usage *reply_usage(struct reply *reply);
 
-/* The chunks that are ready, which the caller then owns. */
+/* The chunks that are ready, which the caller then owns. It must have been settled. */
 struct chunk_queue reply_take(struct reply *reply);

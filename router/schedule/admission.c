@@ -25,6 +25,7 @@ static void stop_running(struct scheduler *scheduler, struct sequence *sequence)
 {
     drop_open_work(scheduler, sequence);
     TAILQ_REMOVE(&scheduler->running, sequence, link);
+    publish_blocks(scheduler, sequence);
     prefix_release(&sequence->prefix, scheduler->pool);
     id_list_push(&scheduler->free_slots, sequence->slot);
     sequence->job->running_count--;
@@ -101,8 +102,7 @@ static int64_t spare_blocks(const struct scheduler *scheduler)
     int64_t spare = census.free + census.cached;
     const struct sequence *sequence;
     TAILQ_FOREACH(sequence, &scheduler->running, link) {
-        const int64_t wanted =
-            DIVIDE_UP(sequence_run_end(sequence), TOKENS_PER_BLOCK) + sequence_draws(sequence);
+        const int64_t wanted = DIVIDE_UP(sequence_run_end(sequence), TOKENS_PER_BLOCK) + sequence->draws;
         spare -= MAX(wanted - (int64_t)sequence->prefix.blocks.count, 0);
     }
     return spare;

@@ -1,4 +1,5 @@
-/* Takes a step's result: hands its rows to the replies, and moves each sequence on. */
+/* Takes a step's result: hands its rows to the replies, and moves each sequence on. The workers wait
+ * meanwhile, so what the next plan does not depend on is left for settle_result. */
 #include "common/numbers.h"
 #include "router/schedule/state.h"
 
@@ -47,7 +48,7 @@ static enum progress take_row(struct scheduler *scheduler, struct sequence *sequ
         reply_add_prompt_row(job->reply, row);
         return GOES_ON;
     }
-    if (sequence_draws(sequence)) {
+    if (sequence->draws) {
         id_list_push(&sequence->tokens, row->token);
         sequence->sent_tokens++;
     }
@@ -68,11 +69,19 @@ static enum progress take_rows(struct scheduler *scheduler, const struct planned
     return progress;
 }
 
-/* Only positions of accepted tokens are shared with others. */
-static void share_blocks(struct scheduler *scheduler, struct sequence *sequence)
+void publish_blocks(struct scheduler *scheduler, struct sequence *sequence)
 {
-    struct job *job = sequence->job;
     if (scheduler->prefix_cache) prefix_publish(&sequence->prefix, scheduler->pool, sequence->tokens.ids);
+}
+
+/* Only positions of accepted tokens are shared with others. */
+static void share_blocks(struct scheduler *scheduler, const struct planned *work)
+{
+    struct sequence *sequence = work->sequence;
+    struct job *job = sequence->job;
+    /* The next plan may look for a prompt's blocks, but nobody has seen this output yet. */
+    if (work->count > 1 || !work->draws || work->first < job->request->prompt.count)
+        publish_blocks(scheduler, sequence);
     const bool branches_wait = job->started_count < job->sequence_count || !TAILQ_EMPTY(&job->evicted);
     if (branches_wait && job->stem.computed < job_stem_length(job) &&
         sequence->prefix.computed >= job_stem_length(job))
@@ -93,8 +102,9 @@ static void commit_work(struct scheduler *scheduler, const struct planned *work,
     if (progress != FAILED) {
         sequence->prefix.computed =
             MIN(work->first + work->count + accepted, (uint32_t)sequence->tokens.count);
-        share_blocks(scheduler, sequence);
-        if (!reply_needs_output(job->reply) && sequence->prefix.computed == sequence_run_end(sequence))
+        share_blocks(scheduler, work);
+        if (!work->draws && !reply_needs_output(job->reply) &&
+            sequence->prefix.computed == sequence_run_end(sequence))
             reply_end_without_output(job->reply);
     }
     if (progress == ENDED) retire_sequence(scheduler, sequence);
@@ -123,18 +133,32 @@ static void measure_costs(struct scheduler *scheduler, const struct step *step,
     pace_measure(&scheduler->pace, &scheduler->drafts.verify, paced);
 }
 
+void settle_result(struct scheduler *scheduler)
+{
+    if (!scheduler->unsettled) return;
+    scheduler->unsettled = false;
+    struct job *job;
+    TAILQ_FOREACH(job, &scheduler->changed, changed_link) reply_settle(job->reply);
+    struct sequence *sequence;
+    TAILQ_FOREACH(sequence, &scheduler->running, link) publish_blocks(scheduler, sequence);
+}
+
 bool scheduler_commit(struct scheduler *scheduler, const Lockstep__Worker__V1__Result *result,
                       struct span rows, struct error *err)
 {
     const struct step *step = &scheduler->steps[0];
     if (!check_result(step, result, rows, err)) return false;
+    settle_result(scheduler);
+    scheduler->unsettled = true;
+    buffer_truncate(&scheduler->rows, 0);
+    buffer_append(&scheduler->rows, rows);
     if (step->planned_count > 0) measure_costs(scheduler, step, result);
     size_t words = 0;
     for (uint32_t i = 0; i < step->planned_count; i++) {
         const struct planned *work = &step->planned[i];
         if (work->sequence)
             commit_work(scheduler, work, result->drafted[i], result->accepted[i],
-                        (const uint32_t *)rows.data + words);
+                        (const uint32_t *)scheduler->rows.data + words);
         words += outcome_words(work, result->accepted[i]);
     }
     close_oldest_step(scheduler);

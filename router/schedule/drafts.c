@@ -2,18 +2,19 @@
 #include "common/numbers.h"
 #include "router/schedule/state.h"
 
-static struct draft_choice offer_to_draft(struct sequence *sequence)
+static void offer_to_draft(const struct scheduler *scheduler, struct sequence *sequence,
+                           struct draft_choice *choice)
 {
     const struct request *request = sequence->job->request;
     const uint32_t output_left =
         request->stop.max_tokens - (uint32_t)(sequence->tokens.count - request->prompt.count);
     /* The step draws one token more than it accepts. */
-    struct draft_choice choice = {.most_tokens = MIN(request->max_draft_tokens, output_left - 1),
-                                  .acceptance = &sequence->acceptance};
-    if (sequence->guesser && choice.most_tokens > 0)
+    uint32_t most = MIN(request->max_draft_tokens, output_left - 1);
+    if (scheduler->drafts.fixed_tokens > 0) most = MIN(most, scheduler->drafts.fixed_tokens);
+    *choice = (struct draft_choice){.most_tokens = most, .acceptance = &sequence->acceptance};
+    if (sequence->guesser && most > 0)
         guesser_guess(sequence->guesser, (struct ids){sequence->tokens.ids, (uint32_t)sequence->tokens.count},
-                      choice.most_tokens, &choice.guess);
-    return choice;
+                      most, &choice->guess);
 }
 
 /* A draft takes only what is to spare: it evicts nobody. */
@@ -39,7 +40,7 @@ void add_drafts(struct scheduler *scheduler, bool prompt_waits, struct step_budg
     const struct step *step = next_step(scheduler);
     const uint32_t count = step->planned_count;
     struct draft_choice *choices = scheduler->choices;
-    for (uint32_t i = 0; i < count; i++) choices[i] = offer_to_draft(step->planned[i].sequence);
+    for (uint32_t i = 0; i < count; i++) offer_to_draft(scheduler, step->planned[i].sequence, &choices[i]);
     if (count > 0) draft_policy_choose(&scheduler->drafts, choices, count, prompt_waits);
     for (uint32_t i = 0; i < count; i++) add_draft(scheduler, &step->planned[i], &choices[i], budget);
 }
@@ -53,7 +54,7 @@ bool drafts_would_pay(struct scheduler *scheduler)
     TAILQ_FOREACH(sequence, &scheduler->running, link) {
         if (!sequence_can_run(sequence)) continue;
         if (sequence_decodes(sequence))
-            choices[count++] = offer_to_draft(sequence);
+            offer_to_draft(scheduler, sequence, &choices[count++]);
         else
             prompt_waits = true;
     }

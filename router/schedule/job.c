@@ -35,6 +35,7 @@ struct sequence *job_start_sequence(struct job *job)
     const struct request *request = job->request;
     struct sequence *sequence = NEW(struct sequence);
     sequence->job = job;
+    sequence->draws = generates(job);
     sequence->number = job->started_count++;
     id_list_append(&sequence->tokens, request->prompt.ids, request->prompt.count);
     if (reply_needs_output(job->reply)) {
@@ -54,33 +55,17 @@ void sequence_destroy(struct sequence *sequence)
     free(sequence);
 }
 
-bool sequence_draws(const struct sequence *sequence)
-{
-    return generates(sequence->job);
-}
-
-/* The row of a known last token would describe nothing. */
-static uint32_t rows_end(const struct sequence *sequence)
-{
-    return (uint32_t)sequence->tokens.count + sequence->open_draws - !sequence_draws(sequence);
-}
-
-uint32_t sequence_run_end(const struct sequence *sequence)
-{
-    return MAX(rows_end(sequence), 1); /* Even a lone known token takes a step, so that all end one way. */
-}
-
 bool sequence_can_run(const struct sequence *sequence)
 {
     const struct request *request = sequence->job->request;
     if (sequence->job->paused) return false;
-    if (!sequence_draws(sequence)) return sequence_rows_left(sequence) > 0;
-    return rows_end(sequence) - request->prompt.count < request->stop.max_tokens;
+    if (!sequence->draws) return sequence_rows_left(sequence) > 0;
+    return sequence_rows_end(sequence) - request->prompt.count < request->stop.max_tokens;
 }
 
 struct row_range sequence_wanted_rows(const struct sequence *sequence)
 {
     const struct reply *reply = sequence->job->reply;
     const uint32_t output = reply_needs_output(reply) ? reply_output_count(reply, sequence->number) : 0;
-    return (struct row_range){reply_prompt_position(reply) + output - 1, rows_end(sequence)};
+    return (struct row_range){reply_prompt_position(reply) + output - 1, sequence_rows_end(sequence)};
 }

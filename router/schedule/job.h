@@ -3,6 +3,7 @@
 
 #include <sys/queue.h>
 
+#include "common/numbers.h"
 #include "router/draft/policy.h"
 #include "router/request/reply.h"
 #include "router/schedule/prefix.h"
@@ -12,6 +13,7 @@ struct sequence {
     TAILQ_ENTRY(sequence) link; /* In the scheduler's `running`, or its job's `evicted`. */
     struct job *job;
     uint32_t number;       /* Of its branch. */
+    bool draws;            /* Its last position draws a token. Otherwise all its tokens are known. */
     struct id_list tokens; /* The prompt, then the output or the item. */
     struct guesser *guesser;
     struct acceptance acceptance;
@@ -73,18 +75,25 @@ static inline uint32_t job_stem_length(const struct job *job)
 struct sequence *job_start_sequence(struct job *job);
 void sequence_destroy(struct sequence *sequence);
 
-/* Whether its last position draws a token. Otherwise all its tokens are known. */
-bool sequence_draws(const struct sequence *sequence);
-
-/* The next two take the open steps as done, though the tokens that those draw are not known yet. */
+/* The next ones take the open steps as done, though the tokens that those draw are not known yet. */
 
 static inline uint32_t sequence_run_start(const struct sequence *sequence)
 {
     return sequence->prefix.computed + sequence->open_rows;
 }
 
+/* The row of a known last token would describe nothing. */
+static inline uint32_t sequence_rows_end(const struct sequence *sequence)
+{
+    return (uint32_t)sequence->tokens.count + sequence->open_draws - !sequence->draws;
+}
+
 /* One past the last position that it can run now. */
-uint32_t sequence_run_end(const struct sequence *sequence);
+static inline uint32_t sequence_run_end(const struct sequence *sequence)
+{
+    /* Even a lone known token takes a step, so that all end one way. */
+    return MAX(sequence_rows_end(sequence), 1);
+}
 
 static inline uint32_t sequence_rows_left(const struct sequence *sequence)
 {
@@ -94,7 +103,7 @@ static inline uint32_t sequence_rows_left(const struct sequence *sequence)
 /* It needs only its next token. */
 static inline bool sequence_decodes(const struct sequence *sequence)
 {
-    return sequence_draws(sequence) && sequence_rows_left(sequence) == 1;
+    return sequence->draws && sequence_rows_left(sequence) == 1;
 }
 
 /* False if it is paused, or if the open steps run all that it has or draw the last token that it may. */

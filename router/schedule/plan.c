@@ -36,7 +36,7 @@ static void add_work(struct scheduler *scheduler, struct sequence *sequence, uin
         .first = first,
         .count = end - first,
         .reported = reported_end > first_reported ? reported_end - first_reported : 0,
-        .draws = sequence_draws(sequence) && end == sequence_run_end(sequence),
+        .draws = sequence->draws && end == sequence_run_end(sequence),
         .reported_words = budget->report_words - left.report_words,
     };
     *budget = left;

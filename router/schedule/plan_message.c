@@ -31,7 +31,7 @@ static Lockstep__Worker__V1__Sequence *describe_sequence(const struct sequence *
     Lockstep__Worker__V1__Sequence *open = message_create(&lockstep__worker__v1__sequence__descriptor, arena);
     open->prompt_tokens = request->prompt.count;
     open->seed = request->seed;
-    open->choice = sequence_draws(sequence) ? request->branches[sequence->number].index : 0;
+    open->choice = sequence->draws ? request->branches[sequence->number].index : 0;
     open->n_bias_ids = open->n_bias_values = request->bias_ids.count;
     open->bias_ids = (uint32_t *)request->bias_ids.ids;
     open->bias_values = (float *)request->bias_values;
@@ -56,8 +56,7 @@ static Lockstep__Worker__V1__Sequence *describe_sequence(const struct sequence *
 static bool selects_ids(const struct sequence *sequence)
 {
     const struct request *request = sequence->job->request;
-    return !sequence_draws(sequence) && request->branch_count > 0 &&
-           request->branches[sequence->number].selected_ids;
+    return !sequence->draws && request->branch_count > 0 && request->branches[sequence->number].selected_ids;
 }
 
 static void add_opened(struct scheduler *scheduler, const struct sequence *sequence)

@@ -51,6 +51,7 @@ void scheduler_destroy(struct scheduler *scheduler)
     free(scheduler->choices);
     free(scheduler->work);
     id_list_free(&scheduler->ids);
+    buffer_free(&scheduler->rows);
     arena_free(&scheduler->arena);
     for (size_t i = 0; i < MAX_OPEN_STEPS; i++) free(scheduler->steps[i].planned);
     free(scheduler);
@@ -76,6 +77,7 @@ static void unmark_changed(struct scheduler *scheduler, struct job *job)
 
 struct job *scheduler_next_changed(struct scheduler *scheduler)
 {
+    settle_result(scheduler);
     struct job *job = TAILQ_FIRST(&scheduler->changed);
     if (job) unmark_changed(scheduler, job);
     return job;

@@ -48,8 +48,7 @@ uint32_t scheduler_open_steps(const struct scheduler *scheduler);
  * step should wait for a result. */
 const Lockstep__Worker__V1__Plan *scheduler_plan(struct scheduler *scheduler, double now_seconds);
 
-/* Takes the oldest step's result and its report rows, aligned for words. Fails if they do not fit its plan.
- */
+/* Takes the oldest step's result and its report rows. Fails if they do not fit its plan. */
 bool scheduler_commit(struct scheduler *scheduler, const Lockstep__Worker__V1__Result *result,
                       struct span rows, struct error *err);
 
@@ -70,7 +69,8 @@ void scheduler_blame_open_steps(struct scheduler *scheduler);
  * sequence goes on from its tokens. */
 void scheduler_restart(struct scheduler *scheduler, struct capacity capacity);
 
-/* A job with new chunks in its reply, or that has ended; NULL if there is no more. */
+/* A job with new chunks in its reply, or that has ended; NULL if there is no more. The chunks are made
+ * here, so send the next plan first. */
 struct job *scheduler_next_changed(struct scheduler *scheduler);
 
 struct block_census scheduler_count_blocks(const struct scheduler *scheduler);

@@ -53,6 +53,10 @@ struct scheduler {
     uint32_t open_steps;
     uint64_t step; /* The number of the next. */
 
+    /* The latest result: */
+    struct buffer rows; /* A copy, which is aligned and which unsettled replies point into. */
+    bool unsettled;
+
     /* The latest plan: */
     struct draft_choice *choices; /* [slots] */
     struct work_row *work;        /* [slots] */
@@ -88,6 +92,14 @@ void evict_sequence(struct scheduler *scheduler, struct sequence *sequence);
 
 /* Frees a running sequence's slot and blocks, and the sequence. */
 void retire_sequence(struct scheduler *scheduler, struct sequence *sequence);
+
+/* ---- commit.c */
+
+/* Offers the cache a running sequence's blocks that have become full. */
+void publish_blocks(struct scheduler *scheduler, struct sequence *sequence);
+
+/* Does what scheduler_commit has put off: chunks for the changed jobs, and keys for the outputs' blocks. */
+void settle_result(struct scheduler *scheduler);
 
 /* ---- drafts.c */
 
