@@ -69,6 +69,21 @@ struct span arena_copy(struct arena *arena, struct span bytes)
     return (struct span){copy, bytes.size};
 }
 
+void arena_clear(struct arena *arena)
+{
+    struct arena_page *page = arena->pages;
+    if (page && !page->next && page->bytes <= LARGEST_PAGE_BYTES) {
+        ASAN_UNPOISON_MEMORY_REGION(page->data, page->used_bytes);
+        memset(page->data, 0, page->used_bytes);
+        ASAN_POISON_MEMORY_REGION(page->data, page->used_bytes);
+        page->used_bytes = arena->used_bytes = 0;
+    } else if (page) {
+        const size_t bytes = MIN(2 * arena->used_bytes, LARGEST_PAGE_BYTES);
+        arena_free(arena);
+        add_page(arena, bytes);
+    }
+}
+
 void arena_free(struct arena *arena)
 {
     for (struct arena_page *page = arena->pages, *next; page; page = next) {

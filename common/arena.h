@@ -17,5 +17,8 @@ __attribute__((returns_nonnull)) void *arena_allocate(struct arena *arena, size_
 /* A NUL follows the copy. */
 struct span arena_copy(struct arena *arena, struct span bytes);
 
+/* Ends every allocation but keeps some room, so that the next ones of a usual size need no malloc. */
+void arena_clear(struct arena *arena);
+
 /* Frees every allocation, and leaves the arena ready for use. */
 void arena_free(struct arena *arena);

@@ -239,7 +239,7 @@ bool link_serve(struct link *link, const struct worker *worker, struct error *er
     /* The next router must not adopt the weights that this one named. */
     if (!channel_check(link->channel, err)) return true;
     for (bool ok = send_hello(link, err); ok;) {
-        arena_free(&link->arena);
+        arena_clear(&link->arena);
         const bool staged =
             link->reading && channel_wait_with(link->channel, staging_descriptor(link->staging));
         struct span frame = {0};

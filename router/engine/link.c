@@ -1,6 +1,7 @@
 #include "router/engine/link.h"
 
 #include <errno.h>
+#include <sched.h>
 #include <zmq.h>
 
 #include "common/bounds.h"
@@ -62,6 +63,14 @@ struct link {
 
     struct arena hello_arena;
 
+    /* The workers wait from a result to the next plan, and the first malloc of that time would sort all the
+     * chunks that the front ends have freed. So the memory for both messages is taken beforehand. */
+    struct arena reply_arena;
+    uint8_t *plan_room;
+    size_t plan_room_bytes;
+    /* Held, since ZeroMQ's thread would free it before writing, and wait for this thread's heap to do so. */
+    zmq_msg_t sent_plan;
+
     /* By step, modulo their number. Each rank answers in order, so they are completed in order. */
     struct answers answers[MAX_OPEN_STEPS];
     struct answers *completed;
@@ -73,8 +82,6 @@ enum { FRAME_IDENTITY, FRAME_REPLY, FRAME_ROWS, FRAME_COUNT };
 struct received {
     zmq_msg_t parts[FRAME_COUNT];
     struct span frames[FRAME_COUNT];
-    int descriptor;
-    struct arena arena;
 };
 
 static void open_sockets(struct link *link)
@@ -98,6 +105,7 @@ struct link *link_create(const struct settings *settings, struct error *err)
     link->settings = settings;
     link->rank_count = settings->tensor_parallel;
     for (size_t i = 0; i < MAX_OPEN_STEPS; i++) zmq_msg_init(&link->answers[i].rows);
+    zmq_msg_init(&link->sent_plan);
     open_sockets(link);
     char *endpoint = string_format("ipc://%s/router", settings->link_dir);
     const bool bound =
@@ -120,6 +128,9 @@ void link_destroy(struct link *link)
     free(link->weights_folder);
     buffer_free(&link->arithmetic);
     arena_free(&link->hello_arena);
+    arena_free(&link->reply_arena);
+    free(link->plan_room);
+    zmq_msg_close(&link->sent_plan);
     for (size_t i = 0; i < MAX_OPEN_STEPS; i++) {
         zmq_msg_close(&link->answers[i].rows);
         arena_free(&link->answers[i].arena);
@@ -135,25 +146,45 @@ void link_wait(struct link *link, int descriptor, int milliseconds)
     zmq_poll(items, COUNT_OF(items), milliseconds);
 }
 
-void link_send(struct link *link, const Lockstep__Worker__V1__Plan *plan)
+static void free_frame(void *frame, void *hint)
 {
-    zmq_msg_t packed;
-    CHECK(zmq_msg_init_size(&packed, lockstep__worker__v1__plan__get_packed_size(plan)) == 0);
-    lockstep__worker__v1__plan__pack(plan, zmq_msg_data(&packed));
+    (void)hint;
+    free(frame);
+}
+
+static void send_to_ranks(struct link *link, zmq_msg_t *frame)
+{
     for (struct rank *rank = link->ranks; rank < link->ranks + link->rank_count; rank++) {
         zmq_msg_t shared;
         zmq_msg_init(&shared);
-        zmq_msg_copy(&shared, &packed);
+        zmq_msg_copy(&shared, frame);
         zmq_send(link->socket, rank->identity.data, rank->identity.size, ZMQ_SNDMORE);
         zmq_msg_send(&shared, link->socket, 0);
         zmq_msg_close(&shared);
     }
-    zmq_msg_close(&packed);
-    struct answers *answers = &link->answers[plan->step % MAX_OPEN_STEPS];
+    sched_yield(); /* ZeroMQ's thread does the writing, and may have been woken on this core. */
+}
+
+static void await_answers(struct answers *answers, uint64_t step)
+{
     zmq_msg_close(&answers->rows);
-    arena_free(&answers->arena);
-    *answers = (struct answers){.step = plan->step};
+    arena_clear(&answers->arena);
+    *answers = (struct answers){.step = step, .arena = answers->arena};
     zmq_msg_init(&answers->rows);
+}
+
+void link_send(struct link *link, const Lockstep__Worker__V1__Plan *plan)
+{
+    const size_t size = lockstep__worker__v1__plan__get_packed_size(plan);
+    RESERVE(link->plan_room, link->plan_room_bytes, size);
+    lockstep__worker__v1__plan__pack(plan, link->plan_room);
+    zmq_msg_t packed;
+    CHECK(zmq_msg_init_data(&packed, link->plan_room, size, free_frame, NULL) == 0);
+    send_to_ranks(link, &packed);
+    zmq_msg_move(&link->sent_plan, &packed);
+    link->plan_room_bytes = 0;
+    link->plan_room = memory_reserve(NULL, &link->plan_room_bytes, 2 * size, 1);
+    await_answers(&link->answers[plan->step % MAX_OPEN_STEPS], plan->step);
 }
 
 static void send_order(struct link *link, struct span identity, Lockstep__Worker__V1__Order__Kind kind,
@@ -226,12 +257,12 @@ static void forget_group(struct link *link, uint64_t next_group)
     link->announce_ready = false;
 }
 
-/* Keeps a message of rank 0 by taking over the arena that it lives in. */
-static void keep_arena(struct arena *kept, struct arena *arena)
+/* Keeps a message of rank 0 by taking the arena that it lives in, in exchange for another. */
+static void keep_reply(struct link *link, struct arena *kept)
 {
-    arena_free(kept);
-    *kept = *arena;
-    *arena = (struct arena){0};
+    const struct arena other = *kept;
+    *kept = link->reply_arena;
+    link->reply_arena = other;
 }
 
 static enum link_event_kind take_hello(struct link *link, const Lockstep__Worker__V1__Reply *reply,
@@ -242,13 +273,13 @@ static enum link_event_kind take_hello(struct link *link, const Lockstep__Worker
     struct rank *rank = &link->ranks[reply->rank];
     if (rank->identity.size > 0) return LINK_QUIET;
     buffer_append(&rank->identity, received->frames[FRAME_IDENTITY]);
-    rank->descriptor = received->descriptor;
+    rank->descriptor = zmq_msg_get(&received->parts[FRAME_REPLY], ZMQ_SRCFD);
     if (link->greeted_count == 0) buffer_append(&link->arithmetic, message_span(reply->hello->arithmetic));
     link->weights.low += reply->hello->weights_hash_low;
     link->weights.high += reply->hello->weights_hash_high;
     if (reply->rank == 0) {
         link->hello = reply->hello;
-        keep_arena(&link->hello_arena, &received->arena);
+        keep_reply(link, &link->hello_arena);
     }
     link->announce_ready = ++link->greeted_count == link->rank_count;
     return replaces ? LINK_GROUP_LOST : LINK_QUIET;
@@ -267,7 +298,7 @@ static enum link_event_kind take_result(struct link *link, const Lockstep__Worke
     answers->token_hash = reply->result->token_hash;
     if (reply->rank == 0) {
         answers->result = reply->result;
-        keep_arena(&answers->arena, &received->arena);
+        keep_reply(link, &answers->arena);
         zmq_msg_move(&answers->rows, &received->parts[FRAME_ROWS]);
     }
     if (++answers->answered_count < link->rank_count) return LINK_QUIET;
@@ -300,7 +331,7 @@ static enum link_event_kind take_staged(struct link *link, const Lockstep__Worke
 static enum link_event_kind take_reply(struct link *link, struct received *received, struct error *err)
 {
     const Lockstep__Worker__V1__Reply *reply = message_unpack(
-        &lockstep__worker__v1__reply__descriptor, received->frames[FRAME_REPLY], &received->arena, err);
+        &lockstep__worker__v1__reply__descriptor, received->frames[FRAME_REPLY], &link->reply_arena, err);
     if (!reply) return LINK_BROKEN;
     const bool is_hello = reply->kind_case == LOCKSTEP__WORKER__V1__REPLY__KIND_HELLO;
     if (is_hello && !check_hello(link, reply->hello, err)) return LINK_BROKEN;
@@ -332,9 +363,8 @@ static bool receive_one(struct link *link, struct link_event *event)
         received.frames[count] = (struct span){zmq_msg_data(&parts[count]), zmq_msg_size(&parts[count])};
         more = zmq_msg_more(&parts[count]);
     }
-    received.descriptor = zmq_msg_get(&parts[FRAME_REPLY], ZMQ_SRCFD);
     if (count > 0) event->kind = take_reply(link, &received, &event->error);
-    arena_free(&received.arena);
+    arena_clear(&link->reply_arena);
     for (size_t i = 0; i < FRAME_COUNT; i++) zmq_msg_close(&parts[i]);
     return count > 0;
 }

@@ -1,3 +1,4 @@
+add_unit_test(test_arena)
 add_unit_test(test_flags)
 add_unit_test(test_json lockstep_common)
 add_unit_test(test_text_files)
