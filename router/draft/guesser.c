@@ -2,6 +2,7 @@
 
 #include "common/memory.h"
 #include "common/numbers.h"
+#include "common/prefetch.h"
 
 enum source { FROM_PREDICTION, FROM_PROMPT, FROM_OUTPUT, SOURCE_COUNT };
 
@@ -101,25 +102,36 @@ static float chance_of_hit(const struct guesser *guesser, enum source source, ui
     return (record->hits + PRIOR_TRIALS * prior) / (record->trials + PRIOR_TRIALS);
 }
 
-/* Scores each source's guess for the last token of `history`, and moves it on. */
-static void see_token(struct guesser *guesser, struct ids history)
+/* Scores the source's guess for each token that is new in `history`, and then looks for a better place. */
+static void follow(struct guesser *guesser, enum source source, struct ids history)
 {
-    if (guesser->sources->in_context)
-        text_index_extend(&guesser->output, text_of(guesser, FROM_OUTPUT, history));
-    for (enum source source = 0; source < SOURCE_COUNT; source++) {
-        const struct ids text = text_of(guesser, source, history);
-        struct follower *follower = &guesser->followers[source];
-        if (text.count == 0) continue;
-        /* The output's follower must stay behind the output's end, or it would read the token itself. */
-        if (source == FROM_OUTPUT && follower->next + 1 >= text.count) follower->next = text.count;
+    const struct ids whole = text_of(guesser, source, history);
+    struct follower *follower = &guesser->followers[source];
+    if (whole.count == 0) return;
+    for (uint32_t at = guesser->seen_tokens; at < history.count; at++) {
+        struct ids text = whole;
+        if (source == FROM_OUTPUT) {
+            /* Its follower must stay behind the token, or it would read the token itself. */
+            text.count -= history.count - (at + 1);
+            if (follower->next + 1 >= text.count) follower->next = text.count;
+        }
         if (follower->next < text.count) {
             struct record *record = &guesser->records[source][strength_of(follower, 0)];
-            record->hits = TRIAL_DECAY * record->hits +
-                           (float)(text.ids[follower->next] == history.ids[history.count - 1]);
+            record->hits = TRIAL_DECAY * record->hits + (float)(text.ids[follower->next] == history.ids[at]);
             record->trials = TRIAL_DECAY * record->trials + 1;
         }
-        follower_advance(follower, index_of(guesser, source), text, history);
+        follower_advance(follower, text, history.ids[at]);
     }
+    follower_search(follower, index_of(guesser, source), whole, history);
+}
+
+static void catch_up(struct guesser *guesser, struct ids history)
+{
+    if (guesser->seen_tokens == history.count) return;
+    if (guesser->sources->in_context)
+        text_index_extend(&guesser->output, text_of(guesser, FROM_OUTPUT, history));
+    for (enum source source = 0; source < SOURCE_COUNT; source++) follow(guesser, source, history);
+    guesser->seen_tokens = history.count;
 }
 
 /* The prediction wins while it has an even chance, since the client chose it. */
@@ -139,11 +151,29 @@ static enum source likeliest_source(const struct guesser *guesser, struct ids hi
     return best;
 }
 
+void guesser_prefetch(const struct guesser *guesser, struct ids history)
+{
+    prefetch(guesser, sizeof *guesser);
+    for (enum source source = 0; source < SOURCE_COUNT; source++)
+        follower_prefetch(&guesser->followers[source], text_of(guesser, source, history));
+    guesser_prefetch_search(guesser, history); /* Other entries than the next search's, but its pages. */
+}
+
+void guesser_prefetch_search(const struct guesser *guesser, struct ids history)
+{
+    if (guesser->sources->request->prediction.count > 0)
+        text_index_prefetch(&guesser->sources->prediction, history);
+    if (!guesser->sources->in_context) return;
+    text_index_prefetch(&guesser->sources->prompt, history);
+    /* The output's index also gets an entry for each new token. */
+    const uint32_t unseen = MIN(history.count - guesser->seen_tokens, MAX_DRAFT_TOKENS + 1);
+    for (uint32_t end = history.count - unseen; end <= history.count; end++)
+        text_index_prefetch(&guesser->output, (struct ids){history.ids, end});
+}
+
 void guesser_guess(struct guesser *guesser, struct ids history, uint32_t most, struct guess *guess)
 {
-    while (guesser->seen_tokens < history.count)
-        see_token(guesser, (struct ids){history.ids, ++guesser->seen_tokens});
-
+    catch_up(guesser, history);
     const enum source source = likeliest_source(guesser, history);
     guess->count = 0;
     guess->predicted = source == FROM_PREDICTION;

@@ -30,5 +30,10 @@ struct guesser;
 struct guesser *guesser_create(const struct guess_sources *sources);
 void guesser_destroy(struct guesser *guesser);
 
+/* Both only ask for memory that guesser_guess will read: the first before the new tokens are known, and the
+ * second once `history` has them. */
+void guesser_prefetch(const struct guesser *guesser, struct ids history);
+void guesser_prefetch_search(const struct guesser *guesser, struct ids history);
+
 /* Guesses up to `most` tokens after `history`: the prompt and the output, which only grows. */
 void guesser_guess(struct guesser *guesser, struct ids history, uint32_t most, struct guess *guess);

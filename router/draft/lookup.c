@@ -4,6 +4,7 @@
 
 #include "common/memory.h"
 #include "common/numbers.h"
+#include "common/prefetch.h"
 
 static const uint32_t INDEXED_LENGTHS[] = {2, 4};
 
@@ -28,20 +29,39 @@ void text_index_free(struct text_index *index)
     free(index->ends);
 }
 
-static uint32_t *entry_of(const struct text_index *index, const uint32_t *run, uint32_t length)
+/* An entry is a run's end, and a tag from its hash that spares a search most visits to the text. */
+enum { END_BITS = 24, END_MASK = (1 << END_BITS) - 1 };
+
+struct hashed_run {
+    uint32_t *entry;
+    uint32_t tag;
+};
+
+/* The run of `length` tokens that `text` ends with. */
+static struct hashed_run hash_run(const struct text_index *index, struct ids text, uint32_t length)
 {
     uint64_t hash = length;
-    for (uint32_t i = 0; i < length; i++) hash = (hash + run[i]) * 0x9e3779b97f4a7c15;
-    return &index->ends[(hash >> 40) & index->mask];
+    for (uint32_t i = text.count - length; i < text.count; i++)
+        hash = (hash + text.ids[i]) * 0x9e3779b97f4a7c15;
+    return (struct hashed_run){&index->ends[(hash >> 40) & index->mask], (uint32_t)(hash >> 32) << END_BITS};
 }
 
 void text_index_extend(struct text_index *index, struct ids text)
 {
     /* A run at the very end has nothing after it to guess, so it waits for the next call. */
-    for (; index->indexed < text.count; index->indexed++)
-        for (size_t i = 0; i < COUNT_OF(INDEXED_LENGTHS) && INDEXED_LENGTHS[i] <= index->indexed; i++)
-            *entry_of(index, text.ids + index->indexed - INDEXED_LENGTHS[i], INDEXED_LENGTHS[i]) =
-                index->indexed;
+    for (; index->indexed < text.count; index->indexed++) {
+        for (size_t i = 0; i < COUNT_OF(INDEXED_LENGTHS) && INDEXED_LENGTHS[i] <= index->indexed; i++) {
+            const struct hashed_run run =
+                hash_run(index, (struct ids){text.ids, index->indexed}, INDEXED_LENGTHS[i]);
+            *run.entry = run.tag | (index->indexed & END_MASK);
+        }
+    }
+}
+
+void text_index_prefetch(const struct text_index *index, struct ids history)
+{
+    for (size_t i = 0; i < COUNT_OF(INDEXED_LENGTHS) && INDEXED_LENGTHS[i] <= history.count; i++)
+        prefetch(hash_run(index, history, INDEXED_LENGTHS[i]).entry, 1);
 }
 
 static void consider(struct follower *follower, struct ids text, struct ids history, uint32_t end)
@@ -55,35 +75,49 @@ static void consider(struct follower *follower, struct ids text, struct ids hist
     follower->matched = matched;
 }
 
-/* The first place from `first` to `end` that has `id`, or else `end`. */
-static uint32_t find_id(struct ids text, uint32_t first, uint32_t end, uint32_t id)
+/* The tokens after which a copy that broke off may go on. */
+static struct ids near_loss(uint32_t lost_at, struct ids text)
 {
-    _Static_assert(sizeof(wchar_t) == sizeof id, "the C library's vector search is one of wide characters");
-    const wchar_t *ids = (const wchar_t *)text.ids;
-    const wchar_t *found = first < end ? wmemchr(ids + first, (wchar_t)id, end - first) : NULL;
-    return found ? (uint32_t)(found - ids) : end;
+    const uint32_t first = lost_at - MIN(lost_at, SEARCH_BEHIND + 1);
+    const uint32_t end = MIN(lost_at + SEARCH_AHEAD, text.count) - 1;
+    return (struct ids){text.ids + first, end - MIN(first, end)};
 }
 
-/* Considers the places around the lost one that come after the history's last token. */
 static void search_near_loss(struct follower *follower, struct ids text, struct ids history)
 {
-    const uint32_t id = history.ids[history.count - 1];
-    const uint32_t first = follower->lost_at - MIN(follower->lost_at, SEARCH_BEHIND + 1);
-    const uint32_t end = MIN(follower->lost_at + SEARCH_AHEAD, text.count) - 1;
-    for (uint32_t at = find_id(text, first, end, id); at < end; at = find_id(text, at + 1, end, id))
-        consider(follower, text, history, at + 1);
+    _Static_assert(sizeof(wchar_t) == sizeof *text.ids, "the C library's vector search is for wchar_t");
+    const struct ids near = near_loss(follower->lost_at, text);
+    const wchar_t last = (wchar_t)history.ids[history.count - 1];
+    const wchar_t *at = (const wchar_t *)near.ids, *end = at + near.count;
+    while ((at = wmemchr(at, last, (size_t)(end - at))))
+        consider(follower, text, history, (uint32_t)(++at - (const wchar_t *)text.ids));
 }
 
 void follower_search(struct follower *follower, const struct text_index *index, struct ids text,
                      struct ids history)
 {
+    if (follower->matched >= LONG_MATCH) return;
     if (follower->patience > 0) { /* First, so that it wins a tie. */
         follower->patience--;
         search_near_loss(follower, text, history);
     }
-    for (size_t i = 0; i < COUNT_OF(INDEXED_LENGTHS) && INDEXED_LENGTHS[i] <= history.count; i++)
-        consider(follower, text, history,
-                 *entry_of(index, history.ids + history.count - INDEXED_LENGTHS[i], INDEXED_LENGTHS[i]));
+    for (size_t i = 0; i < COUNT_OF(INDEXED_LENGTHS) && INDEXED_LENGTHS[i] <= history.count; i++) {
+        const struct hashed_run run = hash_run(index, history, INDEXED_LENGTHS[i]);
+        if (*run.entry >> END_BITS == run.tag >> END_BITS)
+            consider(follower, text, history, *run.entry & END_MASK);
+    }
+}
+
+static void prefetch_near(uint32_t place, struct ids text)
+{
+    const struct ids near = near_loss(place, text);
+    prefetch(near.ids, near.count * sizeof *near.ids);
+}
+
+void follower_prefetch(const struct follower *follower, struct ids text)
+{
+    if (follower->next < text.count) prefetch_near(follower->next, text);
+    if (follower->patience > 0) prefetch_near(follower->lost_at, text);
 }
 
 bool follower_resumes_copy(const struct follower *follower)
@@ -92,11 +126,9 @@ bool follower_resumes_copy(const struct follower *follower)
            follower->next <= follower->lost_at + SEARCH_AHEAD;
 }
 
-void follower_advance(struct follower *follower, const struct text_index *index, struct ids text,
-                      struct ids history)
+void follower_advance(struct follower *follower, struct ids text, uint32_t token)
 {
-    const bool hit =
-        follower->next < text.count && text.ids[follower->next] == history.ids[history.count - 1];
+    const bool hit = follower->next < text.count && text.ids[follower->next] == token;
     if (!hit && follower->matched >= LONG_MATCH) {
         follower->lost_at = follower->next;
         follower->patience = SEARCH_PATIENCE;
@@ -104,5 +136,4 @@ void follower_advance(struct follower *follower, const struct text_index *index,
     follower->matched = hit ? follower->matched + 1 : 0;
     follower->next++;
     if (follower->next >= text.count) follower->matched = 0;
-    if (follower->matched < LONG_MATCH) follower_search(follower, index, text, history);
 }

@@ -31,7 +31,8 @@ static void fade(struct acceptance *record, float factor)
 
 /* The tokens that one drafter offers one sequence. */
 struct offer {
-    float chances[MAX_DRAFT_TOKENS];
+    const struct guess *guess;
+    float rate; /* Of the worker's drafter. */
     uint32_t count, demanded;
     bool by_worker;
 };
@@ -45,19 +46,34 @@ static struct offer make_offer(const struct draft_policy *policy, const struct d
     /* A guess costs no pass, so it wins even if it is a little less likely. */
     const bool guess_wins = guess->count > 0 && (guess->chances[0] >= 0.85F * rate ||
                                                  (guess->predicted && guess->chances[0] >= 0.5F));
-    struct offer offer = {.by_worker = with_worker && !guess_wins};
+    struct offer offer = {.guess = guess, .rate = rate, .by_worker = with_worker && !guess_wins};
     offer.count = offer.by_worker ? choice->most_tokens : guess->count;
-    for (uint32_t i = 0; i < offer.count; i++) {
-        offer.chances[i] = offer.by_worker ? rate * (i ? offer.chances[i - 1] : 1) : guess->chances[i];
-        offer.demanded += offer.by_worker ? i == 0 && policy->worker_demanded
-                                          : guess->predicted && offer.chances[i] >= 0.5F;
-    }
+    if (offer.by_worker)
+        offer.demanded = policy->worker_demanded;
+    else if (guess->predicted)
+        while (offer.demanded < offer.count && guess->chances[offer.demanded] >= 0.5F) offer.demanded++;
     return offer;
 }
 
-static uint32_t level_of(const struct offer *offer, uint32_t token)
+/* That the target accepts this token and all before it, given the chance of those before. */
+static float chance_of(const struct offer *offer, uint32_t token, float before)
 {
-    return token < offer->demanded ? 0 : 1 + (uint32_t)((1 - offer->chances[token]) * LEVEL_COUNT);
+    return offer->by_worker ? before * offer->rate : offer->guess->chances[token];
+}
+
+static uint32_t level_of(const struct offer *offer, uint32_t token, float chance)
+{
+    return token < offer->demanded ? 0 : 1 + (uint32_t)((1 - chance) * LEVEL_COUNT);
+}
+
+static uint32_t tokens_within(const struct offer *offer, uint32_t level)
+{
+    float chance = 1;
+    for (uint32_t i = 0; i < offer->count; i++) {
+        chance = chance_of(offer, i, chance);
+        if (level_of(offer, i, chance) > level) return i;
+    }
+    return offer->count;
 }
 
 /* What some draft tokens would add to a step. */
@@ -68,9 +84,13 @@ struct tally {
 
 static void tally_offer(const struct offer *offer, struct tally levels[LEVEL_COUNT])
 {
-    for (uint32_t i = 0; i < offer->count && level_of(offer, i) < LEVEL_COUNT; i++) {
-        struct tally *tally = &levels[level_of(offer, i)];
-        tally->expected_tokens += offer->chances[i];
+    float chance = 1;
+    for (uint32_t i = 0; i < offer->count; i++) {
+        chance = chance_of(offer, i, chance);
+        const uint32_t level = level_of(offer, i, chance);
+        if (level >= LEVEL_COUNT) return;
+        struct tally *tally = &levels[level];
+        tally->expected_tokens += chance;
         tally->rows++;
         if (!offer->by_worker) continue;
         tally->worker_rows++;
@@ -146,9 +166,7 @@ void draft_policy_choose(struct draft_policy *policy, struct draft_choice *choic
     for (struct draft_choice *choice = choices; choice < choices + count; choice++) {
         const struct offer offer = make_offer(policy, choice, strategy.with_worker);
         choice->by_worker = offer.by_worker;
-        choice->tokens = 0;
-        while (choice->tokens < offer.count && level_of(&offer, choice->tokens) <= strategy.level)
-            choice->tokens++;
+        choice->tokens = tokens_within(&offer, strategy.level);
         if (choice->by_worker && choice->tokens > 0 && !thrifty) {
             choice->usual_tokens = choice->tokens;
             choice->tokens = MIN(choice->tokens + CONFIDENT_EXTRA_TOKENS, choice->most_tokens);

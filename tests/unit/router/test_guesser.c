@@ -10,8 +10,9 @@ static uint32_t file_token(uint32_t i)
     return i % 8 < 3 ? i % 8 : 1000 + i;
 }
 
-/* Feeds `output` a token at a time, and counts those that were not guessed. */
-static uint32_t count_misses(const struct request *request, bool in_context, const struct id_list *output)
+/* Feeds `output` in steps that take up to `most` right guesses and a token more. Counts the wrong guesses. */
+static uint32_t count_misses(const struct request *request, bool in_context, const struct id_list *output,
+                             uint32_t most)
 {
     struct guess_sources sources;
     guess_sources_init(&sources, request, in_context);
@@ -22,7 +23,11 @@ static uint32_t count_misses(const struct request *request, bool in_context, con
     for (size_t i = 0; i < output->count; i++) {
         struct guess guess;
         guesser_guess(guesser, (struct ids){history.ids, (uint32_t)history.count}, MAX_DRAFT_TOKENS, &guess);
-        misses += guess.count == 0 || guess.ids[0] != output->ids[i];
+        uint32_t taken = 0;
+        for (; taken < MIN(most, guess.count) && i + 1 < output->count && guess.ids[taken] == output->ids[i];
+             taken++)
+            id_list_push(&history, output->ids[i++]);
+        misses += taken >= guess.count || guess.ids[taken] != output->ids[i];
         id_list_push(&history, output->ids[i]);
     }
     id_list_free(&history);
@@ -50,7 +55,8 @@ START_TEST(a_guess_finds_its_place_again_after_an_edit)
     *(in_prompt ? &request.prompt : &request.prediction) = (struct ids){file, FILE_TOKENS};
     /* Each search may need a line's ambiguous beginning and two tokens more. */
     const uint32_t searches = in_prompt + (removed != inserted);
-    ck_assert_uint_le(count_misses(&request, in_prompt, &output), inserted + 5 * searches);
+    for (uint32_t most = 0; most < MAX_DRAFT_TOKENS; most++)
+        ck_assert_uint_le(count_misses(&request, in_prompt, &output, most), inserted + 5 * searches);
     id_list_free(&output);
 }
 END_TEST
