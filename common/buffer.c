@@ -70,7 +70,7 @@ void buffer_free(struct buffer *buffer)
 
 void id_list_push(struct id_list *list, uint32_t id)
 {
-    RESERVE(list->ids, list->capacity, list->count + 1);
+    if (list->count == list->capacity) RESERVE(list->ids, list->capacity, list->count + 1);
     list->ids[list->count++] = id;
 }
 

@@ -31,8 +31,7 @@ struct work_row {
     /* The router's guess at what follows. Only for work that draws. */
     uint8_t draft_count;
 
-    /* How many tokens the worker's own drafter may guess, if the router does not. Only for work that draws.
-     */
+    /* How many tokens the worker's drafter may guess, if the router does not. Only for work that draws. */
     uint8_t draft_limit;
     /* How many it should guess if it is as sure of them as it usually is. Where it can tell without waiting
      * for the device, it stops sooner or goes on up to draft_limit. 0 asks for draft_limit. */

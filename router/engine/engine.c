@@ -140,12 +140,19 @@ static void tend_jobs(struct engine *engine)
     scheduler_fail_all(engine->scheduler, &cause);
 }
 
+static void wait_for_news(struct engine *engine)
+{
+    const uint32_t warm_milliseconds = engine->scheduler ? scheduler_keep_warm(engine->scheduler) : 0;
+    link_wait(engine->link, mailbox_descriptor(engine->mailbox),
+              warm_milliseconds ? (int)warm_milliseconds : IDLE_MILLISECONDS);
+    mailbox_silence(engine->mailbox);
+}
+
 static void *run(void *context)
 {
     struct engine *engine = context;
     while (!engine->stopping) {
-        link_wait(engine->link, mailbox_descriptor(engine->mailbox), IDLE_MILLISECONDS);
-        mailbox_silence(engine->mailbox);
+        wait_for_news(engine);
         hear_workers(engine);
         if (!engine->scheduler) continue;
         tend_jobs(engine);

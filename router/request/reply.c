@@ -3,6 +3,7 @@
 #include "common/check.h"
 #include "common/memory.h"
 #include "common/numbers.h"
+#include "common/prefetch.h"
 #include "router/request/choice_text.h"
 
 /* A chunk becomes one message, which must stay under gRPC's 4 MiB. Only its last token can pass this. */
@@ -136,6 +137,16 @@ void reply_destroy(struct reply *reply)
     chunk_queue_clear(&reply->ready);
     free(reply->branches);
     free(reply);
+}
+
+void reply_prefetch(const struct reply *reply, uint32_t number)
+{
+    const struct request *request = reply->request;
+    prefetch(reply, sizeof *reply);
+    if (number >= request->branch_count) return;
+    prefetch(&reply->branches[number], sizeof *reply->branches);
+    prefetch(&request->branches[number], sizeof *request->branches);
+    prefetch(request->stop.eos_ids.ids, request->stop.eos_ids.count * sizeof(uint32_t));
 }
 
 bool reply_needs_output(const struct reply *reply)

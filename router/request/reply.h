@@ -17,6 +17,9 @@ struct reply;
 struct reply *reply_create(const struct request *request, const struct served_model *model);
 void reply_destroy(struct reply *reply);
 
+/* Only asks for the memory that reply_add_row will read. */
+void reply_prefetch(const struct reply *reply, uint32_t number);
+
 /* False if the prompt is all there is to run: no item, max_tokens 0, or a resumed choice that has ended. */
 bool reply_needs_output(const struct reply *reply);
 
@@ -28,8 +31,7 @@ void reply_add_prompt_row(struct reply *reply, const struct report_row *row);
 uint32_t reply_output_count(const struct reply *reply, uint32_t number);
 
 /* Adds the branch's next token. Returns whether that ends the branch. A row that cannot end it may be left
- * for reply_settle, and must last until then; the branch's rows must meanwhile follow one another in memory.
- */
+ * for reply_settle. It must last until then, and the branch's next row must follow it in memory. */
 bool reply_add_row(struct reply *reply, uint32_t number, const struct report_row *row);
 
 /* Makes the chunks of all rows that have been added. */

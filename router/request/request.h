@@ -98,4 +98,10 @@ void request_set_origin(struct request *request, const struct origin *origin);
 void request_destroy(struct request *request);
 
 /* The ids selected for the token at `position`, in the prompt or in branch `number`. */
-struct ids request_selected_ids(const struct request *request, uint32_t number, uint32_t position);
+static inline struct ids request_selected_ids(const struct request *request, uint32_t number,
+                                              uint32_t position)
+{
+    if (position >= request->prompt.count && request->branches[number].selected_ids)
+        return request->branches[number].selected_ids[position - request->prompt.count];
+    return (struct ids){request->logprobs.selected_ids, request->logprobs.shape.selected};
+}

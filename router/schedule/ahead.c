@@ -15,19 +15,22 @@ static bool has_suspect(const struct scheduler *scheduler)
     return false;
 }
 
+bool gap_matters(const struct scheduler *scheduler, const struct step *step)
+{
+    if (step->planned_count < LEAST_AHEAD_SEQUENCES) return false;
+    uint32_t rows = 0;
+    for (uint32_t i = 0; i < step->planned_count; i++) rows += step->planned[i].count;
+    const struct pass_cost *cost = &scheduler->drafts.verify;
+    const double seconds = cost->floor_seconds * pass_cost_relative(cost, rows);
+    return seconds > 0 && seconds < AHEAD_SECONDS_PER_SEQUENCE * step->planned_count;
+}
+
 static bool may_follow(const struct scheduler *scheduler, const struct step *step)
 {
     if (scheduler->plan_ahead == PLAN_AHEAD_NEVER) return false;
-    uint32_t rows = 0;
-    for (uint32_t i = 0; i < step->planned_count; i++) {
+    for (uint32_t i = 0; i < step->planned_count; i++)
         if (step->planned[i].draft_tokens > 0) return false; /* Its next position is not known. */
-        rows += step->planned[i].count;
-    }
-    if (scheduler->plan_ahead == PLAN_AHEAD_ALWAYS) return true;
-    const struct pass_cost *cost = &scheduler->drafts.verify;
-    const double seconds = cost->floor_seconds * pass_cost_relative(cost, rows);
-    return step->planned_count >= LEAST_AHEAD_SEQUENCES && seconds > 0 &&
-           seconds < AHEAD_SECONDS_PER_SEQUENCE * step->planned_count;
+    return scheduler->plan_ahead == PLAN_AHEAD_ALWAYS || gap_matters(scheduler, step);
 }
 
 bool plans_ahead(struct scheduler *scheduler)

@@ -140,7 +140,10 @@ void settle_result(struct scheduler *scheduler)
     struct job *job;
     TAILQ_FOREACH(job, &scheduler->changed, changed_link) reply_settle(job->reply);
     struct sequence *sequence;
-    TAILQ_FOREACH(sequence, &scheduler->running, link) publish_blocks(scheduler, sequence);
+    TAILQ_FOREACH(sequence, &scheduler->running, link) {
+        publish_blocks(scheduler, sequence);
+        if (sequence->draws) sequence_reserve_step(sequence);
+    }
 }
 
 bool scheduler_commit(struct scheduler *scheduler, const Lockstep__Worker__V1__Result *result,

@@ -13,8 +13,7 @@ static void offer_to_draft(const struct scheduler *scheduler, struct sequence *s
     if (scheduler->drafts.fixed_tokens > 0) most = MIN(most, scheduler->drafts.fixed_tokens);
     *choice = (struct draft_choice){.most_tokens = most, .acceptance = &sequence->acceptance};
     if (sequence->guesser && most > 0)
-        guesser_guess(sequence->guesser, (struct ids){sequence->tokens.ids, (uint32_t)sequence->tokens.count},
-                      most, &choice->guess);
+        guesser_guess(sequence->guesser, sequence_history(sequence), most, &choice->guess);
 }
 
 /* A draft takes only what is to spare: it evicts nobody. */
@@ -40,6 +39,10 @@ void add_drafts(struct scheduler *scheduler, bool prompt_waits, struct step_budg
     const struct step *step = next_step(scheduler);
     const uint32_t count = step->planned_count;
     struct draft_choice *choices = scheduler->choices;
+    for (uint32_t i = 0; i < count; i++) {
+        const struct sequence *sequence = step->planned[i].sequence;
+        if (sequence->guesser) guesser_prefetch_search(sequence->guesser, sequence_history(sequence));
+    }
     for (uint32_t i = 0; i < count; i++) offer_to_draft(scheduler, step->planned[i].sequence, &choices[i]);
     if (count > 0) draft_policy_choose(&scheduler->drafts, choices, count, prompt_waits);
     for (uint32_t i = 0; i < count; i++) add_draft(scheduler, &step->planned[i], &choices[i], budget);

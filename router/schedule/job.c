@@ -55,6 +55,14 @@ void sequence_destroy(struct sequence *sequence)
     free(sequence);
 }
 
+void sequence_reserve_step(struct sequence *sequence)
+{
+    enum { STEP_TOKENS = MAX_DRAFT_TOKENS + 1 };
+    struct id_list *tokens = &sequence->tokens, *blocks = &sequence->prefix.blocks;
+    RESERVE(tokens->ids, tokens->capacity, tokens->count + STEP_TOKENS);
+    RESERVE(blocks->ids, blocks->capacity, blocks->count + DIVIDE_UP(STEP_TOKENS, TOKENS_PER_BLOCK) + 1);
+}
+
 bool sequence_can_run(const struct sequence *sequence)
 {
     const struct request *request = sequence->job->request;

@@ -33,9 +33,8 @@ struct job {
     TAILQ_ENTRY(job) link, changed_link;
     const struct request *request;
     struct reply *reply;
-    struct error error; /* Why it failed; ERROR_NONE if it has not. */
-    void *owner;        /* For whoever added it. */
-    bool held;          /* The same: it waits, by `link`, to be added. */
+    void *owner; /* For whoever added it. */
+    bool held;   /* The same: it waits, by `link`, to be added. */
 
     struct guess_sources guess_sources;
     struct block_key salt;
@@ -50,6 +49,9 @@ struct job {
     bool paused;
     double paused_at_seconds;
     uint32_t strikes; /* Steps of its own that ended a group of workers, since it last had a row. */
+
+    /* Why it failed; ERROR_NONE if it has not. Last, since steps read all but its message. */
+    struct error error;
 };
 
 TAILQ_HEAD(job_list, job);
@@ -74,6 +76,14 @@ static inline uint32_t job_stem_length(const struct job *job)
 /* The next branch's sequence, which the caller owns. */
 struct sequence *job_start_sequence(struct job *job);
 void sequence_destroy(struct sequence *sequence);
+
+/* Grows its lists now, so that a step of decoding need not while the workers wait. */
+void sequence_reserve_step(struct sequence *sequence);
+
+static inline struct ids sequence_history(const struct sequence *sequence)
+{
+    return (struct ids){sequence->tokens.ids, (uint32_t)sequence->tokens.count};
+}
 
 /* The next ones take the open steps as done, though the tokens that those draw are not known yet. */
 
@@ -115,3 +125,12 @@ struct row_range {
 };
 
 struct row_range sequence_wanted_rows(const struct sequence *sequence);
+
+/* The size of the report for the row at `position`. */
+static inline uint32_t row_words(const struct sequence *sequence, uint32_t position)
+{
+    const struct request *request = sequence->job->request;
+    struct report_shape shape = request->logprobs.shape;
+    shape.selected = request_selected_ids(request, sequence->number, position + 1).count;
+    return report_words(shape);
+}

@@ -4,9 +4,9 @@
 #include "router/schedule/state.h"
 
 /* Takes from the budget as many of the positions before `end` as it allows, and returns their end. */
-static uint32_t afford(const struct sequence *sequence, uint32_t end, struct step_budget *budget)
+static uint32_t afford(const struct sequence *sequence, struct row_range wanted, uint32_t end,
+                       struct step_budget *budget)
 {
-    const struct row_range wanted = sequence_wanted_rows(sequence);
     const uint32_t first = sequence_run_start(sequence);
     end = MIN(end, first + budget->rows);
     for (uint32_t position = MAX(first, wanted.first); position < MIN(end, wanted.end); position++) {
@@ -25,9 +25,9 @@ static void add_work(struct scheduler *scheduler, struct sequence *sequence, uin
 {
     struct step_budget left = *budget;
     const uint32_t first = sequence_run_start(sequence);
-    end = afford(sequence, end, &left);
-    if (end == first || !secure_blocks(scheduler, sequence, end)) return;
     const struct row_range wanted = sequence_wanted_rows(sequence);
+    end = afford(sequence, wanted, end, &left);
+    if (end == first || !secure_blocks(scheduler, sequence, end)) return;
     const uint32_t first_reported = MAX(first, wanted.first), reported_end = MIN(end, wanted.end);
     sequence->planned_step = scheduler->step;
     struct step *step = next_step(scheduler);
@@ -77,7 +77,7 @@ static struct sequence *shortest_prefill(struct scheduler *scheduler, const stru
 {
     struct sequence *sequence, *shortest = NULL;
     TAILQ_FOREACH(sequence, &scheduler->running, link)
-        if (wants_work(scheduler, sequence, only) && !sequence_decodes(sequence) &&
+        if (!sequence_decodes(sequence) && wants_work(scheduler, sequence, only) &&
             (!shortest || sequence_rows_left(sequence) < sequence_rows_left(shortest)))
             shortest = sequence;
     return shortest;
@@ -156,7 +156,7 @@ static void open_step(struct scheduler *scheduler)
 const Lockstep__Worker__V1__Plan *scheduler_plan(struct scheduler *scheduler, double now_seconds)
 {
     if (scheduler_is_empty(scheduler) || scheduler->open_steps == MAX_OPEN_STEPS) return NULL;
-    arena_free(&scheduler->arena);
+    arena_clear(&scheduler->arena);
     lockstep__worker__v1__plan__init(&scheduler->plan);
     scheduler->plan.step = scheduler->step;
     if (scheduler->open_steps > 0 && !plans_ahead(scheduler)) return NULL;

@@ -3,14 +3,6 @@
 #include "common/numbers.h"
 #include "router/schedule/state.h"
 
-uint32_t row_words(const struct sequence *sequence, uint32_t position)
-{
-    const struct request *request = sequence->job->request;
-    struct report_shape shape = request->logprobs.shape;
-    shape.selected = request_selected_ids(request, sequence->number, position + 1).count;
-    return report_words(shape);
-}
-
 void add_block_copy(struct scheduler *scheduler, uint32_t from, uint32_t to)
 {
     Lockstep__Worker__V1__Plan *plan = &scheduler->plan;

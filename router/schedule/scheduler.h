@@ -48,6 +48,10 @@ uint32_t scheduler_open_steps(const struct scheduler *scheduler);
  * step should wait for a result. */
 const Lockstep__Worker__V1__Plan *scheduler_plan(struct scheduler *scheduler, double now_seconds);
 
+/* Call it before waiting for a result. Returns after how many milliseconds to call it again, or 0 if there
+ * is no need. It changes nothing but how soon the next plan follows. */
+uint32_t scheduler_keep_warm(const struct scheduler *scheduler);
+
 /* Takes the oldest step's result and its report rows. Fails if they do not fit its plan. */
 bool scheduler_commit(struct scheduler *scheduler, const Lockstep__Worker__V1__Result *result,
                       struct span rows, struct error *err);

@@ -98,7 +98,7 @@ void retire_sequence(struct scheduler *scheduler, struct sequence *sequence);
 /* Offers the cache a running sequence's blocks that have become full. */
 void publish_blocks(struct scheduler *scheduler, struct sequence *sequence);
 
-/* Does what scheduler_commit has put off: chunks for the changed jobs, and keys for the outputs' blocks. */
+/* Does what scheduler_commit has put off: the changed jobs' chunks, blocks' keys and room for tokens. */
 void settle_result(struct scheduler *scheduler);
 
 /* ---- drafts.c */
@@ -111,6 +111,9 @@ bool drafts_would_pay(struct scheduler *scheduler);
 
 /* ---- ahead.c */
 
+/* Whether the step is so short for its sequences that the router's time after it counts. */
+bool gap_matters(const struct scheduler *scheduler, const struct step *step);
+
 /* Whether to plan behind the open step. Such a step has no drafts, which need the token before them. */
 bool plans_ahead(struct scheduler *scheduler);
 
@@ -120,6 +123,3 @@ void add_block_copy(struct scheduler *scheduler, uint32_t from, uint32_t to);
 
 /* Fills the plan's work from the next step. */
 void describe_work(struct scheduler *scheduler);
-
-/* The size of the report for the row at `position`. */
-uint32_t row_words(const struct sequence *sequence, uint32_t position);

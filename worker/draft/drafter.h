@@ -9,7 +9,7 @@ struct draft_request {
     uint32_t first,
         position;     /* The target runs these and those between in this step, and draws at the last. */
     uint32_t limit;   /* At least 1. The sequence has blocks for so many more positions. */
-    uint32_t usual;   /* See Work.draft_usual. */
+    uint32_t usual;   /* See work_row.draft_usual. */
     uint32_t drafted; /* The answer. It arrives as 0. */
 };
 

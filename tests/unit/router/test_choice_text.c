@@ -76,8 +76,36 @@ START_TEST(half_a_character_waits_and_is_replaced_at_the_end)
 }
 END_TEST
 
+/* Pieces that split characters, and stop strings that end in ASCII, in such a character and in a repair. */
+START_TEST(every_token_that_ends_a_choice_is_foreseen)
+{
+    static const uint32_t eos_id = 0;
+    static const char *const texts[] = {"", "", "a", "b", "ab", "c", "\xc3", "\xa9", "\xa9z", "b\xe2"};
+    static const char *const stops[] = {"ab", "bca", "\xc3\xa9", "\xc3\xa9z", "b\xef\xbf\xbd"};
+    struct span pieces[COUNT_OF(texts)];
+    for (size_t i = 0; i < COUNT_OF(texts); i++) pieces[i] = span_of(texts[i]);
+    struct random random = {.seed = 1};
+    for (size_t round = 0; round < 2000; round++) {
+        struct arena arena = {0};
+        const struct stop_string string = stop_string_create(span_of(stops[round % COUNT_OF(stops)]), &arena);
+        const struct stop_rules rules = {
+            .max_tokens = TEXT_BYTES, .eos_ids = {&eos_id, 1}, .strings = &string, .string_count = 1};
+        struct choice_text choice = {0};
+        struct buffer released = {0};
+        uint32_t id;
+        do id = random_between(&random, 0, COUNT_OF(pieces) - 1);
+        while (choice_text_add(&choice, &rules, id, pieces[id], &released) == FINISH_NONE);
+        ck_assert(choice_may_end(&rules, choice.token_count, id, pieces));
+        buffer_free(&released);
+        choice_text_free(&choice);
+        arena_free(&arena);
+    }
+}
+END_TEST
+
 void add_tests(TCase *tests)
 {
     tcase_add_test(tests, stop_strings_cut_where_a_naive_search_does);
     tcase_add_test(tests, half_a_character_waits_and_is_replaced_at_the_end);
+    tcase_add_test(tests, every_token_that_ends_a_choice_is_foreseen);
 }
