@@ -109,9 +109,20 @@ __global__ void read_before_awaiting(uint32_t *words, bool planted)
     conclude(words, written == 7);
 }
 
+__global__ void copy_before_awaiting(uint32_t *words, bool planted)
+{
+    uint32_t *chunk = dynamic_shared<uint32_t>() + 4 * threadIdx.x;
+    if (!planted) await_earlier_kernels();
+    cp_async_16(chunk, words + 8);
+    cp_async_commit();
+    await_earlier_kernels();
+    cp_async_wait<0>();
+    conclude(words, chunk[0] == 7);
+}
+
 __global__ void write_seven(uint32_t *words)
 {
-    words[1] = 7;
+    words[1] = words[8] = 7;
 }
 
 #ifdef __SANITIZE_ADDRESS__
@@ -178,6 +189,7 @@ const defect defects[] = {
     {too_much_shared, "exceed the block's limit"},
     {far_overrun, FAULT},
     {read_before_awaiting, RACE},
+    {copy_before_awaiting, "data race"},
 #ifdef __SANITIZE_ADDRESS__
     {near_overrun, "use-after-poison"},
     {shared_overrun, "use-after-poison"},
@@ -194,7 +206,7 @@ void run_in_every_order(const defect &tried, bool planted)
     for (const emulator_order order : {EMULATOR_FORWARD, EMULATOR_REVERSE, EMULATOR_RANDOM}) {
         emulator_set_order(order);
         const workbench bench;
-        const bool early = tried.kernel == read_before_awaiting;
+        const bool early = tried.kernel == read_before_awaiting || tried.kernel == copy_before_awaiting;
         launch(write_seven, {1, 1, 0, bench.stream}, bench.words);
         launch(tried.kernel, {2, THREADS, THREADS * sizeof(uint4), bench.stream, early}, bench.words,
                planted);

@@ -1,5 +1,7 @@
 #include "tests/cuda/emulator/shared_memory.h"
 
+#include <string.h>
+
 #include "common/numbers.h"
 #include "tests/cuda/emulator/grid.h"
 #include "tests/cuda/emulator/sanitizers.h"
@@ -34,7 +36,9 @@ void land(const async_copy &copy)
 {
     IF_TSAN(__tsan_write_range(copy.to, CHUNK_BYTES));
     IF_TSAN(if (copy.from) __tsan_read_range(copy.from, CHUNK_BYTES));
-    *static_cast<uint4 *>(copy.to) = copy.from ? *static_cast<const uint4 *>(copy.from) : uint4{};
+    if (copy.from && memcmp(copy.from, &copy.bytes, CHUNK_BYTES) != 0)
+        fail("data race: the source of an asynchronous copy changed before its thread waited for it");
+    *static_cast<uint4 *>(copy.to) = copy.bytes;
 }
 } // namespace
 
@@ -108,7 +112,8 @@ void wait_for_copies(uint32_t pending_groups)
 
 using namespace emulator;
 
-/* The old bytes are lost at the first moment that the hardware allows, and the new ones come at the last. */
+/* The old bytes are lost at the first moment that the hardware allows, and the new ones come at the last.
+ * The source may be read at any moment between. */
 void cp_async_16(void *shared, const void *global, bool present)
 {
     require_shared_chunk(shared);
@@ -117,8 +122,9 @@ void cp_async_16(void *shared, const void *global, bool present)
     if (queue.started - queue.landed == MAX_COPIES_IN_FLIGHT) fail("too many copies in flight");
     IF_TSAN(__tsan_write_range(shared, CHUNK_BYTES));
     fill_with_nan(shared, CHUNK_BYTES);
-    queue.copies[queue.started++ % MAX_COPIES_IN_FLIGHT] = {shared, present ? global : nullptr,
-                                                            queue.committed_groups};
+    queue.copies[queue.started++ % MAX_COPIES_IN_FLIGHT] = {
+        shared, present ? global : nullptr, queue.committed_groups,
+        present ? *static_cast<const uint4 *>(global) : uint4{}};
 }
 
 void cp_async_commit()

@@ -13,6 +13,7 @@ struct async_copy {
     void *to;
     const void *from; /* Null for zeros. */
     uint32_t group;
+    uint4 bytes; /* As they were at the start. */
 };
 
 struct copy_queue {
