@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(lockstep VERSION 0.1.0 DESCRIPTION "An LLM server whose logprobs can be trusted" LANGUAGES C)
+project(lockstep VERSION 0.2.0 DESCRIPTION "An LLM server whose logprobs can be trusted" LANGUAGES C)
 
 option(LOCKSTEP_SERVER "Build the programs. Off builds only what needs no library: kernels and decoder." ON)
 option(LOCKSTEP_TESTS "Build the tests and benchmarks." OFF)
