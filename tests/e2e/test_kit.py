@@ -37,6 +37,11 @@ class Run:
         return {r["check"]: r for r in self.results if (r["stage"], r["verdict"]) == (stage, verdict)}
 
 
+def architectures(program):
+    cuobjdump = Path(sysconfig.get_path("platlib"), "nvidia/cu13/bin/cuobjdump")
+    return set(re.findall(r"\.sm_(\w+)\.cubin", output_of(cuobjdump, "--list-elf", program)))
+
+
 def write_script(path, text):
     path.unlink(missing_ok=True)
     path.write_text(f"#!/bin/sh\n{text}\n")
@@ -95,7 +100,15 @@ def test_the_kit_is_small_and_stripped_and_has_its_libraries(kit):
         assert ", stripped" in output_of("file", program)
         for name, path in re.findall(r"(\S+) => (.*) \(", output_of("ldd", program)):
             assert Path(path).resolve().parent == kit / "lib" or GLIBC.match(name), (program, name)
-    assert b"-arch sm_90a" in (kit / "bin/lockstep-worker").read_bytes()
+    assert "90a" in architectures(kit / "bin/lockstep-worker")
+
+
+@pytest.mark.full
+@pytest.mark.usefixtures("kit")  # Which skips where there is no nvcc.
+def test_a_kit_is_built_for_an_h100_unless_told_otherwise(tmp_path):
+    output_of(ROOT / "scripts/gpu-check", "--pack", tmp_path)
+    for name in ("lockstep-worker", "test_gpu_kernels", "bench_gpu", "probe_wgmma"):
+        assert architectures(tmp_path / "bin" / name) == {"90a"}
 
 
 def test_packing_leaves_another_folder_alone(bin_dir, tmp_path):
