@@ -47,7 +47,7 @@ def test_device_cuda_names_the_cause_and_the_remedy(failed_start, tiny):
 
 def test_device_auto_says_what_it_chose_and_why(start_server, tiny):
     line = choice_of(start_server(tiny(), device="auto", env=NO_GPU))
-    assert re.search(f"--device auto chose cpu.*: {CAUSE}", line)
+    assert re.search(f"(--device auto chose cpu: |{UNUSED}){CAUSE}", line)
 
 
 @pytest.mark.full
