@@ -33,6 +33,14 @@ def bin_dir(pytestconfig):
 
 
 @pytest.fixture(scope="session")
+def emulated_dir(bin_dir):
+    folder = bin_dir.parent / "tests/emulated"
+    if not (folder / "lockstep").exists():
+        pytest.skip("this build has no CUDA emulator")
+    return folder
+
+
+@pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """Gives the shared, read-only folder of a TinyModel: `tiny()`, `tiny(family="gpt2")`, `tiny(model)`."""
     write = functools.cache(lambda model: model.write(tmp_path_factory.mktemp("model")))

@@ -3,11 +3,11 @@
 import json
 import re
 
-import numpy as np
 import pytest
 
 from support.api import pb
 from support.command import Command
+from support.examples import flipped
 from support.relay import Relay
 
 RUNS = ["cached", "batched", "speculated", "predicted", "mispredicted", "resumed", "scored", "combined"]
@@ -45,10 +45,6 @@ def test_features_that_are_off_are_reported_as_untested(verify, plain):
         "same",
     )
     assert "An untested run shows nothing" in result.out
-
-
-def flipped(value):
-    return float((np.float32(value).view(np.uint32) ^ np.uint32(1)).view(np.float32))
 
 
 def spoil_raw(logprobs):

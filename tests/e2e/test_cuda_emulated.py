@@ -40,14 +40,6 @@ REQUESTS = [
 ]
 
 
-@pytest.fixture(scope="module")
-def emulated_dir(bin_dir):
-    folder = bin_dir.parent / "tests/emulated"
-    if not (folder / "lockstep").exists():
-        pytest.skip("this build has no CUDA emulator")
-    return folder
-
-
 @pytest.fixture
 def start(start_server, emulated_dir):
     return lambda model, **flags: start_server(model, bin_dir=emulated_dir, **(FLAGS | flags))

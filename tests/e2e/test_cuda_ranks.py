@@ -3,18 +3,13 @@
 import os
 import re
 
-import pytest
-
 from support.tiny_model import TinyModel
 from support.tiny_tokenizer import prompt_ids
 
 MODEL = TinyModel(layers=1, hidden=64, heads=2, kv_heads=2, head_size=64, intermediate=96)
 
 
-def test_no_algorithm_connects_during_a_request(start_server, bin_dir, tiny):
-    emulated_dir = bin_dir.parent / "tests/emulated"
-    if not (emulated_dir / "lockstep").exists():
-        pytest.skip("this build has no CUDA emulator")
+def test_no_algorithm_connects_during_a_request(start_server, emulated_dir, tiny):
     server = start_server(
         tiny(MODEL),
         bin_dir=emulated_dir,

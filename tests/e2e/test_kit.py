@@ -64,12 +64,9 @@ def own_kit(kit, tmp_path):
 
 
 @pytest.fixture
-def emulated_kit(own_kit, bin_dir):
-    built = bin_dir.parent / "tests"
-    if not (built / "emulated").exists():
-        pytest.skip("this build has no CUDA emulator")
-    shutil.copy(built / "emulated/lockstep-worker", own_kit / "bin")
-    shutil.copy(built / "bin/emulated_bench", own_kit / "bin/bench_gpu")
+def emulated_kit(own_kit, emulated_dir):
+    shutil.copy(emulated_dir / "lockstep-worker", own_kit / "bin")
+    shutil.copy(emulated_dir.parent / "bin/emulated_bench", own_kit / "bin/bench_gpu")
     return own_kit
 
 

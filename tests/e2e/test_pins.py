@@ -2,10 +2,10 @@
 
 import platform
 
-import numpy as np
 import pytest
 
 from golden import pins
+from support.examples import flipped
 from support.reply import gather
 from support.server import StartError
 
@@ -57,10 +57,6 @@ def test_a_published_model_keeps_its_bits(check_pins, model, kv_type):
 @pytest.mark.parametrize("model", pins.PUBLISHED_MODELS)
 def test_a_published_model_keeps_its_bits_with_each_vector_set(check_pins, model, kv_type, kernels):
     check_pins(model, kv_type, kernels)
-
-
-def flipped(value):
-    return float((np.float32(value).view(np.uint32) ^ np.uint32(1)).view(np.float32))
 
 
 def test_the_digest_notices_the_last_bit_of_each_number(plain):

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import grpc
-import pytest
+import numpy as np
 
 from support.api import pb
 from support.client import generate_request
@@ -90,9 +90,16 @@ def bits(values: Iterable[float]) -> list[str]:
     return [struct.pack(">f", value).hex() for value in values]
 
 
+def flipped(value: float) -> float:
+    """With its last bit changed."""
+    return float((np.float32(value).view(np.uint32) ^ np.uint32(1)).view(np.float32))
+
+
 @contextlib.contextmanager
 def refused(path: str, code: Any = grpc.StatusCode.INVALID_ARGUMENT) -> Iterator[None]:
     """Expects a call to fail with this status and a message that begins with the field's path."""
+    import pytest  # The GPU kit uses the rest of this file without it.
+
     with pytest.raises(grpc.RpcError) as failure:
         yield
     assert failure.value.code() == code, failure.value.details()

@@ -4,7 +4,7 @@ from bench.harness import some_ids
 from kit.host import Host
 from kit.models import SMALL_MODELS, SeededModel, folder_of, need_context
 from kit.results import require
-from kit.servers import require_same, seeded_request, serve
+from kit.servers import TOP_FIVE, require_same, seeded_request, serve
 from support.server import Server
 
 POSITIONS = (4096, 100_000)  # Attention's splits change their size at the first.
@@ -19,7 +19,7 @@ def check_across(server: Server, position: int) -> None:
     prompt = some_ids(position - TOKENS // 2)
     generated = server.run(seeded_request(prompt, TOKENS)).only
     require(generated.tokens[0].position < position < generated.tokens[-1].position, "it was not crossed")
-    scored = server.score(prompt, generated.ids, logprobs={"top": 5}).only
+    scored = server.score(prompt, generated.ids, logprobs=TOP_FIVE).only
     require_same("scoring", scored.tokens, generated.tokens)
 
 

@@ -13,8 +13,7 @@ from bench.model_cost import ModelCost
 from kit.host import Host
 from kit.models import SeededModel, folder_of, need_context
 from kit.results import Result, require
-from kit.servers import seeded_request, serve
-from kit.stages.verify import judge
+from kit.servers import judge, seeded_request, serve, verify_rows
 from support.files import read_json
 from support.server import Server
 
@@ -149,5 +148,4 @@ def run(host: Host) -> None:
                 need_context(folder, tokens)
                 measure()
         with host.results.check("lockstep verify") as figures:
-            flags = [f"--server={server.grpc_address}", f"--requests={size.streams}", "--tokens=8"]
-            figures |= judge(host.records("lockstep", "verify", "--json", "--seed=1", *flags))
+            figures |= judge(verify_rows(host, server, size.streams, 8))

@@ -1,8 +1,9 @@
 """`lockstep verify` passes on each kind of server, and all of them give the same bits."""
 
+import functools
 import itertools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,8 +11,9 @@ from typing import Any, NamedTuple
 from bench.harness import some_ids
 from kit.host import Host
 from kit.models import SMALL_MODELS, folder_of
-from kit.results import Failed, Result, Skipped, require
-from kit.servers import require_same, seeded_request, serve
+from kit.results import Skipped, require
+from kit.servers import judge, require_same, seeded_request, serve, verify_rows
+from support.examples import REPETITIVE
 from support.files import read_json
 from support.observing import metrics
 from support.reply import Reply
@@ -30,6 +32,7 @@ class Size(NamedTuple):
 SIZES = {"full": Size(8, 32), "tiny": Size(2, 8)}
 
 
+@functools.cache
 def head_for(host: Host, model: Path, kind: str) -> Path:
     config = read_json(model / "config.json")
     if config["model_type"] == "gpt2":
@@ -73,16 +76,8 @@ class Trials:
                 raise Skipped("needs two cards") from error
             raise
 
-    def verify(self, server: Server, requests: int) -> Iterator[Result]:
-        flags = [f"--server={server.grpc_address}", f"--requests={requests}", f"--tokens={self.size.tokens}"]
-        return self.host.records("lockstep", "verify", "--json", "--seed=1", *flags)
-
     def compare_with_first_server(self, server: Server) -> list[Reply]:
-        # The second draws two ids in turn at random, so that look-up has something to find.
-        samplings = [
-            {"temperature": 0.8, "top_p": 0.95},
-            {"logit_bias": {50: 100, 51: 100}, "temperature": 5},
-        ]
+        samplings = [{"temperature": 0.8, "top_p": 0.95}, REPETITIVE]
         requests = [seeded_request(some_ids(40), 2 * self.size.tokens, sampling=each) for each in samplings]
         replies = server.run_together(requests)
         self.expected = self.expected or replies
@@ -93,7 +88,7 @@ class Trials:
 
     def check(self, name: str, drafter: str, **flags: Any) -> None:
         with self.host.results.check(name) as figures, self.serve(drafter, **flags) as server:
-            figures |= judge(self.verify(server, self.size.requests))
+            figures |= judge(verify_rows(self.host, server, *self.size))
             usages = [reply.usage for reply in self.compare_with_first_server(server)]
             figures["drafted"] = sum(usage.drafted_tokens for usage in usages)
             figures["accepted"] = sum(usage.accepted_draft_tokens for usage in usages)
@@ -103,7 +98,7 @@ class Trials:
         """After the first row, the runs to compare with are done. If verify ends too soon, it gets more."""
         with self.host.results.check("worker killed midway") as figures, self.serve("self") as server:
             for requests in (self.size.requests, 32, 256):
-                rows = self.verify(server, requests)
+                rows = verify_rows(self.host, server, requests, self.size.tokens)
                 first = next(rows)
                 killed = kill_under_a_request(server)
                 figures |= judge(itertools.chain([first], rows))
@@ -125,18 +120,6 @@ def kill_under_a_request(server: Server) -> bool:
         return False
     worker.kill()
     return True
-
-
-def judge(rows: Iterator[Result]) -> dict[str, Any]:
-    """An untested run is one in which the server did not batch, cache or draft."""
-    numbers, untested = 0, []
-    for row in rows:
-        if row["bits"] == "different":
-            raise Failed(f"{row['run']}: {row['difference']}")
-        numbers += row["numbers"]
-        untested += [row["run"]] if row["bits"] == "untested" else []
-    require(numbers, "nothing was compared")
-    return {"numbers": numbers} | ({"untested": " ".join(untested)} if untested else {})
 
 
 def run(host: Host) -> None:
