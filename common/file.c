@@ -1,6 +1,7 @@
 #include "common/file.h"
 
 #include <errno.h>
+#include <iconv.h>
 #include <stdio.h>
 #include <sys/stat.h>
 
@@ -42,48 +43,55 @@ bool file_read(const char *path, size_t max_bytes, struct buffer *out, struct er
     return ok || error_prefix(err, "%s", path);
 }
 
-static uint32_t utf16_unit(struct span bytes, size_t at, bool big_endian)
+bool file_check_not_lfs_pointer(struct span start, struct error *err)
 {
-    return (uint32_t)(uint8_t)bytes.data[at + !big_endian] << 8 | (uint8_t)bytes.data[at + big_endian];
+    return !span_starts_with(start, span_of("version https://git-lfs")) ||
+           error_set(err, ERROR_INVALID, "a Git LFS pointer, not the file itself; run `git lfs pull`");
 }
 
-static bool convert_utf16(struct span bytes, bool big_endian, struct buffer *out, struct error *err)
+/* Replaces `text`, which begins with a byte order mark. */
+static bool convert_utf16(struct buffer *text, struct error *err)
 {
-    if (bytes.size % 2) return error_set(err, ERROR_INVALID, "UTF-16 text that ends in half a character");
-    buffer_extend(out, 0);
-    for (size_t at = 0; at < bytes.size; at += 2) {
-        uint32_t character = utf16_unit(bytes, at, big_endian);
-        if (character >= 0xd800 && character <= 0xdfff) {
-            at += 2;
-            const uint32_t low = at < bytes.size ? utf16_unit(bytes, at, big_endian) : 0;
-            if (character > 0xdbff || low < 0xdc00 || low > 0xdfff)
-                return error_set(err, ERROR_INVALID, "UTF-16 text with a lone surrogate at byte %zu", at);
-            character = 0x10000 + ((character - 0xd800) << 10) + (low - 0xdc00);
-        }
-        utf8_append(out, character);
-    }
-    return true;
+    iconv_t converter = iconv_open("UTF-8", "UTF-16");
+    if ((intptr_t)converter == -1) return error_set(err, ERROR_INTERNAL, "UTF-16: %s", strerror(errno));
+    struct buffer converted = {0};
+    size_t unread = text->size, room = 2 * text->size;
+    char *from = text->data, *to = buffer_extend(&converted, room);
+    const bool ok = iconv(converter, &from, &unread, &to, &room) != (size_t)-1 ||
+                    error_set(err, ERROR_INVALID, "not valid UTF-16 at byte %zu", text->size - unread);
+    iconv_close(converter);
+    buffer_truncate(&converted, converted.size - room);
+    buffer_free(text);
+    *text = converted;
+    return ok;
 }
 
-static bool convert_text(struct span bytes, struct buffer *out, struct error *err)
+static bool check_text(struct span text, struct error *err)
 {
-    if (span_starts_with(bytes, (struct span){"\xff\xfe\0\0", 4}))
-        return error_set(err, ERROR_INVALID, "UTF-32 text; save the file as UTF-8");
-    if (span_starts_with(bytes, span_of("\xff\xfe")))
-        return convert_utf16(span_from(bytes, 2), false, out, err);
-    if (span_starts_with(bytes, span_of("\xfe\xff")))
-        return convert_utf16(span_from(bytes, 2), true, out, err);
-    if (span_starts_with(bytes, span_of("\xef\xbb\xbf"))) bytes = span_from(bytes, 3);
+    if (text.size > 2 && memchr(text.data, '\0', 2))
+        return error_set(err, ERROR_INVALID,
+                         "binary, UTF-32, or UTF-16 without a mark; save the file as UTF-8");
     size_t line = 1;
-    for (size_t at = 0, size; at < bytes.size; at += size) {
-        const int32_t character = utf8_decode(span_from(bytes, at), &size);
+    for (size_t at = 0, size; at < text.size; at += size) {
+        const int32_t character = utf8_decode(span_from(text, at), &size);
         if (character < 0)
             return error_set(err, ERROR_INVALID, "line %zu is not UTF-8; save the file as UTF-8", line);
-        if (character == 0 && at < 2 && bytes.size > 2)
-            return error_set(err, ERROR_INVALID, "binary, or UTF-16 without a mark; save the file as UTF-8");
         line += character == '\n';
     }
-    buffer_append(out, bytes);
+    return file_check_not_lfs_pointer(text, err);
+}
+
+static bool append_text(struct buffer *bytes, struct buffer *out, struct error *err)
+{
+    struct span text = buffer_span(bytes);
+    if (span_starts_with(text, span_of("\xff\xfe")) || span_starts_with(text, span_of("\xfe\xff"))) {
+        if (!convert_utf16(bytes, err)) return false;
+        text = buffer_span(bytes);
+    } else if (span_starts_with(text, span_of("\xef\xbb\xbf"))) {
+        text = span_from(text, 3);
+    }
+    if (!check_text(text, err)) return false;
+    buffer_append(out, text);
     return true;
 }
 
@@ -91,7 +99,7 @@ bool file_read_text(const char *path, size_t max_bytes, struct buffer *out, stru
 {
     struct buffer bytes = {0};
     const bool ok = file_read(path, max_bytes, &bytes, err) &&
-                    (convert_text(buffer_span(&bytes), out, err) || error_prefix(err, "%s", path));
+                    (append_text(&bytes, out, err) || error_prefix(err, "%s", path));
     buffer_free(&bytes);
     return ok;
 }

@@ -11,5 +11,8 @@ bool folder_exists(const char *path);
 bool file_read(const char *path, size_t max_bytes, struct buffer *out, struct error *err);
 
 /* The same for text, which arrives as valid UTF-8 without a byte order mark. UTF-16 with a mark is
- * converted; any other encoding is refused. Line endings stay as they are. */
+ * converted; any other encoding is refused, as is a Git LFS pointer. Line endings stay as they are. */
 bool file_read_text(const char *path, size_t max_bytes, struct buffer *out, struct error *err);
+
+/* Refuses what Git LFS leaves in place of a file, by its first bytes. The caller names the file. */
+bool file_check_not_lfs_pointer(struct span start, struct error *err);

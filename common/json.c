@@ -129,20 +129,13 @@ struct json_object *json_parse_object(struct span text, struct error *err)
     return readable && check_value_count(text, err) ? parse(text, false, err) : NULL;
 }
 
-static struct json_object *parse_file(struct span text, struct error *err)
-{
-    if (!span_starts_with(text, span_of("version https://git-lfs"))) return parse(text, true, err);
-    error_set(err, ERROR_INVALID, "a Git LFS pointer, not the file itself; run `git lfs pull`");
-    return NULL;
-}
-
 struct json_object *json_read_object(const char *folder, const char *name, struct error *err)
 {
     char *path = string_format("%s/%s", folder, name);
     struct buffer text = {0};
     struct json_object *root = NULL;
     if (file_read_text(path, MAX_FILE_BYTES, &text, err)) {
-        root = parse_file(buffer_span(&text), err);
+        root = parse(buffer_span(&text), true, err);
         if (!root) error_prefix(err, "%s", path);
     }
     buffer_free(&text);

@@ -37,9 +37,6 @@ bool input_read_file(const char *path, struct buffer *text, struct error *err)
         return false;
     }
     normalise_lines(text);
-    if (span_starts_with(buffer_span(text), span_of("version https://git-lfs")))
-        return error_set(err, ERROR_INVALID, "%s: a Git LFS pointer, not the file itself; run `git lfs pull`",
-                         input_name(path));
     return text->size > 0 || error_set(err, ERROR_INVALID, "%s: empty", input_name(path));
 }
 

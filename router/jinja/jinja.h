@@ -1,5 +1,5 @@
 /* Jinja templates, set up as transformers sets them up for chats. Once compiled a template does not
- * change, and any thread may render it. docs/models.md lists the language and its limits. */
+ * change, and any thread may render it. docs/tokenizers.md lists the language and its limits. */
 #pragma once
 
 #include "router/jinja/value.h"

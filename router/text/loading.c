@@ -9,10 +9,7 @@ enum { MAX_FILE_BYTES = 256 << 20, MAX_SETTING_BYTES = 16 };
 
 bool read_model_text(const char *path, struct buffer *out, struct error *err)
 {
-    if (!file_read_text(path, MAX_FILE_BYTES, out, err)) return false;
-    return !span_starts_with(buffer_span(out), span_of("version https://git-lfs")) ||
-           error_set(err, ERROR_INVALID, "%s: a Git LFS pointer, not the file itself; run `git lfs pull`",
-                     path);
+    return file_read_text(path, MAX_FILE_BYTES, out, err);
 }
 
 void digest_number(struct loading *loading, uint64_t number)

@@ -3,9 +3,9 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
+#include "common/file.h"
 #include "common/json.h"
 #include "common/numbers.h"
-#include "worker/model/stored_file.h"
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "Numbers are used as the file stores them.");
 
@@ -14,7 +14,7 @@ static const char *const type_names[] = {[NUMBER_F32] = "F32", [NUMBER_BF16] = "
 bool safetensors_header_bytes(struct span start, uint64_t file_bytes, size_t *header_bytes, struct error *err)
 {
     uint64_t length;
-    if (!stored_file_check_start(start, err)) return false;
+    if (!file_check_not_lfs_pointer(start, err)) return false;
     if (start.size < sizeof length)
         return error_set(err, ERROR_INVALID, "truncated to %zu bytes; download it again", start.size);
     memcpy(&length, start.data, sizeof length);

@@ -14,10 +14,3 @@ bool stored_file_read(int descriptor, uint64_t offset_bytes, size_t bytes, void 
     }
     return true;
 }
-
-bool stored_file_check_start(struct span start, struct error *err)
-{
-    return !memmem(start.data, start.size, "git-lfs", strlen("git-lfs")) ||
-           error_set(err, ERROR_INVALID,
-                     "a Git LFS pointer, not the weights; run `git lfs pull` in the folder");
-}

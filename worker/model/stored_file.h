@@ -10,6 +10,3 @@ enum { STORED_FILE_START_BYTES = 64 };
 
 /* Files are read and not mapped, so that their pages never count as the worker's memory. */
 bool stored_file_read(int descriptor, uint64_t offset_bytes, size_t bytes, void *to, struct error *err);
-
-/* Refuses a Git LFS pointer by a file's first bytes. */
-bool stored_file_check_start(struct span start, struct error *err);

@@ -1,5 +1,6 @@
 #include "worker/torch/state_dict.h"
 
+#include "common/file.h"
 #include "common/numbers.h"
 #include "worker/model/stored_file.h"
 #include "worker/torch/pickle.h"
@@ -132,7 +133,7 @@ static bool check_start(int descriptor, uint64_t file_bytes, struct error *err)
 {
     char bytes[STORED_FILE_START_BYTES];
     const struct span start = {bytes, MIN(sizeof bytes, file_bytes)};
-    if (!stored_file_read(descriptor, 0, start.size, bytes, err) || !stored_file_check_start(start, err))
+    if (!stored_file_read(descriptor, 0, start.size, bytes, err) || !file_check_not_lfs_pointer(start, err))
         return false;
     return span_starts_with(start, span_of("PK")) ||
            error_set(err, ERROR_UNSUPPORTED,

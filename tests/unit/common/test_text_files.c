@@ -45,7 +45,9 @@ static const struct {
 } refusals[] = {
     {BYTES("one\ncaf\xe9\n"), "line 2 is not UTF-8"},
     {BYTES("x\0y\0"), "UTF-16 without a mark"},
-    {BYTES("\xff\xfe\x3d\xd8"), "lone surrogate"},
+    {BYTES("\xff\xfe\x3d\xd8"), "not valid UTF-16 at byte 2"},
+    {BYTES("\xff\xfex\0y"), "not valid UTF-16 at byte 4"},
+    {BYTES("\xff\xfe\0\0x\0\0\0"), "UTF-32"},
     {BYTES("seventeen bytes.."), "limit of 16"},
 };
 
