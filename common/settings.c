@@ -14,6 +14,8 @@ static const struct flag rows[] = {
     {FLAG("model", FLAG_TEXT, model), .value_name = "NAME|DIR",
      .fallback = "HuggingFaceTB/SmolLM2-135M-Instruct",
      .help = "A model on the Hugging Face hub, or its folder."},
+    {FLAG("revision", FLAG_TEXT, revision), .value_name = "NAME", .audience = FOR_SERVE,
+     .help = "The branch, tag or commit of --model on the hub. Default: main."},
     {FLAG("model-name", FLAG_TEXT, model_name), .value_name = "NAME", .audience = ROUTER,
      .help = "What clients call the model. Default: as given to --model."},
     {FLAG("draft", FLAG_TEXT, draft), .value_name = "auto|none|ngram|self|NAME|DIR", .fallback = "auto",

@@ -16,6 +16,7 @@ enum plan_ahead { PLAN_AHEAD_NEVER, PLAN_AHEAD_AUTO, PLAN_AHEAD_ALWAYS };
 /* A count of 0 means that the flag was not given, and the server chooses. */
 struct settings {
     const char *model;      /* A name or folder for `serve`; a folder for the others. */
+    const char *revision;   /* Of `model` on the hub, or NULL. */
     const char *model_name; /* What clients call the model. NULL: `model`. */
     const char *draft;      /* auto, none, ngram, self, or as `model`. */
     const char *draft_name; /* How GetModel names the drafter. NULL: `draft`. */
