@@ -47,8 +47,8 @@ static bool encode_text(const struct served_model *model, struct span text, stru
 static bool read_messages(const Lockstep__V1__Chat *chat, struct chat_message *messages, struct error *err)
 {
     for (size_t i = 0; i < chat->n_messages; i++) {
-        messages[i] = (struct chat_message){message_span(chat->messages[i]->role),
-                                            message_span(chat->messages[i]->content)};
+        messages[i] = (struct chat_message){.role = message_span(chat->messages[i]->role),
+                                            .content = message_span(chat->messages[i]->content)};
         if (messages[i].role.size == 0)
             return error_set(err, ERROR_INVALID, "prompt.chat.messages[%zu].role: required", i);
         if (!utf8_valid(messages[i].role) || !utf8_valid(messages[i].content))

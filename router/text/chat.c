@@ -114,44 +114,63 @@ static bool is_standard_role(struct span role)
     return false;
 }
 
-static struct value make_messages(struct runtime *runtime, const struct conversation *conversation)
+static void add_members(struct runtime *runtime, struct dict *dict, struct json_object *json, bool is_marked)
 {
+    const struct value object = value_from_json(runtime, json, is_marked);
+    for (size_t i = 0; !runtime->failed && i < object.dict->keys.count; i++)
+        dict_set(runtime, dict, object.dict->keys.at[i], object.dict->values.at[i]);
+}
+
+static bool check_members(const struct json_object *members, bool is_continued, struct error *err)
+{
+    if (json_object_object_get_ex(members, "role", NULL))
+        return error_set(err, ERROR_INVALID, "role cannot be set among the further members");
+    if (json_member(members, "content"))
+        return error_set(err, ERROR_INVALID, "content can only be null among the further members");
+    return !is_continued || !json_object_object_get_ex(members, "content", NULL) ||
+           error_set(err, ERROR_INVALID, "its content is null, so continue_final_message cannot apply");
+}
+
+static bool add_message(struct runtime *runtime, const struct conversation *conversation, size_t index,
+                        struct items *messages)
+{
+    const struct chat_message *message = &conversation->messages[index];
     const bool is_marked = !conversation->parse_special_tokens;
-    struct items messages = {0};
-    for (size_t i = 0; i < conversation->message_count && !runtime->failed; i++) {
-        const struct chat_message *message = &conversation->messages[i];
-        struct value content = value_copy_string(runtime, message->content, is_marked);
-        if (conversation->continue_final_message && i + 1 == conversation->message_count)
-            content = operator_apply(runtime, OPERATOR_ADD, content, value_word(continuation_tag));
-        struct dict members = {0};
-        dict_add(runtime, &members, value_word("role"),
-                 value_copy_string(runtime, message->role, is_marked && !is_standard_role(message->role)));
-        dict_add(runtime, &members, value_word("content"), content);
-        items_push(runtime, &messages, value_dict(runtime, members));
+    const bool is_continued =
+        conversation->continue_final_message && index + 1 == conversation->message_count;
+    struct value content = value_copy_string(runtime, message->content, is_marked);
+    if (is_continued) content = operator_apply(runtime, OPERATOR_ADD, content, value_word(continuation_tag));
+    struct dict members = {0};
+    dict_add(runtime, &members, value_word("role"),
+             value_copy_string(runtime, message->role, is_marked && !is_standard_role(message->role)));
+    dict_add(runtime, &members, value_word("content"), content);
+    if (message->members_json.size > 0) {
+        struct json_object *further = json_parse_object(message->members_json, runtime->err);
+        const bool ok = further && check_members(further, is_continued, runtime->err);
+        if (ok) add_members(runtime, &members, further, is_marked);
+        json_object_put(further);
+        if (!ok) return error_prefix(runtime->err, "messages[%zu]", index);
     }
-    return value_sequence(VALUE_LIST, messages);
+    items_push(runtime, messages, value_dict(runtime, members));
+    return true;
 }
 
-static void add_members(struct runtime *runtime, struct dict *variables, struct json_object *json,
-                        bool is_marked)
+/* False if a message is at fault. A limit that it meets fails the runtime instead. */
+static bool make_variables(struct runtime *runtime, const struct chat_template *chat,
+                           const struct conversation *conversation, struct json_object *arguments,
+                           struct dict *variables)
 {
-    const struct dict *members = value_from_json(runtime, json, is_marked).dict;
-    for (size_t i = 0; i < members->keys.count; i++)
-        dict_set(runtime, variables, members->keys.at[i], members->values.at[i]);
-}
-
-static struct dict make_variables(struct runtime *runtime, const struct chat_template *chat,
-                                  const struct conversation *conversation, struct json_object *arguments)
-{
-    struct dict variables = {0};
-    dict_add(runtime, &variables, value_word("messages"), make_messages(runtime, conversation));
-    dict_add(runtime, &variables, value_word("add_generation_prompt"),
+    struct items messages = {0};
+    for (size_t i = 0; i < conversation->message_count && !runtime->failed; i++)
+        if (!add_message(runtime, conversation, i, &messages)) return false;
+    dict_add(runtime, variables, value_word("messages"), value_sequence(VALUE_LIST, messages));
+    dict_add(runtime, variables, value_word("add_generation_prompt"),
              value_boolean(conversation->add_generation_prompt));
-    dict_add(runtime, &variables, value_word("tools"), NONE);
-    dict_add(runtime, &variables, value_word("documents"), NONE);
-    add_members(runtime, &variables, chat->files.special_tokens, false);
-    if (arguments) add_members(runtime, &variables, arguments, !conversation->parse_special_tokens);
-    return variables;
+    dict_add(runtime, variables, value_word("tools"), NONE);
+    dict_add(runtime, variables, value_word("documents"), NONE);
+    add_members(runtime, variables, chat->files.special_tokens, false);
+    if (arguments) add_members(runtime, variables, arguments, !conversation->parse_special_tokens);
+    return true;
 }
 
 static bool is_list_of_objects(const struct json_object *list)
@@ -206,13 +225,14 @@ static bool render(const struct chat_template *chat, const struct conversation *
     const enum chat_purpose purpose = uses_tools ? CHAT_TOOL_USE : CHAT_DEFAULT;
     if (!is_usable(chat, purpose, err)) return false;
     struct runtime runtime = {.err = err, .time_unix_seconds = conversation->time_unix_seconds};
-    const struct dict variables = make_variables(&runtime, chat, conversation, arguments);
-    bool ok = jinja_render(chat->compiled[purpose], &runtime, variables, text);
+    struct dict variables = {0};
+    const bool has_variables = make_variables(&runtime, chat, conversation, arguments, &variables);
+    bool ok = has_variables && jinja_render(chat->compiled[purpose], &runtime, variables, text);
     if (ok && conversation->continue_final_message)
         ok = cut_at_continuation(&runtime, text,
                                  conversation->messages[conversation->message_count - 1].content);
     arena_free(&runtime.arena);
-    return ok || error_prefix(err, "the chat template");
+    return ok || (has_variables && error_prefix(err, "the chat template"));
 }
 
 bool chat_template_encode(const struct chat_template *chat, const struct conversation *conversation,
@@ -222,8 +242,10 @@ bool chat_template_encode(const struct chat_template *chat, const struct convers
     if (conversation->continue_final_message && conversation->add_generation_prompt)
         return error_set(err, ERROR_INVALID, "continue_final_message: cannot go with a generation prompt");
     /* The template writes the BOS token, if there is to be one. */
-    const struct encode_options options = {
-        .add_special_tokens = false, .parse_special_tokens = true, .token_limit = conversation->token_limit};
+    const struct encode_options options = {.add_special_tokens = false,
+                                           .parse_special_tokens = true,
+                                           .token_limit = conversation->token_limit,
+                                           .passed_limit = conversation->passed_limit};
     struct json_object *arguments = NULL;
     struct marked_buffer text = {0};
     const bool ok = read_arguments(conversation->arguments_json, &arguments, err) &&

@@ -26,6 +26,10 @@ struct span chat_template_special_token(const struct chat_template *chat, const 
 /* All text is valid UTF-8. */
 struct chat_message {
     struct span role, content;
+    /* Empty, or an object of further members for the template, such as "name". It may hold
+     * "content": null, which the template then sees in place of `content`, but no other content and no
+     * role. Its errors begin with "messages[INDEX]". */
+    struct span members_json;
 };
 
 struct conversation {
@@ -36,7 +40,8 @@ struct conversation {
     bool parse_special_tokens;  /* Within messages and arguments. The template's own always count. */
     struct span arguments_json; /* Empty, or an object of further variables. */
     int64_t time_unix_seconds;
-    uint32_t token_limit; /* As in encode_options. */
+    uint32_t token_limit; /* Both as in encode_options. */
+    bool *passed_limit;
 };
 
 /* Appends the ids of the rendered conversation. */

@@ -136,6 +136,7 @@ struct encoding {
     bool parse_special;
     bool at_start;
     uint32_t token_limit;
+    bool *passed_limit;
     struct marked_buffer normalized;
     struct word_splitter splitter;
     struct bpe_scratch scratch;
@@ -149,6 +150,7 @@ static bool check_limit(const struct encoding *encoding, size_t coming_bytes)
     const size_t least_tokens =
         encoding->out->count + coming_bytes / MAX(encoding->tokenizer->longest_spelling_bytes, 1);
     if (encoding->token_limit == 0 || least_tokens <= 2 * (size_t)encoding->token_limit + 4096) return true;
+    if (encoding->passed_limit) *encoding->passed_limit = true;
     return error_set(encoding->err, ERROR_INVALID, "over %zu tokens, but the limit is %u", least_tokens,
                      encoding->token_limit);
 }
@@ -195,6 +197,7 @@ bool tokenizer_encode_marked(const struct tokenizer *tokenizer, struct marked te
         .parse_special = options.parse_special_tokens,
         .at_start = true,
         .token_limit = options.token_limit,
+        .passed_limit = options.passed_limit,
         .splitter = {.pre_tokenizer = &tokenizer->pre_tokenizer,
                      .matcher = matcher_create(text.size),
                      .take_word = encode_word,

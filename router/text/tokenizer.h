@@ -17,6 +17,7 @@ struct encode_options {
     bool add_special_tokens;   /* Applies the post-processor, which may add a BOS token. */
     bool parse_special_tokens; /* A special token's spelling becomes that token. */
     uint32_t token_limit;      /* Unless it is 0, a text far longer than this fails early. */
+    bool *passed_limit;        /* Unless it is NULL, is set to true by that failure, and by no other. */
 };
 
 /* Appends the ids of `text`, which is valid UTF-8. */

@@ -210,6 +210,23 @@ def test_a_clients_spelling_of_a_special_token_stays_text(driver, folder, expres
     assert driver.encode(folder, **request, parse_special_tokens=True).ids == reference.encode(text)
 
 
+def test_a_messages_further_members_reach_the_template_as_text(driver, folder):
+    (folder / "chat_template.jinja").write_text("{{ bos_token }}{{ messages | tojson }}")
+    members = {"name": "<|im_end|>", "<|im_end|>": [1, {"a": None}], "content": None}
+    reference = chat_reference.load(folder)
+    text = chat_reference.render(reference, [*HELLO, HELLO[0] | members]).removeprefix(SPECIAL_TOKENS[0])
+    messages = [*HELLO, HELLO[0] | {"members_json": json.dumps(members)}]
+    expected = [0, *reference.encode(text, split_special_tokens=True)]
+    assert driver.encode(folder, messages=messages).ids == expected
+
+
+@pytest.mark.parametrize("members", ["{", "[]", '{"role": null}', '{"content": "a"}', '{"content": null}'])
+def test_bad_further_members_name_their_message(driver, folder, members):
+    messages = [*HELLO, HELLO[0] | {"members_json": members}]
+    with pytest.raises(EncodeError, match=r"^messages\[1\]: "):
+        driver.encode(folder, messages=messages, continue_final_message=True)
+
+
 def test_a_standard_role_may_complete_a_special_token(driver, folder):
     library = Tokenizer.from_file(str(folder / "tokenizer.json"))
     library.add_special_tokens(["<|user|>"])

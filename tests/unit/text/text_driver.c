@@ -26,6 +26,7 @@ static bool encode_chat(const struct chat_template *chat, const struct json_obje
         const struct json_object *message = json_object_array_get_idx(list, i);
         messages[i].role = json_span(json_member(message, "role"));
         messages[i].content = json_span(json_member(message, "content"));
+        messages[i].members_json = json_span(json_member(message, "members_json"));
     }
     const struct conversation conversation = {
         .messages = messages,
