@@ -214,7 +214,7 @@ def test_a_messages_further_members_reach_the_template_as_text(driver, folder):
     (folder / "chat_template.jinja").write_text("{{ bos_token }}{{ messages | tojson }}")
     members = {"name": "<|im_end|>", "<|im_end|>": [1, {"a": None}], "content": None}
     reference = chat_reference.load(folder)
-    text = chat_reference.render(reference, [*HELLO, HELLO[0] | members]).removeprefix(SPECIAL_TOKENS[0])
+    text = json.dumps([*HELLO, HELLO[0] | members])
     messages = [*HELLO, HELLO[0] | {"members_json": json.dumps(members)}]
     expected = [0, *reference.encode(text, split_special_tokens=True)]
     assert driver.encode(folder, messages=messages).ids == expected
