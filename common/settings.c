@@ -28,6 +28,10 @@ static const struct flag rows[] = {
     {FLAG("draft-low-bit", FLAG_SWITCH, draft_low_bit), .audience = WORKER,
      .help = "Keep the draft model's weights in 4 bits."},
 
+    {FLAG("dtype", FLAG_CHOICE, dtype), .value_name = "auto|bf16|bfloat16|f16|float16|half|f32|float32|float",
+     .fallback = "auto", .audience = WORKER,
+     .help = "Cast the model's weights to this type, as torch would. auto keeps the stored types. A GPU has "
+             "only auto and bf16."},
     {FLAG("device", FLAG_CHOICE, device), .value_name = "auto|cpu|cuda", .fallback = "auto",
      .audience = WORKER, .help = "Where the model runs."},
     {FLAG("tensor-parallel", FLAG_COUNT, tensor_parallel), .value_name = "N", .fallback = "1", .least = 1,
@@ -118,6 +122,13 @@ bool settings_draft_is_model(const struct settings *settings)
     const struct span draft = span_of(settings->draft);
     return !span_is(draft, "auto") && !span_is(draft, "none") && !span_is(draft, "ngram") &&
            !span_is(draft, "self");
+}
+
+const char *settings_dtype(const struct settings *settings)
+{
+    /* In the order of the flag's choices. */
+    static const char *const types[] = {NULL, "bf16", "bf16", "f16", "f16", "f16", "f32", "f32", "f32"};
+    return types[settings->dtype];
 }
 
 bool settings_parse(enum settings_audience audience, int argc, char **argv, struct settings *settings,

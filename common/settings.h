@@ -23,6 +23,7 @@ struct settings {
     uint32_t draft_tokens;
     bool draft_low_bit;
 
+    uint32_t dtype;  /* See settings_dtype. */
     uint32_t device; /* enum device_choice */
     uint32_t tensor_parallel;
     uint32_t threads; /* For each rank. */
@@ -51,6 +52,9 @@ struct flag_table settings_flags(enum settings_audience audience);
 
 /* Whether `draft` names a model, and not one of the built-in drafters. */
 bool settings_draft_is_model(const struct settings *settings);
+
+/* "bf16", "f16" or "f32", however --dtype spelled it; NULL for auto. */
+const char *settings_dtype(const struct settings *settings);
 
 /* Parses the command line of the router or a worker, and sets the log's format. Returns false with ERROR_NONE
  * after --help. */

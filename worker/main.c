@@ -15,7 +15,7 @@ static int run(const struct settings *settings, struct watchdog *watchdog, void 
     struct worker worker = {0};
     struct link *link = link_open(settings, context, &err);
     const char *folder = link ? link_ask_for_folder(link, &err) : NULL;
-    const bool started = folder && worker_start(&worker, settings, folder, context, &err);
+    const bool started = folder && worker_start(&worker, settings, folder, NULL, context, &err);
     if (started) watchdog_tighten(watchdog, group_id(worker.group));
     int status = EXIT_SUCCESS;
     if (!started)

@@ -63,17 +63,10 @@ static bool read_numbers(struct staging *staging, struct checkpoint *checkpoint,
 
 static bool read_folder(struct staging *staging, struct error *err)
 {
-    const struct worker *worker = staging->worker;
-    struct model_config config;
-    if (!config_read(staging->folder, &config, err)) return false;
-    struct checkpoint *checkpoint =
-        checkpoint_open(staging->folder, &config.spec, worker->device->rank, worker->device->ranks, err);
-    const bool ok =
-        checkpoint &&
-        (config_agrees(&config, &worker->config, err) || error_prefix(err, "%s", staging->folder)) &&
-        allocate_numbers(staging, err) && read_numbers(staging, checkpoint, err) &&
-        checkpoint_hash(checkpoint, &staging->weights.hash, err) &&
-        checkpoint_stamp(checkpoint, &staging->weights.files_stamp, err);
+    struct checkpoint *checkpoint = worker_open_weights(staging->worker, staging->folder, err);
+    const bool ok = checkpoint && allocate_numbers(staging, err) && read_numbers(staging, checkpoint, err) &&
+                    checkpoint_hash(checkpoint, &staging->weights.hash, err) &&
+                    checkpoint_stamp(checkpoint, &staging->weights.files_stamp, err);
     checkpoint_close(checkpoint);
     return ok;
 }

@@ -1,12 +1,14 @@
 #include "worker/worker.h"
 
 #include "common/log.h"
+#include "common/memory.h"
 #include "common/numbers.h"
 #include "worker/device_choice.h"
 #include "worker/draft/eagle_drafter.h"
 #include "worker/draft/model_drafter.h"
 #include "worker/draft/self_drafter.h"
 #include "worker/eagle/folder.h"
+#include "worker/model/config_match.h"
 #include "worker/sizing.h"
 
 /* A model's files, opened before the slow work begins so that a faulty folder is refused at once. */
@@ -23,11 +25,13 @@ static bool open_draft_folder(struct folders *folders, const char *path, const s
     if (!eagle_folder_open(&folders->head, path, target, err)) return false;
     if (folders->head.checkpoint) return true;
     if (config_read(path, &folders->draft_config, err))
-        folders->draft = checkpoint_open(path, &folders->draft_config.spec, 0, 0, err);
+        folders->draft =
+            checkpoint_open(path, &folders->draft_config.spec, (struct checkpoint_options){0}, err);
     return folders->draft != NULL;
 }
 
-static bool open_folders(struct worker *worker, const char *path, struct folders *folders, struct error *err)
+static bool open_folders(struct worker *worker, const char *path, const char *types, struct folders *folders,
+                         struct error *err)
 {
     const struct settings *settings = worker->settings;
     struct model_spec *spec = &worker->config.spec;
@@ -36,7 +40,10 @@ static bool open_folders(struct worker *worker, const char *path, struct folders
         !split_model(spec, settings->rank, settings->tensor_parallel, &split, err) ||
         !sizing_context(settings, spec, &folders->context_tokens, err))
         return false;
-    folders->target = checkpoint_open(path, spec, settings->rank, settings->tensor_parallel, err);
+    const struct checkpoint_options options = {.rank = settings->rank,
+                                               .ranks = settings->tensor_parallel,
+                                               .types = types && *types ? types : settings_dtype(settings)};
+    folders->target = checkpoint_open(path, spec, options, err);
     if (!folders->target) return false;
     if (!settings_draft_is_model(settings))
         return !settings->draft_low_bit ||
@@ -149,12 +156,28 @@ static bool open_cache(struct worker *worker, uint32_t context_tokens, struct er
     return true;
 }
 
+/* A GPU rounds matrices to its operands' type as it packs them. */
+static bool has_bf16_matrices(const struct device *device)
+{
+    return device->backend->operand_type == NUMBER_BF16;
+}
+
+static bool check_dtype(const struct worker *worker, struct error *err)
+{
+    const char *dtype = settings_dtype(worker->settings);
+    return !dtype || strcmp(dtype, "bf16") == 0 || !has_bf16_matrices(worker->device) ||
+           error_set(
+               err, ERROR_UNSUPPORTED,
+               "--dtype: %s is not supported on CUDA, whose weights are bf16; use bf16, or --device cpu",
+               dtype);
+}
+
 static bool join_and_open_device(struct worker *worker, void *context, struct error *err)
 {
     const struct settings *settings = worker->settings;
     worker->group = group_join(context, settings->link_dir, settings->rank, settings->tensor_parallel, err);
     if (worker->group) worker->device = device_choose(settings, worker->group, err);
-    return worker->device != NULL;
+    return worker->device && check_dtype(worker, err);
 }
 
 /* A tensor is hashed by one rank and loaded by all, so the hash holds only if all have read the same files.
@@ -169,26 +192,44 @@ static bool check_files(struct worker *worker, const struct folders *folders, st
             error_set(err, ERROR_UNAVAILABLE, "the model's files changed while the ranks read them"));
 }
 
-bool worker_start(struct worker *worker, const struct settings *settings, const char *folder, void *context,
-                  struct error *err)
+bool worker_start(struct worker *worker, const struct settings *settings, const char *folder,
+                  const char *served_types, void *context, struct error *err)
 {
     *worker = (struct worker){.settings = settings};
     struct folders folders = {0};
-    const bool ok = open_folders(worker, folder, &folders, err) &&
+    const bool ok = open_folders(worker, folder, served_types, &folders, err) &&
                     join_and_open_device(worker, context, err) && load_target(worker, &folders, err) &&
                     (!folders.draft || load_draft_model(worker, &folders, err)) &&
                     (!folders.head.checkpoint || load_head(worker, &folders, err)) &&
                     check_files(worker, &folders, err) && device_connect_ranks(worker->device, err) &&
                     open_cache(worker, folders.context_tokens, err);
     if (ok) worker->destinations = checkpoint_source(folders.target)->destinations;
+    if (ok) worker->served_types = checkpoint_served_types(folders.target);
     checkpoint_close(folders.target);
     checkpoint_close(folders.draft);
     eagle_folder_close(&folders.head);
     return ok;
 }
 
+struct checkpoint *worker_open_weights(const struct worker *worker, const char *folder, struct error *err)
+{
+    const struct checkpoint_options options = {.rank = worker->device->rank,
+                                               .ranks = worker->device->ranks,
+                                               .types = worker->served_types,
+                                               .counts_rounding = true,
+                                               .bf16_matrices = has_bf16_matrices(worker->device)};
+    struct model_config config;
+    if (!config_read(folder, &config, err)) return NULL;
+    struct checkpoint *checkpoint = checkpoint_open(folder, &config.spec, options, err);
+    if (!checkpoint || config_agrees(&config, &worker->config, err)) return checkpoint;
+    error_prefix(err, "%s", folder);
+    checkpoint_close(checkpoint);
+    return NULL;
+}
+
 void worker_stop(struct worker *worker)
 {
+    free(worker->served_types);
     device_destroy(worker->device);
     group_leave(worker->group);
 }

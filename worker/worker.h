@@ -13,12 +13,21 @@ struct worker {
     struct group *group;
     struct device *device;
     struct weights_hash weights_hash;
+    char *served_types; /* Such as "bf16". The same on every rank, and for as long as the worker lives. */
     const struct destination *destinations; /* All that was filled from the model's own tensors. */
     struct stepper *stepper;
     struct drafter *drafter; /* May be NULL. */
 };
 
-/* `folder` takes the place of --model. `context` is ZeroMQ's. Stop the worker even if this fails. */
-bool worker_start(struct worker *worker, const struct settings *settings, const char *folder, void *context,
-                  struct error *err);
+/* `folder` takes the place of --model. `served_types`, unless NULL or empty, takes that of --dtype: with an
+ * earlier worker's, the folder is cast as that one's worker_open_weights would have cast it.
+ *
+ * `context` is ZeroMQ's. Stop the worker even if this fails. */
+bool worker_start(struct worker *worker, const struct settings *settings, const char *folder,
+                  const char *served_types, void *context, struct error *err);
 void worker_stop(struct worker *worker);
+
+/* New weights for the worker's destinations, which must be read in their order. Each tensor is cast to its
+ * served type, and checkpoint_rounded_values counts what that changed. Refuses another model's folder. Any
+ * thread. */
+struct checkpoint *worker_open_weights(const struct worker *worker, const char *folder, struct error *err);

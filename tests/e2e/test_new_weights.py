@@ -287,15 +287,19 @@ SPOILERS = {
     "truncated": lambda folder: os.truncate(folder / "model.safetensors", 100_000),
     f"{DOWN}: missing": drop_a_tensor,
     "its shape is [32, 128]": edit_tensor(DOWN, lambda tensor: tensor[:32]),
-    f"{DOWN}: must be BF16": edit_tensor(DOWN, lambda tensor: tensor.astype(np.float32)),
+    f"{DOWN}: holds 3.4e+38, which is too large for BF16": edit_tensor(
+        DOWN, lambda tensor: with_last(3.4e38)(tensor.astype(np.float32))
+    ),
     f"{DOWN}: holds NaN or infinity": edit_tensor(DOWN, with_last(np.nan)),
     "model.norm.weight: holds NaN or infinity": edit_tensor("model.norm.weight", with_last(-np.inf)),
-    "has layers=3, but the served model's has layers=2": TinyModel(layers=3).write,
-    "has norm=": lambda folder: edit_json(folder / "config.json", rms_norm_eps=1e-6),
-    "has positions=512": TinyModel(context=512).write,
+    "num_hidden_layers: 3, but the served model has 2": TinyModel(layers=3).write,
+    "rms_norm_eps: 1e-06, but the served model has 1e-05": lambda folder: edit_json(
+        folder / "config.json", rms_norm_eps=1e-6
+    ),
+    "max_position_embeddings: 512, but the served model has 1024": TinyModel(context=512).write,
     "mamba": lambda folder: edit_json(folder / "config.json", model_type="mamba"),
-    "has tied=1": TinyModel(tied=True).write,
-    "has eos_token_id=": lambda folder: edit_json(
+    "tie_word_embeddings: true, but the served model has false": TinyModel(tied=True).write,
+    f"eos_token_id: [{EOS_ID}, 9], but the served model has {EOS_ID};": lambda folder: edit_json(
         folder / "generation_config.json", eos_token_id=[EOS_ID, 9]
     ),
     "its tokenizer differs": drop_a_merge,

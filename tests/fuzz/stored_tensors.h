@@ -12,7 +12,7 @@ static inline void check_stored_tensors(const struct safetensors_header *header,
         CHECK(tensor->dimensions <= SAFETENSORS_MAX_DIMENSIONS);
         CHECK(tensor->offset_bytes <= data_bytes && tensor->bytes <= data_bytes - tensor->offset_bytes);
         if (!tensor->usable) continue;
-        long double bytes = (long double)number_bytes(tensor->type); /* Which cannot wrap around. */
+        long double bytes = (long double)stored_number_bytes(tensor); /* Which cannot wrap around. */
         for (uint32_t i = 0; i < tensor->dimensions; i++) bytes *= (long double)tensor->shape[i];
         CHECK(bytes == (long double)tensor->bytes);
     }

@@ -8,6 +8,8 @@
 #include "common/log.h"
 #include "common/memory.h"
 #include "common/numbers.h"
+#include "worker/model/cast.h"
+#include "worker/model/served_types.h"
 #include "worker/model/shards.h"
 
 enum { SCAN_BYTES = 1 << 20 };
@@ -16,7 +18,8 @@ struct entry {
     const struct stored_tensor *stored;
     const struct shard *shard;
     bool found;
-    XXH3_state_t *hash; /* NULL unless this rank hashes it. */
+    enum number_type type; /* As it is served. */
+    XXH3_state_t *hash;    /* NULL unless this rank hashes it. */
     uint64_t hashed_bytes;
 };
 
@@ -28,8 +31,12 @@ struct checkpoint {
     const char *prefix;
     char *embedding_name, *head_name; /* NULL for an EAGLE head. */
     bool tied_head;
-    uint32_t rank, ranks, found_count;
-    char *scan; /* Room for two pieces of SCAN_BYTES. */
+    struct checkpoint_options options;
+    struct served_types types;
+    uint32_t found_count;
+    uint64_t rounded_values;
+    void *uncast; /* Room for SCAN_BYTES. */
+    char *scan;   /* Room for two pieces of SCAN_BYTES. */
 };
 
 /* ---- Names */
@@ -47,8 +54,8 @@ static bool list_entries(struct checkpoint *checkpoint, struct error *err)
     struct entry *entries = checkpoint->entries = NEW_ARRAY(struct entry, capacity);
     for (const struct shard *shard = shards; shard < end; shard++)
         for (size_t i = 0; i < shard->header.count; i++)
-            entries[checkpoint->count++] =
-                (struct entry){.stored = &shard->header.tensors[i], .shard = shard};
+            entries[checkpoint->count++] = (struct entry){
+                .stored = &shard->header.tensors[i], .shard = shard, .type = shard->header.tensors[i].type};
     qsort(entries, checkpoint->count, sizeof *entries, compare_entries);
     for (size_t i = 1; i < checkpoint->count; i++)
         if (compare_entries(&entries[i - 1], &entries[i]) == 0)
@@ -93,13 +100,55 @@ bool checkpoint_has(const struct checkpoint *checkpoint, const char *name)
 
 /* ---- Reading and hashing */
 
-static bool read_entry(struct entry *entry, uint64_t offset_bytes, size_t bytes, void *to, struct error *err)
+static uint64_t served_bytes(const struct entry *entry)
+{
+    return entry->stored->bytes / stored_number_bytes(entry->stored) * number_bytes(entry->type);
+}
+
+static bool read_stored(const struct entry *entry, uint64_t offset_bytes, size_t bytes, void *to,
+                        struct error *err)
 {
     CHECK(offset_bytes + bytes <= entry->stored->bytes);
     if (!shard_read(entry->shard, entry->stored->offset_bytes + offset_bytes, bytes, to, err)) return false;
     headway_note();
-    /* Most tensors are read once from start to end, which hashes them on the way. */
-    if (entry->hash && offset_bytes == entry->hashed_bytes) {
+    return true;
+}
+
+/* Reads the numbers for `cast` from number `first` on, a piece at a time. */
+static bool read_and_cast(struct checkpoint *checkpoint, const struct entry *entry, uint64_t first,
+                          struct cast_args cast, struct error *err)
+{
+    const size_t stored_bytes = stored_number_bytes(entry->stored);
+    const bool stays = !entry->stored->doubles && entry->stored->type == entry->type;
+    const bool rounds_later = cast.rounded && cast.then_bf16 && entry->type != NUMBER_BF16;
+    for (const uint64_t end = first + cast.count; first < end; first += cast.count) {
+        void *from = stays ? cast.to : checkpoint->uncast;
+        cast.from = from;
+        cast.count = MIN(end - first, SCAN_BYTES / stored_bytes);
+        if (!read_stored(entry, first * stored_bytes, cast.count * stored_bytes, from, err)) return false;
+        if ((!stays || rounds_later) && !cast_numbers(&cast, err))
+            return error_prefix(err, "%s: %.200s", entry->shard->path, entry->stored->name);
+        cast.to = (char *)cast.to + cast.count * number_bytes(entry->type);
+    }
+    return true;
+}
+
+/* Reads bytes of the tensor as it is served. */
+static bool read_entry(struct checkpoint *checkpoint, struct entry *entry, uint64_t offset_bytes,
+                       size_t bytes, void *to, struct error *err)
+{
+    /* Most tensors are read once from start to end, which hashes them on the way. Each value is hashed once
+     * among all ranks, so that is also where it is counted. */
+    const bool hashes = entry->hash && offset_bytes == entry->hashed_bytes;
+    const struct cast_args cast = {
+        .stored = entry->stored,
+        .to = to,
+        .type = entry->type,
+        .count = bytes / number_bytes(entry->type),
+        .rounded = hashes && checkpoint->options.counts_rounding ? &checkpoint->rounded_values : NULL,
+        .then_bf16 = checkpoint->options.bf16_matrices && entry->stored->dimensions == 2};
+    if (!read_and_cast(checkpoint, entry, offset_bytes / number_bytes(entry->type), cast, err)) return false;
+    if (hashes) {
         XXH3_128bits_update(entry->hash, to, bytes);
         entry->hashed_bytes += bytes;
     }
@@ -109,8 +158,7 @@ static bool read_entry(struct entry *entry, uint64_t offset_bytes, size_t bytes,
 static bool read_tensor(struct tensor_source *source, const struct tensor *tensor, size_t offset_bytes,
                         size_t bytes, void *to, struct error *err)
 {
-    (void)source;
-    return read_entry(tensor->handle, offset_bytes, bytes, to, err);
+    return read_entry((struct checkpoint *)source, tensor->handle, offset_bytes, bytes, to, err);
 }
 
 static void start_hash(struct entry *entry, const char *name, struct tensor_shape shape)
@@ -118,7 +166,8 @@ static void start_hash(struct entry *entry, const char *name, struct tensor_shap
     entry->hash = XXH3_createState();
     CHECK(entry->hash);
     XXH3_128bits_reset(entry->hash);
-    char *label = string_format("%s %s %u %u", name, entry->stored->type_name, shape.rows, shape.columns);
+    char *label =
+        string_format("%s %s %u %u", name, safetensors_type_name(entry->type), shape.rows, shape.columns);
     XXH3_128bits_update(entry->hash, label, strlen(label) + 1);
     free(label);
 }
@@ -129,15 +178,21 @@ bool checkpoint_hash(struct checkpoint *checkpoint, struct weights_hash *hash, s
     for (size_t i = 0; i < checkpoint->count; i++) {
         struct entry *entry = &checkpoint->entries[i];
         if (!entry->hash) continue;
-        while (entry->hashed_bytes < entry->stored->bytes) {
-            const size_t bytes = MIN(entry->stored->bytes - entry->hashed_bytes, (uint64_t)SCAN_BYTES);
-            if (!read_entry(entry, entry->hashed_bytes, bytes, checkpoint->scan, err)) return false;
+        while (entry->hashed_bytes < served_bytes(entry)) {
+            const size_t bytes = MIN(served_bytes(entry) - entry->hashed_bytes, (uint64_t)SCAN_BYTES);
+            if (!read_entry(checkpoint, entry, entry->hashed_bytes, bytes, checkpoint->scan, err))
+                return false;
         }
         const XXH128_hash_t digest = XXH3_128bits_digest(entry->hash);
         hash->low += digest.low64;
         hash->high += digest.high64;
     }
     return true;
+}
+
+uint64_t checkpoint_rounded_values(const struct checkpoint *checkpoint)
+{
+    return checkpoint->rounded_values;
 }
 
 bool checkpoint_stamp(const struct checkpoint *checkpoint, uint64_t *stamp, struct error *err)
@@ -174,7 +229,7 @@ static bool check_shape(const struct stored_tensor *stored, struct tensor_shape 
 static bool check_entry(const struct entry *entry, struct tensor_shape shape, struct error *err)
 {
     if (entry->stored->usable) return check_shape(entry->stored, shape, err);
-    return error_set(err, ERROR_UNSUPPORTED, "dtype: %.40s is not supported, only BF16, F16 and F32",
+    return error_set(err, ERROR_UNSUPPORTED, "dtype: %.40s is not supported, only BF16, F16, F32 and F64",
                      entry->stored->type_name);
 }
 
@@ -197,7 +252,18 @@ bool checkpoint_read_integers(struct checkpoint *checkpoint, const char *name, u
         return error_prefix(err, "%s: %s", entry->shard->path, name);
     if (strcmp(stored->type_name, "I64") != 0 || stored->bytes != count * sizeof *to)
         return error_set(err, ERROR_INVALID, "%s: %s: must hold 64-bit integers", entry->shard->path, name);
-    return read_entry(entry, 0, stored->bytes, to, err);
+    return read_stored(entry, 0, stored->bytes, to, err);
+}
+
+static void adopt(struct checkpoint *checkpoint, struct entry *entry, const char *name,
+                  struct tensor_shape shape)
+{
+    const struct checkpoint_options *options = &checkpoint->options;
+    entry->found = true;
+    entry->type = served_types_take(&checkpoint->types, entry->stored->type);
+    /* Every rank finds the same tensors in the same order, so they can take turns. */
+    if (options->ranks && checkpoint->found_count++ % options->ranks == options->rank)
+        start_hash(entry, name, shape);
 }
 
 static bool find_tensor(struct tensor_source *source, const char *name, struct tensor *tensor,
@@ -208,12 +274,8 @@ static bool find_tensor(struct tensor_source *source, const char *name, struct t
     if (!entry) return explain_missing(checkpoint, name, err);
     if (!check_entry(entry, tensor->shape, err))
         return error_prefix(err, "%s: %s", entry->shard->path, entry->stored->name);
-    /* Every rank finds the same tensors in the same order, so they can take turns. */
-    if (!entry->found && checkpoint->ranks &&
-        checkpoint->found_count++ % checkpoint->ranks == checkpoint->rank)
-        start_hash(entry, name, tensor->shape);
-    entry->found = true;
-    tensor->type = entry->stored->type;
+    if (!entry->found) adopt(checkpoint, entry, name, tensor->shape);
+    tensor->type = entry->type;
     tensor->handle = entry;
     return true;
 }
@@ -223,12 +285,13 @@ static bool find_tensor(struct tensor_source *source, const char *name, struct t
 static bool compare_contents(struct checkpoint *checkpoint, struct entry *a, struct entry *b, bool *equal,
                              struct error *err)
 {
-    const uint64_t total_bytes = a->stored->bytes;
-    *equal = total_bytes == b->stored->bytes;
+    const uint64_t total_bytes = served_bytes(a);
+    *equal = a->stored->usable && b->stored->usable && a->type == b->type && total_bytes == served_bytes(b);
     for (uint64_t offset = 0; *equal && offset < total_bytes; offset += SCAN_BYTES) {
         const size_t bytes = MIN(total_bytes - offset, (uint64_t)SCAN_BYTES);
         char *first = checkpoint->scan, *second = first + SCAN_BYTES;
-        if (!read_entry(a, offset, bytes, first, err) || !read_entry(b, offset, bytes, second, err))
+        if (!read_entry(checkpoint, a, offset, bytes, first, err) ||
+            !read_entry(checkpoint, b, offset, bytes, second, err))
             return false;
         *equal = memcmp(first, second, bytes) == 0;
     }
@@ -240,26 +303,34 @@ static bool settle_head(struct checkpoint *checkpoint, struct model_spec *spec, 
     struct entry *embedding = look_up(checkpoint, checkpoint->embedding_name);
     struct entry *head = look_up(checkpoint, checkpoint->head_name);
     if (!spec->tied_head || !head || head == embedding) return true;
+    if (checkpoint->types.given) embedding->type = head->type = checkpoint->types.usual;
     if (!compare_contents(checkpoint, embedding, head, &spec->tied_head, err)) return false;
-    if (!spec->tied_head && checkpoint->rank == 0)
+    if (!spec->tied_head && checkpoint->options.rank == 0)
         log_warning("%s: %s: differs from the embedding, so it is used in spite of tie_word_embeddings",
                     head->shard->path, checkpoint->head_name);
     return true;
 }
 
-struct checkpoint *checkpoint_open(const char *folder, struct model_spec *spec, uint32_t rank, uint32_t ranks,
-                                   struct error *err)
+static struct checkpoint *create(const char *prefix)
 {
     struct checkpoint *checkpoint = NEW(struct checkpoint);
     checkpoint->source = (struct tensor_source){.find = find_tensor, .read = read_tensor};
-    checkpoint->prefix = spec->names->prefix;
+    checkpoint->prefix = prefix;
+    checkpoint->scan = NEW_ARRAY(char, 2 * (size_t)SCAN_BYTES);
+    checkpoint->uncast = NEW_ARRAY(char, SCAN_BYTES);
+    return checkpoint;
+}
+
+struct checkpoint *checkpoint_open(const char *folder, struct model_spec *spec,
+                                   struct checkpoint_options options, struct error *err)
+{
+    struct checkpoint *checkpoint = create(spec->names->prefix);
     checkpoint->embedding_name = string_format("%s%s.weight", spec->names->prefix, spec->names->embedding);
     checkpoint->head_name = string_format("%s.weight", spec->names->head);
     checkpoint->tied_head = spec->tied_head;
-    checkpoint->rank = rank;
-    checkpoint->ranks = ranks;
-    checkpoint->scan = NEW_ARRAY(char, 2 * (size_t)SCAN_BYTES);
-    if (shards_open(&checkpoint->shards, folder, SHARDS_SAFETENSORS, err) && list_entries(checkpoint, err) &&
+    checkpoint->options = options;
+    if (served_types_parse(&checkpoint->types, options.types, err) &&
+        shards_open(&checkpoint->shards, folder, SHARDS_SAFETENSORS, err) && list_entries(checkpoint, err) &&
         settle_head(checkpoint, spec, err))
         return checkpoint;
     checkpoint_close(checkpoint);
@@ -268,9 +339,7 @@ struct checkpoint *checkpoint_open(const char *folder, struct model_spec *spec, 
 
 struct checkpoint *checkpoint_open_head(const char *folder, struct error *err)
 {
-    struct checkpoint *checkpoint = NEW(struct checkpoint);
-    checkpoint->source = (struct tensor_source){.find = find_tensor, .read = read_tensor};
-    checkpoint->prefix = "";
+    struct checkpoint *checkpoint = create("");
     if (shards_open(&checkpoint->shards, folder, SHARDS_PICKLE_TOO, err) && list_entries(checkpoint, err))
         return checkpoint;
     checkpoint_close(checkpoint);
@@ -286,6 +355,8 @@ void checkpoint_close(struct checkpoint *checkpoint)
     free(checkpoint->embedding_name);
     free(checkpoint->head_name);
     free(checkpoint->scan);
+    free(checkpoint->uncast);
+    served_types_free(&checkpoint->types);
     free(checkpoint);
 }
 
@@ -294,8 +365,19 @@ struct tensor_source *checkpoint_source(struct checkpoint *checkpoint)
     return &checkpoint->source;
 }
 
+static enum number_type embedding_type(const struct checkpoint *checkpoint)
+{
+    if (checkpoint->types.given) return checkpoint->types.usual;
+    const struct entry *embedding = look_up(checkpoint, checkpoint->embedding_name);
+    return embedding ? embedding->type : NUMBER_F32;
+}
+
 size_t checkpoint_number_bytes(const struct checkpoint *checkpoint)
 {
-    const struct entry *embedding = look_up(checkpoint, checkpoint->embedding_name);
-    return number_bytes(embedding ? embedding->stored->type : NUMBER_F32);
+    return number_bytes(embedding_type(checkpoint));
+}
+
+char *checkpoint_served_types(const struct checkpoint *checkpoint)
+{
+    return served_types_spell(&checkpoint->types, embedding_type(checkpoint));
 }

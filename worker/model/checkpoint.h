@@ -1,4 +1,4 @@
-/* A folder's weights as a source of tensors, hashed as they are read. */
+/* A folder's weights as a source of tensors, which are cast and then hashed as they are read. */
 #pragma once
 
 #include "worker/model/spec.h"
@@ -10,11 +10,17 @@ struct weights_hash {
     uint64_t low, high;
 };
 
-/* Each tensor is hashed, whole, by one rank of `ranks`. With 0 ranks, none is.
- *
- * As transformers does, it unties the head of `spec` if the files hold one that is not the embedding. */
-struct checkpoint *checkpoint_open(const char *folder, struct model_spec *spec, uint32_t rank, uint32_t ranks,
-                                   struct error *err);
+struct checkpoint_options {
+    uint32_t rank, ranks; /* Each tensor is hashed, whole, by one rank. With 0 ranks, none is. */
+    const char
+        *types; /* What to cast to, as served_types.h spells it, or NULL. Must outlive the checkpoint. */
+    bool counts_rounding;
+    bool bf16_matrices; /* The device will round them to that, which counts too. */
+};
+
+/* As transformers does, it unties the head of `spec` if the files hold one that is not the embedding. */
+struct checkpoint *checkpoint_open(const char *folder, struct model_spec *spec,
+                                   struct checkpoint_options options, struct error *err);
 /* For an EAGLE head, which is not hashed, may be a pickle, and may call its layer `midlayer`. */
 struct checkpoint *checkpoint_open_head(const char *folder, struct error *err);
 void checkpoint_close(struct checkpoint *checkpoint);
@@ -27,11 +33,18 @@ bool checkpoint_has(const struct checkpoint *checkpoint, const char *name);
 bool checkpoint_read_integers(struct checkpoint *checkpoint, const char *name, uint32_t count, int64_t *to,
                               struct error *err);
 
-/* The size of a stored weight, as the embedding has it. */
+/* The size of a served weight, as the embedding has it. */
 size_t checkpoint_number_bytes(const struct checkpoint *checkpoint);
+
+/* The types of the tensors that have been found, for checkpoint_options.types. The caller frees it. */
+char *checkpoint_served_types(const struct checkpoint *checkpoint);
 
 /* This rank's part of the hash of the tensors that have been found, as Hello defines it. */
 bool checkpoint_hash(struct checkpoint *checkpoint, struct weights_hash *hash, struct error *err);
+
+/* After checkpoint_hash: this rank's part of the count of values that rounding changed. The sum over ranks
+ * does not depend on their number. */
+uint64_t checkpoint_rounded_values(const struct checkpoint *checkpoint);
 
 /* Call it after all reading. Fails if a file has been written to since it was opened. Otherwise the stamp
  * stands for the files, and for their sizes and times. */

@@ -4,12 +4,6 @@
 #include "common/numbers.h"
 #include "worker/model/rope_config.h"
 
-/* A family's spelling of the settings that all have. */
-struct config_keys {
-    const char *hidden, *intermediate, *layers, *heads, *positions, *epsilon, *activation;
-    const char *activations[2]; /* The names of the one that the decoder computes. */
-};
-
 static const struct config_keys llama_keys = {
     .hidden = "hidden_size",
     .intermediate = "intermediate_size",
@@ -291,7 +285,8 @@ bool config_parse(const struct json_object *json, struct model_config *config, s
 {
     const struct family *family = find_family(json, err);
     if (!family) return false;
-    *config = (struct model_config){.spec = family->defaults};
+    *config = (struct model_config){
+        .model_type = family->model_type, .keys = family->keys, .spec = family->defaults};
     struct model_spec *spec = &config->spec;
     return check_unquantised(json, err) && check_computation(json, family->keys, err) &&
            read_sizes(json, family->keys, spec, err) && read_heads(json, family->keys, spec, err) &&
@@ -316,37 +311,4 @@ bool config_read(const char *folder, struct model_config *config, struct error *
     return read_file(folder, "config.json", config_parse, config, err) &&
            (read_file(folder, "generation_config.json", read_special_ids, config, err) ||
             err->kind == ERROR_NOT_FOUND);
-}
-
-/* ---- Comparing */
-
-/* Words of the form name=value, each followed by a space. */
-static void describe(const struct model_config *config, struct buffer *out)
-{
-    spec_describe(&config->spec, out);
-    buffer_printf(out, " positions=%u bos_token_id=", config->spec.positions);
-    if (config->bos.count) buffer_printf(out, "%u", config->bos.items[0]);
-    buffer_append_string(out, " eos_token_id=");
-    for (uint32_t i = 0; i < config->eos.count; i++)
-        buffer_printf(out, "%s%u", i ? "," : "", config->eos.items[i]);
-    buffer_append_byte(out, ' ');
-}
-
-bool config_agrees(const struct model_config *config, const struct model_config *served, struct error *err)
-{
-    struct buffer given = {0}, wanted = {0};
-    describe(config, &given);
-    describe(served, &wanted);
-    size_t word = 0;
-    for (size_t i = 0; i < given.size && given.data[i] == wanted.data[i]; i++)
-        if (given.data[i] == ' ') word = i + 1;
-    const bool agrees = word == given.size;
-    if (!agrees)
-        error_set(err, ERROR_INVALID,
-                  "its configuration has %.*s, but the served model's has %.*s; only the weights may change",
-                  (int)strcspn(given.data + word, " "), given.data + word,
-                  (int)strcspn(wanted.data + word, " "), wanted.data + word);
-    buffer_free(&given);
-    buffer_free(&wanted);
-    return agrees;
 }

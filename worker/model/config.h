@@ -11,7 +11,15 @@ struct special_ids {
     uint32_t count;
 };
 
+/* A family's spelling of the settings that all have. */
+struct config_keys {
+    const char *hidden, *intermediate, *layers, *heads, *positions, *epsilon, *activation;
+    const char *activations[2]; /* The names of the one that the decoder computes. */
+};
+
 struct model_config {
+    const char *model_type;
+    const struct config_keys *keys;
     struct model_spec spec;
     struct special_ids bos, eos; /* Only the first of `bos` counts. */
 };
@@ -21,6 +29,3 @@ bool config_read(const char *folder, struct model_config *config, struct error *
 
 /* The same for config.json alone. Refuses by name whatever the decoder would compute differently. */
 bool config_parse(const struct json_object *json, struct model_config *config, struct error *err);
-
-/* Whether new weights with `config` can take the place of those with `served`. Names what differs. */
-bool config_agrees(const struct model_config *config, const struct model_config *served, struct error *err);

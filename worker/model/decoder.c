@@ -224,7 +224,7 @@ static void attend(const struct decoder *decoder, uint32_t layer, const struct b
         .cache = kv_cache_layer(decoder->cache, layer),
         .heads = model->split.heads,
         .scale = (float)(1 / sqrt(model->spec.heads.size)),
-        .window = layer >= model->spec.first_window_layer ? model->spec.window : 0,
+        .window = spec_window(&model->spec, layer),
         .first_key = model->spec.first_key,
         .batch = *batch,
     };

@@ -1,5 +1,6 @@
 #include "worker/model/loader.h"
 
+#include "common/check.h"
 #include "common/headway.h"
 #include "common/memory.h"
 #include "common/numbers.h"
@@ -285,16 +286,12 @@ static void refuse(struct loader *loader, const struct destination *destination,
 bool destination_read(const struct destination *destination, struct tensor_source *source, void *to,
                       struct error *err)
 {
-    static const char *const other_type[] = {[NUMBER_F32] = "must be F32, as the served model's is",
-                                             [NUMBER_BF16] = "must be BF16, as the served model's is",
-                                             [NUMBER_F16] = "must be F16, as the served model's is"};
     const struct matrix_shape *shape = &destination->shape;
     struct loader loader = {.source = source};
     struct assembly assembly = {.recipe = destination->recipe};
     if (find_tensors(&loader, &assembly, destination->suffix,
-                     destination->vector ? 0 : assembly.recipe.inputs) &&
-        !destination->vector && assembly.shape.type != shape->type)
-        refuse(&loader, destination, other_type[shape->type]);
+                     destination->vector ? 0 : assembly.recipe.inputs))
+        CHECK(destination->vector || assembly.shape.type == shape->type);
     assembly.shape = *shape;
 
     const uint32_t piece_outputs =

@@ -57,7 +57,8 @@ struct destination {
 
 size_t destination_bytes(const struct destination *destination);
 
-/* Assembles its numbers on the host. Refuses another number type, NaN and infinity. Any thread. */
+/* Assembles its numbers on the host, from a source that gives the served types. Refuses NaN and infinity. Any
+ * thread. */
 bool destination_read(const struct destination *destination, struct tensor_source *source, void *to,
                       struct error *err);
 

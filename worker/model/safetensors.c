@@ -11,6 +11,22 @@ _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "Numbers are used as t
 
 static const char *const type_names[] = {[NUMBER_F32] = "F32", [NUMBER_BF16] = "BF16", [NUMBER_F16] = "F16"};
 
+const char *safetensors_type_name(enum number_type type)
+{
+    return type_names[type];
+}
+
+void safetensors_recognise_type(struct stored_tensor *tensor)
+{
+    tensor->usable = tensor->doubles = strcmp(tensor->type_name, "F64") == 0;
+    tensor->type = NUMBER_F32;
+    for (size_t type = 0; type < COUNT_OF(type_names); type++) {
+        if (strcmp(tensor->type_name, type_names[type]) != 0) continue;
+        tensor->usable = true;
+        tensor->type = (enum number_type)type;
+    }
+}
+
 bool safetensors_header_bytes(struct span start, uint64_t file_bytes, size_t *header_bytes, struct error *err)
 {
     uint64_t length;
@@ -47,13 +63,9 @@ static bool read_counts(const struct json_object *entry, const char *key, uint64
 /* A tensor of another type, such as a stored attention mask, does no harm as long as nothing asks for it. */
 static bool check_size(struct stored_tensor *tensor, struct error *err)
 {
-    for (size_t type = 0; type < COUNT_OF(type_names); type++) {
-        if (strcmp(tensor->type_name, type_names[type]) != 0) continue;
-        tensor->usable = true;
-        tensor->type = (enum number_type)type;
-    }
+    safetensors_recognise_type(tensor);
     if (!tensor->usable) return true;
-    uint64_t bytes = number_bytes(tensor->type);
+    uint64_t bytes = stored_number_bytes(tensor);
     bool overflowed = false;
     for (uint32_t i = 0; i < tensor->dimensions; i++)
         overflowed |= __builtin_mul_overflow(bytes, tensor->shape[i], &bytes);

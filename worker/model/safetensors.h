@@ -11,12 +11,24 @@ enum { SAFETENSORS_MAX_HEADER_BYTES = 16 << 20, SAFETENSORS_MAX_DIMENSIONS = 8 }
 struct stored_tensor {
     const char *name;
     const char *type_name; /* As the file spells it. */
-    bool usable;           /* Its type is one that `type` can name. */
+    bool usable;           /* Its type is one that `type` can name, or it holds `doubles`. */
+    bool doubles;          /* F64, for which `type` is F32. */
     enum number_type type;
     uint32_t dimensions;
     uint64_t shape[SAFETENSORS_MAX_DIMENSIONS];
     uint64_t offset_bytes, bytes; /* Within the data. */
 };
+
+static inline size_t stored_number_bytes(const struct stored_tensor *tensor)
+{
+    return tensor->doubles ? sizeof(double) : number_bytes(tensor->type);
+}
+
+/* As a file spells it. */
+const char *safetensors_type_name(enum number_type type);
+
+/* Fills in what follows from the tensor's `type_name`. */
+void safetensors_recognise_type(struct stored_tensor *tensor);
 
 struct safetensors_header {
     struct stored_tensor *tensors;

@@ -46,6 +46,12 @@ struct model_spec {
     bool joined_attention_input; /* Queries, keys and values come from two hidden vectors. */
 };
 
+/* The most positions that a row of this layer sees; 0 for all. */
+static inline uint32_t spec_window(const struct model_spec *spec, uint32_t layer)
+{
+    return layer >= spec->first_window_layer ? spec->window : 0;
+}
+
 /* The weights that a token is multiplied by: those of the layers and the head. */
 uint64_t spec_multiplied_weights(const struct model_spec *spec);
 

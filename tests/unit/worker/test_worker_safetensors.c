@@ -106,7 +106,7 @@ START_TEST(a_file_that_is_no_safetensors_says_what_it_is)
 
 /* The file is gone again by the time that it returns. */
 static struct checkpoint *open_checkpoint(const char *json, const char *data, struct model_spec *spec,
-                                          uint32_t rank, uint32_t ranks)
+                                          struct checkpoint_options options)
 {
     char folder[] = "/tmp/lockstep-test-XXXXXX";
     ck_assert_ptr_nonnull(mkdtemp(folder));
@@ -117,7 +117,7 @@ static struct checkpoint *open_checkpoint(const char *json, const char *data, st
               fprintf(file, "%s%s", json, data) > 0);
     fclose(file);
     struct error err;
-    struct checkpoint *checkpoint = checkpoint_open(folder, spec, rank, ranks, &err);
+    struct checkpoint *checkpoint = checkpoint_open(folder, spec, options, &err);
     ck_assert(unlink(path) == 0 && rmdir(folder) == 0);
     free(path);
     ck_assert_msg(checkpoint, "%s", err.message);
@@ -131,7 +131,8 @@ static uint64_t hash_of(const char *json, const char *data, uint32_t ranks, size
     uint64_t sum = 0;
     for (uint32_t rank = 0; rank < ranks; rank++) {
         struct model_spec spec = tiny_spec;
-        struct checkpoint *checkpoint = open_checkpoint(json, data, &spec, rank, ranks);
+        struct checkpoint *checkpoint =
+            open_checkpoint(json, data, &spec, (struct checkpoint_options){.rank = rank, .ranks = ranks});
         struct tensor_source *source = checkpoint_source(checkpoint);
         struct error err;
         for (size_t i = 0; i < COUNT_OF(names); i++) {
@@ -157,6 +158,37 @@ START_TEST(the_hash_depends_on_the_tensors_alone)
     ck_assert_uint_ne(hash_of(PAIR(HEAD, EMBEDDING), "11111111abcdefgh", 1, 8), hash);
 }
 
+/* The head is served as bf16, which has no room for the lowest bits of "1" to "7" in an f16, and has for "8".
+ */
+START_TEST(ranks_count_each_rounded_value_once_and_report_the_types)
+{
+    const uint32_t ranks = (uint32_t)_i;
+    uint64_t rounded = 0;
+    for (uint32_t rank = 0; rank < ranks; rank++) {
+        struct model_spec spec = tiny_spec;
+        const struct checkpoint_options options = {rank, ranks, "f16:hb", .counts_rounding = true};
+        struct checkpoint *checkpoint =
+            open_checkpoint(PAIR(EMBEDDING, HEAD), "1111111111812131", &spec, options);
+        struct tensor_source *source = checkpoint_source(checkpoint);
+        struct tensor embedding = {.shape = {2, 2}}, head = embedding;
+        struct weights_hash hash;
+        struct error err;
+        uint16_t numbers[3];
+        ck_assert(source->find(source, EMBEDDING, &embedding, &err) &&
+                  source->find(source, HEAD, &head, &err));
+        ck_assert(embedding.type == NUMBER_F16 && head.type == NUMBER_BF16);
+        for (int twice = 0; twice < 2; twice++)
+            ck_assert(source->read(source, &head, 0, sizeof numbers, numbers, &err));
+        ck_assert(checkpoint_hash(checkpoint, &hash, &err));
+        rounded += checkpoint_rounded_values(checkpoint);
+        char *types = checkpoint_served_types(checkpoint);
+        ck_assert_str_eq(types, options.types);
+        free(types);
+        checkpoint_close(checkpoint);
+    }
+    ck_assert_uint_eq(rounded, 3);
+}
+
 START_TEST(a_head_is_tied_by_the_flag_unless_the_file_has_another)
 {
     static const struct {
@@ -170,7 +202,8 @@ START_TEST(a_head_is_tied_by_the_flag_unless_the_file_has_another)
         {PAIR(HEAD, "other"), "1234567812345679", true, true},
     };
     struct model_spec spec = {.names = &llama_tensor_names, .tied_head = cases[_i].flag};
-    struct checkpoint *checkpoint = open_checkpoint(cases[_i].json, cases[_i].data, &spec, 0, 1);
+    struct checkpoint *checkpoint =
+        open_checkpoint(cases[_i].json, cases[_i].data, &spec, (struct checkpoint_options){.ranks = 1});
     ck_assert_int_eq(spec.tied_head, cases[_i].tied);
     struct tensor_source *source = checkpoint_source(checkpoint);
     struct error err;
@@ -187,5 +220,6 @@ void add_tests(TCase *tests)
     tcase_add_test(tests, no_spoilt_header_reaches_past_the_data);
     tcase_add_test(tests, a_file_that_is_no_safetensors_says_what_it_is);
     tcase_add_test(tests, the_hash_depends_on_the_tensors_alone);
+    tcase_add_loop_test(tests, ranks_count_each_rounded_value_once_and_report_the_types, 1, 4);
     tcase_add_loop_test(tests, a_head_is_tied_by_the_flag_unless_the_file_has_another, 0, 5);
 }
