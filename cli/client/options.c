@@ -59,9 +59,9 @@ static const struct flag rows[] = {
      .audience = GENERATING, .help = "The same, for each time that it is there."},
     {FLAG("seed", FLAG_U64, seed), .value_name = "N", .audience = GENERATING,
      .help = "The same seed gives the same output. Default: a random one."},
-    {FLAG("resume-seconds", FLAG_COUNT, generate.resume_seconds), .value_name = "N", .fallback = "60",
-     .most = 86400, .audience = GENERATING,
-     .help = "How long to wait for a server that is lost or busy. A broken stream goes on unchanged."},
+    {FLAG("resume-seconds", FLAG_COUNT, resume_seconds), .value_name = "N", .fallback = "60",
+     .most = 86400,
+     .help = "How long to wait for a server that is lost or busy. The work goes on with the same bits."},
 
     {FLAG("streams", FLAG_COUNT, score.streams), .value_name = "N", .fallback = "16", .least = 1,
      .most = MAX_STREAMS, .audience = FOR_SCORE, .help = "Requests in flight."},

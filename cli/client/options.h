@@ -11,6 +11,7 @@ struct client_options {
     const char *server;
     const char *api_key_file, *tls_ca, *tls_cert, *tls_key;
     bool tls;
+    uint32_t resume_seconds;
     const char *file;
     bool json;
     uint32_t top_logprobs;
@@ -23,7 +24,6 @@ struct client_options {
         float repetition_penalty, presence_penalty, frequency_penalty;
         struct flag_texts stops;
         bool ignore_eos;
-        uint32_t resume_seconds;
     } generate; /* And chat. */
 
     struct {

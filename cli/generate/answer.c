@@ -117,7 +117,7 @@ bool answer_prompt(const struct invocation *invocation, struct connection *conne
     struct display display = choose_display(invocation, prompt);
     const struct resumable stream = {.connection = connection,
                                      .request = *build_request(invocation, prompt, &reply->arena),
-                                     .patience_seconds = options->generate.resume_seconds,
+                                     .patience_seconds = options->resume_seconds,
                                      .on_growth = show_growth,
                                      .context = &display};
     const double start_seconds = clock_seconds();
