@@ -1,8 +1,10 @@
 /* Who holds slots and blocks.
  *
- * A sequence is admitted when all its known tokens would fit, and takes blocks as it comes to them.
+ * A sequence is admitted when those of its known tokens that it shares with nobody would fit, and takes
+ * blocks as it comes to them.
  * When outputs outgrow the cache, the latest sequence is evicted, to run again from its tokens. The
- * earliest one can take everything, and nobody is admitted past one that waits, so nobody starves. */
+ * earliest one can take everything, and nobody is admitted past one that waits for room, so nobody starves.
+ */
 #include <math.h>
 
 #include "common/check.h"
@@ -29,6 +31,7 @@ static void stop_running(struct scheduler *scheduler, struct sequence *sequence)
     prefix_release(&sequence->prefix, scheduler->pool);
     id_list_push(&scheduler->free_slots, sequence->slot);
     sequence->job->running_count--;
+    sequence->job->party->running_count--;
 }
 
 void evict_sequence(struct scheduler *scheduler, struct sequence *sequence)
@@ -117,14 +120,16 @@ static bool can_start_sequence(const struct job *job)
     return job->running_count == 0 || job->stem.computed == job_stem_length(job);
 }
 
-/* The job with the fewest running sequences, so that one with many branches does not shut others out. */
+/* The earliest job of the party with the fewest running sequences, so that a request with many branches or
+ * prompts does not shut others out. */
 static struct job *next_job(struct scheduler *scheduler)
 {
     struct job *job, *best = NULL;
     TAILQ_FOREACH(job, &scheduler->jobs, link) {
-        if (!can_start_sequence(job)) continue;
-        if (job->running_count == 0) return job;
-        if (!best || job->running_count < best->running_count) best = job;
+        if (best && job->party->running_count >= best->party->running_count) continue;
+        if (!can_start_sequence(job) || follows_another(scheduler, job)) continue;
+        if (job->party->running_count == 0) return job;
+        best = job;
     }
     return best;
 }
@@ -154,16 +159,19 @@ static bool try_admit(struct scheduler *scheduler, struct job *job)
         TAILQ_INSERT_HEAD(&job->evicted, started, link);
     }
     struct sequence *sequence = TAILQ_FIRST(&job->evicted);
-    const uint32_t needed =
-        DIVIDE_UP(sequence_run_end(sequence), TOKENS_PER_BLOCK) - job->stem.computed / TOKENS_PER_BLOCK;
+    const uint32_t shared = job->stem.computed > 0 ? job->stem.computed / TOKENS_PER_BLOCK
+                                                   : count_shared_blocks(scheduler, sequence);
+    const uint32_t needed = DIVIDE_UP(sequence_run_end(sequence), TOKENS_PER_BLOCK) - shared;
     if (needed > spare_blocks(scheduler)) return false;
 
     TAILQ_REMOVE(&job->evicted, sequence, link);
     TAILQ_INSERT_TAIL(&scheduler->running, sequence, link);
     job->running_count++;
+    job->party->running_count++;
     sequence->slot = scheduler->free_slots.ids[--scheduler->free_slots.count];
     sequence->sent_tokens = sequence->sent_blocks = 0;
     sequence->prefix = fork_stem(scheduler, job);
+    skip_cached(scheduler, sequence); /* At once, or it would count on blocks that it will never take. */
     if (job->started_count == job->sequence_count && TAILQ_EMPTY(&job->evicted))
         prefix_release(&job->stem, scheduler->pool);
     return true;
@@ -172,6 +180,7 @@ static bool try_admit(struct scheduler *scheduler, struct job *job)
 void admit_sequences(struct scheduler *scheduler, double now_seconds)
 {
     const double long_ago = now_seconds - PAUSE_GRACE_SECONDS;
+    scheduler->round++;
     for (struct job *job = next_job(scheduler); job; job = next_job(scheduler)) {
         if (try_admit(scheduler, job) || evict_paused(scheduler, long_ago)) continue;
         const bool lacks_blocks = scheduler->free_slots.count > 0;

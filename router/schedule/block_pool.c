@@ -133,6 +133,13 @@ uint32_t block_pool_find(struct block_pool *pool, const struct block_key *key)
     return (uint32_t)(block - pool->blocks);
 }
 
+enum block_state block_pool_peek(struct block_pool *pool, const struct block_key *key)
+{
+    const struct block *block = *link_to(pool, key);
+    if (!block) return BLOCK_ABSENT;
+    return block->references > 0 ? BLOCK_REFERENCED : BLOCK_CACHED;
+}
+
 struct block_census block_pool_census(const struct block_pool *pool)
 {
     return pool->census;

@@ -32,6 +32,11 @@ struct block_key block_pool_key(const struct block_pool *pool, uint32_t block);
 /* The block with this key and one more reference, or BLOCK_NONE. */
 uint32_t block_pool_find(struct block_pool *pool, const struct block_key *key);
 
+enum block_state { BLOCK_ABSENT, BLOCK_CACHED, BLOCK_REFERENCED };
+
+/* What block_pool_find would find. It changes nothing. */
+enum block_state block_pool_peek(struct block_pool *pool, const struct block_key *key);
+
 struct block_census {
     uint32_t free, cached, referenced, total;
 };

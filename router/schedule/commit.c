@@ -69,11 +69,6 @@ static enum progress take_rows(struct scheduler *scheduler, const struct planned
     return progress;
 }
 
-void publish_blocks(struct scheduler *scheduler, struct sequence *sequence)
-{
-    if (scheduler->prefix_cache) prefix_publish(&sequence->prefix, scheduler->pool, sequence->tokens.ids);
-}
-
 /* Only positions of accepted tokens are shared with others. */
 static void share_blocks(struct scheduler *scheduler, const struct planned *work)
 {

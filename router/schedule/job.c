@@ -13,8 +13,10 @@ struct job *job_create(const struct request *request, const struct served_model 
 {
     struct job *job = NEW(struct job);
     job->request = request;
+    job->arrived_seconds = request->origin.arrived_seconds;
     job->reply = reply_create(request, model);
     job->salt = salt_key(request->cache_salt);
+    job->prompt_keys = prompt_keys_create(job->salt, request->prompt);
     job->sequence_count = reply_needs_output(job->reply) ? request->branch_count : 1;
     TAILQ_INIT(&job->evicted);
     guess_sources_init(&job->guess_sources, request,
@@ -27,6 +29,7 @@ void job_destroy(struct job *job)
     CHECK(!job->scheduled && !job->changed);
     guess_sources_free(&job->guess_sources);
     reply_destroy(job->reply);
+    free(job->prompt_keys.keys);
     free(job);
 }
 

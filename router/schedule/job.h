@@ -24,10 +24,17 @@ struct sequence {
     uint32_t sent_tokens, sent_blocks; /* What the workers know of it. */
     uint32_t open_rows, open_draws;    /* What open steps run and draw, drafts aside. */
     uint64_t planned_step;             /* The last step that it had work in. */
+    uint32_t follower_rows;            /* The least that a job which waits for its blocks has left to run. */
+    uint64_t followed_round;           /* The round of admission that this holds for. */
     bool counts_cached;                /* It is the job's first try at the prompt, which usage describes. */
 };
 
 TAILQ_HEAD(sequence_list, sequence);
+
+/* The jobs that came as one request: a single one, or the prompts of a batch. */
+struct party {
+    uint32_t job_count, running_count;
+};
 
 struct job {
     TAILQ_ENTRY(job) link, changed_link;
@@ -38,6 +45,10 @@ struct job {
 
     struct guess_sources guess_sources;
     struct block_key salt;
+    struct prompt_keys prompt_keys;
+    uint64_t following_round; /* The last round of admission in which it waited for another's blocks. */
+    double arrived_seconds;
+    struct party *party;     /* While it is scheduled. */
     uint32_t sequence_count; /* One for each branch, or one that only runs the prompt. */
     uint32_t started_count, running_count;
     struct sequence_list evicted;
@@ -83,6 +94,11 @@ void sequence_reserve_step(struct sequence *sequence);
 static inline struct ids sequence_history(const struct sequence *sequence)
 {
     return (struct ids){sequence->tokens.ids, (uint32_t)sequence->tokens.count};
+}
+
+static inline struct keyed_tokens sequence_keyed_tokens(const struct sequence *sequence)
+{
+    return (struct keyed_tokens){sequence->tokens.ids, sequence->job->prompt_keys};
 }
 
 /* The next ones take the open steps as done, though the tokens that those draw are not known yet. */

@@ -42,19 +42,6 @@ static void add_work(struct scheduler *scheduler, struct sequence *sequence, uin
     *budget = left;
 }
 
-/* The cache holds no logits, so a position whose row is wanted must be run, and so must the last. */
-static void skip_cached(struct scheduler *scheduler, struct sequence *sequence)
-{
-    if (!scheduler->prefix_cache || sequence->open_rows > 0) return;
-    const uint32_t limit = MIN(sequence_wanted_rows(sequence).first, sequence_run_end(sequence) - 1);
-    const uint32_t prompt_left = sequence->job->request->prompt.count -
-                                 MIN(sequence->prefix.computed, sequence->job->request->prompt.count);
-    const uint32_t skipped =
-        prefix_skip_cached(&sequence->prefix, scheduler->pool, sequence->tokens.ids, limit);
-    if (sequence->counts_cached)
-        reply_usage(sequence->job->reply)->cached_prompt_tokens += MIN(skipped, prompt_left);
-}
-
 static void add_chunk(struct scheduler *scheduler, struct sequence *sequence, struct step_budget *budget)
 {
     skip_cached(scheduler, sequence);
@@ -72,13 +59,20 @@ static bool wants_work(const struct scheduler *scheduler, const struct sequence 
            sequence_can_run(sequence);
 }
 
+/* A short prompt that waits for a long one's first blocks lends it its place. */
+static uint32_t urgent_rows(const struct scheduler *scheduler, const struct sequence *sequence)
+{
+    const uint32_t own = sequence_rows_left(sequence);
+    return sequence->followed_round == scheduler->round ? MIN(own, sequence->follower_rows) : own;
+}
+
 /* The sequence with the least left to prefill, or NULL if none has any. */
 static struct sequence *shortest_prefill(struct scheduler *scheduler, const struct job *only)
 {
     struct sequence *sequence, *shortest = NULL;
     TAILQ_FOREACH(sequence, &scheduler->running, link)
         if (!sequence_decodes(sequence) && wants_work(scheduler, sequence, only) &&
-            (!shortest || sequence_rows_left(sequence) < sequence_rows_left(shortest)))
+            (!shortest || urgent_rows(scheduler, sequence) < urgent_rows(scheduler, shortest)))
             shortest = sequence;
     return shortest;
 }

@@ -4,6 +4,7 @@
 
 #include "common/bounds.h"
 #include "common/check.h"
+#include "common/memory.h"
 #include "common/numbers.h"
 
 /* The first byte keeps a salt from ever spelling what a block's hash reads. */
@@ -22,10 +23,23 @@ static struct block_key hash(enum hashed kind, const struct block_key *before, c
     return key;
 }
 
-static struct block_key next_key(const struct prefix *prefix, const uint32_t *tokens)
+static struct block_key hash_block(const struct block_key *before, const uint32_t *ids, uint32_t block)
 {
-    return hash(HASHED_BLOCK, &prefix->key, tokens + (size_t)prefix->keyed_blocks * TOKENS_PER_BLOCK,
-                TOKENS_PER_BLOCK * sizeof *tokens);
+    return hash(HASHED_BLOCK, before, ids + (size_t)block * TOKENS_PER_BLOCK, TOKENS_PER_BLOCK * sizeof *ids);
+}
+
+static struct block_key next_key(const struct prefix *prefix, struct keyed_tokens tokens)
+{
+    if (prefix->keyed_blocks < tokens.prompt.count) return tokens.prompt.keys[prefix->keyed_blocks];
+    return hash_block(&prefix->key, tokens.ids, prefix->keyed_blocks);
+}
+
+struct prompt_keys prompt_keys_create(struct block_key salt, struct ids prompt)
+{
+    const uint32_t count = prompt.count / TOKENS_PER_BLOCK;
+    struct block_key *keys = NEW_ARRAY(struct block_key, count);
+    for (uint32_t i = 0; i < count; i++) keys[i] = hash_block(i ? &keys[i - 1] : &salt, prompt.ids, i);
+    return (struct prompt_keys){keys, count};
 }
 
 struct block_key salt_key(struct span cache_salt)
@@ -51,7 +65,7 @@ bool prefix_grow(struct prefix *prefix, struct block_pool *pool, uint32_t positi
     return true;
 }
 
-uint32_t prefix_skip_cached(struct prefix *prefix, struct block_pool *pool, const uint32_t *tokens,
+uint32_t prefix_skip_cached(struct prefix *prefix, struct block_pool *pool, struct keyed_tokens tokens,
                             uint32_t limit)
 {
     const uint32_t start = prefix->computed;
@@ -67,7 +81,7 @@ uint32_t prefix_skip_cached(struct prefix *prefix, struct block_pool *pool, cons
     return prefix->computed - start;
 }
 
-void prefix_publish(struct prefix *prefix, struct block_pool *pool, const uint32_t *tokens)
+void prefix_publish(struct prefix *prefix, struct block_pool *pool, struct keyed_tokens tokens)
 {
     for (; prefix->keyed_blocks < prefix->computed / TOKENS_PER_BLOCK; prefix->keyed_blocks++) {
         prefix->key = next_key(prefix, tokens);

@@ -57,8 +57,19 @@ void scheduler_destroy(struct scheduler *scheduler)
     free(scheduler);
 }
 
+/* The prompts of a batch have one time of arrival. */
+static struct party *party_of(struct scheduler *scheduler, const struct job *job)
+{
+    const struct job *other;
+    TAILQ_FOREACH_REVERSE(other, &scheduler->jobs, job_list, link)
+        if (other->arrived_seconds == job->arrived_seconds) return other->party;
+    return NEW(struct party);
+}
+
 void scheduler_add(struct scheduler *scheduler, struct job *job)
 {
+    job->party = party_of(scheduler, job);
+    job->party->job_count++;
     job->scheduled = true;
     TAILQ_INSERT_TAIL(&scheduler->jobs, job, link);
 }
@@ -97,6 +108,8 @@ void end_job(struct scheduler *scheduler, struct job *job)
     TAILQ_INIT(&job->evicted);
     prefix_release(&job->stem, scheduler->pool);
     TAILQ_REMOVE(&scheduler->jobs, job, link);
+    if (--job->party->job_count == 0) free(job->party);
+    job->party = NULL;
     job->scheduled = false;
     mark_changed(scheduler, job);
 }

@@ -51,7 +51,8 @@ struct scheduler {
 
     struct step steps[MAX_OPEN_STEPS]; /* The open ones, oldest first, and then empty ones. */
     uint32_t open_steps;
-    uint64_t step; /* The number of the next. */
+    uint64_t step;  /* The number of the next. */
+    uint64_t round; /* Of admission. One that leads to no step counts too. */
 
     /* The latest result: */
     struct buffer rows; /* A copy, which is aligned and which unsettled replies point into. */
@@ -93,10 +94,22 @@ void evict_sequence(struct scheduler *scheduler, struct sequence *sequence);
 /* Frees a running sequence's slot and blocks, and the sequence. */
 void retire_sequence(struct scheduler *scheduler, struct sequence *sequence);
 
-/* ---- commit.c */
+/* ---- sharing.c: the prefix cache. Without one, these find nothing and offer nothing. */
+
+/* The blocks that a sequence which starts from nothing would find in use by others. They cost it nothing. */
+uint32_t count_shared_blocks(const struct scheduler *scheduler, const struct sequence *sequence);
+
+/* Whether a job that has nothing running should wait this step, because a running sequence is about to
+ * compute a block of its prompt. */
+bool follows_another(struct scheduler *scheduler, struct job *job);
+
+/* Takes a running sequence on through cached blocks. */
+void skip_cached(struct scheduler *scheduler, struct sequence *sequence);
 
 /* Offers the cache a running sequence's blocks that have become full. */
 void publish_blocks(struct scheduler *scheduler, struct sequence *sequence);
+
+/* ---- commit.c */
 
 /* Does what scheduler_commit has put off: the changed jobs' chunks, blocks' keys and room for tokens. */
 void settle_result(struct scheduler *scheduler);

@@ -140,12 +140,13 @@ struct request *random_request(struct random *random)
     return request;
 }
 
-struct request *plain_request(uint64_t seed, uint32_t prompt_tokens, uint32_t max_tokens, uint32_t choices)
+static struct request *request_on_text(uint64_t seed, uint32_t shared_tokens, uint32_t prompt_tokens,
+                                       uint32_t max_tokens, uint32_t choices)
 {
     struct arena arena = {0};
     struct error err;
-    Lockstep__V1__Prompt *prompt =
-        make_prompt(make_ids(NULL, prompt_tokens, 0, prompt_tokens, &arena), &arena);
+    Lockstep__V1__Prompt *prompt = make_prompt(
+        make_ids(&(struct random){.seed = seed}, prompt_tokens, 0, shared_tokens, &arena), &arena);
     Lockstep__V1__GenerateRequest *message = generate_message(prompt, seed, max_tokens, &arena);
     message->stopping->ignore_eos = true;
     message->n = choices;
@@ -155,9 +156,22 @@ struct request *plain_request(uint64_t seed, uint32_t prompt_tokens, uint32_t ma
     return request;
 }
 
+struct request *plain_request(uint64_t seed, uint32_t prompt_tokens, uint32_t max_tokens, uint32_t choices)
+{
+    return request_on_text(seed, prompt_tokens, prompt_tokens, max_tokens, choices);
+}
+
+struct request *forking_request(uint64_t seed, uint32_t shared_tokens, uint32_t prompt_tokens,
+                                uint32_t max_tokens)
+{
+    return request_on_text(seed, shared_tokens, prompt_tokens, max_tokens, 1);
+}
+
 void client_start(struct client *client, struct request *request, struct scheduler *scheduler, bool look_up)
 {
+    static double last_arrival_seconds;
     *client = (struct client){.request = request, .job = job_create(request, fake_model(), look_up)};
+    if (request->origin.arrived_seconds == 0) client->job->arrived_seconds = --last_arrival_seconds;
     client->job->owner = client;
     scheduler_add(scheduler, client->job);
 }

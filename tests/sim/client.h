@@ -29,7 +29,11 @@ struct request *random_request(struct random *random);
 /* `choices` choices of `max_tokens` tokens each, after the first `prompt_tokens` of one fixed text. */
 struct request *plain_request(uint64_t seed, uint32_t prompt_tokens, uint32_t max_tokens, uint32_t choices);
 
-/* The client borrows the request. */
+/* The same with one choice, but only the first `shared_tokens` are of that text. */
+struct request *forking_request(uint64_t seed, uint32_t shared_tokens, uint32_t prompt_tokens,
+                                uint32_t max_tokens);
+
+/* The client borrows the request. Requests that have been given one time of arrival are a batch. */
 void client_start(struct client *client, struct request *request, struct scheduler *scheduler, bool look_up);
 void client_cancel(struct client *client, struct scheduler *scheduler);
 

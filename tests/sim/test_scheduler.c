@@ -146,8 +146,9 @@ START_TEST(every_stream_equals_its_solo_run)
     for (uint32_t step = 0; arrived < CLIENT_COUNT || in_flight > 0; step++) {
         if (arrived < CLIENT_COUNT && in_flight < MOST_IN_FLIGHT && one_in(&random, 3)) {
             visitors[arrived].arrival_step = step;
-            client_start(&visitors[arrived++].client, random_request(&random), sim.scheduler,
-                         one_in(&random, 2));
+            struct request *request = random_request(&random);
+            if (one_in(&random, 2)) request->origin.arrived_seconds = 1 + (double)(arrived >> 3);
+            client_start(&visitors[arrived++].client, request, sim.scheduler, one_in(&random, 2));
         }
         const Lockstep__Worker__V1__Plan *plan = sim_plan(&sim);
         if (step > last_crash_step + PATIENCE_STEPS / 20 && one_in(&random, 100) &&
@@ -225,6 +226,103 @@ START_TEST(a_repeated_prompt_runs_only_its_last_block)
     ck_assert_uint_eq(fake_worker_totals(sim.worker).rows, 48 + 16);
     sim_destroy(&sim);
     request_destroy(request);
+}
+END_TEST
+
+/* The cache holds the prefix once, and one block more for each. */
+START_TEST(requests_that_share_a_prefix_run_together)
+{
+    enum { SHARERS = 8, SHARED = 4 * TOKENS_PER_BLOCK, PROMPT = SHARED + 4, OUTPUT = 10 };
+    const bool cached = _i & 1, ahead = _i & 2, chunked = _i & 4;
+    struct capacity capacity = AMPLE;
+    capacity.kv_blocks = SHARED / TOKENS_PER_BLOCK + 2 * SHARERS;
+    if (chunked) capacity.batch_rows = 40;
+    const struct scheduler_options options = {.prefix_cache = true,
+                                              .plan_ahead = ahead ? PLAN_AHEAD_ALWAYS : PLAN_AHEAD_NEVER};
+    struct sim sim = sim_create(capacity, options, 0);
+    struct client clients[SHARERS];
+    if (cached) {
+        client_start(&clients[0], plain_request(0, SHARED, 1, 1), sim.scheduler, false);
+        sim_finish(&sim, &clients[0]);
+        request_destroy(clients[0].request);
+    }
+    const uint64_t steps_before = fake_worker_totals(sim.worker).steps;
+    for (uint32_t i = 0; i < SHARERS; i++)
+        client_start(&clients[i], forking_request(i, SHARED, PROMPT, OUTPUT), sim.scheduler, false);
+    for (uint32_t i = 0; i < SHARERS; i++) {
+        sim_finish(&sim, &clients[i]);
+        require_solo_transcript(&clients[i]);
+        ck_assert_uint_eq(clients[i].usage.cached_prompt_tokens, cached || i > 0 ? SHARED : 0);
+        request_destroy(clients[i].request);
+    }
+    const struct fake_totals totals = fake_worker_totals(sim.worker);
+    ck_assert_uint_eq(totals.rows, SHARED + SHARERS * (PROMPT - SHARED + OUTPUT - 1));
+    ck_assert_uint_lt(totals.steps - steps_before, (uint64_t)2 * OUTPUT);
+    sim_destroy(&sim);
+}
+END_TEST
+
+START_TEST(nobody_waits_for_the_prefix_of_one_who_stalls_or_leaves)
+{
+    struct capacity capacity = AMPLE;
+    capacity.batch_rows = 8;
+    struct sim sim = sim_create(capacity, (struct scheduler_options){.prefix_cache = true}, 0);
+    struct request *request = plain_request(1, 80, 5, 1);
+    struct client leader, follower;
+    client_start(&leader, request, sim.scheduler, false);
+    client_start(&follower, request, sim.scheduler, false);
+    for (uint32_t step = 0; step < 3; step++) sim_run(&sim, sim_plan(&sim));
+    ck_assert_uint_eq(follower.job->running_count, 0);
+    if (_i)
+        client_cancel(&leader, sim.scheduler);
+    else
+        scheduler_pause(leader.job, true, sim.now_seconds);
+    sim_finish(&sim, &follower);
+    require_solo_transcript(&follower);
+    client_cancel(&leader, sim.scheduler);
+    sim_destroy(&sim);
+    request_destroy(request);
+}
+END_TEST
+
+START_TEST(a_short_prompt_does_not_wait_out_a_long_one_for_the_block_that_it_shares_with_another)
+{
+    struct capacity capacity = AMPLE;
+    capacity.batch_rows = 4;
+    struct sim sim = sim_create(capacity, (struct scheduler_options){.prefix_cache = true}, 0);
+    struct request *requests[] = {forking_request(1, 0, 80, 1), plain_request(2, 90, 1, 1),
+                                  plain_request(3, TOKENS_PER_BLOCK + 2, 1, 1)};
+    struct client clients[COUNT_OF(requests)];
+    for (size_t i = 0; i < COUNT_OF(requests); i++)
+        client_start(&clients[i], requests[i], sim.scheduler, false);
+    sim_finish(&sim, &clients[2]);
+    ck_assert_uint_eq(clients[2].usage.cached_prompt_tokens, TOKENS_PER_BLOCK);
+    ck_assert(!clients[0].complete);
+    for (size_t i = 0; i < COUNT_OF(requests); i++) {
+        client_cancel(&clients[i], sim.scheduler);
+        request_destroy(requests[i]);
+    }
+    sim_destroy(&sim);
+}
+END_TEST
+
+START_TEST(a_newcomer_does_not_wait_for_all_of_a_batch)
+{
+    struct capacity capacity = AMPLE;
+    capacity.slots = 2;
+    struct sim sim = sim_create(capacity, (struct scheduler_options){0}, 0);
+    struct request *of_batch = plain_request(1, 5, 10, 1), *lone = plain_request(2, 5, 5, 1);
+    of_batch->origin.arrived_seconds = 1;
+    struct client batch[20], newcomer;
+    for (size_t i = 0; i < COUNT_OF(batch); i++) client_start(&batch[i], of_batch, sim.scheduler, false);
+    sim_run(&sim, sim_plan(&sim));
+    client_start(&newcomer, lone, sim.scheduler, false);
+    sim_finish(&sim, &newcomer);
+    ck_assert(!batch[capacity.slots].complete);
+    for (size_t i = 0; i < COUNT_OF(batch); i++) sim_finish(&sim, &batch[i]);
+    sim_destroy(&sim);
+    request_destroy(of_batch);
+    request_destroy(lone);
 }
 END_TEST
 
@@ -358,6 +456,11 @@ void add_tests(TCase *tests)
     tcase_add_test(tests, a_large_request_is_not_starved_by_endless_small_ones);
     tcase_add_loop_test(tests, choices_share_one_run_of_the_prompt, 1, 8);
     tcase_add_test(tests, a_repeated_prompt_runs_only_its_last_block);
+    tcase_add_loop_test(tests, requests_that_share_a_prefix_run_together, 0, 8);
+    tcase_add_loop_test(tests, nobody_waits_for_the_prefix_of_one_who_stalls_or_leaves, 0, 2);
+    tcase_add_test(tests,
+                   a_short_prompt_does_not_wait_out_a_long_one_for_the_block_that_it_shares_with_another);
+    tcase_add_test(tests, a_newcomer_does_not_wait_for_all_of_a_batch);
     tcase_add_test(tests, a_stalled_reader_gives_up_its_slot_and_goes_on_later);
     tcase_add_loop_test(tests, a_request_that_keeps_crashing_workers_fails_alone, 0, 2);
     tcase_add_test(tests, planning_ahead_runs_no_row_past_max_tokens);
