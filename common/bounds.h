@@ -9,7 +9,8 @@ enum {
     MAX_TOP_LOGPROBS = 1024,
     MAX_SELECTED_IDS = 1024, /* At one position. */
     MAX_BIASED_IDS = 1024,
-    MAX_STOP_IDS = 256, /* Of a request. */
-    MAX_EOS_IDS = 64,   /* Of a model. */
+    MAX_BAD_WORD_TOKENS = 8192, /* Of all words, with and without a space before them. */
+    MAX_STOP_IDS = 256,         /* Of a request. */
+    MAX_EOS_IDS = 64,           /* Of a model. */
     MAX_VOCABULARY = 1 << 20,
 };

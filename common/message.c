@@ -1,5 +1,7 @@
 #include "common/message.h"
 
+#include "common/check.h"
+
 /* Two bytes on the wire can stand for a message of a hundred bytes, so unpacking has a budget. A
  * packed id of one byte becomes four, which the factor leaves room for. */
 enum { BUDGET_BASE_BYTES = 64 << 20, BUDGET_FACTOR = 5 };
@@ -44,4 +46,48 @@ void *message_create(const ProtobufCMessageDescriptor *type, struct arena *arena
     void *message = arena_allocate(arena, 1, type->sizeof_message);
     protobuf_c_message_init(type, message);
     return message;
+}
+
+/* ---- Fields by path */
+
+/* Takes the first name off `*path`. */
+static const ProtobufCFieldDescriptor *take_field(const ProtobufCMessageDescriptor *type, const char **path)
+{
+    const struct span name = {*path, strcspn(*path, ".")};
+    *path += name.size + (name.data[name.size] == '.');
+    for (unsigned i = 0; i < type->n_fields; i++)
+        if (span_is(name, type->fields[i].name)) return &type->fields[i];
+    return NULL;
+}
+
+bool message_has_path(const ProtobufCMessageDescriptor *type, const char *path)
+{
+    const ProtobufCFieldDescriptor *field = take_field(type, &path);
+    return field && (!*path || message_has_path(field->descriptor, path));
+}
+
+const void *message_find(const ProtobufCMessage *message, const char *path)
+{
+    const ProtobufCFieldDescriptor *field = take_field(message->descriptor, &path);
+    const char *start = (const char *)message;
+    CHECK(field && !*path);
+    const bool is_unset = field->flags & PROTOBUF_C_FIELD_FLAG_ONEOF &&
+                          *(const uint32_t *)(start + field->quantifier_offset) != field->id;
+    return is_unset ? NULL : start + field->offset;
+}
+
+struct message_place message_reach(ProtobufCMessage *message, const char *path, struct arena *arena)
+{
+    const ProtobufCFieldDescriptor *field = take_field(message->descriptor, &path);
+    CHECK(field != NULL);
+    void *value = (char *)message + field->offset, *quantifier = (char *)message + field->quantifier_offset;
+    if (field->flags & PROTOBUF_C_FIELD_FLAG_ONEOF) {
+        CHECK(*(uint32_t *)quantifier == 0 || *(uint32_t *)quantifier == field->id);
+        *(uint32_t *)quantifier = field->id;
+    }
+    if (!*path)
+        return (struct message_place){value, field->label == PROTOBUF_C_LABEL_REPEATED ? quantifier : NULL};
+    ProtobufCMessage **child = value;
+    if (!*child) *child = message_create(field->descriptor, arena);
+    return message_reach(*child, path, arena);
 }

@@ -19,6 +19,20 @@ void *message_create(const ProtobufCMessageDescriptor *type, struct arena *arena
      (message)->field##_presence_case =     \
          protobuf_c_message_descriptor_get_field_by_name((message)->base.descriptor, #field)->id)
 
+/* Fields by their paths, such as "sampling.top_p". */
+bool message_has_path(const ProtobufCMessageDescriptor *type, const char *path);
+
+/* A field of the message itself, or NULL if it is optional and not set. */
+const void *message_find(const ProtobufCMessage *message, const char *path);
+
+struct message_place {
+    void *value;
+    size_t *count; /* Of a repeated field. */
+};
+
+/* Where to write a field, which counts as set from now on. Makes the messages on the way, in `arena`. */
+struct message_place message_reach(ProtobufCMessage *message, const char *path, struct arena *arena);
+
 static inline struct span message_span(ProtobufCBinaryData field)
 {
     return (struct span){field.len ? (const char *)field.data : "", field.len};

@@ -160,12 +160,13 @@ struct sample_row {
     uint32_t prompt_tokens;
     uint32_t seed_low, seed_high, choice;
     struct sampling sampling;
-    struct list_range bias_ids, bias_values; /* Distinct ids, and the bits of as many floats. */
-    struct list_range ending_ids;            /* Removed while the output is shorter than min_tokens. */
-    uint32_t selected_first;                 /* Of shape.selected ids in the lists. */
-    uint32_t mode;                           /* enum report_mode */
-    struct report_shape shape;               /* All zero for REPORT_TOKEN_ONLY. */
-    uint32_t report_first;                   /* The word of sample_args.reports where the row begins. */
+    struct list_range bias_ids, bias_values;   /* Distinct ids, and the bits of as many floats. */
+    struct list_range ending_ids;              /* Removed while the output is shorter than min_tokens. */
+    struct list_range allowed_mask, bad_words; /* As in common/sampling.h. */
+    uint32_t selected_first;                   /* Of shape.selected ids in the lists. */
+    uint32_t mode;                             /* enum report_mode */
+    struct report_shape shape;                 /* All zero for REPORT_TOKEN_ONLY. */
+    uint32_t report_first;                     /* The word of sample_args.reports where the row begins. */
 };
 
 struct sample_args {

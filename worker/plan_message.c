@@ -12,22 +12,17 @@ static const struct sequence_settings *convert_sequence(const Lockstep__Worker__
         .prompt_tokens = message->prompt_tokens,
         .choice = message->choice,
         .seed = message->seed,
-        .sampling = {.repetition_penalty = message->repetition_penalty,
-                     .presence_penalty = message->presence_penalty,
-                     .frequency_penalty = message->frequency_penalty,
-                     .min_tokens = message->min_tokens,
-                     .temperature = message->temperature,
-                     .top_k = message->top_k,
-                     .top_p = message->top_p,
-                     .min_p = message->min_p},
         .bias_ids = {message->bias_ids, message->n_bias_ids},
         .bias_values = message->bias_values,
         .ending_ids = {message->ending_ids, message->n_ending_ids},
+        .allowed_mask = {message->allowed_mask, message->n_allowed_mask},
+        .bad_words = {message->bad_words, message->n_bad_words},
         .selected_ids = {message->selected_ids, message->n_selected_ids},
         .mode = message->mode,
         .top = message->top,
         .whole_row = message->whole_row,
     };
+    memcpy(&settings->sampling, message->sampling.data, sizeof settings->sampling);
     return settings;
 }
 
@@ -52,6 +47,8 @@ static bool take_sequence(struct reader *reader, struct work *work, struct error
     const Lockstep__Worker__V1__Sequence *message = reader->message->opened[reader->opened++];
     if (message->n_bias_ids != message->n_bias_values)
         return error_set(err, ERROR_INVALID, "bias_values: must be as many as bias_ids");
+    if (message->sampling.len != sizeof(struct sampling))
+        return error_set(err, ERROR_INVALID, "sampling: has the wrong size");
     work->open = convert_sequence(message, reader->arena);
     return true;
 }

@@ -39,28 +39,10 @@ static const struct flag rows[] = {
 
     {FLAG("max-tokens", FLAG_COUNT, generate.max_tokens), .value_name = "N", .fallback = "256", .least = 1,
      .most = MAX_TOKENS, .audience = GENERATING, .help = "The most tokens to generate."},
-    {FLAG("stop", FLAG_TEXTS, generate.stops), .value_name = "TEXT", .audience = GENERATING,
-     .help = "End the output before this text. May be repeated."},
-    {FLAG("ignore-eos", FLAG_SWITCH, generate.ignore_eos), .audience = GENERATING,
-     .help = "Go on past the model's end-of-sequence token."},
-    {FLAG("temperature", FLAG_NUMBER, generate.temperature), .value_name = "X", .fallback = "1",
-     .audience = GENERATING, .help = "0 always takes the most likely token."},
-    {FLAG("top-k", FLAG_COUNT, generate.top_k), .value_name = "N", .most = MAX_VOCABULARY,
-     .audience = GENERATING, .help = "Draw from the N most likely tokens."},
-    {FLAG("top-p", FLAG_NUMBER, generate.top_p), .value_name = "X", .fallback = "1", .audience = GENERATING,
-     .help = "Draw from the fewest tokens that hold this share of the probability."},
-    {FLAG("min-p", FLAG_NUMBER, generate.min_p), .value_name = "X", .audience = GENERATING,
-     .help = "Draw from tokens at least X times as likely as the most likely one."},
-    {FLAG("repetition-penalty", FLAG_NUMBER, generate.repetition_penalty), .value_name = "X", .fallback = "1",
-     .audience = GENERATING, .help = "Above 1, discourages the tokens of the prompt and the output."},
-    {FLAG("presence-penalty", FLAG_NUMBER, generate.presence_penalty), .value_name = "X",
-     .audience = GENERATING, .help = "Taken from the logit of a token that is in the output."},
-    {FLAG("frequency-penalty", FLAG_NUMBER, generate.frequency_penalty), .value_name = "X",
-     .audience = GENERATING, .help = "The same, for each time that it is there."},
+    {0}, /* The flags of the request's other fields go here. */
     {FLAG("seed", FLAG_U64, seed), .value_name = "N", .audience = GENERATING,
      .help = "The same seed gives the same output. Default: a random one."},
-    {FLAG("resume-seconds", FLAG_COUNT, resume_seconds), .value_name = "N", .fallback = "60",
-     .most = 86400,
+    {FLAG("resume-seconds", FLAG_COUNT, resume_seconds), .value_name = "N", .fallback = "60", .most = 86400,
      .help = "How long to wait for a server that is lost or busy. The work goes on with the same bits."},
 
     {FLAG("streams", FLAG_COUNT, score.streams), .value_name = "N", .fallback = "16", .least = 1,
@@ -95,7 +77,15 @@ static const struct flag rows[] = {
 
 struct flag_table client_flags(uint32_t audience)
 {
-    return (struct flag_table){rows, COUNT_OF(rows), audience};
+    static struct flag all[FLAGS_MAX_ROWS];
+    size_t count = 0;
+    for (const struct flag *row = rows; row < rows + COUNT_OF(rows); row++) {
+        if (row->name)
+            all[count++] = *row;
+        else
+            count += field_flags_list(all + count, FLAGS_MAX_ROWS - COUNT_OF(rows));
+    }
+    return (struct flag_table){all, count, audience};
 }
 
 bool client_flag_given(const struct invocation *invocation, const char *name)

@@ -1,7 +1,7 @@
 /* The flags of the subcommands that talk to a server. */
 #pragma once
 
-#include "cli/command.h"
+#include "cli/client/field_flags.h"
 
 enum client_audience { FOR_GENERATE = 1, FOR_CHAT = 2, FOR_SCORE = 4, FOR_VERIFY = 8, FOR_BENCH = 16 };
 
@@ -19,11 +19,8 @@ struct client_options {
 
     struct {
         const char *system;
-        uint32_t max_tokens, top_k;
-        float temperature, top_p, min_p;
-        float repetition_penalty, presence_penalty, frequency_penalty;
-        struct flag_texts stops;
-        bool ignore_eos;
+        uint32_t max_tokens;
+        union field_value fields[MAX_REQUEST_FIELDS];
     } generate; /* And chat. */
 
     struct {

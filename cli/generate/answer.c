@@ -22,22 +22,8 @@ static ApiGenerateRequest *build_request(const struct invocation *invocation, Ap
     ApiGenerateRequest *request = api_generate_request(arena, prompt);
     API_SET(request, seed, client_seed(invocation));
     request->logprobs = api_logprob_options(arena, options->top_logprobs);
-
-    API_SET(request->sampling, temperature, options->generate.temperature);
-    API_SET(request->sampling, top_p, options->generate.top_p);
-    API_SET(request->sampling, repetition_penalty, options->generate.repetition_penalty);
-    request->sampling->top_k = options->generate.top_k;
-    request->sampling->min_p = options->generate.min_p;
-    request->sampling->presence_penalty = options->generate.presence_penalty;
-    request->sampling->frequency_penalty = options->generate.frequency_penalty;
-
-    const struct flag_texts *stops = &options->generate.stops;
     API_SET(request->stopping, max_tokens, options->generate.max_tokens);
-    request->stopping->ignore_eos = options->generate.ignore_eos;
-    request->stopping->n_strings = stops->count;
-    request->stopping->strings = ARENA_ARRAY(arena, ProtobufCBinaryData, stops->count);
-    for (uint32_t i = 0; i < stops->count; i++)
-        request->stopping->strings[i] = message_bytes(span_of(stops->items[i]));
+    field_flags_apply(invocation, request, arena);
     return request;
 }
 

@@ -126,7 +126,8 @@ DEVICE_INLINE uint32_t removed_id_count(const sample_row &row)
 
 DEVICE_INLINE bool has_adjustments(const sample_row &row)
 {
-    return row.bias_ids.count > 0 || sampling_has_penalties(&row.sampling) || removed_id_count(row) > 0;
+    return row.bias_ids.count > 0 || sampling_has_penalties(&row.sampling) || removed_id_count(row) > 0 ||
+           row.allowed_mask.count > 0 || row.bad_words.count > 0;
 }
 
 DEVICE_INLINE row_view view_row(const sample_job &job)

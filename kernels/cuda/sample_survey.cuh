@@ -1,4 +1,4 @@
-/* The sampler's first kernel: applies bias, penalties and min_tokens, and finds each slice's top keys. */
+/* The sampler's first kernel: applies bias, penalties and removals, and finds each slice's top keys. */
 #pragma once
 
 #include "kernels/cuda/sample_row.cuh"
@@ -21,15 +21,28 @@ template <class Visit> DEVICE_INLINE void each_in_slice(const uint32_t *ids, uin
     }
 }
 
+DEVICE_INLINE void mark_bad_words(slice_adjustments &slice, const sample_job &job, const sample_row &row)
+{
+    const uint32_t *words = job.args.lists + row.bad_words.first;
+    for (uint32_t at = threadIdx.x; at < row.bad_words.count; at += SLICE_THREADS) {
+        const uint32_t place = (words[at] & ~BAD_WORD_END) - first_slice_id();
+        if (place < SLICE_IDS &&
+            sampling_forbids_word(words, at, history_of(job, row), row.position, row.prompt_tokens))
+            atomicOr(&slice.marks[place], MARK_REMOVED);
+    }
+}
+
 DEVICE_INLINE void gather_adjustments(slice_adjustments &slice, const sample_job &job, const sample_row &row)
 {
+    const uint32_t *lists = job.args.lists, *mask = lists + row.allowed_mask.first;
     for (uint32_t place = threadIdx.x; place < SLICE_IDS; place += SLICE_THREADS) {
         slice.biases[place] = 0.0F;
-        slice.marks[place] = 0;
+        slice.marks[place] =
+            mask_allows(mask, row.allowed_mask.count, first_slice_id() + place) ? 0 : MARK_REMOVED;
     }
     __syncthreads();
 
-    const uint32_t *lists = job.args.lists;
+    mark_bad_words(slice, job, row);
     each_in_slice(lists + row.bias_ids.first, row.bias_ids.count, [&](uint32_t i, uint32_t place) {
         slice.biases[place] = float_from_bits(lists[row.bias_values.first + i]);
     });

@@ -1,8 +1,9 @@
 /* What sampling does to one logit, shared by the samplers of all devices.
  *
  * A row's logits are adjusted: the bias is added, logit_penalised applies to ids in the history, and
- * ids that min_tokens removes become minus infinity. Each filter then keeps a prefix of the adjusted
- * logits in the order of logit_key, so together they come down to the key of the last token kept. */
+ * ids that min_tokens, the mask or a bad word removes become minus infinity. Each filter then keeps a
+ * prefix of the adjusted logits in the order of logit_key, so together they come down to the key of the
+ * last token kept. */
 #pragma once
 
 #include <float.h>
@@ -35,6 +36,14 @@ MATH_INLINE bool sampling_forbids_ending(const struct sampling *sampling, uint32
                                          uint32_t prompt_tokens)
 {
     return sampling->min_tokens > 0 && position + 1 < (uint64_t)prompt_tokens + sampling->min_tokens;
+}
+
+/* Whether words[at] is the id that would complete a bad word after `position` of the history. */
+MATH_INLINE bool sampling_forbids_word(const uint32_t *words, uint32_t at, const uint32_t *history,
+                                       uint32_t position, uint32_t prompt_tokens)
+{
+    const uint32_t first = prompt_tokens <= position ? prompt_tokens : position + 1;
+    return bad_word_is_due(words, at, history + first, position + 1 - first);
 }
 
 /* ---- Ordering */

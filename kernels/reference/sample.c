@@ -91,6 +91,26 @@ static void penalise(float *logits, const struct sample_args *args, const struct
     free(times_output);
 }
 
+static void remove_listed(float *logits, const struct sample_args *args, const struct sample_row *row,
+                          uint32_t output_tokens)
+{
+    for (uint32_t id = 0; row->allowed_mask.count > 0 && id < args->vocabulary; id++) {
+        const uint32_t word =
+            id / 32 < row->allowed_mask.count ? args->lists[row->allowed_mask.first + id / 32] : 0;
+        if (!(word & 1U << id % 32)) logits[id] = -INFINITY;
+    }
+    const uint32_t *next = slot_tokens(&args->tables, row->slot) + row->position + 1;
+    for (uint32_t i = 0, first = 0; i < row->bad_words.count; i++) {
+        const uint32_t *last = &args->lists[row->bad_words.first + i], id = *last - BAD_WORD_END,
+                       before = i - first;
+        if (*last < BAD_WORD_END) continue;
+        if (id < args->vocabulary && before <= output_tokens &&
+            memcmp(last - before, next - before, before * sizeof *last) == 0)
+            logits[id] = -INFINITY;
+        first = i + 1;
+    }
+}
+
 static struct ranking rank_adjusted(const float *raw, const struct sample_args *args,
                                     const struct sample_row *row)
 {
@@ -105,6 +125,7 @@ static struct ranking rank_adjusted(const float *raw, const struct sample_args *
         const uint32_t id = args->lists[row->ending_ids.first + i];
         if (id < args->vocabulary && output_tokens < row->sampling.min_tokens) logits[id] = -INFINITY;
     }
+    remove_listed(logits, args, row, output_tokens);
     const struct ranking ranking = rank(logits, args->vocabulary, row->sampling.temperature);
     free(logits);
     return ranking;

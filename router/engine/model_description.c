@@ -52,7 +52,7 @@ void served_model_destroy(struct served_model *model)
     if (!model) return;
     if (model->chat) chat_template_destroy((struct chat_template *)model->chat);
     if (model->tokenizer) tokenizer_destroy((struct tokenizer *)model->tokenizer);
-    free((struct span *)model->token_texts);
+    free((struct token_text *)model->token_texts);
     id_list_free(&model->eos_ids);
     free(model);
 }
@@ -111,10 +111,10 @@ bool served_model_check_folder(const struct served_model *model, const char *fol
 
 static void list_token_texts(struct served_model *model)
 {
-    struct span *texts = NEW_ARRAY(struct span, model->vocabulary_size);
+    struct token_text *texts = NEW_ARRAY(struct token_text, model->vocabulary_size);
     for (uint32_t id = 0; id < model->vocabulary_size; id++) {
         const struct span piece = tokenizer_piece(model->tokenizer, id);
-        if (!tokenizer_is_special(model->tokenizer, id)) texts[id] = piece;
+        texts[id] = (struct token_text){piece, tokenizer_is_special(model->tokenizer, id)};
         model->longest_piece_bytes = MAX(model->longest_piece_bytes, piece.size);
     }
     model->token_texts = texts;

@@ -45,10 +45,10 @@ static void tokenize(struct call *call, const void *message, struct arena *arena
 {
     struct inference_call *state = call->state;
     const Lockstep__V1__TokenizeRequest *request = message;
-    struct id_list tokens = {0};
+    struct tokenized tokens = {0};
     if (answer_tokenize(state->model, request, &tokens, &state->error))
         state->answer = pack_message(tokenize_response(state->model, &tokens, request->pieces, arena));
-    id_list_free(&tokens);
+    id_list_free(&tokens.ids);
 }
 
 static void detokenize(struct call *call, const void *message, struct arena *arena)

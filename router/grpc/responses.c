@@ -19,6 +19,7 @@ struct builder {
     const struct served_model *model;
     bool pieces;
     struct arena *arena;
+    struct chat_time chat_time;
 };
 
 static Lockstep__V1__Candidates *candidates_of(const struct builder *builder, struct ids ids, float *values)
@@ -90,6 +91,8 @@ static Lockstep__V1__Usage *usage_of(const struct chunk *chunk, struct arena *ar
         (response)->prompt_tokens = (response)->tokens = tokens_of(builder, chunk);                          \
         *((chunk)->of_prompt ? &(response)->n_prompt_tokens : &(response)->n_tokens) = (chunk)->token_count; \
         (response)->usage = usage_of(chunk, (builder)->arena);                                               \
+        if ((named) && (builder)->chat_time.is_chat)                                                         \
+            SET_OPTIONAL(response, time_unix_seconds, (builder)->chat_time.unix_seconds);                    \
         if (named) (response)->fingerprint = message_bytes(span_of(named));                                  \
     } while (0)
 
@@ -118,7 +121,7 @@ const ProtobufCMessage *chunk_response(const struct served_model *model, const s
         [FINISH_STOP_TOKEN] = LOCKSTEP__V1__FINISH_REASON__FINISH_REASON_STOP_TOKEN,
         [FINISH_STOP_STRING] = LOCKSTEP__V1__FINISH_REASON__FINISH_REASON_STOP_STRING,
     };
-    const struct builder builder = {model, request->logprobs.pieces, arena};
+    const struct builder builder = {model, request->logprobs.pieces, arena, request->chat_time};
     if (request->scoring) return score_response(&builder, chunk, fingerprint);
     Lockstep__V1__GenerateResponse *response =
         message_create(&lockstep__v1__generate_response__descriptor, arena);
@@ -129,11 +132,13 @@ const ProtobufCMessage *chunk_response(const struct served_model *model, const s
     return &response->base;
 }
 
-const ProtobufCMessage *tokenize_response(const struct served_model *model, const struct id_list *tokens,
+const ProtobufCMessage *tokenize_response(const struct served_model *model, const struct tokenized *prompt,
                                           bool pieces, struct arena *arena)
 {
     Lockstep__V1__TokenizeResponse *response =
         message_create(&lockstep__v1__tokenize_response__descriptor, arena);
+    const struct id_list *tokens = &prompt->ids;
+    if (prompt->chat_time.is_chat) SET_OPTIONAL(response, time_unix_seconds, prompt->chat_time.unix_seconds);
     response->n_token_ids = tokens->count;
     response->token_ids = tokens->ids;
     if (pieces) {

@@ -39,11 +39,29 @@ static struct candidate own_candidate(const struct chunk_token *token)
     return (struct candidate){token->id, token->row->rank, token->row->value};
 }
 
-/* Writes the first `count` alternatives. With `add_own`, the token follows them unless it is among them. */
-static void write_alternatives(const struct writer *writer, const struct chunk_token *token, uint32_t count,
-                               bool add_own, candidate_writer *write, struct buffer *out)
+/* The token comes first, as in vLLM. No reply shows the rank of the others. */
+static void write_selected(const struct writer *writer, const struct chunk_token *token,
+                           candidate_writer *write, struct buffer *out)
 {
-    const uint32_t *ids = report_top_ids(token->row);
+    const float *values = report_selected_values(token->row, token->shape);
+    write(writer, own_candidate(token), out);
+    for (uint32_t i = 0; i < token->shape.selected; i++) {
+        if (token->selected_ids[i] == token->id) continue;
+        buffer_append_byte(out, ',');
+        write(writer, (struct candidate){.id = token->selected_ids[i], .value = values[i]}, out);
+    }
+}
+
+/* With `add_own`, the token follows the most likely ones unless it is among them. */
+static void write_alternatives(const struct writer *writer, const struct chunk_token *token,
+                               struct alternatives wanted, bool add_own, candidate_writer *write,
+                               struct buffer *out)
+{
+    if (wanted.are_selected) {
+        write_selected(writer, token, write, out);
+        return;
+    }
+    const uint32_t *ids = report_top_ids(token->row), count = wanted.count;
     const float *values = report_top_values(token->row, token->shape);
     const uint32_t total = count + (add_own && !ids_contain((struct ids){ids, count}, token->id));
     for (uint32_t i = 0; i < total; i++) {
@@ -79,8 +97,7 @@ static void add_completion_logprobs(struct choice_json *choice, const struct wri
     }
     write_value(values, token->row->value);
     buffer_append_byte(alternatives, '{');
-    write_alternatives(writer, token, writer->shown.logprobs.count, true, write_completion_candidate,
-                       alternatives);
+    write_alternatives(writer, token, writer->shown.logprobs, true, write_completion_candidate, alternatives);
     buffer_append_byte(alternatives, '}');
 }
 
@@ -109,7 +126,7 @@ static void add_chat_logprobs(struct choice_json *choice, const struct writer *w
     struct buffer *out = next_item(&choice->lists[LIST_CONTENT]);
     open_chat_candidate(writer, own_candidate(token), out);
     buffer_append_string(out, ",\"top_logprobs\":[");
-    write_alternatives(writer, token, writer->shown.logprobs.count, false, write_chat_candidate, out);
+    write_alternatives(writer, token, writer->shown.logprobs, false, write_chat_candidate, out);
     buffer_append_string(out, "]}");
 }
 
@@ -128,7 +145,7 @@ static void add_prompt_logprobs(struct buffer *out, const struct writer *writer,
 {
     buffer_append_string(next_item(out), token->row ? "{" : "null");
     if (!token->row) return;
-    write_alternatives(writer, token, writer->shown.prompt_logprobs.count, true, write_prompt_candidate, out);
+    write_alternatives(writer, token, writer->shown.prompt_logprobs, true, write_prompt_candidate, out);
     buffer_append_byte(out, '}');
 }
 
@@ -141,7 +158,8 @@ static void spell_prompt(struct prompt_json *prompt, const struct writer *writer
     for (uint32_t i = 0; i < prompt->ids.count; i++) {
         prompt->offsets[i] = spelled.characters;
         choice_text_add(&spelled, &rules, prompt->ids.ids[i],
-                        tokenizer_piece(writer->model->tokenizer, prompt->ids.ids[i]), text);
+                        (struct token_text){.piece = writer->model->token_texts[prompt->ids.ids[i]].piece},
+                        text);
     }
     prompt->characters = spelled.characters;
     choice_text_free(&spelled);

@@ -3,21 +3,14 @@
 #include <sodium.h>
 
 #include "common/memory.h"
-#include "common/message.h"
 #include "router/http/choice_json.h"
+#include "router/http/prompts.h"
 #include "router/http/routes.h"
-#include "router/request/reply.h"
-#include "router/request/validate.h"
 
-/* docs/api.md lists these. */
-enum {
-    MAX_BATCH_PROMPTS = 2048,
-    MAX_BATCH_BYTES = 1 << 30,  /* Of its requests and their unsent rows; well within what a server holds. */
-    MAX_HELD_BYTES = 512 << 20, /* Of JSON that cannot be sent yet. */
-};
+/* docs/api.md lists this. */
+enum { MAX_HELD_BYTES = 512 << 20 }; /* Of JSON that cannot be sent yet. */
 
 struct prompt_run {
-    struct request *request; /* Until it is submitted. */
     struct stream *stream;
     struct prompt_json json;
     uint32_t ended_choices, sent_tokens;
@@ -28,6 +21,7 @@ struct completion {
     struct writer writer;
     char id[48];
     int64_t created_unix_seconds;
+    struct buffer replay_json;
     struct prompt_run *prompts;
     struct choice_json *choices; /* [prompt_count, choices_each] */
     uint32_t prompt_count, choices_each, ended_prompts;
@@ -38,84 +32,29 @@ struct completion {
 
 /* ---- Reading the request, on the task pool */
 
-/* The gRPC API can generate from a prompt without its usual additions only if that comes as ids. */
-static bool make_bare(const struct served_model *model, Lockstep__V1__Prompt *prompt, struct arena *arena,
-                      struct error *err)
+static void adopt_prompts(struct completion *completion, const struct prompts *prompts)
 {
-    Lockstep__V1__TokenizeRequest message = LOCKSTEP__V1__TOKENIZE_REQUEST__INIT;
-    message.prompt = prompt;
-    message.bare = true;
-    struct id_list ids = {0};
-    const bool ok = answer_tokenize(model, &message, &ids, err);
-    prompt->kind_case = LOCKSTEP__V1__PROMPT__KIND_TOKEN_IDS;
-    prompt->token_ids = message_create(&lockstep__v1__token_ids__descriptor, arena);
-    prompt->token_ids->n_ids = ids.count;
-    prompt->token_ids->ids =
-        (uint32_t *)arena_copy(arena, (struct span){(const char *)ids.ids, ids.count * sizeof *ids.ids}).data;
-    id_list_free(&ids);
-    return ok;
-}
-
-static bool read_prompt(const struct writer *writer, struct json_object *body, struct json_object *value,
-                        Lockstep__V1__GenerateRequest *message, struct prompt_run *run, struct error *err)
-{
-    struct arena arena = {0};
-    bool bare;
-    message->prompt =
-        writer->shown.is_chat ? read_chat_prompt(body, &arena, err) : read_plain_prompt(value, &arena, err);
-    if (message->prompt && read_bare(body, writer->shown.is_chat, &bare, err) &&
-        (!bare || make_bare(writer->model, message->prompt, &arena, err)))
-        run->request = validate_generate(writer->model, message, err);
-    arena_free(&arena);
-    if (!run->request) return false;
-    prompt_json_init(&run->json, writer, run->request->prompt,
-                     json_object_is_type(value, json_type_string) ? json_span(value) : (struct span){0});
-    return true;
-}
-
-/* A list of strings, or of lists of ids. */
-static bool is_batch(struct json_object *prompt)
-{
-    struct json_object *first =
-        json_object_is_type(prompt, json_type_array) ? json_object_array_get_idx(prompt, 0) : NULL;
-    return json_object_is_type(first, json_type_string) || json_object_is_type(first, json_type_array);
-}
-
-static bool read_prompts(struct completion *completion, struct json_object *body,
-                         Lockstep__V1__GenerateRequest *message, struct error *err)
-{
-    struct json_object *given = json_member(body, "prompt");
-    const bool batch = is_batch(given);
-    const size_t count = batch ? json_object_array_length(given) : 1;
-    if (count > MAX_BATCH_PROMPTS)
-        return error_set(err, ERROR_INVALID, "prompt: %zu prompts, but the limit is %d", count,
-                         MAX_BATCH_PROMPTS);
-    completion->prompts = NEW_ARRAY(struct prompt_run, count);
-    completion->prompt_count = (uint32_t)count;
-    size_t request_bytes = 0;
-    for (size_t i = 0; i < count; i++) {
-        struct prompt_run *run = &completion->prompts[i];
-        if (!read_prompt(&completion->writer, body, batch ? json_object_array_get_idx(given, i) : given,
-                         message, run, err))
-            return batch && error_set(err, err->kind, "%s (in prompt %zu)", err->message, i);
-        completion->prompt_tokens += run->request->prompt.count;
-        request_bytes += reply_memory_bound(run->request);
-        if (request_bytes > MAX_BATCH_BYTES)
-            return error_set(err, ERROR_INVALID, "prompt: the batch is too large; send fewer prompts");
+    completion->prompts = NEW_ARRAY(struct prompt_run, prompts->count);
+    completion->prompt_count = prompts->count;
+    completion->choices_each = prompts->items[0].request->returned_count;
+    completion->choices = NEW_ARRAY(struct choice_json, (size_t)prompts->count * completion->choices_each);
+    buffer_append(&completion->replay_json, buffer_span(&prompts->replay_json));
+    for (uint32_t i = 0; i < prompts->count; i++) {
+        const struct prompt *prompt = &prompts->items[i];
+        prompt_json_init(&completion->prompts[i].json, &completion->writer, prompt->request->prompt,
+                         prompt->text);
+        completion->prompt_tokens += prompt->request->prompt.count;
     }
-    completion->choices_each = message->n;
-    completion->choices = NEW_ARRAY(struct choice_json, count * message->n);
-    return true;
 }
 
-static bool submit_prompts(struct exchange *exchange, struct error *err)
+static bool submit_prompts(struct exchange *exchange, struct prompts *prompts, struct error *err)
 {
     const struct completion *completion = exchange->state;
-    for (struct prompt_run *run = completion->prompts; run < completion->prompts + completion->prompt_count;
-         run++) {
-        run->stream = engine_submit(exchange->context->engine, run->request, &exchange->origin,
+    for (uint32_t i = 0; i < prompts->count; i++) {
+        struct prompt_run *run = &completion->prompts[i];
+        run->stream = engine_submit(exchange->context->engine, prompts->items[i].request, &exchange->origin,
                                     (struct stream_waker){exchange_wake, exchange}, err);
-        run->request = NULL;
+        prompts->items[i].request = NULL;
         if (!run->stream) return false;
     }
     return true;
@@ -134,15 +73,14 @@ static bool prepare(struct exchange *exchange, struct json_object *body, struct 
              is_chat ? "chatcmpl" : "cmpl", noise[0], noise[1]);
     token_names_prepare(exchange->context->token_names, exchange->model);
 
-    struct arena arena = {0};
-    Lockstep__V1__GenerateRequest *message =
-        read_parameters(body, exchange->model, exchange->context->settings->logprobs_mode,
-                        &completion->writer.shown, &arena, err);
-    const bool ok = message && read_prompts(completion, body, message, err);
-    arena_free(&arena);
+    struct prompts prompts = {0};
+    const bool ok = prompts_read(&prompts, body, exchange->model, exchange->context->settings->logprobs_mode,
+                                 &completion->writer.shown, &exchange->abandoned, err);
+    if (ok) adopt_prompts(completion, &prompts);
     engine_begin_batch(exchange->context->engine);
-    const bool submitted = ok && submit_prompts(exchange, err);
+    const bool submitted = ok && submit_prompts(exchange, &prompts, err);
     engine_end_batch(exchange->context->engine);
+    prompts_free(&prompts);
     return submitted;
 }
 
@@ -151,11 +89,11 @@ static void release(struct exchange *exchange)
     struct completion *completion = exchange->state;
     for (uint32_t i = 0; i < completion->prompt_count; i++) {
         if (completion->prompts[i].stream) stream_release(completion->prompts[i].stream);
-        request_destroy(completion->prompts[i].request);
         prompt_json_free(&completion->prompts[i].json);
     }
     for (size_t i = 0; i < (size_t)completion->prompt_count * completion->choices_each; i++)
         choice_json_free(&completion->choices[i]);
+    buffer_free(&completion->replay_json);
     free(completion->choices);
     free(completion->prompts);
     free(completion);
@@ -175,6 +113,7 @@ static void open_reply(struct completion *completion, struct buffer *out)
                   completion->id, writer->shown.is_chat ? chat_object : "text_completion",
                   completion->created_unix_seconds, stream_fingerprint(completion->prompts[0].stream));
     json_write_string(out, span_of(writer->model->name));
+    if (!completion->begun) buffer_append(out, buffer_span(&completion->replay_json));
     if (writer->shown.is_chat && !completion->begun)
         prompt_json_write(&completion->prompts[0].json, writer, out);
     completion->begun = true;
@@ -204,6 +143,19 @@ static void write_choice(struct completion *completion, size_t index, struct buf
                       &completion->writer, index, out);
 }
 
+static void send_choice(struct exchange *exchange, size_t index)
+{
+    struct completion *completion = exchange->state;
+    open_reply(completion, &exchange->answer);
+    write_choice(completion, index, &exchange->answer);
+    if (completion->writer.shown.running_usage)
+        close_with_usage(completion, &exchange->answer);
+    else
+        buffer_append_string(&exchange->answer,
+                             completion->writer.shown.stream_usage ? "],\"usage\":null}" : "]}");
+    exchange_send_event(exchange, buffer_span(&exchange->answer));
+}
+
 static void take_choice_chunk(struct exchange *exchange, struct prompt_run *run, const struct chunk *chunk)
 {
     struct completion *completion = exchange->state;
@@ -213,21 +165,16 @@ static void take_choice_chunk(struct exchange *exchange, struct prompt_run *run,
         request->returned_count < request->branch_count ? run->ended_choices : chunk->index;
     const size_t index = (size_t)(run - completion->prompts) * completion->choices_each + place;
     struct choice_json *choice = &completion->choices[index];
+    /* The role goes alone, since OpenAI's helper counts the logprobs of a choice's first chunk twice. */
+    if (completion->writer.shown.stream && completion->writer.shown.is_chat && !choice->written)
+        send_choice(exchange, index);
     completion->held_bytes -= choice_json_bytes(choice);
     choice_json_add(choice, &run->json, &completion->writer, chunk);
     completion->held_bytes += choice_json_bytes(choice);
     run->ended_choices += chunk->ends_branch;
     run->sent_tokens += (uint32_t)chunk->token_count;
     completion->completion_tokens += chunk->token_count;
-    if (!completion->writer.shown.stream) return;
-    open_reply(completion, &exchange->answer);
-    write_choice(completion, index, &exchange->answer);
-    if (completion->writer.shown.running_usage)
-        close_with_usage(completion, &exchange->answer);
-    else
-        buffer_append_string(&exchange->answer,
-                             completion->writer.shown.stream_usage ? "],\"usage\":null}" : "]}");
-    exchange_send_event(exchange, buffer_span(&exchange->answer));
+    if (completion->writer.shown.stream) send_choice(exchange, index);
 }
 
 /* Every choice of a plain reply will repeat what the prompt's chunks add. */

@@ -114,10 +114,11 @@ static void write_refusal(struct connection *connection)
                                                         : outcome_of_error(&connection->refusal));
     struct buffer json = {0};
     write_error(&json, &connection->refusal);
+    const struct retry_header retry = retry_header(status);
     evbuffer_add_printf(bufferevent_get_output(connection->socket),
-                        "HTTP/1.1 %d %s\r\nConnection: close\r\nX-Request-Id: %s\r\n%s"
+                        "HTTP/1.1 %d %s\r\nConnection: close\r\nX-Request-Id: %s\r\n%s: %s\r\n%s"
                         "Content-Type: application/json\r\nContent-Length: %zu\r\n\r\n%s",
-                        status, reason_phrase(status), origin.request_id,
+                        status, reason_phrase(status), origin.request_id, retry.name, retry.value,
                         status == STATUS_UNAUTHORIZED ? "WWW-Authenticate: Bearer\r\n" : "", json.size,
                         json.data);
     buffer_free(&json);

@@ -2,6 +2,8 @@
 
 #include "common/json.h"
 #include "common/numbers.h"
+#include "common/request_fields.h"
+#include "router/request/validate.h"
 
 static const struct {
     int status;
@@ -15,19 +17,10 @@ static const struct {
     [ERROR_INTERNAL] = {500, "server_error", "internal"},
 };
 
-/* The first that fits is used. */
+/* Paths that the table of fields lacks. */
 static const char *const renamings[][2] = {
-    {"sampling.", ""},
-    {"stopping.strings", "stop"},
-    {"stopping.token_ids", "stop_token_ids"},
-    {"prompt.chat.template_arguments_json", "chat_template_kwargs"},
-    {"prompt.chat.messages", "messages"},
-    {"prompt.chat", "messages"},
-    {"prompt.text", "prompt"},
-    {"prompt.token_ids", "prompt"},
-    {"prediction.text", "prediction"},
-    {"token_ids", "tokens"},
-    {"fingerprint", "system_fingerprint"},
+    {"prompt.chat", "messages"},       {"prompt.text", "prompt"}, {"prompt.token_ids", "prompt"},
+    {"prediction.text", "prediction"}, {"token_ids", "tokens"},
 };
 
 int error_status(const struct error *err)
@@ -35,19 +28,31 @@ int error_status(const struct error *err)
     return kinds[err->kind].status;
 }
 
-static void append_renamed(struct buffer *out, struct span message)
+struct retry_header retry_header(int status)
 {
-    for (size_t i = 0; i < COUNT_OF(renamings); i++) {
-        if (!span_starts_with(message, span_of(renamings[i][0]))) continue;
-        buffer_append_string(out, renamings[i][1]);
-        message = span_from(message, strlen(renamings[i][0]));
-        break;
-    }
-    buffer_append(out, message);
+    enum { REQUEST_TIMEOUT = 408 };
+    const bool may_pass = status == kinds[ERROR_UNAVAILABLE].status || status == REQUEST_TIMEOUT;
+    return may_pass ? (struct retry_header){"Retry-After", "1"}
+                    : (struct retry_header){"X-Should-Retry", "false"};
 }
 
-static const char *error_code(const struct error *err, struct span path)
+static void append_renamed(struct buffer *out, struct span message)
 {
+    const struct request_field *field = request_field_at(message);
+    const char *path = field ? field->path : "", *name = field ? field->name : "";
+    for (size_t i = 0; i < COUNT_OF(renamings); i++) {
+        const struct span own = span_of(renamings[i][0]);
+        if (!span_starts_with(message, own) || message.data[own.size] != ':') continue;
+        path = renamings[i][0];
+        name = renamings[i][1];
+    }
+    buffer_append_string(out, name);
+    buffer_append(out, span_from(message, strlen(path)));
+}
+
+static const char *error_code(const struct error *err, struct span path, struct span rest)
+{
+    if (span_starts_with(rest, span_of(": " CONTEXT_EXCEEDED))) return "context_length_exceeded";
     if (err->kind == ERROR_NOT_FOUND && span_is(path, "model")) return "model_not_found";
     if (err->kind == ERROR_INVALID && span_is(path, "authorization")) return "invalid_api_key";
     return kinds[err->kind].code;
@@ -67,6 +72,7 @@ void write_error(struct buffer *out, const struct error *err)
         json_write_string(out, path);
     else
         buffer_append_string(out, "null");
-    buffer_printf(out, ",\"code\":\"%s\"}}", error_code(err, path));
+    buffer_printf(out, ",\"code\":\"%s\"}}",
+                  error_code(err, path, span_from(buffer_span(&message), path.size)));
     buffer_free(&message);
 }

@@ -41,6 +41,7 @@ static void on_end(void *context, bool sent)
     /* libevent leaves a request that has not been answered to whoever handles it. */
     if (!sent && !evhttp_request_get_connection(exchange->request)) evhttp_request_free(exchange->request);
     exchange->request = NULL;
+    exchange->abandoned = true;
     if (!exchange->preparing) destroy(exchange);
 }
 
@@ -79,7 +80,10 @@ void send_error(struct evhttp_request *request, int status, const struct error *
 {
     struct buffer json = {0};
     write_error(&json, err);
-    send_body(request, status ? status : error_status(err), JSON_TYPE, json);
+    if (!status) status = error_status(err);
+    const struct retry_header retry = retry_header(status);
+    evhttp_add_header(evhttp_request_get_output_headers(request), retry.name, retry.value);
+    send_body(request, status, JSON_TYPE, json);
 }
 
 void exchange_answer(struct exchange *exchange)

@@ -48,6 +48,7 @@ struct exchange {
     struct origin origin;
     void *state;
     struct buffer answer;
+    atomic_bool abandoned; /* The client has gone. `prepare` may read this. */
 
     struct evhttp_request *request; /* NULL once the client has gone. */
     struct connection *connection;

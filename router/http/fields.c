@@ -1,31 +1,60 @@
 #include "router/http/fields.h"
 
+#include <float.h>
+#include <math.h>
+
+#include "common/check.h"
 #include "common/message.h"
 #include "common/numbers.h"
+#include "common/request_fields.h"
 
 /* Members that clients send by habit, with the values that ask for what happens anyway. */
 static const char *const IDLE_VALUES[][2] = {
+    /* OpenAI's. */
+    {"function_call", "\"auto\""},
+    {"function_call", "\"none\""},
     {"include_obfuscation", "false"},
+    {"modalities", "[\"text\"]"},
     {"parallel_tool_calls", "false"},
     {"parallel_tool_calls", "true"},
+    {"prompt_cache_options", "{\"mode\":\"implicit\"}"},
+    {"prompt_cache_retention", "\"in_memory\""},
+    {"prompt_cache_retention", "\"in-memory\""},
     {"response_format", "{\"type\":\"text\"}"},
     {"service_tier", "\"auto\""},
-    {"skip_special_tokens", "true"},
+    {"service_tier", "\"default\""},
+    {"service_tier", "\"flex\""},
     {"store", "false"},
     {"suffix", "\"\""},
     {"tool_choice", "\"auto\""},
     {"tool_choice", "\"none\""},
+    {"verbosity", "\"medium\""},
+    /* vLLM's. */
+    {"include_reasoning", "true"},
+    {"length_penalty", "1"},
+    {"length_penalty", "1.0"},
+    {"priority", "0"},
+    {"skip_special_tokens", "true"},
+    {"spaces_between_special_tokens", "false"},
+    {"spaces_between_special_tokens", "true"},
     {"use_beam_search", "false"},
 };
 
+bool is_blank(struct json_object *value)
+{
+    if (json_object_is_type(value, json_type_array)) return json_object_array_length(value) == 0;
+    return !value || (json_object_is_type(value, json_type_object) && json_object_object_length(value) == 0);
+}
+
 static bool asks_for_nothing(const char *name, struct json_object *value)
 {
+    /* Even an empty object turns the search on. */
+    if (strcmp(name, "web_search_options") == 0) return !value;
     for (size_t i = 0; i < COUNT_OF(IDLE_VALUES); i++)
         if (strcmp(name, IDLE_VALUES[i][0]) == 0 &&
             strcmp(json_object_to_json_string_ext(value, JSON_C_TO_STRING_PLAIN), IDLE_VALUES[i][1]) == 0)
             return true;
-    if (json_object_is_type(value, json_type_array)) return json_object_array_length(value) == 0;
-    return !value || (json_object_is_type(value, json_type_object) && json_object_object_length(value) == 0);
+    return is_blank(value);
 }
 
 static bool is_among(const char *name, const char *words)
@@ -64,123 +93,88 @@ bool read_id_list(struct json_object *list, const char *name, uint32_t **ids, si
     return true;
 }
 
-static bool append_part(struct json_object *part, struct buffer *out, struct error *err)
+bool read_number(struct json_object *object, const char *key, const char *name, float *out, struct error *err)
 {
-    const struct span type = json_span(json_member(part, "type"));
-    struct json_object *text = json_member(part, "text");
-    if (type.size > 0 && !span_is(type, "text"))
-        return error_set(err, ERROR_UNSUPPORTED, "content: parts of type %.*s are not supported",
-                         SPAN_EXCERPT(type));
-    if (type.size == 0 || !json_object_is_type(text, json_type_string))
-        return error_set(err, ERROR_INVALID,
-                         "content: each part must be {\"type\": \"text\", \"text\": \"...\"}");
-    buffer_append(out, json_span(text));
-    return true;
+    double value = 0;
+    if (!json_get_double(object, key, &value, err)) return false;
+    *out = (float)fmin(fmax(value, -FLT_MAX), FLT_MAX);
+    /* json-c keeps the text of a number. */
+    return request_field_check(request_field_named(name), *out,
+                               json_object_get_string(json_member(object, key)), err);
 }
 
-bool read_content(struct json_object *content, const char *joint, struct span *text, struct arena *arena,
-                  struct error *err)
-{
-    *text = json_span(content);
-    if (json_object_is_type(content, json_type_string)) return true;
-    if (!json_object_is_type(content, json_type_array))
-        return error_set(err, ERROR_INVALID, "content: must be a string or a list of parts");
-    struct buffer joined = {0};
-    bool ok = true;
-    for (size_t i = 0; ok && i < json_object_array_length(content); i++) {
-        if (i > 0) buffer_append_string(&joined, joint);
-        ok = append_part(json_object_array_get_idx(content, i), &joined, err);
-    }
-    *text = arena_copy(arena, buffer_span(&joined));
-    buffer_free(&joined);
-    return ok;
-}
-
-static bool read_message(struct json_object *object, Lockstep__V1__ChatMessage *message, struct arena *arena,
+static bool read_integer(struct json_object *value, const struct request_field *field, int64_t *out,
                          struct error *err)
 {
-    struct span role = {0}, content;
-    if (!json_get_span(object, "role", &role, err)) return false;
-    if (span_is(role, "tool") || span_is(role, "function"))
-        return error_set(err, ERROR_UNSUPPORTED, "role: tools are not supported");
-    if (!refuse_other_members(object, "role content ", err) ||
-        !read_content(json_member(object, "content"), "\n", &content, arena, err))
-        return false;
-    /* OpenAI's newer name for it, which templates do not know. */
-    message->role = message_bytes(span_is(role, "developer") ? span_of("system") : role);
-    message->content = message_bytes(content);
-    return true;
+    if (!json_object_is_type(value, json_type_int))
+        return error_set(err, ERROR_INVALID, "%s: must be an integer", field->name);
+    *out = json_object_get_int64(value);
+    return request_field_check(field, (double)*out, json_object_get_string(value), err);
 }
 
-static bool read_messages(struct json_object *list, Lockstep__V1__Chat *chat, struct arena *arena,
-                          struct error *err)
+/* One string stands for a list of one, or if it is empty for none. */
+static bool read_texts(struct json_object *value, const char *name, struct message_place place,
+                       struct arena *arena, struct error *err)
 {
-    if (!json_object_is_type(list, json_type_array))
-        return error_set(err, ERROR_INVALID, "messages: must be a list of messages");
-    chat->n_messages = json_object_array_length(list);
-    chat->messages = ARENA_ARRAY(arena, Lockstep__V1__ChatMessage *, chat->n_messages);
-    for (size_t i = 0; i < chat->n_messages; i++) {
-        struct json_object *object = json_object_array_get_idx(list, i);
-        if (!json_object_is_type(object, json_type_object))
-            return error_set(err, ERROR_INVALID, "messages[%zu]: must be an object", i);
-        chat->messages[i] = message_create(&lockstep__v1__chat_message__descriptor, arena);
-        if (!read_message(object, chat->messages[i], arena, err))
-            return error_within(err, "messages[%zu]", i);
+    const bool is_list = json_object_is_type(value, json_type_array);
+    const bool is_empty = json_object_is_type(value, json_type_string) && json_span(value).size == 0;
+    *place.count = is_list ? json_object_array_length(value) : !is_empty;
+    ProtobufCBinaryData *texts = ARENA_ARRAY(arena, ProtobufCBinaryData, *place.count);
+    *(ProtobufCBinaryData **)place.value = texts;
+    for (size_t i = 0; i < *place.count; i++) {
+        struct json_object *item = is_list ? json_object_array_get_idx(value, i) : value;
+        if (!json_object_is_type(item, json_type_string))
+            return error_set(err, ERROR_INVALID, "%s: must be a string or a list of strings", name);
+        texts[i] = message_bytes(json_span(item));
     }
     return true;
 }
 
-static bool read_chat(struct json_object *body, Lockstep__V1__Chat *chat, struct arena *arena,
-                      struct error *err)
+static bool read_field(struct json_object *body, const struct request_field *field,
+                       struct message_place place, struct arena *arena, struct error *err)
 {
-    bool continues = false;
-    if (!read_messages(json_member(body, "messages"), chat, arena, err) ||
-        !json_get_bool(body, "continue_final_message", &continues, err))
-        return false;
-    chat->continue_final_message = continues;
-    struct json_object *arguments = json_member(body, "chat_template_kwargs");
-    if (!arguments) return true;
-    if (!json_object_is_type(arguments, json_type_object))
-        return error_set(err, ERROR_INVALID, "chat_template_kwargs: must be an object");
-    chat->template_arguments_json =
-        message_bytes(span_of(json_object_to_json_string_ext(arguments, JSON_C_TO_STRING_PLAIN)));
-    return true;
-}
-
-Lockstep__V1__Prompt *read_chat_prompt(struct json_object *body, struct arena *arena, struct error *err)
-{
-    Lockstep__V1__Prompt *prompt = message_create(&lockstep__v1__prompt__descriptor, arena);
-    prompt->kind_case = LOCKSTEP__V1__PROMPT__KIND_CHAT;
-    prompt->chat = message_create(&lockstep__v1__chat__descriptor, arena);
-    return read_chat(body, prompt->chat, arena, err) ? prompt : NULL;
-}
-
-Lockstep__V1__Prompt *read_plain_prompt(struct json_object *value, struct arena *arena, struct error *err)
-{
-    Lockstep__V1__Prompt *prompt = message_create(&lockstep__v1__prompt__descriptor, arena);
-    if (json_object_is_type(value, json_type_string)) {
-        prompt->kind_case = LOCKSTEP__V1__PROMPT__KIND_TEXT;
-        prompt->text = message_bytes(json_span(value));
-        return prompt;
+    const char *name = field->name;
+    struct json_object *value = json_member(body, name);
+    bool on = false;
+    struct span text = {0};
+    switch (field->type) {
+    case FIELD_NUMBER: return read_number(body, name, name, place.value, err);
+    case FIELD_INTEGER: return read_integer(value, field, place.value, err);
+    case FIELD_TEXTS: return read_texts(value, name, place, arena, err);
+    case FIELD_IDS: return read_id_list(value, name, place.value, place.count, arena, err);
+    case FIELD_COUNT:
+        if (field->least < 0 && json_object_is_type(value, json_type_int) &&
+            json_object_get_int64(value) == -1)
+            return true;
+        return json_get_u32(body, name, place.value, err);
+    case FIELD_SWITCH:
+        if (!json_get_bool(body, name, &on, err)) return false;
+        *(protobuf_c_boolean *)place.value = on;
+        return true;
+    case FIELD_TEXT:
+        if (!json_get_span(body, name, &text, err)) return false;
+        *(ProtobufCBinaryData *)place.value = message_bytes(text);
+        return true;
+    case FIELD_OTHER: break;
     }
-    if (!json_object_is_type(value, json_type_array)) {
-        error_set(err, ERROR_INVALID, "prompt: must be a string or a list of token ids");
-        return NULL;
-    }
-    prompt->kind_case = LOCKSTEP__V1__PROMPT__KIND_TOKEN_IDS;
-    prompt->token_ids = message_create(&lockstep__v1__token_ids__descriptor, arena);
-    return read_id_list(value, "prompt", &prompt->token_ids->ids, &prompt->token_ids->n_ids, arena, err)
-               ? prompt
-               : NULL;
+    UNREACHABLE();
 }
 
-bool read_bare(struct json_object *body, bool is_chat, bool *bare, struct error *err)
+bool read_fields(struct json_object *body, ProtobufCMessage *message, bool is_chat, const char *known,
+                 struct arena *arena, struct error *err)
 {
-    bool adds_special_tokens = !is_chat, adds_generation_prompt = true;
-    if (!json_get_bool(body, "add_special_tokens", &adds_special_tokens, err) ||
-        !json_get_bool(body, "add_generation_prompt", &adds_generation_prompt, err))
-        return false;
-    *bare = is_chat ? !adds_generation_prompt : !adds_special_tokens;
-    return !(is_chat && adds_special_tokens) ||
-           error_set(err, ERROR_UNSUPPORTED, "add_special_tokens: a chat has only those of its template");
+    struct buffer names = {0};
+    buffer_append_string(&names, known);
+    bool ok = true;
+    for (const struct request_field *field = request_fields; ok && field->name; field++) {
+        if (!json_member(body, field->name) || (request_field_is_of_chat(field) && !is_chat) ||
+            !message_has_path(message->descriptor, field->path))
+            continue;
+        buffer_printf(&names, "%s ", field->name);
+        if (field->type != FIELD_OTHER)
+            ok = read_field(body, field, message_reach(message, field->path, arena), arena, err);
+    }
+    ok = ok && refuse_other_members(body, names.data, err);
+    buffer_free(&names);
+    return ok;
 }

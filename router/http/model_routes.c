@@ -3,7 +3,7 @@
 #include <inttypes.h>
 
 #include "common/message.h"
-#include "router/http/fields.h"
+#include "router/http/prompt_fields.h"
 #include "router/http/routes.h"
 #include "router/request/validate.h"
 
@@ -57,37 +57,35 @@ static bool get_model(struct exchange *exchange, struct json_object *body, struc
     return served;
 }
 
-static bool read_tokenize(struct json_object *body, Lockstep__V1__TokenizeRequest *message,
-                          struct arena *arena, struct error *err)
+static bool read_tokenize(struct json_object *body, const struct served_model *model,
+                          Lockstep__V1__TokenizeRequest *message, struct arena *arena, struct error *err)
 {
     const bool is_chat = json_member(body, "messages") != NULL;
-    const char *known = is_chat ? "model messages add_special_tokens add_generation_prompt "
-                                  "continue_final_message chat_template_kwargs "
-                                : "model prompt add_special_tokens ";
-    struct span model = {0};
+    const char *members = is_chat ? CHAT_PROMPT_MEMBERS : PLAIN_PROMPT_MEMBERS;
     bool bare;
-    if (!refuse_other_members(body, known, err) || !json_get_span(body, "model", &model, err) ||
+    message->prompt = message_create(&lockstep__v1__prompt__descriptor, arena);
+    if (!read_fields(body, &message->base, is_chat, members, arena, err) ||
         !read_bare(body, is_chat, &bare, err))
         return false;
-    message->model = message_bytes(model);
     message->bare = bare;
-    message->prompt = is_chat ? read_chat_prompt(body, arena, err)
-                              : read_plain_prompt(json_member(body, "prompt"), arena, err);
-    return message->prompt != NULL;
+    return is_chat ? read_chat_prompt(body, model, message->prompt, arena, err)
+                   : read_plain_prompt(json_member(body, "prompt"), message->prompt, arena, err);
 }
 
 static bool tokenize(struct exchange *exchange, struct json_object *body, struct error *err)
 {
     struct arena arena = {0};
-    struct id_list tokens = {0};
+    struct tokenized tokens = {0};
     Lockstep__V1__TokenizeRequest message = LOCKSTEP__V1__TOKENIZE_REQUEST__INIT;
-    const bool ok = read_tokenize(body, &message, &arena, err) &&
+    const bool ok = read_tokenize(body, exchange->model, &message, &arena, err) &&
                     answer_tokenize(exchange->model, &message, &tokens, err);
-    buffer_printf(&exchange->answer, "{\"count\":%zu,\"max_model_len\":%u,\"tokens\":", tokens.count,
+    buffer_printf(&exchange->answer, "{\"count\":%zu,\"max_model_len\":%u,\"tokens\":", tokens.ids.count,
                   exchange->model->context_tokens);
-    json_write_ids(&exchange->answer, tokens.ids, tokens.count);
+    json_write_ids(&exchange->answer, tokens.ids.ids, tokens.ids.count);
+    if (tokens.chat_time.is_chat)
+        buffer_printf(&exchange->answer, ",\"time_unix_seconds\":%" PRId64, tokens.chat_time.unix_seconds);
     buffer_append_byte(&exchange->answer, '}');
-    id_list_free(&tokens);
+    id_list_free(&tokens.ids);
     arena_free(&arena);
     return ok;
 }

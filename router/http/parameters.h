@@ -1,4 +1,4 @@
-/* The parameters of a completion or a chat completion, but for its prompts. */
+/* The parameters of a completion or a chat completion, but for its prompts and seeds. */
 #pragma once
 
 #include "common/report.h"
@@ -9,6 +9,7 @@
 struct alternatives {
     bool wanted;
     uint32_t count;
+    bool are_selected; /* They are the ids of logprob_token_ids. */
 };
 
 /* What the reply shows. The engine needs none of it. */
@@ -19,7 +20,7 @@ struct presentation {
     struct alternatives logprobs, prompt_logprobs;
 };
 
-/* Returns a request without a prompt, in `arena`. */
+/* Returns a request whose prompt is still of no kind or an empty chat, in `arena`. */
 Lockstep__V1__GenerateRequest *read_parameters(struct json_object *body, const struct served_model *model,
                                                enum report_mode default_mode, struct presentation *shown,
                                                struct arena *arena, struct error *err);

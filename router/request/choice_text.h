@@ -3,6 +3,7 @@
 #pragma once
 
 #include "router/request/chunk.h"
+#include "router/request/served_model.h"
 
 /* A zeroed one is at the start of a choice. */
 struct choice_text {
@@ -11,19 +12,20 @@ struct choice_text {
     struct buffer partial;                    /* Bytes that may begin a character. */
     struct buffer held;                       /* Whole characters that may begin a stop string. */
     uint16_t matched_bytes[MAX_STOP_STRINGS]; /* How much of each string the text ends with. */
+    struct searched_bytes *searched;          /* For each string, once any has been shown a skipped token. */
 };
 
-/* Takes the next token, whose text is `piece`, and appends what that releases. */
+/* Takes the next token, and appends what that releases. */
 enum finish_reason choice_text_add(struct choice_text *choice, const struct stop_rules *rules, uint32_t id,
-                                   struct span piece, struct buffer *released);
+                                   struct token_text text, struct buffer *released);
 
 /* False only if choice_text_add would not end a choice at this token, its `count`th, whatever came before. */
 bool choice_may_end(const struct stop_rules *rules, uint32_t count, uint32_t id,
-                    const struct span *token_texts);
+                    const struct token_text *token_texts);
 
 /* Takes the tokens of an earlier stream, up to the one that ends the choice, and drops their text. */
 enum finish_reason choice_text_resume(struct choice_text *choice, const struct stop_rules *rules,
-                                      struct ids tokens, const struct span *token_texts);
+                                      struct ids tokens, const struct token_text *token_texts);
 
 void choice_text_free(struct choice_text *choice);
 

@@ -37,7 +37,7 @@ struct chunk {
     struct chunk_token *tokens;
     size_t token_count, token_capacity;
     size_t wire_bytes;  /* At least what its tokens take when serialised. */
-    struct buffer text; /* What these tokens release: whole characters, with no special token. */
+    struct buffer text; /* What these tokens release, in whole characters. */
 
     bool ends_branch;
     enum finish_reason finish_reason; /* Of a choice. */

@@ -13,20 +13,31 @@ bool check_ids(const struct served_model *model, const uint32_t *ids, size_t cou
 bool read_ids(const struct served_model *model, const uint32_t *ids, size_t count, size_t most,
               const char *path, struct arena *arena, struct ids *out, struct error *err);
 
-/* Appends the prompt's ids. They may pass `token_limit`, which is as in encode_options. */
-bool read_prompt(const struct served_model *model, const Lockstep__V1__Prompt *prompt, bool bare,
-                 uint32_t token_limit, struct id_list *out, struct error *err);
+struct prompt_options {
+    bool bare;              /* As in TokenizeRequest. */
+    bool must_fit;          /* The context. */
+    uint32_t output_tokens; /* What a truncate_prompt_tokens of -1 leaves room for. */
+};
+
+/* Fills `out`, which is zeroed. The caller frees its ids, after a failure too. */
+bool read_prompt(const struct served_model *model, const Lockstep__V1__Prompt *prompt,
+                 struct prompt_options options, struct tokenized *out, struct error *err);
 
 /* One to `most` tokens, in the arena. */
 bool read_continuation(const struct served_model *model, const Lockstep__V1__Continuation *continuation,
                        uint32_t most, const char *path, struct arena *arena, struct ids *out,
                        struct error *err);
 
-/* These fill their part of a request that has its prompt. The message may be NULL. */
+/* These fill their part of a request, in this order, and need no prompt. The message may be NULL. */
 bool read_sampling(const struct served_model *model, const Lockstep__V1__Sampling *message,
                    struct request *request, struct error *err);
-/* After read_sampling. */
 bool read_stopping(const struct served_model *model, const Lockstep__V1__Stopping *message,
                    struct request *request, struct error *err);
 bool read_logprobs(const struct served_model *model, const Lockstep__V1__LogprobOptions *message,
                    struct request *request, struct error *err);
+bool read_removed_tokens(const struct served_model *model, const Lockstep__V1__Sampling *message,
+                         struct request *request, struct error *err);
+
+/* Completes those parts once the request has its prompt. */
+bool fit_options_to_prompt(const struct served_model *model, const Lockstep__V1__LogprobOptions *logprobs,
+                           struct request *request, struct error *err);

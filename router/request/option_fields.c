@@ -4,20 +4,12 @@
 #include "common/bounds.h"
 #include "common/message.h"
 #include "common/numbers.h"
+#include "common/request_fields.h"
 #include "router/request/choice_text.h"
 #include "router/request/fields.h"
 
 /* With its header and candidates, a whole row must fit a message of 4 MiB. */
 enum { MAX_WHOLE_ROW_IDS = 1 << 19 };
-
-static const float GREEDY_BELOW_TEMPERATURE = 1e-5F;
-
-/* Written so that NaN fails. */
-static bool check_range(float value, float least, float most, const char *path, struct error *err)
-{
-    if (value >= least && value <= most) return true;
-    return error_set(err, ERROR_INVALID, "%s: %g is not from %g to %g", path, value, least, most);
-}
 
 static bool read_bias(const struct served_model *model, const Lockstep__V1__Sampling *message,
                       struct request *request, struct error *err)
@@ -27,6 +19,7 @@ static bool read_bias(const struct served_model *model, const Lockstep__V1__Samp
                          message->n_logit_bias, MAX_BIASED_IDS);
     uint32_t *ids = ARENA_ARRAY(&request->arena, uint32_t, message->n_logit_bias);
     float *values = ARENA_ARRAY(&request->arena, float, message->n_logit_bias);
+    const struct request_field *field = request_field_named("logit_bias");
     uint32_t count = 0;
     for (size_t i = message->n_logit_bias;
          i-- > 0;) { /* In a protobuf map, the last entry for a key counts. */
@@ -35,7 +28,7 @@ static bool read_bias(const struct served_model *model, const Lockstep__V1__Samp
         if (entry->key >= model->vocabulary_size)
             return error_set(err, ERROR_INVALID, "sampling.logit_bias: id %u is outside the vocabulary of %u",
                              entry->key, model->vocabulary_size);
-        if (!check_range(entry->value, -100, 100, "sampling.logit_bias", err)) return false;
+        if (!request_field_check(field, entry->value, NULL, err)) return false;
         ids[count] = entry->key;
         values[count++] = entry->value;
     }
@@ -44,15 +37,15 @@ static bool read_bias(const struct served_model *model, const Lockstep__V1__Samp
     return true;
 }
 
-static bool check_sampling(const struct sampling *sampling, struct error *err)
+static struct sampling given_numbers(const Lockstep__V1__Sampling *message)
 {
-    return check_range(sampling->repetition_penalty, 0.01F, 100, "sampling.repetition_penalty", err) &&
-           check_range(sampling->presence_penalty, -2, 2, "sampling.presence_penalty", err) &&
-           check_range(sampling->frequency_penalty, -2, 2, "sampling.frequency_penalty", err) &&
-           check_range(sampling->temperature, 0, 100, "sampling.temperature", err) &&
-           check_range(sampling->top_p, 0, 1, "sampling.top_p", err) &&
-           (sampling->top_p > 0 || error_set(err, ERROR_INVALID, "sampling.top_p: must be above 0")) &&
-           check_range(sampling->min_p, 0, 1, "sampling.min_p", err);
+    _Static_assert(sizeof(float) == sizeof(uint32_t), "Every member is one word.");
+    struct sampling sampling = NEUTRAL_SAMPLING;
+    for (const struct request_field *field = request_fields; field->name; field++) {
+        const void *value = field->is_sampling ? message_find(&message->base, field->name) : NULL;
+        if (value) memcpy((char *)&sampling + field->sampling_offset, value, sizeof(uint32_t));
+    }
+    return sampling;
 }
 
 bool read_sampling(const struct served_model *model, const Lockstep__V1__Sampling *message,
@@ -61,18 +54,10 @@ bool read_sampling(const struct served_model *model, const Lockstep__V1__Samplin
     static const Lockstep__V1__Sampling defaults = LOCKSTEP__V1__SAMPLING__INIT;
     if (!message) message = &defaults;
     struct sampling *sampling = &request->sampling;
-    *sampling = (struct sampling){
-        .repetition_penalty = message->repetition_penalty_presence_case ? message->repetition_penalty : 1,
-        .presence_penalty = message->presence_penalty,
-        .frequency_penalty = message->frequency_penalty,
-        .min_tokens = message->min_tokens,
-        .temperature = message->temperature_presence_case ? message->temperature : 1,
-        .top_k = message->top_k < model->vocabulary_size ? message->top_k : 0,
-        .top_p = message->top_p_presence_case ? message->top_p : 1,
-        .min_p = message->min_p,
-    };
-    if (!read_bias(model, message, request, err) || !check_sampling(sampling, err)) return false;
-    if (sampling->temperature < GREEDY_BELOW_TEMPERATURE) {
+    *sampling = given_numbers(message);
+    if (!read_bias(model, message, request, err) || !sampling_check(sampling, err)) return false;
+    if (sampling->top_k >= model->vocabulary_size) sampling->top_k = 0;
+    if (sampling->temperature < LEAST_TEMPERATURE) {
         sampling->temperature = 1;
         sampling->top_k = 1;
     }
@@ -122,9 +107,7 @@ static bool read_ending_ids(const struct served_model *model, const Lockstep__V1
                   &request->arena, &stop->token_ids, err))
         return false;
     request->ending_ids = join_distinct(stop->eos_ids, stop->token_ids, &request->arena);
-    if (stop->min_tokens == 0 || request->ending_ids.count < model->vocabulary_size) return true;
-    return error_set(err, ERROR_INVALID,
-                     "sampling.min_tokens: would remove every token, since every id ends the output");
+    return true;
 }
 
 bool read_stopping(const struct served_model *model, const Lockstep__V1__Stopping *message,
@@ -132,15 +115,11 @@ bool read_stopping(const struct served_model *model, const Lockstep__V1__Stoppin
 {
     static const Lockstep__V1__Stopping defaults = LOCKSTEP__V1__STOPPING__INIT;
     if (!message) message = &defaults;
-    const uint32_t room = model->context_tokens - request->prompt.count;
-    const uint32_t max_tokens = message->max_tokens_presence_case ? message->max_tokens : room;
-    if (request->sampling.min_tokens > max_tokens)
-        return error_set(err, ERROR_INVALID, "sampling.min_tokens: %u, but the output has at most %u tokens",
-                         request->sampling.min_tokens, max_tokens);
     request->stop = (struct stop_rules){
-        .max_tokens = MIN(max_tokens, room),
+        .max_tokens = message->max_tokens_presence_case ? message->max_tokens : UINT32_MAX,
         .min_tokens = request->sampling.min_tokens,
         .include_match = message->include_match,
+        .shows_special_tokens = message->skip_special_tokens_presence_case && !message->skip_special_tokens,
     };
     return read_stop_strings(message, request, err) && read_ending_ids(model, message, request, err);
 }
@@ -173,8 +152,6 @@ bool read_logprobs(const struct served_model *model, const Lockstep__V1__Logprob
     *options = (struct logprob_options){
         .wanted = message || request->scoring,
         .mode = request->scoring ? REPORT_RAW_LOGPROBS : REPORT_TOKEN_ONLY,
-        .prompt_from =
-            message && message->prompt_from_presence_case ? message->prompt_from : request->prompt.count,
     };
     if (!message) return true;
     if (message->top > most_top_logprobs(model))
@@ -184,9 +161,6 @@ bool read_logprobs(const struct served_model *model, const Lockstep__V1__Logprob
         return error_set(err, ERROR_INVALID,
                          "logprobs.row: a row of this model's %u ids would not fit a message",
                          model->vocabulary_size);
-    if (options->prompt_from > request->prompt.count)
-        return error_set(err, ERROR_INVALID, "logprobs.prompt_from: %u, but the prompt has %u tokens",
-                         options->prompt_from, request->prompt.count);
     struct ids selected;
     if (!read_ids(model, message->selected_ids, message->n_selected_ids, MAX_SELECTED_IDS,
                   "logprobs.selected_ids", &request->arena, &selected, err))
@@ -196,4 +170,22 @@ bool read_logprobs(const struct served_model *model, const Lockstep__V1__Logprob
         (struct report_shape){message->top, selected.count, message->row ? model->vocabulary_size : 0};
     options->pieces = message->pieces;
     return read_mode(message->mode, &options->mode, err);
+}
+
+bool fit_options_to_prompt(const struct served_model *model, const Lockstep__V1__LogprobOptions *logprobs,
+                           struct request *request, struct error *err)
+{
+    struct stop_rules *stop = &request->stop;
+    const uint32_t prompt_tokens = request->prompt.count, room = model->context_tokens - prompt_tokens;
+    const uint32_t wanted = stop->max_tokens == UINT32_MAX ? room : stop->max_tokens;
+    if (stop->min_tokens > wanted)
+        return error_set(err, ERROR_INVALID, "sampling.min_tokens: %u, but the output has at most %u tokens",
+                         stop->min_tokens, wanted);
+    stop->max_tokens = MIN(wanted, room);
+    const uint32_t from =
+        logprobs && logprobs->prompt_from_presence_case ? logprobs->prompt_from : prompt_tokens;
+    request->logprobs.prompt_from = from;
+    return from <= prompt_tokens ||
+           error_set(err, ERROR_INVALID, "logprobs.prompt_from: %u, but the prompt has %u tokens", from,
+                     prompt_tokens);
 }

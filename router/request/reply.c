@@ -57,7 +57,8 @@ size_t reply_memory_bound(const struct request *request)
     const uint64_t waiting =
         FULL_STREAM_BYTES + 2 * MIN(USUAL_STEP_ROWS * token_bytes(request), USUAL_STEP_BYTES);
     const uint64_t whole = reply_bytes_bound(request);
-    return request->arena.used_bytes + (holds_choices_back(request) ? whole : MIN(whole, waiting));
+    return request->arena.used_bytes + request->shared_bytes +
+           (holds_choices_back(request) ? whole : MIN(whole, waiting));
 }
 
 /* The queue's last chunk if it can take another token of this prompt or branch, or else a new one. */

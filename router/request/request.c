@@ -1,6 +1,12 @@
 #include "router/request/request.h"
 
-#include <stdlib.h>
+#include "common/memory.h"
+
+struct ids ids_copy(const uint32_t *ids, size_t count, struct arena *arena)
+{
+    const struct span copy = arena_copy(arena, (struct span){(const char *)ids, count * sizeof *ids});
+    return (struct ids){(const uint32_t *)copy.data, (uint32_t)count};
+}
 
 void request_set_origin(struct request *request, const struct origin *origin)
 {
@@ -13,9 +19,20 @@ void request_set_origin(struct request *request, const struct origin *origin)
     buffer_free(&salt);
 }
 
+struct request *request_borrow(struct request *shared)
+{
+    struct request *request = memory_duplicate(shared, sizeof *shared);
+    request->arena = (struct arena){0};
+    request->shared = shared;
+    request->borrowers = 0;
+    shared->borrowers++;
+    return request;
+}
+
 void request_destroy(struct request *request)
 {
-    if (!request) return;
+    if (!request || request->borrowers-- > 0) return;
+    request_destroy(request->shared);
     arena_free(&request->arena);
     free(request);
 }

@@ -2,6 +2,8 @@
  * over gRPC or HTTP, all end in this type. It does not change once submitted. */
 #pragma once
 
+#include <stdatomic.h>
+
 #include "common/arena.h"
 #include "common/buffer.h"
 #include "common/report.h"
@@ -42,7 +44,7 @@ struct stop_rules {
     struct ids token_ids;
     const struct stop_string *strings;
     uint32_t string_count;
-    bool include_match;
+    bool include_match, shows_special_tokens;
 };
 
 struct logprob_options {
@@ -61,11 +63,21 @@ struct branch {
     const struct ids *selected_ids; /* NULL, or one list for each known token of an item. */
 };
 
+struct chat_time {
+    bool is_chat;
+    int64_t unix_seconds; /* What the template saw. */
+};
+
 struct request {
-    struct arena arena;   /* Owns all that the request points to. */
-    struct origin origin; /* Set when it is submitted. */
+    struct arena arena;     /* Owns all that the request points to, but for what `shared` owns. */
+    struct request *shared; /* NULL, or what the requests of a batch have in common. */
+    size_t shared_bytes;    /* This request's part of that. */
+    atomic_uint borrowers;  /* Of a shared one: all who hold it, less one. */
+    struct origin origin;   /* Set when it is submitted. */
     bool scoring;
     struct ids prompt;
+    bool prompt_was_cut;
+    struct chat_time chat_time;
     struct span cache_salt;
     struct span fingerprint; /* The one that it demands, or empty. The engine has the last word on it. */
 
@@ -77,7 +89,8 @@ struct request {
     struct sampling sampling;
     struct ids bias_ids;
     const float *bias_values;
-    struct ids ending_ids; /* The ids of both of the stop rules' lists. */
+    struct ids ending_ids;              /* The ids of both of the stop rules' lists. */
+    struct ids allowed_mask, bad_words; /* As in common/sampling.h. */
     struct stop_rules stop;
     struct logprob_options logprobs;
 
@@ -92,9 +105,15 @@ static inline bool ids_contain(struct ids list, uint32_t id)
     return false;
 }
 
+struct ids ids_copy(const uint32_t *ids, size_t count, struct arena *arena);
+
 /* Also puts the caller into the salt, so that no two callers share a cached prefix. Call it once. */
 void request_set_origin(struct request *request, const struct origin *origin);
 
+/* A copy that borrows all that `shared` points to, and keeps that alive. */
+struct request *request_borrow(struct request *shared);
+
+/* Any thread. */
 void request_destroy(struct request *request);
 
 /* The ids selected for the token at `position`, in the prompt or in branch `number`. */

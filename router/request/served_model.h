@@ -13,11 +13,16 @@ struct fingerprint {
     char text[FINGERPRINT_BYTES];
 };
 
+struct token_text {
+    struct span piece;
+    bool is_special;
+};
+
 struct served_model {
     const char *name;
     const struct tokenizer *tokenizer;
     const struct chat_template *chat;
-    const struct span *token_texts; /* [vocabulary_size]: each token's piece; empty for a special one. */
+    const struct token_text *token_texts; /* [vocabulary_size] */
     size_t longest_piece_bytes;
 
     struct fingerprint fingerprint; /* Only through the functions below. */

@@ -1,15 +1,13 @@
 /* The fields that become tokens: ids, text and chats. */
-#include <inttypes.h>
 #include <time.h>
 
 #include "common/memory.h"
 #include "common/message.h"
 #include "common/numbers.h"
+#include "common/request_fields.h"
 #include "common/utf8.h"
 #include "router/request/fields.h"
-
-/* The years 1 to 9999, as in Python. */
-static const int64_t EARLIEST_TIME = -62135596800, LATEST_TIME = 253402300799;
+#include "router/request/truncation.h"
 
 bool check_utf8(struct span text, const char *path, struct error *err)
 {
@@ -32,8 +30,7 @@ bool read_ids(const struct served_model *model, const uint32_t *ids, size_t coun
     if (count > most)
         return error_set(err, ERROR_INVALID, "%s: %zu tokens, but the limit is %zu", path, count, most);
     if (!check_ids(model, ids, count, path, err)) return false;
-    const struct span copy = arena_copy(arena, (struct span){(const char *)ids, count * sizeof *ids});
-    *out = (struct ids){(const uint32_t *)copy.data, (uint32_t)count};
+    *out = ids_copy(ids, count, arena);
     return true;
 }
 
@@ -48,74 +45,104 @@ static bool read_messages(const Lockstep__V1__Chat *chat, struct chat_message *m
 {
     for (size_t i = 0; i < chat->n_messages; i++) {
         messages[i] = (struct chat_message){.role = message_span(chat->messages[i]->role),
-                                            .content = message_span(chat->messages[i]->content)};
+                                            .content = message_span(chat->messages[i]->content),
+                                            message_span(chat->messages[i]->members_json)};
         if (messages[i].role.size == 0)
             return error_set(err, ERROR_INVALID, "prompt.chat.messages[%zu].role: required", i);
-        if (!utf8_valid(messages[i].role) || !utf8_valid(messages[i].content))
+        if (!utf8_valid(messages[i].role) || !utf8_valid(messages[i].content) ||
+            !utf8_valid(messages[i].members_json))
             return error_set(err, ERROR_INVALID, "prompt.chat.messages[%zu]: not valid UTF-8", i);
     }
     return true;
 }
 
-/* The template's errors name a field only if the arguments are at fault. */
+/* The template's errors name a field only if the arguments or a message's members are at fault. */
 static bool blame_chat(struct error *err)
 {
-    const bool names_field = span_starts_with(span_of(err->message), span_of("template_arguments_json: "));
+    const struct span message = span_of(err->message);
+    const bool names_field = span_starts_with(message, span_of("template_arguments_json: ")) ||
+                             span_starts_with(message, span_of("messages["));
     return names_field ? error_within(err, "prompt.chat") : error_prefix(err, "prompt.chat");
 }
 
-static bool encode_chat(const struct served_model *model, const Lockstep__V1__Prompt *prompt, bool bare,
-                        uint32_t token_limit, struct id_list *out, struct error *err)
+static bool encode_chat(const struct served_model *model, const Lockstep__V1__Chat *chat,
+                        struct encode_options options, struct tokenized *out, struct error *err)
 {
-    const Lockstep__V1__Chat *chat = prompt->chat;
     if (chat->n_messages == 0 || chat->n_messages > MAX_CHAT_MESSAGES)
         return error_set(err, ERROR_INVALID, "prompt.chat.messages: %zu messages, but there must be 1 to %d",
                          chat->n_messages, MAX_CHAT_MESSAGES);
     const int64_t seconds =
         chat->time_unix_seconds_presence_case ? chat->time_unix_seconds : (int64_t)time(NULL);
-    if (seconds < EARLIEST_TIME || seconds > LATEST_TIME)
-        return error_set(err, ERROR_INVALID,
-                         "prompt.chat.time_unix_seconds: %" PRId64 " is not in the years 1 to 9999", seconds);
+    if (!request_field_check(request_field_named("time_unix_seconds"), (double)seconds, NULL, err))
+        return false;
+    out->chat_time = (struct chat_time){true, seconds};
 
     struct chat_message *messages = NEW_ARRAY(struct chat_message, chat->n_messages);
     const struct conversation conversation = {
         .messages = messages,
         .message_count = chat->n_messages,
-        .add_generation_prompt = !bare && !chat->continue_final_message,
+        .add_generation_prompt = options.add_special_tokens && !chat->continue_final_message,
         .continue_final_message = chat->continue_final_message,
-        .parse_special_tokens = prompt->parse_special_tokens_presence_case && prompt->parse_special_tokens,
+        .parse_special_tokens = options.parse_special_tokens,
         .arguments_json = message_span(chat->template_arguments_json),
         .time_unix_seconds = seconds,
-        .token_limit = token_limit,
+        .token_limit = options.token_limit,
+        .passed_limit = options.passed_limit,
     };
     const bool ok = read_messages(chat, messages, err) &&
                     check_utf8(conversation.arguments_json, "prompt.chat.template_arguments_json", err) &&
-                    (chat_template_encode(model->chat, &conversation, out, err) || blame_chat(err));
+                    (chat_template_encode(model->chat, &conversation, &out->ids, err) || blame_chat(err));
     free(messages);
     return ok;
 }
 
-bool read_prompt(const struct served_model *model, const Lockstep__V1__Prompt *prompt, bool bare,
-                 uint32_t token_limit, struct id_list *out, struct error *err)
+static bool encode_prompt(const struct served_model *model, const Lockstep__V1__Prompt *prompt,
+                          struct encode_options options, struct tokenized *out, struct error *err)
 {
-    switch (prompt ? prompt->kind_case : LOCKSTEP__V1__PROMPT__KIND__NOT_SET) {
-    case LOCKSTEP__V1__PROMPT__KIND_TEXT: {
-        const struct encode_options options = {
-            .add_special_tokens = !bare,
-            .token_limit = token_limit,
-            .parse_special_tokens =
-                !prompt->parse_special_tokens_presence_case || prompt->parse_special_tokens,
-        };
-        return encode_text(model, message_span(prompt->text), options, "prompt", out, err);
-    }
+    options.parse_special_tokens = prompt->parse_special_tokens_presence_case
+                                       ? prompt->parse_special_tokens
+                                       : prompt->kind_case == LOCKSTEP__V1__PROMPT__KIND_TEXT;
+    switch (prompt->kind_case) {
+    case LOCKSTEP__V1__PROMPT__KIND_TEXT:
+        return encode_text(model, message_span(prompt->text), options, "prompt", &out->ids, err);
     case LOCKSTEP__V1__PROMPT__KIND_TOKEN_IDS:
         if (!check_ids(model, prompt->token_ids->ids, prompt->token_ids->n_ids, "prompt.token_ids", err))
             return false;
-        id_list_append(out, prompt->token_ids->ids, prompt->token_ids->n_ids);
+        id_list_append(&out->ids, prompt->token_ids->ids, prompt->token_ids->n_ids);
         return true;
-    case LOCKSTEP__V1__PROMPT__KIND_CHAT: return encode_chat(model, prompt, bare, token_limit, out, err);
+    case LOCKSTEP__V1__PROMPT__KIND_CHAT: return encode_chat(model, prompt->chat, options, out, err);
     default: return true;
     }
+}
+
+static bool refuse_long_prompt(const struct served_model *model, const Lockstep__V1__Prompt *prompt,
+                               const char *how_many, size_t count, struct error *err)
+{
+    const char *path = prompt->kind_case == LOCKSTEP__V1__PROMPT__KIND_CHAT ? "prompt.chat" : "prompt";
+    return error_set(err, ERROR_INVALID,
+                     "%s: " CONTEXT_EXCEEDED " %u tokens, but the prompt has %s%zu tokens", path,
+                     model->context_tokens, how_many, count);
+}
+
+bool read_prompt(const struct served_model *model, const Lockstep__V1__Prompt *prompt,
+                 struct prompt_options options, struct tokenized *out, struct error *err)
+{
+    struct truncation truncation;
+    if (!prompt) return true;
+    if (!read_truncation(model, prompt, options.output_tokens, &truncation, err)) return false;
+    bool passed_limit = false;
+    const struct encode_options encoding = {
+        .add_special_tokens = !options.bare,
+        .token_limit =
+            options.must_fit && truncation.kept_tokens > model->context_tokens ? model->context_tokens : 0,
+        .passed_limit = &passed_limit,
+    };
+    if (!encode_prompt(model, prompt, encoding, out, err))
+        return passed_limit && refuse_long_prompt(model, prompt, "more than ", model->context_tokens, err);
+    const bool has_added_tokens = prompt->kind_case == LOCKSTEP__V1__PROMPT__KIND_TEXT && !options.bare;
+    out->was_cut = truncate_prompt(&out->ids, truncation, has_added_tokens ? model->tokenizer : NULL);
+    return !options.must_fit || out->ids.count <= model->context_tokens ||
+           refuse_long_prompt(model, prompt, "", out->ids.count, err);
 }
 
 static bool append_continuation(const struct served_model *model,

@@ -1,5 +1,6 @@
 #include "router/request/validate.h"
 
+#include <float.h>
 #include <sodium.h>
 
 #include "common/bounds.h"
@@ -27,34 +28,33 @@ static bool read_fingerprint(const struct served_model *model, struct span finge
 }
 
 static bool read_fitting_prompt(const struct served_model *model, const Lockstep__V1__Prompt *prompt,
-                                struct request *request, struct error *err)
+                                struct prompt_options options, struct request *request, struct error *err)
 {
-    struct id_list tokens = {0};
-    bool ok = read_prompt(model, prompt, false, model->context_tokens, &tokens, err);
-    if (ok && tokens.count == 0) ok = error_set(err, ERROR_INVALID, "prompt: needs at least one token");
-    if (ok && tokens.count > model->context_tokens)
-        ok = error_set(err, ERROR_INVALID, "prompt: %zu tokens, but the context holds %u", tokens.count,
-                       model->context_tokens);
+    struct tokenized tokens = {0};
+    options.must_fit = true;
+    bool ok = read_prompt(model, prompt, options, &tokens, err);
+    if (ok && tokens.ids.count == 0) ok = error_set(err, ERROR_INVALID, "prompt: needs at least one token");
     /* A tokenizer can have ids that the model lacks. */
-    ok = ok && read_ids(model, tokens.ids, tokens.count, tokens.count, "prompt", &request->arena,
+    ok = ok && read_ids(model, tokens.ids.ids, tokens.ids.count, tokens.ids.count, "prompt", &request->arena,
                         &request->prompt, err);
-    id_list_free(&tokens);
+    request->chat_time = tokens.chat_time;
+    request->prompt_was_cut = tokens.was_cut;
+    id_list_free(&tokens.ids);
     return ok;
 }
 
-/* The fields that Generate and Score have in common. */
+/* The fields that Generate and Score have in common, but for the prompt. */
 struct shared_fields {
     struct span model, fingerprint, cache_salt;
-    const Lockstep__V1__Prompt *prompt;
     const Lockstep__V1__Sampling *sampling;
     const Lockstep__V1__Stopping *stopping;
     const Lockstep__V1__LogprobOptions *logprobs;
 };
 
-#define SHARED_FIELDS(message)                                                                           \
-    ((struct shared_fields){message_span((message)->model), message_span((message)->fingerprint),        \
-                            message_span((message)->cache_salt), (message)->prompt, (message)->sampling, \
-                            (message)->stopping, (message)->logprobs})
+#define SHARED_FIELDS(message)                                                                             \
+    ((struct shared_fields){message_span((message)->model), message_span((message)->fingerprint),          \
+                            message_span((message)->cache_salt), (message)->sampling, (message)->stopping, \
+                            (message)->logprobs})
 
 static bool read_shared(const struct served_model *model, struct shared_fields fields,
                         struct request *request, struct error *err)
@@ -66,10 +66,10 @@ static bool read_shared(const struct served_model *model, struct shared_fields f
         return error_set(err, ERROR_INVALID, "cache_salt: %zu bytes, but the limit is %d",
                          fields.cache_salt.size, MAX_CACHE_SALT_BYTES);
     request->cache_salt = arena_copy(&request->arena, fields.cache_salt);
-    return read_fitting_prompt(model, fields.prompt, request, err) &&
-           read_sampling(model, fields.sampling, request, err) &&
+    return read_sampling(model, fields.sampling, request, err) &&
            read_stopping(model, fields.stopping, request, err) &&
-           read_logprobs(model, fields.logprobs, request, err);
+           read_logprobs(model, fields.logprobs, request, err) &&
+           read_removed_tokens(model, fields.sampling, request, err);
 }
 
 static bool check_best_of(struct request *request, struct error *err)
@@ -130,16 +130,11 @@ static bool read_resumed(const struct served_model *model, const Lockstep__V1__G
                      taken, resumed->count);
 }
 
-static bool read_generate(const struct served_model *model, const Lockstep__V1__GenerateRequest *message,
-                          struct request *request, struct error *err)
+static bool read_all_but_prompt(const struct served_model *model,
+                                const Lockstep__V1__GenerateRequest *message, struct request *request,
+                                struct error *err)
 {
-    struct ids resumed;
-    if (!read_shared(model, SHARED_FIELDS(message), request, err) ||
-        !read_resumed(model, message, request, &resumed, err) ||
-        !read_choices(message, resumed, request, err))
-        return false;
-    request->seed = message->seed;
-    if (!message->seed_presence_case) randombytes_buf(&request->seed, sizeof request->seed);
+    if (!read_shared(model, SHARED_FIELDS(message), request, err)) return false;
     request->max_draft_tokens = MIN(
         message->max_draft_tokens_presence_case ? message->max_draft_tokens : UINT32_MAX, MAX_DRAFT_TOKENS);
     return !message->prediction ||
@@ -147,10 +142,32 @@ static bool read_generate(const struct served_model *model, const Lockstep__V1__
                              &request->prediction, err);
 }
 
+/* A double holds it exactly, so it survives JavaScript and every other reader of JSON. */
+static uint64_t pick_seed(void)
+{
+    uint64_t bits;
+    randombytes_buf(&bits, sizeof bits);
+    return bits >> (64 - DBL_MANT_DIG);
+}
+
+static bool read_prompt_and_choices(const struct served_model *model,
+                                    const Lockstep__V1__GenerateRequest *message, bool bare,
+                                    struct request *request, struct error *err)
+{
+    const bool has_length = message->stopping && message->stopping->max_tokens_presence_case;
+    const struct prompt_options options = {bare, .output_tokens = has_length ? request->stop.max_tokens : 1};
+    struct ids resumed;
+    request->seed = message->seed_presence_case ? message->seed : pick_seed();
+    return read_fitting_prompt(model, message->prompt, options, request, err) &&
+           fit_options_to_prompt(model, message->logprobs, request, err) &&
+           read_resumed(model, message, request, &resumed, err) &&
+           read_choices(message, resumed, request, err);
+}
+
 static bool read_item(const struct served_model *model, const Lockstep__V1__ScoreItem *item,
                       struct request *request, struct branch *branch, struct error *err)
 {
-    const uint32_t room = model->context_tokens - request->prompt.count;
+    const uint32_t room = model->context_tokens - 1;
     if (!read_continuation(model, item->continuation, room, "continuation", &request->arena, &branch->known,
                            err))
         return false;
@@ -167,6 +184,22 @@ static bool read_item(const struct served_model *model, const Lockstep__V1__Scor
             return error_within(err, "selected_ids[%zu]", i);
     }
     return true;
+}
+
+static bool read_scored_prompt(const struct served_model *model, const Lockstep__V1__ScoreRequest *message,
+                               struct request *request, struct error *err)
+{
+    struct prompt_options options = {0};
+    for (uint32_t i = 0; i < request->branch_count; i++)
+        options.output_tokens = MAX(options.output_tokens, request->branches[i].known.count);
+    if (!read_fitting_prompt(model, message->prompt, options, request, err)) return false;
+    const uint32_t room = model->context_tokens - request->prompt.count;
+    for (uint32_t i = 0; i < request->branch_count; i++)
+        if (request->branches[i].known.count > room)
+            return error_set(err, ERROR_INVALID,
+                             "items[%u].continuation: %u tokens, but there is room for %u", i,
+                             request->branches[i].known.count, room);
+    return fit_options_to_prompt(model, message->logprobs, request, err);
 }
 
 static bool read_score(const struct served_model *model, const Lockstep__V1__ScoreRequest *message,
@@ -188,32 +221,53 @@ static bool read_score(const struct served_model *model, const Lockstep__V1__Sco
         if (!read_item(model, message->items[i], request, &branches[i], err))
             return error_within(err, "items[%u]", i);
     }
-    return true;
+    return read_scored_prompt(model, message, request, err);
+}
+
+static struct request *keep_if(bool ok, struct request *request)
+{
+    if (ok) return request;
+    request_destroy(request);
+    return NULL;
 }
 
 struct request *validate_generate(const struct served_model *model,
                                   const Lockstep__V1__GenerateRequest *message, struct error *err)
 {
     struct request *request = NEW(struct request);
-    if (read_generate(model, message, request, err)) return request;
-    request_destroy(request);
-    return NULL;
+    return keep_if(read_all_but_prompt(model, message, request, err) &&
+                       read_prompt_and_choices(model, message, false, request, err),
+                   request);
+}
+
+struct request *validate_batch(const struct served_model *model, const Lockstep__V1__GenerateRequest *message,
+                               uint32_t count, struct error *err)
+{
+    struct request *shared = NEW(struct request);
+    const bool ok = read_all_but_prompt(model, message, shared, err);
+    shared->shared_bytes = DIVIDE_UP(shared->arena.used_bytes, count);
+    return keep_if(ok, shared);
+}
+
+struct request *validate_in_batch(const struct served_model *model, struct request *shared,
+                                  const Lockstep__V1__GenerateRequest *message, bool bare, struct error *err)
+{
+    struct request *request = request_borrow(shared);
+    return keep_if(read_prompt_and_choices(model, message, bare, request, err), request);
 }
 
 struct request *validate_score(const struct served_model *model, const Lockstep__V1__ScoreRequest *message,
                                struct error *err)
 {
     struct request *request = NEW(struct request);
-    if (read_score(model, message, request, err)) return request;
-    request_destroy(request);
-    return NULL;
+    return keep_if(read_score(model, message, request, err), request);
 }
 
 bool answer_tokenize(const struct served_model *model, const Lockstep__V1__TokenizeRequest *message,
-                     struct id_list *out, struct error *err)
+                     struct tokenized *out, struct error *err)
 {
     return validate_model_name(model, message_span(message->model), err) &&
-           read_prompt(model, message->prompt, message->bare, 0, out, err);
+           read_prompt(model, message->prompt, (struct prompt_options){.bare = message->bare}, out, err);
 }
 
 bool answer_detokenize(const struct served_model *model, const Lockstep__V1__DetokenizeRequest *message,

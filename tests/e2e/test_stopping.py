@@ -104,9 +104,39 @@ def test_stop_string(server, stopping, text, token_count):
     assert outcome_of(choice) == (SCRIPT[:token_count], text, pb.FINISH_REASON_STOP_STRING)
 
 
-@pytest.mark.parametrize("string", [">th", "<|im_start|>", "cat sat on x", "!?"])
+@pytest.mark.parametrize("string", [">th", "im_start", "<|im_start|>x", "cat sat on x", "!?"])
 def test_string_that_never_completes_in_the_output_loses_no_text(server, string):
     assert run_both_ways(server, scripted(strings=[string])).only.text == TEXT
+
+
+@pytest.mark.parametrize(
+    ("string", "text", "last_piece"),
+    [
+        ("<|im_start|>", "the cat sat on m🦆\0", b"<|im_start|>"),
+        ("🦆\0<|im_start|>", "the cat sat on m", b"<|im_start|>"),
+        ("\0<|im_start|>\ufffd", "the cat sat on m🦆", b"\xff"),
+    ],
+)
+@pytest.mark.parametrize("skips", [True, False])
+def test_string_that_spells_a_special_token_matches_it(server, string, text, last_piece, skips):
+    request = scripted(strings=[string], skip_special_tokens=skips)
+    stepped, drafted = server.run_together(
+        [changed(request, max_draft_tokens=0), predicting(request, SCRIPT)]
+    )
+    assert drafted == stepped
+    assert outcome_of(stepped.only) == (
+        SCRIPT[: OUTPUT_PIECES.index(last_piece) + 1],
+        text,
+        pb.FINISH_REASON_STOP_STRING,
+    )
+
+
+@pytest.mark.parametrize(
+    ("stopping", "count"), [({}, -3), ({"include_match": True}, -2), ({"ignore_eos": True}, None)]
+)
+def test_special_tokens_can_stay_in_the_text(server, stopping, count):
+    choice = server.run(scripted(skip_special_tokens=False, **stopping)).only
+    assert choice.text == b"".join(OUTPUT_PIECES[:count]).decode(errors="replace")
 
 
 def test_text_that_may_begin_a_stop_string_waits(server):

@@ -22,7 +22,7 @@ RANGES = {
     "presence_penalty": (-2.01, -2, 2, 2.01),
     "frequency_penalty": (-2.01, -2, 2, 2.01),
     "temperature": (-1e-9, 0, 100, 100.01),
-    "top_p": (0, 1e-30, 1, 1.0001),
+    "top_p": (-1e-30, 0, 1, 1.0001),
     "min_p": (-1e-9, 0, 1, 1.0001),
 }
 NOT_FINITE = (math.nan, math.inf, -math.inf)

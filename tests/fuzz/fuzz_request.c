@@ -33,7 +33,9 @@ static void check_sampling(const struct request *request)
     CHECK(isfinite(sampling.repetition_penalty) && sampling.repetition_penalty > 0);
     CHECK(isfinite(sampling.presence_penalty) && isfinite(sampling.frequency_penalty));
     CHECK(isfinite(sampling.temperature) && sampling.temperature >= 1e-5F);
-    CHECK(sampling.top_p > 0 && sampling.top_p <= 1 && sampling.min_p >= 0 && sampling.min_p <= 1);
+    CHECK(sampling.top_p >= 0 && sampling.top_p <= 1 && sampling.min_p >= 0 && sampling.min_p <= 1);
+    CHECK(request->allowed_mask.count <= DIVIDE_UP(VOCABULARY, MASK_WORD_IDS));
+    CHECK(request->bad_words.count <= MAX_BAD_WORD_TOKENS);
     check_ids(request->bias_ids, MAX_BIASED_IDS);
     for (uint32_t i = 0; i < request->bias_ids.count; i++) {
         CHECK(isfinite(request->bias_values[i]));
@@ -119,9 +121,9 @@ static bool score(const void *message, struct error *err)
 
 static bool tokenize(const void *message, struct error *err)
 {
-    struct id_list ids = {0};
-    const bool ok = answer_tokenize(model, message, &ids, err);
-    id_list_free(&ids);
+    struct tokenized tokens = {0};
+    const bool ok = answer_tokenize(model, message, &tokens, err);
+    id_list_free(&tokens.ids);
     return ok;
 }
 

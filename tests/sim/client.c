@@ -10,7 +10,7 @@
 static const struct served_model *fake_model(void)
 {
     static const char letters[FAKE_VOCABULARY] = "?abcdefghijklmnopqrstuvw";
-    static struct span texts[FAKE_VOCABULARY];
+    static struct token_text texts[FAKE_VOCABULARY];
     static uint32_t eos_id = FAKE_EOS_ID;
     static const struct served_model model = {
         .name = "fake",
@@ -20,7 +20,7 @@ static const struct served_model *fake_model(void)
         .context_tokens = FAKE_CONTEXT,
         .eos_ids = {&eos_id, 1},
     };
-    for (size_t id = 1; id < FAKE_VOCABULARY; id++) texts[id] = (struct span){letters + id, 1};
+    for (size_t id = 1; id < FAKE_VOCABULARY; id++) texts[id].piece = (struct span){letters + id, 1};
     return &model;
 }
 

@@ -17,7 +17,7 @@ struct sequence_settings {
     uint32_t prompt_tokens, choice;
     uint64_t seed;
     struct sampling sampling;
-    struct word_list bias_ids, ending_ids, selected_ids;
+    struct word_list bias_ids, ending_ids, allowed_mask, bad_words, selected_ids;
     const float *bias_values; /* As many as bias_ids. */
     uint32_t mode;            /* enum report_mode */
     uint32_t top;

@@ -4,6 +4,7 @@
 
 #include "common/bounds.h"
 #include "common/numbers.h"
+#include "common/request_fields.h"
 
 /* A sequence once its work has been applied. Sums are wide, so that no count wraps around. */
 struct prospect {
@@ -58,20 +59,25 @@ static bool check_bias(struct checker *checker, const struct sequence_settings *
 
 static bool check_sampling(struct checker *checker, const struct sampling *sampling)
 {
-    return require(checker, isfinite(sampling->repetition_penalty) && sampling->repetition_penalty > 0,
-                   "repetition_penalty: must be finite and above 0") &&
-           require(checker, isfinite(sampling->presence_penalty), "presence_penalty: must be finite") &&
-           require(checker, isfinite(sampling->frequency_penalty), "frequency_penalty: must be finite") &&
-           require(checker, isfinite(sampling->temperature) && sampling->temperature >= 1e-5F,
-                   "temperature: must be finite and at least 1e-5") &&
-           require(checker, sampling->top_p >= 0 && sampling->top_p <= 1, "top_p: must be from 0 to 1") &&
-           require(checker, sampling->min_p >= 0 && sampling->min_p <= 1, "min_p: must be from 0 to 1");
+    return sampling_check(sampling, checker->err) &&
+           require(checker, sampling->temperature >= LEAST_TEMPERATURE, "temperature: too near 0");
+}
+
+/* The sampler passes over any id that lies past the vocabulary. */
+static bool check_removals(struct checker *checker, const struct sequence_settings *settings)
+{
+    return require(checker,
+                   settings->allowed_mask.count <= DIVIDE_UP(checker->limits->vocabulary, MASK_WORD_IDS),
+                   "allowed_mask: longer than the vocabulary") &&
+           require(checker, settings->bad_words.count <= MAX_BAD_WORD_TOKENS,
+                   "bad_words: more than the limit");
 }
 
 static bool check_settings(struct checker *checker, const struct sequence_settings *settings)
 {
     const bool has_arrays = settings->top || settings->selected_ids.count || settings->whole_row;
     return check_sampling(checker, &settings->sampling) && check_bias(checker, settings) &&
+           check_removals(checker, settings) &&
            check_ids(checker, "ending_ids", settings->ending_ids, MAX_STOP_IDS + MAX_EOS_IDS) &&
            check_ids(checker, "selected_ids", settings->selected_ids, MAX_SELECTED_IDS) &&
            require(checker, settings->top <= MIN((uint32_t)MAX_TOP_LOGPROBS, checker->limits->vocabulary),

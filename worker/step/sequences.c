@@ -5,7 +5,9 @@
 #include "common/numbers.h"
 
 enum {
-    SLOT_LIST_WORDS = 2 * MAX_BIASED_IDS + MAX_STOP_IDS + MAX_EOS_IDS + MAX_SELECTED_IDS,
+    /* All of a slot's lists but its mask. */
+    BOUNDED_LIST_WORDS =
+        2 * MAX_BIASED_IDS + MAX_STOP_IDS + MAX_EOS_IDS + MAX_BAD_WORD_TOKENS + MAX_SELECTED_IDS,
     UPDATES_PER_LAUNCH = 16384,
 };
 
@@ -38,6 +40,7 @@ struct sequences *sequences_create(struct device *device, const struct step_limi
     sequences->device = device;
     sequences->vocabulary = limits->vocabulary;
     sequences->slot_count = limits->slots;
+    sequences->slot_list_words = BOUNDED_LIST_WORDS + DIVIDE_UP(limits->vocabulary, MASK_WORD_IDS);
     if (!create_tables(sequences, limits, err)) return NULL;
 
     const size_t block_stride = sequences->tables.block_stride;
@@ -47,10 +50,10 @@ struct sequences *sequences_create(struct device *device, const struct step_limi
         sequences->slots[slot].blocks = blocks + slot * block_stride;
 
     /* Every selected id takes a word of the report, which so bounds the plan's lists. */
-    sequences->slot_lists = fixed_list(arena, SLOT_LIST_WORDS);
+    sequences->slot_lists = fixed_list(arena, sequences->slot_list_words);
     sequences->plan_lists = fixed_list(arena, limits->report_words);
-    sequences->lists = device_allocate(device, (size_t)limits->slots * SLOT_LIST_WORDS + limits->report_words,
-                                       sizeof(uint32_t));
+    sequences->lists = device_allocate(
+        device, (size_t)limits->slots * sequences->slot_list_words + limits->report_words, sizeof(uint32_t));
     sequences->updates = ARENA_ARRAY(arena, struct word_update, UPDATES_PER_LAUNCH);
     sequences->device_updates = device_allocate(device, UPDATES_PER_LAUNCH, sizeof(struct word_update));
     return sequences;
@@ -76,14 +79,14 @@ static void send_lists(struct sequences *sequences, struct id_list *pending, uin
 
 void sequences_select_ids(struct sequences *sequences, struct sample_row *row, struct word_list ids)
 {
-    const uint32_t base = sequences->slot_count * SLOT_LIST_WORDS;
+    const uint32_t base = sequences->slot_count * sequences->slot_list_words;
     row->selected_first = add_list(&sequences->plan_lists, base, ids.items, ids.count).first;
     row->shape.selected = (uint32_t)ids.count;
 }
 
 void sequences_send_selected_ids(struct sequences *sequences)
 {
-    send_lists(sequences, &sequences->plan_lists, sequences->slot_count * SLOT_LIST_WORDS);
+    send_lists(sequences, &sequences->plan_lists, sequences->slot_count * sequences->slot_list_words);
 }
 
 static void open_sequence(struct sequences *sequences, uint32_t slot,
@@ -101,10 +104,12 @@ static void open_sequence(struct sequences *sequences, uint32_t slot,
                   settings->whole_row ? sequences->vocabulary : 0},
     };
     struct id_list *lists = &sequences->slot_lists;
-    const uint32_t base = slot * SLOT_LIST_WORDS;
+    const uint32_t base = slot * sequences->slot_list_words;
     row.bias_ids = add_list(lists, base, settings->bias_ids.items, settings->bias_ids.count);
     row.bias_values = add_list(lists, base, settings->bias_values, settings->bias_ids.count);
     row.ending_ids = add_list(lists, base, settings->ending_ids.items, settings->ending_ids.count);
+    row.allowed_mask = add_list(lists, base, settings->allowed_mask.items, settings->allowed_mask.count);
+    row.bad_words = add_list(lists, base, settings->bad_words.items, settings->bad_words.count);
     row.selected_first = add_list(lists, base, settings->selected_ids.items, row.shape.selected).first;
     send_lists(sequences, lists, base);
 
@@ -117,8 +122,9 @@ struct sample_row sequences_sample_row(const struct sequences *sequences, uint32
     struct sample_row row = sequences->slots[slot].sampler;
     row.position = position;
     if (position + 1 < row.prompt_tokens) {
-        row.sampling = (struct sampling){.repetition_penalty = 1, .temperature = 1, .top_p = 1};
+        row.sampling = NEUTRAL_SAMPLING;
         row.bias_ids.count = row.bias_values.count = row.ending_ids.count = 0;
+        row.allowed_mask.count = row.bad_words.count = 0;
     }
     return row;
 }

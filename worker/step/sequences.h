@@ -20,7 +20,7 @@ struct sequences {
 
     /* The rest is private. */
     struct device *device;
-    uint32_t vocabulary, slot_count;
+    uint32_t vocabulary, slot_count, slot_list_words;
     struct word_update *updates, *device_updates;
     uint32_t update_count;
     struct id_list slot_lists, plan_lists; /* On their way to the device. They never grow. */

@@ -1,5 +1,10 @@
-/* Bias, penalties and min_tokens, applied to a copy so that the raw logits survive. */
+/* Bias, penalties and removals, applied to a copy so that the raw logits survive. */
 #include "kernels/cpu/sample/distribution.h"
+
+static const uint32_t *history_of(const struct sample_args *args, const struct sample_row *row)
+{
+    return args->tables.tokens + (size_t)row->slot * args->tables.token_stride;
+}
 
 static void add_bias(const struct sample_args *args, const struct sample_row *row, float *logits)
 {
@@ -14,7 +19,7 @@ static void add_bias(const struct sample_args *args, const struct sample_row *ro
 static void penalise(const struct sample_args *args, const struct sample_row *row, float *logits,
                      uint32_t *counts)
 {
-    const uint32_t *history = args->tables.tokens + (size_t)row->slot * args->tables.token_stride;
+    const uint32_t *history = history_of(args, row);
     for (uint32_t i = 0; i <= row->position; i++)
         if (history[i] < args->vocabulary) counts[history[i]] = 1;
     for (uint32_t i = row->prompt_tokens; i <= row->position; i++)
@@ -35,16 +40,37 @@ static void remove_endings(const struct sample_args *args, const struct sample_r
     }
 }
 
+static void remove_unallowed(const struct sample_args *args, const struct sample_row *row, float *logits)
+{
+    const uint32_t *mask = args->lists + row->allowed_mask.first;
+    for (uint32_t id = 0; id < args->vocabulary; id++)
+        if (!mask_allows(mask, row->allowed_mask.count, id)) logits[id] = -INFINITY;
+}
+
+static void remove_bad_words(const struct sample_args *args, const struct sample_row *row, float *logits)
+{
+    const uint32_t *words = args->lists + row->bad_words.first;
+    for (uint32_t at = 0; at < row->bad_words.count; at++) {
+        const uint32_t id = words[at] & ~BAD_WORD_END;
+        if (id < args->vocabulary &&
+            sampling_forbids_word(words, at, history_of(args, row), row->position, row->prompt_tokens))
+            logits[id] = -INFINITY;
+    }
+}
+
 const float *ISA(logits_adjust)(const struct sample_args *args, const struct sample_row *row,
                                 const float *logits, float *adjusted, uint32_t *counts)
 {
     const bool has_penalties = sampling_has_penalties(&row->sampling);
     const bool forbids_ending = sampling_forbids_ending(&row->sampling, row->position, row->prompt_tokens);
-    if (row->bias_ids.count == 0 && !has_penalties && !forbids_ending) return logits;
+    const bool has_lists = row->bias_ids.count || row->allowed_mask.count || row->bad_words.count;
+    if (!has_lists && !has_penalties && !forbids_ending) return logits;
 
     memcpy(adjusted, logits, args->vocabulary * sizeof(float));
     add_bias(args, row, adjusted);
     if (has_penalties) penalise(args, row, adjusted, counts);
     if (forbids_ending) remove_endings(args, row, adjusted);
+    if (row->allowed_mask.count) remove_unallowed(args, row, adjusted);
+    if (row->bad_words.count) remove_bad_words(args, row, adjusted);
     return adjusted;
 }

@@ -8,7 +8,7 @@
 #include "kernels/math/noise.h"
 
 struct distribution {
-    const float *logits; /* Minus infinity for an id that min_tokens removes. */
+    const float *logits; /* Minus infinity for an id that has been removed. */
     uint32_t vocabulary;
     float temperature;
     uint32_t top_id;
@@ -36,7 +36,7 @@ struct candidate {
 
 /* ---- adjust.c */
 
-/* Returns `logits` if the row has no bias, penalty or min_tokens to apply, and otherwise `adjusted`,
+/* Returns `logits` if the row has no bias, penalty or removal to apply, and otherwise `adjusted`,
  * filled. That and `counts` are scratch memory for the whole vocabulary. */
 const float *ISA(logits_adjust)(const struct sample_args *args, const struct sample_row *row,
                                 const float *logits, float *adjusted, uint32_t *counts);

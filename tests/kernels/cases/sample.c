@@ -149,13 +149,13 @@ static void check_random_rows(struct trial *trial, const void *argument)
 
 /* ---- Particular settings */
 
-/* Every row draws with `sampling` and no bias, and reports its whole row in `mode`. */
+/* Every row draws with `sampling` and no lists, and reports its whole row in `mode`. */
 static void set_rows(const struct sample_scene *scene, struct sampling sampling, enum report_mode mode)
 {
     for (struct sample_row *row = scene->rows; row < scene->rows + scene->row_count; row++) {
         row->task = SAMPLE_DRAW;
         row->sampling = sampling;
-        row->bias_ids.count = row->bias_values.count = 0;
+        row->bias_ids.count = row->bias_values.count = row->allowed_mask.count = row->bad_words.count = 0;
         row->mode = mode;
         row->shape = mode == REPORT_TOKEN_ONLY ? (struct report_shape){0}
                                                : (struct report_shape){.top = 3, .whole = scene->vocabulary};
@@ -166,12 +166,12 @@ static void check_neutral(struct trial *trial, const void *argument)
 {
     const struct sample_shape *shape = argument;
     const struct sample_scene scene = sample_scene_create(trial, shape->vocabulary, shape->rows);
-    struct sampling keeps_all = neutral_sampling;
+    struct sampling keeps_all = NEUTRAL_SAMPLING;
     keeps_all.top_k = shape->vocabulary;
     static const enum report_mode pairs[][2] = {{REPORT_RAW_LOGPROBS, REPORT_PROCESSED_LOGPROBS},
                                                 {REPORT_RAW_LOGITS, REPORT_PROCESSED_LOGITS}};
     for (size_t pair = 0; pair < COUNT_OF(pairs); pair++) {
-        set_rows(&scene, neutral_sampling, pairs[pair][0]);
+        set_rows(&scene, NEUTRAL_SAMPLING, pairs[pair][0]);
         const struct sample_outcome raw = run_all(trial, &scene);
         set_rows(&scene, keeps_all, pairs[pair][1]);
         const struct sample_outcome processed = run_all(trial, &scene);
@@ -189,7 +189,7 @@ static void check_greedy(struct trial *trial, const void *argument)
 {
     const struct sample_shape *shape = argument;
     const struct sample_scene scene = sample_scene_create(trial, shape->vocabulary, shape->rows);
-    struct sampling greedy = neutral_sampling;
+    struct sampling greedy = NEUTRAL_SAMPLING;
     greedy.top_k = 1;
     set_rows(&scene, greedy, REPORT_PROCESSED_LOGPROBS);
     const struct sample_outcome outcome = run_all(trial, &scene);
@@ -205,7 +205,7 @@ static void check_draws(struct trial *trial, const void *argument)
 {
     const struct sample_shape *shape = argument;
     const struct sample_scene scene = sample_scene_create(trial, shape->vocabulary, shape->rows);
-    set_rows(&scene, neutral_sampling, REPORT_TOKEN_ONLY);
+    set_rows(&scene, NEUTRAL_SAMPLING, REPORT_TOKEN_ONLY);
     for (uint32_t i = 0; i < scene.row_count; i++)
         scene.rows[i].sampling.temperature = (float)(1 + i % 4) * 0.75F;
     const struct sample_outcome outcome = run_all(trial, &scene);

@@ -4,10 +4,8 @@
 #include "common/numbers.h"
 #include "kernels/math/formats.h"
 
-enum { BIASED_IDS = 5, ENDING_IDS = 3, MOST_SELECTED_IDS = 6 };
-enum { LIST_WORDS_PER_ROW = 2 * BIASED_IDS + ENDING_IDS + MOST_SELECTED_IDS };
-
-const struct sampling neutral_sampling = {.repetition_penalty = 1, .temperature = 1, .top_p = 1};
+enum { BIASED_IDS = 5, ENDING_IDS = 3, MOST_SELECTED_IDS = 6, MOST_BAD_WORDS = 300, BAD_WORD_IDS = 4 };
+enum { LIST_WORDS_PER_ROW = 2 * BIASED_IDS + ENDING_IDS + MOST_SELECTED_IDS + MOST_BAD_WORDS * BAD_WORD_IDS };
 
 #define PICK(trial, type, ...) \
     ((const type[]){__VA_ARGS__}[random_below(trial, COUNT_OF(((const type[]){__VA_ARGS__})))])
@@ -112,6 +110,53 @@ static void add_history(struct trial *trial, const struct sample_scene *scene, c
     }
 }
 
+/* A few ids, half of them or nearly all, and always `spared`. It may end before the vocabulary does. */
+static void add_mask(struct trial *trial, struct sample_scene *scene, struct sample_row *row, uint32_t spared)
+{
+    const uint32_t one_in = PICK(trial, uint32_t, 2, 500, UINT32_MAX),
+                   end = PICK(trial, uint32_t, spared + 1, scene->vocabulary);
+    const bool inverted = random_below(trial, 4) == 0;
+    uint32_t *words = scene->lists + scene->list_words;
+    for (uint32_t id = 0; id < end; id++)
+        if (id == spared || (random_word(trial) % one_in == 0) != inverted)
+            words[id / MASK_WORD_IDS] |= 1U << id % MASK_WORD_IDS;
+    row->allowed_mask = (struct list_range){scene->list_words, DIVIDE_UP(end, MASK_WORD_IDS)};
+    scene->list_words += row->allowed_mask.count;
+}
+
+/* Most begin as the history ends, in its output or reaching back into its prompt. None ends in `spared`. */
+static void add_bad_words(struct trial *trial, struct sample_scene *scene, struct sample_row *row,
+                          const float *logits, uint32_t spared)
+{
+    const uint32_t *next = scene->tokens + next_token_index(row);
+    row->bad_words.first = scene->list_words;
+    for (uint32_t left = PICK(trial, uint32_t, 1, 6, MIN(MOST_BAD_WORDS, scene->vocabulary)); left > 0;
+         left--) {
+        const uint32_t last = telling_id(trial, logits, scene->vocabulary, true);
+        if (last == spared) continue;
+        for (uint32_t back = random_below(trial, MIN(BAD_WORD_IDS, row->position + 2)); back > 0; back--)
+            scene->lists[scene->list_words++] = *(next - back) + (random_below(trial, 5) == 0);
+        scene->lists[scene->list_words++] = last | BAD_WORD_END;
+    }
+    row->bad_words.count = scene->list_words - row->bad_words.first;
+}
+
+static bool is_ending(const struct sample_scene *scene, const struct sample_row *row, uint32_t id)
+{
+    for (uint32_t i = 0; i < row->ending_ids.count; i++)
+        if (scene->lists[row->ending_ids.first + i] == id) return true;
+    return false;
+}
+
+static void add_removals(struct trial *trial, struct sample_scene *scene, struct sample_row *row,
+                         const float *logits)
+{
+    uint32_t spared = random_below(trial, scene->vocabulary);
+    while (is_ending(scene, row, spared)) spared = (spared + 1) % scene->vocabulary;
+    if (random_below(trial, 3) == 0) add_mask(trial, scene, row, spared);
+    if (random_below(trial, 3) == 0) add_bad_words(trial, scene, row, logits, spared);
+}
+
 static void add_row(struct trial *trial, struct sample_scene *scene, uint32_t slot)
 {
     const uint32_t vocabulary = scene->vocabulary;
@@ -132,6 +177,7 @@ static void add_row(struct trial *trial, struct sample_scene *scene, uint32_t sl
     if (row->mode != REPORT_TOKEN_ONLY) row->shape = random_shape(trial, vocabulary);
     add_lists(trial, scene, row, logits);
     add_history(trial, scene, row, logits);
+    add_removals(trial, scene, row, logits);
 }
 
 struct sample_scene sample_scene_create(struct trial *trial, uint32_t vocabulary, uint32_t row_count)
@@ -146,7 +192,8 @@ struct sample_scene sample_scene_create(struct trial *trial, uint32_t vocabulary
         .rows = TRIAL_ARRAY(trial, struct sample_row, row_count),
         .logits = TRIAL_ARRAY(trial, float, (size_t)vocabulary *row_count),
         .tokens = TRIAL_ARRAY(trial, uint32_t, (size_t)row_count * HISTORY_POSITIONS),
-        .lists = TRIAL_ARRAY(trial, uint32_t, (size_t)row_count * LIST_WORDS_PER_ROW),
+        .lists = TRIAL_ARRAY(trial, uint32_t,
+                             (size_t)row_count * (LIST_WORDS_PER_ROW + DIVIDE_UP(vocabulary, MASK_WORD_IDS))),
     };
     for (uint32_t slot = 0; slot < row_count; slot++) add_row(trial, &scene, slot);
     return scene;

@@ -20,8 +20,6 @@ struct sample_outcome {
     const uint32_t *tokens;            /* The table afterwards. */
 };
 
-extern const struct sampling neutral_sampling;
-
 /* The rows differ in the spread of their logits, their task, their settings and what they report. */
 struct sample_scene sample_scene_create(struct trial *trial, uint32_t vocabulary, uint32_t row_count);
 /* With rows and tokens of its own. */

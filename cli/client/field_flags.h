@@ -1,0 +1,21 @@
+/* The flags that set a request's fields, made from common/request_fields.h. */
+#pragma once
+
+#include "cli/client/api.h"
+#include "cli/command.h"
+#include "common/request_fields.h"
+
+/* One for each row of the table of fields. */
+union field_value {
+    float number;
+    uint32_t count;
+    uint64_t integer;
+    bool on;
+    struct flag_texts texts;
+};
+
+/* Writes at most `room` rows, and returns their number. */
+size_t field_flags_list(struct flag *rows, size_t room);
+
+/* Sets the fields whose flags were given. The request has its prompt. */
+void field_flags_apply(const struct invocation *invocation, ApiGenerateRequest *request, struct arena *arena);
