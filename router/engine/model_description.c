@@ -44,6 +44,8 @@ struct served_model *served_model_load(const struct settings *settings, struct e
     struct error why_not;
     if (chat_template_source(model->chat).size > 0 && !chat_template_usable(model->chat, &why_not))
         log_warning("chat requests will be refused: %s", why_not.message);
+    else if (!chat_template_is_complete(model->chat, &why_not))
+        log_warning("a chat that reaches this will be refused: %s", why_not.message);
     return model;
 }
 

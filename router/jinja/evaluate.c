@@ -84,9 +84,18 @@ static struct value evaluate_call(struct runtime *runtime, struct scope *scope, 
     return builtin_call(runtime, callee.builtin.function, self, arguments);
 }
 
+static struct value fail_for_lack(struct runtime *runtime, const struct node *node)
+{
+    if (runtime->failed) return UNDEFINED;
+    runtime_fail(runtime, "%.*s", (int)node->name.size, node->name.data);
+    runtime->err->kind = ERROR_UNSUPPORTED;
+    return UNDEFINED;
+}
+
 static struct value apply_builtin(struct runtime *runtime, struct scope *scope, const struct node *node,
                                   struct value subject)
 {
+    if (node->kind == NODE_LACKING) return fail_for_lack(runtime, node);
     return builtin_call(runtime, node->builtin, subject, evaluate_each(runtime, scope, node->items));
 }
 
@@ -161,6 +170,7 @@ static struct value evaluate_node(struct runtime *runtime, struct scope *scope, 
     case NODE_DICT: return evaluate_dict(runtime, scope, node);
     case NODE_CONDITIONAL: return evaluate_conditional(runtime, scope, node);
     case NODE_CAPTURE: return evaluate_capture(runtime, scope, node);
+    case NODE_LACKING: return fail_for_lack(runtime, node);
     default: return evaluate_with_subject(runtime, scope, node);
     }
 }

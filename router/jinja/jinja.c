@@ -6,7 +6,8 @@
 
 struct jinja_template {
     struct arena arena;
-    const struct node *statements;
+    const struct node *statements, *first_lacking;
+    const struct name_list *variables;
 };
 
 static bool parse(struct jinja_template *template, struct span source, struct error *err)
@@ -18,6 +19,8 @@ static bool parse(struct jinja_template *template, struct span source, struct er
     if (!lexemes) return false;
     struct parser parser = {.next = lexemes, .arena = &template->arena, .err = err};
     template->statements = parse_template(&parser);
+    template->first_lacking = parser.first_lacking;
+    template->variables = parser.variables;
     free(lexemes);
     return !parser.failed;
 }
@@ -34,6 +37,20 @@ void jinja_destroy(struct jinja_template *template)
 {
     if (template) arena_free(&template->arena);
     free(template);
+}
+
+bool jinja_is_complete(const struct jinja_template *template, struct error *lacking)
+{
+    const struct node *node = template->first_lacking;
+    return !node || error_set(lacking, ERROR_UNSUPPORTED, "line %u: %.*s", node->line, (int)node->name.size,
+                              node->name.data);
+}
+
+bool jinja_mentions(const struct jinja_template *template, const char *variable)
+{
+    for (const struct name_list *mention = template->variables; mention; mention = mention->next)
+        if (span_is(mention->name, variable)) return true;
+    return false;
 }
 
 bool jinja_render(const struct jinja_template *template, struct runtime *runtime, struct dict variables,

@@ -1,5 +1,5 @@
 /* Literals and variables, and what may follow them: attributes, subscripts, calls, filters and tests.
- * Whatever the engine lacks is refused here, so that it is known when the template loads. */
+ * What the engine lacks becomes a node that fails if it is reached. */
 #include "common/numbers.h"
 #include "router/jinja/parser.h"
 
@@ -19,7 +19,10 @@ static struct node *parse_name(struct parser *parser)
         return parser_constant(parser, value_boolean(false));
     if (span_is(name, "none") || span_is(name, "None")) return parser_constant(parser, NONE);
     if (parser->in_macro && is_one_of(name, macro_variables, COUNT_OF(macro_variables)))
-        parser_refuse(parser, "macro variable", name);
+        return parser_lacking(parser, "macro variable", name);
+    struct name_list *mention = ARENA_NEW(parser->arena, struct name_list);
+    *mention = (struct name_list){name, parser->variables};
+    parser->variables = mention;
     struct node *variable = parser_node(parser, NODE_VARIABLE, NULL);
     variable->name = name;
     return variable;
@@ -68,8 +71,11 @@ struct node *parse_primary(struct parser *parser)
 
 static struct node *parse_argument(struct parser *parser)
 {
-    if (lexeme_is(parser->next, "*") || lexeme_is(parser->next, "**"))
-        parser_refuse(parser, "unpacking of arguments with", parser->next->source);
+    if (lexeme_is(parser->next, "*") || lexeme_is(parser->next, "**")) {
+        struct node *lacking = parser_lacking(parser, "unpacking of arguments with", parser->next++->source);
+        parse_expression(parser);
+        return lacking;
+    }
     if (parser->next->kind != LEXEME_NAME || !lexeme_is(parser->next + 1, "="))
         return parse_expression(parser);
     struct node *named = parser_node(parser, NODE_NAMED, NULL);
@@ -83,9 +89,9 @@ static struct node *parse_call(struct parser *parser, struct node *subject)
 {
     static const char *const lacking[] = {"cycler", "joiner", "lipsum"};
     if (subject->kind == NODE_ATTRIBUTE && !method_exists(subject->name))
-        parser_refuse(parser, "method", subject->name);
+        subject = parser_lacking(parser, "method", subject->name);
     if (subject->kind == NODE_VARIABLE && is_one_of(subject->name, lacking, COUNT_OF(lacking)))
-        parser_refuse(parser, "function", subject->name);
+        subject = parser_lacking(parser, "function", subject->name);
     struct node *call = parser_node(parser, NODE_CALL, subject);
     call->items = parse_list(parser, parse_argument, ")");
     return call;
@@ -138,8 +144,9 @@ struct node *parse_postfixes(struct parser *parser, struct node *subject)
     }
 }
 
-/* map, select and their like name another filter or a test in an argument. */
-static void check_named_builtin(struct parser *parser, const struct node *filter)
+/* map, select and their like name another filter or a test in an argument, and fail by themselves if
+ * they come to use one that is lacking. */
+static void note_named_builtin(struct parser *parser, const struct node *filter)
 {
     if (!filter->builtin || !filter->builtin->takes_rest) return;
     const struct node *argument = filter->items;
@@ -148,17 +155,32 @@ static void check_named_builtin(struct parser *parser, const struct node *filter
     const struct span name = marked_span(argument->value.text);
     const bool names_filter = strcmp(filter->builtin->name, "map") == 0;
     if (!(names_filter ? filter_find(name) : builtin_find(template_tests, name)))
-        parser_refuse(parser, names_filter ? "filter" : "test", name);
+        parser_lacking(parser, names_filter ? "filter" : "test", name);
+}
+
+static struct node *parse_builtin_name(struct parser *parser, struct node *subject, bool is_test)
+{
+    static const char *const jinjas_tests[] = {"escaped", "filter", "test"};
+    static const char *const jinjas_filters[] = {
+        "attr",      "batch",  "center",    "filesizeformat", "forceescape", "format",
+        "groupby",   "pprint", "random",    "slice",          "striptags",   "truncate",
+        "urlencode", "urlize", "wordcount", "wordwrap",       "xmlattr"};
+    struct node *node = parser_node(parser, NODE_BUILTIN, subject);
+    const struct span name = parser_expect_name(parser);
+    node->builtin = is_test ? builtin_find(template_tests, name) : filter_find(name);
+    if (node->builtin) return node;
+    node = parser_lacking(parser, is_test ? "test" : "filter", name);
+    const bool jinja_has_it = is_test ? is_one_of(name, jinjas_tests, COUNT_OF(jinjas_tests))
+                                      : is_one_of(name, jinjas_filters, COUNT_OF(jinjas_filters));
+    if (!jinja_has_it && !parser->unknown) parser->unknown = node;
+    return node;
 }
 
 struct node *parse_filter(struct parser *parser, struct node *subject)
 {
-    struct node *filter = parser_node(parser, NODE_BUILTIN, subject);
-    const struct span name = parser_expect_name(parser);
-    filter->builtin = filter_find(name);
-    if (!filter->builtin) parser_refuse(parser, "filter", name);
+    struct node *filter = parse_builtin_name(parser, subject, false);
     if (parser_accept(parser, "(")) filter->items = parse_list(parser, parse_argument, ")");
-    check_named_builtin(parser, filter);
+    note_named_builtin(parser, filter);
     return filter;
 }
 
@@ -173,10 +195,7 @@ static bool starts_bare_argument(const struct lexeme *lexeme)
 struct node *parse_test(struct parser *parser, struct node *subject)
 {
     const bool is_negated = parser_accept(parser, "not");
-    struct node *test = parser_node(parser, NODE_BUILTIN, subject);
-    const struct span name = parser_expect_name(parser);
-    test->builtin = builtin_find(template_tests, name);
-    if (!test->builtin) parser_refuse(parser, "test", name);
+    struct node *test = parse_builtin_name(parser, subject, true);
     if (parser_accept(parser, "("))
         test->items = parse_list(parser, parse_argument, ")");
     else if (starts_bare_argument(parser->next))

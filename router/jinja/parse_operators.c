@@ -25,7 +25,7 @@ static struct node *parse_chain(struct parser *parser, enum operation first, enu
     struct node *node = parse_operand(parser);
     for (enum operation found; accept_operator(parser, first, last, &found);) {
         if (found == OPERATOR_REMAINDER && node->value.kind == VALUE_STRING)
-            parser_refuse(parser, "formatting operator", span_of("%"));
+            node = parser_lacking(parser, "formatting operator", span_of("%"));
         node = make_operation(parser, found, node, parse_operand(parser));
     }
     return node;
@@ -122,11 +122,13 @@ struct node *parse_or(struct parser *parser)
 
 static struct node *parse_conditional(struct parser *parser)
 {
+    const struct node *unknown = parser->unknown;
     struct node *node = parse_or(parser);
     while (parser_accept(parser, "if")) {
         node = parser_node(parser, NODE_CONDITIONAL, node);
         node->condition = parse_or(parser);
         if (parser_accept(parser, "else")) node->otherwise = parse_expression(parser);
+        parser->unknown = unknown;
     }
     return node;
 }

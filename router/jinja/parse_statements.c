@@ -30,12 +30,23 @@ static struct node *parse_body(struct parser *parser)
     return body;
 }
 
+/* A body with variables of its own. An `if` around it excuses no unknown filter within. */
+static struct node *parse_inner_body(struct parser *parser)
+{
+    const struct node *unknown = parser->unknown;
+    parser->unknown = NULL;
+    struct node *body = parse_body(parser);
+    parser_refuse_unknown(parser);
+    parser->unknown = unknown;
+    return body;
+}
+
 /* A body that becomes a value, which a loop outside it therefore cannot be left from. */
 static struct node *parse_closed_body(struct parser *parser, const char *ending)
 {
     const bool in_loop = parser->in_loop;
     parser->in_loop = false;
-    struct node *body = parse_body(parser);
+    struct node *body = parse_inner_body(parser);
     parser->in_loop = in_loop;
     parser_expect(parser, ending);
     return body;
@@ -43,6 +54,7 @@ static struct node *parse_closed_body(struct parser *parser, const char *ending)
 
 static struct node *parse_if(struct parser *parser)
 {
+    const struct node *unknown = parser->unknown;
     struct node *first = NULL, **place = &first;
     do {
         struct node *branch = *place = parser_node(parser, NODE_IF, NULL);
@@ -52,6 +64,7 @@ static struct node *parse_if(struct parser *parser)
     } while (parser_accept(parser, "elif"));
     if (parser_accept(parser, "else")) *place = parse_body(parser);
     parser_expect(parser, "endif");
+    parser->unknown = unknown;
     return first;
 }
 
@@ -86,12 +99,13 @@ static struct node *parse_for(struct parser *parser)
     parser_expect(parser, "in");
     loop->subject = parse_tuple(parser, parse_or);
     if (parser_accept(parser, "if")) loop->condition = parse_expression(parser);
-    if (lexeme_is(parser->next, "recursive")) parser_refuse(parser, "kind of loop", parser->next->source);
+    if (parser_accept(parser, "recursive"))
+        loop->subject = parser_lacking(parser, "kind of loop", span_of("recursive"));
     const bool in_loop = parser->in_loop;
     parser->in_loop = true;
-    loop->body = parse_body(parser);
+    loop->body = parse_inner_body(parser);
     parser->in_loop = in_loop;
-    if (parser_accept(parser, "else")) loop->otherwise = parse_body(parser);
+    if (parser_accept(parser, "else")) loop->otherwise = parse_inner_body(parser);
     parser_expect(parser, "endfor");
     return loop;
 }
@@ -152,7 +166,7 @@ static struct node *parse_with(struct parser *parser)
         (*end)->subject = parse_expression(parser);
         if (!parser_accept(parser, ",")) break;
     }
-    scope->body = parse_body(parser);
+    scope->body = parse_inner_body(parser);
     parser_expect(parser, "endwith");
     return scope;
 }
@@ -215,5 +229,6 @@ struct node *parse_template(struct parser *parser)
     if (parser_accept(parser, "{%"))
         parser_fail(parser, ERROR_INVALID, "%.*s belongs to no open block",
                     SPAN_EXCERPT(parser->next->source));
+    parser_refuse_unknown(parser);
     return statements;
 }

@@ -3,24 +3,48 @@
 #include <stdarg.h>
 #include <stdio.h>
 
-void parser_fail(struct parser *parser, enum error_kind kind, const char *format, ...)
+#include "common/memory.h"
+
+static void fail_at(struct parser *parser, uint32_t line, enum error_kind kind, struct span cause)
 {
     /* Two, so that a rule may always look one ahead. */
     static const struct lexeme nothing[2] = {{.kind = LEXEME_END}, {.kind = LEXEME_END}};
     if (parser->failed) return;
+    error_set(parser->err, kind, "line %u: %.*s", line, (int)cause.size, cause.data);
+    parser->failed = true;
+    parser->next = nothing;
+}
+
+void parser_fail(struct parser *parser, enum error_kind kind, const char *format, ...)
+{
     char cause[sizeof parser->err->message];
     va_list arguments;
     va_start(arguments, format);
     vsnprintf(cause, sizeof cause, format, arguments);
     va_end(arguments);
-    error_set(parser->err, kind, "line %u: %s", parser->next->line, cause);
-    parser->failed = true;
-    parser->next = nothing;
+    fail_at(parser, parser->next->line, kind, span_of(cause));
 }
+
+#define NOT_SUPPORTED "the %s '%.*s' is not supported"
 
 void parser_refuse(struct parser *parser, const char *what, struct span name)
 {
-    parser_fail(parser, ERROR_UNSUPPORTED, "the %s '%.*s' is not supported", what, SPAN_EXCERPT(name));
+    parser_fail(parser, ERROR_UNSUPPORTED, NOT_SUPPORTED, what, SPAN_EXCERPT(name));
+}
+
+struct node *parser_lacking(struct parser *parser, const char *what, struct span name)
+{
+    char *message = string_format(NOT_SUPPORTED, what, SPAN_EXCERPT(name));
+    struct node *node = parser_node(parser, NODE_LACKING, NULL);
+    node->name = arena_copy(parser->arena, span_of(message));
+    free(message);
+    if (!parser->first_lacking) parser->first_lacking = node;
+    return node;
+}
+
+void parser_refuse_unknown(struct parser *parser)
+{
+    if (parser->unknown) fail_at(parser, parser->unknown->line, ERROR_UNSUPPORTED, parser->unknown->name);
 }
 
 void parser_expected(struct parser *parser, const char *what)

@@ -7,6 +7,11 @@
 
 enum { JINJA_MAX_NESTING = 100 };
 
+struct name_list {
+    struct span name;
+    const struct name_list *next;
+};
+
 /* Set the first three members, and zero the rest. */
 struct parser {
     const struct lexeme *next;
@@ -15,6 +20,9 @@ struct parser {
     uint32_t depth;
     bool in_loop, in_macro;
     bool failed;
+    const struct name_list *variables; /* Every mention of one. */
+    const struct node *first_lacking;
+    const struct node *unknown; /* A filter or test that Jinja lacks too, until an `if` excuses it. */
 };
 
 /* The statements of a whole template; see `failed`. */
@@ -39,6 +47,14 @@ struct node *parse_list(struct parser *parser, parse_rule *parse_item, const cha
 __attribute__((format(printf, 3, 4))) void parser_fail(struct parser *parser, enum error_kind kind,
                                                        const char *format, ...);
 void parser_refuse(struct parser *parser, const char *what, struct span name);
+
+/* A node that fails the rendering which reaches it. */
+struct node *parser_lacking(struct parser *parser, const char *what, struct span name);
+
+/* Jinja refuses a template for a filter or test that it lacks, unless that stands under an `if` within
+ * the same loop, macro or block. Call this where one of those ends. */
+void parser_refuse_unknown(struct parser *parser);
+
 void parser_expected(struct parser *parser, const char *what);
 
 /* `text` is a name, a symbol or a tag's bracket. */

@@ -24,6 +24,7 @@ enum node_kind {
     NODE_COMPARISON,  /* subject items, as in a < b <= c */
     NODE_CONDITIONAL, /* subject if condition else [otherwise] */
     NODE_CAPTURE,     /* The text of body, through the filters in items */
+    NODE_LACKING,     /* What the engine lacks, which fails if it is reached; name is the message */
 
     NODE_PRINT,    /* subject */
     NODE_IF,       /* condition, body, [otherwise] */

@@ -90,6 +90,17 @@ bool chat_template_usable(const struct chat_template *chat, struct error *why_no
     return is_usable(chat, CHAT_DEFAULT, why_not);
 }
 
+bool chat_template_is_complete(const struct chat_template *chat, struct error *lacking)
+{
+    for (enum chat_purpose purpose = 0; purpose < CHAT_PURPOSES; purpose++) {
+        if (chat->files.sources[purpose].size == 0) continue;
+        if (!is_usable(chat, purpose, lacking)) return false;
+        if (!jinja_is_complete(chat->compiled[purpose], lacking))
+            return error_prefix(lacking, "the chat template in %s", chat->files.file_names[purpose]);
+    }
+    return true;
+}
+
 struct span chat_template_source(const struct chat_template *chat)
 {
     return buffer_span(&chat->files.sources[CHAT_DEFAULT]);

@@ -14,6 +14,9 @@ void chat_template_destroy(struct chat_template *chat);
 
 bool chat_template_usable(const struct chat_template *chat, struct error *why_not);
 
+/* Whether no chat can reach a construct that the engine lacks. Names the first otherwise. */
+bool chat_template_is_complete(const struct chat_template *chat, struct error *lacking);
+
 /* Empty if the model has none. */
 struct span chat_template_source(const struct chat_template *chat);
 

@@ -17,7 +17,7 @@ from support.tiny_model import TinyModel
 from support.tiny_tokenizer import SPECIAL_TOKENS, write_tokenizer
 
 # Templates as their models' makers published them. They are not ours to keep in the repository.
-PUBLISHED_TEMPLATES = sorted((ROOT.parent / "shared/chat-templates").glob("*.jinja")) or [
+PUBLISHED_TEMPLATES = sorted((ROOT.parent / "shared/chat-templates").rglob("*.jinja")) or [
     pytest.param(None, marks=pytest.mark.skip(reason="no templates in ../shared/chat-templates"))
 ]
 

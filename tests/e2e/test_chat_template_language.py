@@ -6,6 +6,7 @@
 import random
 import re
 
+import jinja2
 import pytest
 
 from support import chat_reference
@@ -114,19 +115,42 @@ FAILURES = {
     "{% macro f() %}{% endmacro %}{{ f(1) }}": "f: an argument",
 }
 
-REFUSALS = {
-    "{% if false %}\n{{ 1 | wordwrap }}{% endif %}": "line 2: the filter 'wordwrap' is not supported",
+# Jinja has these, and the engine does not.
+LACKING = {
+    "\n{{ 1 | wordwrap }}": "line 2: the filter 'wordwrap' is not supported",
+    "{% filter center %}a{% endfilter %}": "the filter 'center'",
     "{{ 1 is escaped }}": "the test 'escaped'",
-    "{{ rows | map('urlize') }}": "the filter 'urlize'",
-    "{{ rows | selectattr('n', 'escaped') }}": "the test 'escaped'",
+    "{{ rows | map('urlize') | list }}": "the filter 'urlize'",
+    "{{ rows | selectattr('n', 'escaped') | list }}": "the test 'escaped'",
     "{{ 'a'.zfill(3) }}": "the method 'zfill'",
     "{{ cycler(1) }}": "the function 'cycler'",
     "{{ '%s' % 1 }}": "the formatting operator '%'",
     "{{ range(*[1]) }}": "unpacking",
+    "{% for x in rows recursive %}{% endfor %}": "'recursive'",
+    "{% macro f() %}{{ varargs }}{% endmacro %}{{ f() }}": "'varargs'",
+}
+
+# Jinja lacks these too, and loads some of them. Each is tried with `go` false and true.
+UNKNOWN = [
+    "a{% if go %}{{ rows | nope(1) }}{% endif %}",
+    "{% if not go %}a{% elif rows is nope %}{% else %}{{ rows | nope }}{% endif %}",
+    "{% if go and rows | nope %}{% endif %}a",
+    "{{ rows | nope if go else 'a' }}{{ 'b' if not go else rows is not nope 3 }}",
+    "{% for row in rows %}a{% if go %}{% set x = row | nope %}{% endif %}{% endfor %}",
+    "{% if go %}{% for row in rows | nope %}{% endfor %}{% endif %}a",
+    "{{ (rows if go else []) | map('nope') | list }}",
+    "{{ go and rows.nope() }}",
+    "{{ go and rows | nope }}",
+    "{% if go %}{% for row in rows %}{{ row | nope }}{% endfor %}{% endif %}",
+    "{% if go %}{% macro f() %}{{ rows is nope }}{% endmacro %}{% endif %}",
+    "{% if go %}{% with %}{{ rows | nope }}{% endwith %}{% endif %}",
+    "{{ rows | nope }}{% if go %}{% endif %}",
+]
+
+REFUSALS = {
+    "\n{{ 1 | nope }}\n\n": "line 2: the filter 'nope' is not supported",
     "{% include 'x' %}": "the tag 'include'",
     "{% call f() %}{% endcall %}": "the tag 'call'",
-    "{% for x in rows recursive %}{% endfor %}": "'recursive'",
-    "{% macro f() %}{{ varargs }}{% endmacro %}": "'varargs'",
     "{% if 1 %}": "expected endif",
     "{% endfor %}": "endfor belongs to no open block",
     "{% break %}": "break outside a loop",
@@ -208,9 +232,31 @@ def test_what_fails_in_transformers_fails(ours, theirs, template):
 
 
 @pytest.mark.parametrize("template", REFUSALS, ids=REFUSALS.values())
-def test_what_the_engine_lacks_is_named_at_load(ours, template):
+def test_a_template_that_cannot_be_used_is_named_at_load(ours, template):
     with pytest.raises(LoadError, match=r"chat_template\.jinja: .*" + re.escape(REFUSALS[template])):
         ours(template)
+
+
+@pytest.mark.parametrize("template", LACKING, ids=LACKING.values())
+def test_what_the_engine_lacks_fails_only_if_it_is_reached(ours, theirs, template):
+    unreached = "a{% for x in [] %}" + template + "{% endfor %}"
+    assert ours(unreached) == theirs(unreached)
+    with pytest.raises(EncodeError, match=re.escape(LACKING[template])):
+        ours(template)
+
+
+@pytest.mark.parametrize("go", ["false", "true"])
+@pytest.mark.parametrize("template", UNKNOWN)
+def test_an_unknown_name_fails_when_it_does_in_jinja(ours, theirs, template, go):
+    template = f"{{% set go = {go} %}}{template}"
+    try:
+        expected = theirs(template)
+    except jinja2.TemplateError as error:
+        at_load = isinstance(error, jinja2.TemplateAssertionError)
+        with pytest.raises(LoadError if at_load else EncodeError, match="'nope' is not supported"):
+            ours(template)
+    else:
+        assert ours(template) == expected
 
 
 @pytest.mark.parametrize("template", LIMITS, ids=LIMITS.values())
