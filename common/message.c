@@ -1,24 +1,23 @@
 #include "common/message.h"
 
+#include "common/cancel.h"
 #include "common/check.h"
 
-/* Two bytes on the wire can stand for a message of a hundred bytes, so unpacking has a budget. A
- * packed id of one byte becomes four, which the factor leaves room for. */
-enum { BUDGET_BASE_BYTES = 64 << 20, BUDGET_FACTOR = 5 };
+/* Two bytes on the wire can stand for a message of a hundred bytes, so unpacking has a limit of its own.
+ * docs/api.md lists it. */
+enum { MAX_UNPACKED_BYTES = 1 << 30 };
 
 struct budget {
     struct arena *arena;
-    size_t left_bytes;
+    size_t most_arena_bytes;
     bool exhausted;
 };
 
 static void *allocate(void *context, size_t bytes)
 {
     struct budget *budget = context;
-    budget->exhausted |= bytes > budget->left_bytes;
-    if (budget->exhausted) return NULL;
-    budget->left_bytes -= bytes;
-    return arena_allocate(budget->arena, bytes, 1);
+    budget->exhausted |= budget->arena->used_bytes + bytes > budget->most_arena_bytes;
+    return budget->exhausted || work_is_cancelled() ? NULL : arena_allocate(budget->arena, bytes, 1);
 }
 
 static void keep(void *context, void *memory)
@@ -30,13 +29,16 @@ static void keep(void *context, void *memory)
 void *message_unpack(const ProtobufCMessageDescriptor *type, struct span bytes, struct arena *arena,
                      struct error *err)
 {
-    struct budget budget = {.arena = arena, .left_bytes = BUDGET_BASE_BYTES + BUDGET_FACTOR * bytes.size};
+    struct budget budget = {.arena = arena, .most_arena_bytes = arena->used_bytes + MAX_UNPACKED_BYTES};
     ProtobufCAllocator allocator = {.alloc = allocate, .free = keep, .allocator_data = &budget};
     void *message = protobuf_c_message_unpack(type, &allocator, bytes.size, (const uint8_t *)bytes.data);
     if (message) return message;
     if (budget.exhausted)
-        error_set(err, ERROR_INVALID, "message: too many fields for its size of %zu bytes", bytes.size);
-    else
+        error_set(
+            err, ERROR_INVALID,
+            "message: has so many parts that it would take over %d MiB once unpacked; split the request",
+            MAX_UNPACKED_BYTES >> 20);
+    else if (check_not_cancelled(err))
         error_set(err, ERROR_INVALID, "message: not a valid %s", type->name);
     return NULL;
 }

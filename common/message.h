@@ -6,7 +6,7 @@
 #include "common/arena.h"
 #include "common/error.h"
 
-/* The message lives in `arena`. Its memory is limited to a small multiple of `bytes`. */
+/* The message lives in `arena`. Its memory has a limit. */
 void *message_unpack(const ProtobufCMessageDescriptor *type, struct span bytes, struct arena *arena,
                      struct error *err);
 

@@ -34,6 +34,7 @@ struct settings {
     const char *api_key_file, *tls_cert, *tls_key, *tls_client_ca; /* Paths, or NULL. */
     uint32_t max_connections, max_arriving_mib, receive_seconds;   /* Of each port. */
     const char *weights_dir, *admin_key_file;                      /* Paths, or NULL. */
+    uint32_t max_open_mib;
     uint32_t drain_seconds, frozen_seconds;
     uint32_t log_format;    /* enum log_format */
     uint32_t logprobs_mode; /* enum report_mode */

@@ -19,6 +19,7 @@ static void report_load(struct engine *engine)
     const struct block_census blocks = scheduler_count_blocks(engine->scheduler);
     metrics_set(engine->metrics, METRIC_WAITING_REQUESTS, load.waiting_jobs);
     metrics_set(engine->metrics, METRIC_RUNNING_SEQUENCES, load.running_sequences);
+    metrics_set(engine->metrics, METRIC_MEMORY_BUDGET, engine->budget.most_bytes);
     metrics_set(engine->metrics, METRIC_KV_BLOCKS, blocks.total);
     metrics_set(engine->metrics, METRIC_KV_USED_BLOCKS, blocks.referenced);
     metrics_set(engine->metrics, METRIC_KV_CACHED_BLOCKS, blocks.cached);
@@ -173,16 +174,18 @@ static void *run(void *context)
 struct engine *engine_create(const struct settings *settings, struct error *err)
 {
     struct served_model *model = served_model_load(settings, err);
-    struct mailbox *mailbox = mailbox_create();
+    struct engine *engine = NEW(struct engine);
+    engine->budget.most_bytes = (size_t)settings->max_open_mib << 20;
+    struct mailbox *mailbox = mailbox_create(&engine->budget);
     struct update *update = model ? update_create(settings, model, mailbox, err) : NULL;
     struct link *link = update ? link_create(settings, err) : NULL;
     if (!link) {
         update_destroy(update);
         mailbox_destroy(mailbox);
         served_model_destroy(model);
+        free(engine);
         return NULL;
     }
-    struct engine *engine = NEW(struct engine);
     engine->settings = settings;
     engine->model = model;
     engine->link = link;
@@ -237,6 +240,11 @@ struct stream *engine_submit(struct engine *engine, struct request *request, con
     return NULL;
 }
 
+struct memory_budget *engine_budget(struct engine *engine)
+{
+    return &engine->budget;
+}
+
 void engine_begin_batch(struct engine *engine)
 {
     engine->open_batches++;
@@ -271,6 +279,8 @@ void engine_write_metrics(struct engine *engine, struct buffer *out)
     metrics_set(engine->metrics, METRIC_READY, engine_model(engine, &why_not) != NULL);
     metrics_set(engine->metrics, METRIC_OPEN_REQUESTS, mailbox_open_count(engine->mailbox));
     metrics_set(engine->metrics, METRIC_LOADING_WEIGHTS, update_peek(engine->update, NULL));
+    metrics_set(engine->metrics, METRIC_MEMORY_BUDGET_USED, engine->budget.used_bytes);
+    metrics_set(engine->metrics, METRIC_REPLY_BYTES, engine->budget.reply_bytes);
     metrics_write(engine->metrics, out);
 }
 

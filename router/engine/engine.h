@@ -6,6 +6,7 @@
 #include "router/engine/stream.h"
 #include "router/engine/update.h"
 #include "router/observe/progress.h"
+#include "router/request/memory_budget.h"
 #include "router/request/served_model.h"
 
 struct engine;
@@ -23,6 +24,9 @@ const struct served_model *engine_model(struct engine *engine, struct error *err
 /* Takes ownership of `request`, even if it fails. The caller releases the stream. */
 struct stream *engine_submit(struct engine *engine, struct request *request, const struct origin *origin,
                              struct stream_waker waker, struct error *err);
+
+/* For replies; the engine counts the requests. */
+struct memory_budget *engine_budget(struct engine *engine);
 
 /* The requests of one origin that are submitted between these two get the same weights. */
 void engine_begin_batch(struct engine *engine);

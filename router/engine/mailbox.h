@@ -2,17 +2,18 @@
 #pragma once
 
 #include "router/engine/stream.h"
+#include "router/request/memory_budget.h"
 #include "router/request/served_model.h"
 
-/* Of all open requests together. docs/api.md lists both. */
+/* docs/api.md lists it. */
 enum { MAX_OPEN_REQUESTS = 4096 };
-#define MAX_OPEN_REQUEST_BYTES ((size_t)4 << 30)
 
 struct job;
 struct mailbox;
 struct progress;
 
-struct mailbox *mailbox_create(void);
+/* Its streams count against `budget`, which must outlive it. */
+struct mailbox *mailbox_create(struct memory_budget *budget);
 
 /* Both ends of every stream must have let go of it. */
 void mailbox_destroy(struct mailbox *mailbox);

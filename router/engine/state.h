@@ -32,6 +32,7 @@ struct switchover {
 struct engine {
     const struct settings *settings;
     struct served_model *model; /* Complete once the state has been ENGINE_SERVING. */
+    struct memory_budget budget;
     struct mailbox *mailbox;
     struct metrics *metrics;
     struct update *update;

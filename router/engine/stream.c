@@ -13,7 +13,7 @@ struct stream {
     TAILQ_ENTRY(stream) link;
     struct mailbox *mailbox;
     struct request *request;
-    size_t bound_bytes; /* Its share of the mailbox's open_bytes. */
+    size_t bound_bytes; /* Its share of the mailbox's budget. */
     struct job *job;
     struct stream_waker waker;
     struct progress progress; /* The engine's thread only. */
@@ -32,12 +32,13 @@ struct mailbox {
     int bell;
     TAILQ_HEAD(, stream) posted;
     uint32_t open_count;
-    size_t open_bytes;
+    struct memory_budget *budget;
 };
 
-struct mailbox *mailbox_create(void)
+struct mailbox *mailbox_create(struct memory_budget *budget)
 {
     struct mailbox *mailbox = NEW(struct mailbox);
+    mailbox->budget = budget;
     pthread_mutex_init(&mailbox->mutex, NULL);
     mailbox->bell = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
     CHECK(mailbox->bell >= 0);
@@ -86,10 +87,7 @@ struct stream *mailbox_open(struct mailbox *mailbox, struct request *request, st
     pthread_mutex_lock(&mailbox->mutex);
     if (mailbox->open_count == MAX_OPEN_REQUESTS) {
         error_set(err, ERROR_UNAVAILABLE, "the server is full: it has %d open requests", MAX_OPEN_REQUESTS);
-    } else if (mailbox->open_bytes + bound_bytes > MAX_OPEN_REQUEST_BYTES) {
-        error_set(err, ERROR_UNAVAILABLE, "the server is full: its open requests may take %zu MiB",
-                  mailbox->open_bytes >> 20);
-    } else {
+    } else if (memory_budget_take_request(mailbox->budget, bound_bytes, err)) {
         stream = NEW(struct stream);
         *stream = (struct stream){.mailbox = mailbox,
                                   .request = request,
@@ -99,7 +97,6 @@ struct stream *mailbox_open(struct mailbox *mailbox, struct request *request, st
                                   .is_new = true,
                                   .reader_waits = true};
         mailbox->open_count++;
-        mailbox->open_bytes += bound_bytes;
         post(stream);
     }
     pthread_mutex_unlock(&mailbox->mutex);
@@ -177,6 +174,11 @@ const struct request *stream_request(const struct stream *stream)
     return stream->request;
 }
 
+size_t stream_bound_bytes(const struct stream *stream)
+{
+    return stream->bound_bytes;
+}
+
 const char *stream_fingerprint(const struct stream *stream)
 {
     return stream->fingerprint.text;
@@ -205,10 +207,14 @@ void stream_release(struct stream *stream)
     pthread_mutex_lock(&mailbox->mutex);
     stream->released = true;
     mailbox->open_count--;
-    mailbox->open_bytes -= stream->bound_bytes;
+    memory_budget_return_request(mailbox->budget, stream->bound_bytes);
     post(stream);
     const bool last = stream->closed;
+    /* Freed here, since the engine's thread is often the last to let go, and all streams wait for it. */
+    struct chunk_queue unread = stream->chunks;
+    stream->chunks = (struct chunk_queue){0};
     pthread_mutex_unlock(&mailbox->mutex);
+    chunk_queue_clear(&unread);
     if (last) destroy(stream);
 }
 

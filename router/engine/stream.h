@@ -21,6 +21,9 @@ struct chunk *stream_take(struct stream *stream, struct error *err);
 /* Valid until the stream is released. */
 const struct request *stream_request(const struct stream *stream);
 
+/* The most memory that it and its request can hold. */
+size_t stream_bound_bytes(const struct stream *stream);
+
 /* That of the weights that it runs on, once it has given a chunk. Valid until the stream is released. */
 const char *stream_fingerprint(const struct stream *stream);
 

@@ -209,14 +209,32 @@ static void run_task(void *context)
     CHECK(grpc_call_start_batch(handle, NULL, 0, &call->tags[CALL_TASK_DONE], NULL) == GRPC_CALL_OK);
 }
 
-bool call_run_task(struct call *call, void (*task)(struct call *), struct error *err)
+static void begin_task(struct call *call, void (*task)(struct call *))
 {
     call->task = task;
+    call->pool_task = (struct task){.run = run_task, .context = call};
     call->awaited++;
-    if (task_pool_run(call->context->tasks, run_task, call, err)) return true;
+}
+
+static void forget_task(struct call *call)
+{
     call->task = NULL;
     call->awaited--;
+}
+
+bool call_run_task(struct call *call, void (*task)(struct call *), struct error *err)
+{
+    begin_task(call, task);
+    if (task_pool_admit(call->context->tasks, &call->pool_task, grpc_byte_buffer_length(call->received), err))
+        return true;
+    forget_task(call);
     return false;
+}
+
+void call_run_later_task(struct call *call, void (*task)(struct call *), enum lane lane)
+{
+    begin_task(call, task);
+    task_pool_run(call->context->tasks, &call->pool_task, lane);
 }
 
 static void take_message(struct call *call)
@@ -283,7 +301,10 @@ void call_handle(struct call_tag *tag, bool succeeded)
         CHECK(atomic_exchange(&call->task_done, false));
         call->task = NULL;
         break;
-    case CALL_CLOSED: call->closed = true; break;
+    case CALL_CLOSED:
+        call->closed = true;
+        if (call->task && task_pool_cancel(call->context->tasks, &call->pool_task)) forget_task(call);
+        break;
     default: break;
     }
     if (tag->event != CALL_READ) notify(call, tag->event);

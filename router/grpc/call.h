@@ -22,7 +22,8 @@ struct method {
     void (*on_message)(struct call *);
     /* The call can write, and something has happened: a write or a task is done, or call_wake was called. */
     void (*on_ready)(struct call *);
-    /* The call is over and has no task running; may be NULL. Nothing may wake it afterwards. */
+    /* The call is over and has no task running; may be NULL. Nothing may wake it afterwards, unless this
+     * starts a task, after which it is called again. */
     void (*on_close)(struct call *);
     const void *detail; /* For functions that several methods share. */
 };
@@ -79,6 +80,7 @@ struct call {
     struct call_tag tags[CALL_EVENT_COUNT];
     atomic_int awaited; /* Events that have yet to come. The last one frees the call. */
     void (*task)(struct call *);
+    struct task pool_task;
     atomic_bool task_done; /* Publishes the task's writes; ThreadSanitizer cannot see gRPC's queue do so. */
     int cancelled;
     bool has_message, headers_sent, finished, closed;
@@ -114,8 +116,12 @@ void call_write(struct call *call, grpc_slice message);
 /* NULL is OK. It may follow a write at once. */
 void call_finish(struct call *call, const struct error *err);
 
-/* Runs `task` on the task pool, then on_ready. Until then, no other function of the method is called. */
+/* Runs `task` on the task pool, to read the message, and then on_ready. Until then, no other function of the
+ * method is called. If the call ends first, the task is dropped or told to stop. */
 bool call_run_task(struct call *call, void (*task)(struct call *), struct error *err);
 
-/* Any thread, until on_close returns. */
+/* The same, for what follows. */
+void call_run_later_task(struct call *call, void (*task)(struct call *), enum lane lane);
+
+/* Any thread, until on_close has returned for the last time. */
 void call_wake(struct call *call);

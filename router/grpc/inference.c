@@ -1,17 +1,27 @@
 /* lockstep.v1.InferenceService. A call is read and checked on the task pool, which leaves an error, a
- * packed answer or a stream for the server's thread to send. */
+ * packed answer or a stream for the server's thread to send. That thread packs and frees only what is small.
+ */
+#include "common/cancel.h"
 #include "common/message.h"
 #include "common/numbers.h"
 #include "router/grpc/responses.h"
 #include "router/grpc/services.h"
 #include "router/request/validate.h"
 
+enum {
+    MOST_INLINE_WIRE_BYTES = 32 << 10, /* Of a chunk. */
+    MOST_INLINE_FREED_BYTES = 4 << 20,
+};
+
 struct inference_call {
     const struct served_model *model;
     struct error error;
     struct stream *stream;
     bool stream_begun;
-    grpc_slice answer; /* Zeroed, it is empty and holds nothing. */
+    struct chunk *chunk;      /* From when it is taken until it is written. */
+    grpc_slice answer;        /* Or that chunk's message. Zeroed, it is empty and holds nothing. */
+    struct reply_share share; /* For that, until the client has read it. */
+    bool released;
 };
 
 static void wake(void *call)
@@ -25,6 +35,14 @@ static void submit(struct call *call, struct request *request)
     if (request)
         state->stream = engine_submit(call->context->engine, request, &call->origin,
                                       (struct stream_waker){wake, call}, &state->error);
+}
+
+static void pack_answer(struct call *call, const ProtobufCMessage *answer)
+{
+    struct inference_call *state = call->state;
+    if (check_not_cancelled(&state->error) &&
+        reply_share_ask(&state->share, protobuf_c_message_get_packed_size(answer), &state->error))
+        state->answer = pack_message(answer);
 }
 
 static void generate(struct call *call, const void *message, struct arena *arena)
@@ -47,7 +65,7 @@ static void tokenize(struct call *call, const void *message, struct arena *arena
     const Lockstep__V1__TokenizeRequest *request = message;
     struct tokenized tokens = {0};
     if (answer_tokenize(state->model, request, &tokens, &state->error))
-        state->answer = pack_message(tokenize_response(state->model, &tokens, request->pieces, arena));
+        pack_answer(call, tokenize_response(state->model, &tokens, request->pieces, arena));
     id_list_free(&tokens.ids);
 }
 
@@ -59,7 +77,7 @@ static void detokenize(struct call *call, const void *message, struct arena *are
         Lockstep__V1__DetokenizeResponse *response =
             message_create(&lockstep__v1__detokenize_response__descriptor, arena);
         response->text = message_bytes(buffer_span(&text));
-        state->answer = pack_message(&response->base);
+        pack_answer(call, &response->base);
     }
     buffer_free(&text);
 }
@@ -69,7 +87,7 @@ static void get_model(struct call *call, const void *message, struct arena *aren
     struct inference_call *state = call->state;
     const Lockstep__V1__GetModelRequest *request = message;
     if (validate_model_name(state->model, message_span(request->model), &state->error))
-        state->answer = pack_message(model_response(state->model, arena));
+        pack_answer(call, model_response(state->model, arena));
 }
 
 struct handler {
@@ -87,42 +105,74 @@ static void prepare(struct call *call)
     arena_free(&arena);
 }
 
-static void fail(struct call *call)
+/* The engine counts those that get a stream. */
+static void report_refusal_of(struct call *call, enum outcome outcome)
 {
     const struct inference_call *state = call->state;
     const struct handler *handler = call->method->detail;
     const bool runs_model = handler->handle == generate || handler->handle == score;
-    if (runs_model && !state->stream)
-        engine_report_refusal(call->context->engine, &call->origin, outcome_of_error(&state->error));
+    if (runs_model && !state->stream) engine_report_refusal(call->context->engine, &call->origin, outcome);
+}
+
+static void fail(struct call *call)
+{
+    const struct inference_call *state = call->state;
+    report_refusal_of(call, outcome_of_error(&state->error));
     call_finish(call, &state->error);
 }
 
 static void begin(struct call *call)
 {
     struct inference_call *state = call->state;
+    state->share = (struct reply_share){.budget = engine_budget(call->context->engine),
+                                        .assured_bytes = SMALL_REQUEST_BYTES};
     state->model = engine_model(call->context->engine, &state->error);
     if (!state->model || !call_run_task(call, prepare, &state->error)) fail(call);
+}
+
+/* Any thread. A chunk's size has a bound, and a call has one in flight, so it is never refused. */
+static void pack_chunk(struct call *call)
+{
+    struct inference_call *state = call->state;
+    struct arena arena = {0};
+    const char *fingerprint = state->stream_begun ? NULL : stream_fingerprint(state->stream);
+    state->answer = pack_message(
+        chunk_response(state->model, stream_request(state->stream), state->chunk, fingerprint, &arena));
+    reply_share_set(&state->share, GRPC_SLICE_LENGTH(state->answer));
+    arena_free(&arena);
+}
+
+static void write_chunk(struct call *call)
+{
+    struct inference_call *state = call->state;
+    call_write(call, state->answer);
+    state->answer = grpc_empty_slice();
+    state->stream_begun = true;
+    if (state->chunk->ends_reply) call_finish(call, NULL);
+    chunk_destroy(state->chunk);
+    state->chunk = NULL;
 }
 
 static void send_next_chunk(struct call *call)
 {
     struct inference_call *state = call->state;
-    struct chunk *chunk = stream_take(state->stream, &state->error);
-    if (!chunk) return;
-    struct arena arena = {0};
-    const char *fingerprint = state->stream_begun ? NULL : stream_fingerprint(state->stream);
-    call_write(call, pack_message(chunk_response(state->model, stream_request(state->stream), chunk,
-                                                 fingerprint, &arena)));
-    state->stream_begun = true;
-    if (chunk->ends_reply) call_finish(call, NULL);
-    arena_free(&arena);
-    chunk_destroy(chunk);
+    reply_share_set(&state->share, 0);
+    state->chunk = stream_take(state->stream, &state->error);
+    if (!state->chunk) return;
+    if (state->chunk->wire_bytes > MOST_INLINE_WIRE_BYTES) {
+        call_run_later_task(call, pack_chunk, LANE_SHORT_TURNS);
+        return;
+    }
+    pack_chunk(call);
+    write_chunk(call);
 }
 
 static void proceed(struct call *call)
 {
     struct inference_call *state = call->state;
-    if (state->stream) {
+    if (state->chunk) {
+        write_chunk(call);
+    } else if (state->stream) {
         send_next_chunk(call);
     } else if (state->error.kind == ERROR_NONE) {
         call_write(call, grpc_slice_ref(state->answer));
@@ -131,12 +181,28 @@ static void proceed(struct call *call)
     if (state->error.kind != ERROR_NONE) fail(call);
 }
 
-/* Every ending comes here: the last message, an error, a cancellation or a deadline. */
-static void end(struct call *call)
+/* Any thread. */
+static void release(struct call *call)
 {
     struct inference_call *state = call->state;
     if (state->stream) stream_release(state->stream);
+    chunk_destroy(state->chunk);
     grpc_slice_unref(state->answer);
+    reply_share_set(&state->share, 0);
+    state->released = true;
+}
+
+/* Every ending comes here: the last message, an error, a cancellation or a deadline. */
+static void end(struct call *call)
+{
+    const struct inference_call *state = call->state;
+    if (state->released) return;
+    if (call->has_message && !call->finished) report_refusal_of(call, OUTCOME_CANCELLED);
+    if (state->share.bytes + (state->stream ? stream_bound_bytes(state->stream) : 0) >
+        MOST_INLINE_FREED_BYTES)
+        call_run_later_task(call, release, LANE_FREEING);
+    else
+        release(call);
 }
 
 #define METHOD(name, request_type, function)                                                             \

@@ -42,7 +42,8 @@ static void on_end(void *context, bool sent)
     if (!sent && !evhttp_request_get_connection(exchange->request)) evhttp_request_free(exchange->request);
     exchange->request = NULL;
     exchange->abandoned = true;
-    if (!exchange->preparing) destroy(exchange);
+    if (!exchange->preparing || task_pool_cancel(exchange->context->tasks, &exchange->task))
+        destroy(exchange);
 }
 
 /* The route is done. The exchange lives on until its last byte is sent, so that a drain waits for that. */
@@ -238,7 +239,9 @@ static bool start_preparing(struct exchange *exchange)
         return true;
     }
     evbuffer_add_buffer(exchange->body, evhttp_request_get_input_buffer(exchange->request));
-    return task_pool_run(exchange->context->tasks, prepare, exchange, &exchange->error);
+    exchange->task = (struct task){.run = prepare, .context = exchange};
+    return task_pool_admit(exchange->context->tasks, &exchange->task, evbuffer_get_length(exchange->body),
+                           &exchange->error);
 }
 
 void exchange_begin(struct http_context *context, const struct route *route, struct evhttp_request *request,

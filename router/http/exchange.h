@@ -54,6 +54,7 @@ struct exchange {
     struct connection *connection;
     struct evbuffer *body;
     struct claim claim; /* For the body, until it has been read. */
+    struct task task;
     struct event *prepared, *woken;
     struct error error;
     bool preparing, streaming, concluded;

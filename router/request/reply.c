@@ -38,9 +38,16 @@ static bool holds_choices_back(const struct request *request)
     return request->returned_count < request->branch_count;
 }
 
+/* Of the widest row: a scored item may select other ids for each token. */
 static uint64_t token_bytes(const struct request *request)
 {
-    return sizeof(struct chunk_token) + report_words(request->logprobs.shape) * sizeof(uint32_t);
+    struct report_shape shape = request->logprobs.shape;
+    for (uint32_t i = 0; i < request->branch_count; i++) {
+        const struct branch *branch = &request->branches[i];
+        for (uint32_t j = 0; branch->selected_ids && j < branch->known.count; j++)
+            shape.selected = MAX(shape.selected, branch->selected_ids[j].count);
+    }
+    return sizeof(struct chunk_token) + report_words(shape) * sizeof(uint32_t);
 }
 
 uint64_t reply_bytes_bound(const struct request *request)
@@ -54,8 +61,8 @@ uint64_t reply_bytes_bound(const struct request *request)
 size_t reply_memory_bound(const struct request *request)
 {
     /* A full stream, and two steps: the next is under way by the time that the stream is found full. */
-    const uint64_t waiting =
-        FULL_STREAM_BYTES + 2 * MIN(USUAL_STEP_ROWS * token_bytes(request), USUAL_STEP_BYTES);
+    const uint64_t step_bytes = USUAL_STEP_ROWS * token_bytes(request);
+    const uint64_t waiting = FULL_STREAM_BYTES + 2 * MIN(step_bytes, USUAL_STEP_BYTES);
     const uint64_t whole = reply_bytes_bound(request);
     return request->arena.used_bytes + request->shared_bytes +
            (holds_choices_back(request) ? whole : MIN(whole, waiting));

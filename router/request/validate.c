@@ -4,6 +4,7 @@
 #include <sodium.h>
 
 #include "common/bounds.h"
+#include "common/cancel.h"
 #include "common/memory.h"
 #include "common/message.h"
 #include "common/numbers.h"
@@ -218,6 +219,7 @@ static bool read_score(const struct served_model *model, const Lockstep__V1__Sco
     request->branch_count = request->returned_count = (uint32_t)message->n_items;
     for (uint32_t i = 0; i < request->branch_count; i++) {
         branches[i].index = i;
+        if (!check_not_cancelled(err)) return false;
         if (!read_item(model, message->items[i], request, &branches[i], err))
             return error_within(err, "items[%u]", i);
     }

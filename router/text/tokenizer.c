@@ -5,6 +5,7 @@
 #include <malloc.h>
 #include <sodium/core.h>
 
+#include "common/cancel.h"
 #include "common/check.h"
 #include "common/memory.h"
 #include "common/numbers.h"
@@ -147,6 +148,7 @@ struct encoding {
 /* A text that is only somewhat too long is encoded to its end, so that the caller can say by how much. */
 static bool check_limit(const struct encoding *encoding, size_t coming_bytes)
 {
+    if (!check_not_cancelled(encoding->err)) return false;
     const size_t least_tokens =
         encoding->out->count + coming_bytes / MAX(encoding->tokenizer->longest_spelling_bytes, 1);
     if (encoding->token_limit == 0 || least_tokens <= 2 * (size_t)encoding->token_limit + 4096) return true;

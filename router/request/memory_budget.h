@@ -1,0 +1,34 @@
+/* Bounds the memory of the server's open requests and of its replies, until their last byte has been sent.
+ * Any thread. */
+#pragma once
+
+#include <stdatomic.h>
+#include <stddef.h>
+
+#include "common/error.h"
+
+struct memory_budget {
+    size_t most_bytes;
+    atomic_size_t used_bytes, reply_bytes; /* The second is part of the first. */
+};
+
+/* Both ways of taking fail with ERROR_UNAVAILABLE, or with ERROR_INVALID if an empty server would too. */
+
+bool memory_budget_take_request(struct memory_budget *budget, size_t bytes, struct error *err);
+void memory_budget_return_request(struct memory_budget *budget, size_t bytes);
+
+/* Replies leave an eighth of the budget, so that those which nobody reads shut out no small request. */
+size_t memory_budget_most_reply_bytes(const struct memory_budget *budget);
+
+/* One reply's part, which one thread uses at a time. */
+struct reply_share {
+    struct memory_budget *budget;
+    size_t assured_bytes; /* It is never refused this much. */
+    size_t bytes;
+};
+
+/* If there is no room, the share stays as it was. */
+bool reply_share_ask(struct reply_share *share, size_t bytes, struct error *err);
+
+/* For less than before, or for memory that another limit bounds. */
+void reply_share_set(struct reply_share *share, size_t bytes);
