@@ -61,13 +61,15 @@ static const char *finish_name(ApiFinishReason reason)
     }
 }
 
-static void print_json(const struct reply *reply)
+static void print_json(const struct reply *reply, const ApiPrompt *prompt)
 {
     struct buffer json = {0};
     buffer_append_string(&json, "{\"text\":");
     json_write_string(&json, buffer_span(&reply->text));
     buffer_printf(&json, ",\"finish_reason\":\"%s\",\"seed\":%" PRIu64 ",", finish_name(reply->finish_reason),
                   reply->seed);
+    if (prompt->kind_case == LOCKSTEP__V1__PROMPT__KIND_CHAT)
+        buffer_printf(&json, "\"time_unix_seconds\":%" PRId64 ",", prompt->chat->time_unix_seconds);
     show_reply_members(&json, reply);
     buffer_append_byte(&json, '}');
     show_json(&json);
@@ -110,7 +112,7 @@ bool answer_prompt(const struct invocation *invocation, struct connection *conne
     const bool ok = resumable_generate(&stream, reply, err);
     if (display.kind == DISPLAY_TEXT && (ok || display.shown_tokens)) putchar('\n');
     fflush(stdout);
-    if (ok && options->json) print_json(reply);
+    if (ok && options->json) print_json(reply, prompt);
     if (ok && !options->json && style_is_terminal(stdout) && style_is_terminal(stderr))
         print_summary(reply, options->generate.max_tokens, clock_seconds() - start_seconds);
     painter_free(&display.painter);

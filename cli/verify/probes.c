@@ -40,6 +40,18 @@ static ApiPrompt *tokenize(struct connection *connection, struct probe_plan plan
     return api_id_prompt(arena, tokens->token_ids + skipped, MIN(tokens->n_token_ids - skipped, room));
 }
 
+/* Only the prompt's own tokens, less some words that they often spell. */
+static void restrict_tokens(Lockstep__V1__Sampling *sampling, const ApiPrompt *prompt, struct arena *arena)
+{
+    static const char *const words[] = {"the fog", "that he", "in the", "red, green"};
+    if (prompt->token_ids->n_ids <= 4 * COUNT_OF(words)) return; /* The words might leave none. */
+    sampling->allowed_token_ids = prompt->token_ids->ids;
+    sampling->n_allowed_token_ids = prompt->token_ids->n_ids;
+    sampling->bad_words = ARENA_ARRAY(arena, ProtobufCBinaryData, COUNT_OF(words));
+    for (size_t i = 0; i < COUNT_OF(words); i++)
+        sampling->bad_words[sampling->n_bad_words++] = message_bytes(span_of(words[i]));
+}
+
 static void choose_sampling(Lockstep__V1__Sampling *sampling, uint32_t index)
 {
     API_SET(sampling, temperature, index % 2 ? 0.8f : 0);
@@ -59,6 +71,7 @@ static ApiGenerateRequest *build_request(ApiPrompt *prompt, struct probe_plan pl
     API_SET(request, seed, plan.seed + index);
     API_SET(request, max_draft_tokens, 0);
     choose_sampling(request->sampling, index);
+    if (index % 4 == 1) restrict_tokens(request->sampling, prompt, arena);
     API_SET(request->stopping, max_tokens, plan.output_tokens);
     request->stopping->ignore_eos = true;
     request->logprobs = api_logprob_options(arena, TOP_LOGPROBS);

@@ -11,6 +11,7 @@ from support.api import pb, rpc
 from support.examples import (
     GREEDY,
     PENALISED,
+    RESTRICTED,
     SAMPLED,
     assert_accepted_and_rejected,
     draft_counts,
@@ -37,6 +38,7 @@ REQUESTS = [
         sampling=PENALISED,
         logprobs={"mode": pb.LOGPROB_MODE_PROCESSED_LOGPROBS, "selected_ids": [7, 300], "row": True},
     ),
+    endless_request(prompt_ids(3, seed=3), 12, sampling=RESTRICTED),
 ]
 
 

@@ -123,6 +123,9 @@ static struct request *random_generate(struct random *random, Lockstep__V1__Prom
         message->n_resume_token_ids = 1;
         message->resume_token_ids = make_ids(random, 1, 0, 0, arena)->ids;
     }
+    message->sampling = CREATE(sampling, arena);
+    message->sampling->allowed_token_ids = make_ids(random, 3, 0, 0, arena)->ids;
+    message->sampling->n_allowed_token_ids = one_in(random, 5) ? 3 : 0;
     return validate_generate(fake_model(), message, err);
 }
 

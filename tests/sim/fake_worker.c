@@ -12,7 +12,7 @@
 struct slot {
     struct id_list tokens, blocks;
     uint64_t seed, last_step;
-    uint32_t choice;
+    uint32_t choice, allowed_mask;
     struct report_shape shape;
 };
 
@@ -80,7 +80,9 @@ static uint64_t run_position(struct fake_worker *worker, const struct slot *slot
 static uint32_t draw(const struct slot *slot, uint64_t state, uint32_t last_token)
 {
     const uint64_t noise = mix(mix(state, slot->seed), slot->choice);
-    return noise % 4 ? last_token % 5 + 1 : (uint32_t)(noise >> 8) % FAKE_VOCABULARY;
+    uint32_t token = noise % 4 ? last_token % 5 + 1 : (uint32_t)(noise >> 8) % FAKE_VOCABULARY;
+    while (!(slot->allowed_mask >> token & 1)) token = (token + 1) % FAKE_VOCABULARY;
+    return token;
 }
 
 static void report(struct fake_worker *worker, const struct slot *slot, uint64_t state, uint32_t token,
@@ -108,6 +110,7 @@ static struct slot *update_slot(struct fake_worker *worker, const struct work *w
         slot->tokens.count = slot->blocks.count = 0;
         slot->seed = work->open->seed;
         slot->choice = work->open->choice;
+        slot->allowed_mask = work->open->allowed_mask.count ? work->open->allowed_mask.items[0] : UINT32_MAX;
         slot->shape = (struct report_shape){work->open->top, (uint32_t)work->open->selected_ids.count,
                                             work->open->whole_row ? FAKE_VOCABULARY : 0};
         worker->totals.openings++;

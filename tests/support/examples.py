@@ -11,7 +11,7 @@ import numpy as np
 from support.api import pb
 from support.client import generate_request
 from support.reply import Reply
-from support.tiny_tokenizer import VOCABULARY, prompt_ids
+from support.tiny_tokenizer import PIECES, VOCABULARY, prompt_ids
 
 GREEDY = {"temperature": 0}
 SAMPLED = {"temperature": 0.8, "top_k": 50, "top_p": 0.95}
@@ -23,7 +23,13 @@ PENALISED = {
     "temperature": 0.7,
     "min_p": 0.02,
 }
-SAMPLINGS = {"greedy": GREEDY, "sampled": SAMPLED, "penalised": PENALISED}
+# So few tokens that the output often comes to the last one of a word.
+RESTRICTED: dict[str, Any] = {
+    "allowed_token_ids": [PIECES.index(piece) for piece in (b"x", b"y", b"z", b"q", b" ", b"th")],
+    "bad_words": ["q", "xx", "yz", "zyx", "thth"],
+    "temperature": 2,
+}
+SAMPLINGS = {"greedy": GREEDY, "sampled": SAMPLED, "penalised": PENALISED, "restricted": RESTRICTED}
 # Draws two ids about equally often, so that look-up in the output is right half of the time.
 REPETITIVE = {"logit_bias": {50: 100.0, 51: 100.0}, "temperature": 5}
 

@@ -27,6 +27,8 @@ def random_sampling(draw: Random, max_tokens: int) -> dict[str, Any]:
         presence_penalty=draw.uniform(-2, 2),
         frequency_penalty=draw.uniform(-2, 2),
         min_tokens=draw.randint(0, max_tokens),
+        allowed_token_ids=draw.sample(range(VOCABULARY), draw.choice([50, 300])),
+        bad_words=["".join(draw.choices("etaoin", k=draw.randint(1, 4))) for _ in range(10)],
         temperature=draw.choice([0, 0.3, draw.uniform(0, 2)]),
         top_k=draw.choice([1, 2, 40, 1000]),
         top_p=draw.uniform(0.1, 1),

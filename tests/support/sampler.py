@@ -1,5 +1,7 @@
 """Sampling as docs/logprobs.md specifies it, in numpy. It shares no code with the server."""
 
+import functools
+import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -7,6 +9,9 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from tokenizers import Tokenizer
+
+from support.tiny_tokenizer import tokenizer_json
 
 Floats = NDArray[np.float32]
 
@@ -43,7 +48,7 @@ def uniforms(words: NDArray[np.uint64]) -> Floats:
 
 @dataclass
 class Distribution:
-    logits: Floats  # After bias, penalties and min_tokens.
+    logits: Floats  # After bias, penalties and removals.
     temperature: np.float32
     order: NDArray[np.intp]  # Of all ids, most likely first.
     kept: int
@@ -90,6 +95,22 @@ def _adjust(raw: Floats, sampling: Mapping[str, Any], prompt: Sequence[int], out
     return logits
 
 
+@functools.cache
+def spellings(word: str) -> list[list[int]]:
+    """The ids of a bad word in the tiny tokenizer, without a space before it and with one."""
+    tokenizer = Tokenizer.from_str(json.dumps(tokenizer_json()))
+    return [tokenizer.encode(space + word.lstrip(), add_special_tokens=False).ids for space in ("", " ")]
+
+
+def _remove(logits: Floats, sampling: Mapping[str, Any], output: Sequence[int]) -> None:
+    if allowed := sampling.get("allowed_token_ids"):
+        logits[np.setdiff1d(np.arange(len(logits)), allowed)] = -np.inf
+    for word in sampling.get("bad_words", ()):
+        for *before, last in spellings(word):
+            if not before or list(output[-len(before) :]) == before:
+                logits[last] = -np.inf
+
+
 def _filter(distribution: Distribution, sampling: Mapping[str, Any]) -> None:
     kept = min(distribution.kept, sampling.get("top_k") or distribution.kept)
     weights = np.exp(distribution.scaled[distribution.order[:kept]].astype(np.float64))
@@ -108,6 +129,7 @@ def process(
 ) -> Distribution:
     """The distribution of the token that follows `output`. `sampling` holds the fields of a Sampling."""
     logits = _adjust(raw, sampling, prompt, output)
+    _remove(logits, sampling, output)
     if len(output) < sampling.get("min_tokens", 0):
         logits[list(ending_ids)] = -np.inf
     temperature = np.float32(sampling.get("temperature", 1))
