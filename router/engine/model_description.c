@@ -2,13 +2,14 @@
 
 #include <sodium.h>
 
+#include "common/bounds.h"
 #include "common/file.h"
 #include "common/log.h"
 #include "common/memory.h"
 #include "common/message.h"
 #include "common/numbers.h"
 
-static bool has_tokenizer(const char *folder)
+static bool has_tokenizer_json(const char *folder)
 {
     char *path = string_format("%s/tokenizer.json", folder);
     const bool has_one = file_exists(path);
@@ -19,13 +20,24 @@ static bool has_tokenizer(const char *folder)
 /* A drafter that has no tokenizer of its own, as an EAGLE head has none, uses the model's. */
 static bool check_draft_tokenizer(const struct tokenizer *tokenizer, const char *folder, struct error *err)
 {
-    if (!has_tokenizer(folder)) return true;
+    if (!has_tokenizer_json(folder)) return true;
     struct tokenizer *other = tokenizer_load(folder, err);
     if (!other) return false;
     const bool agrees = tokenizer_agrees_with(tokenizer, other, err) ||
                         error_prefix(err, "--draft: %s/tokenizer.json", folder);
     tokenizer_destroy(other);
     return agrees;
+}
+
+static void log_warnings(const struct served_model *model)
+{
+    for (size_t i = 0; tokenizer_warning(model->tokenizer, i); i++)
+        log_warning("tokenizer: %s", tokenizer_warning(model->tokenizer, i));
+    struct error why_not;
+    if (chat_template_source(model->chat).size > 0 && !chat_template_usable(model->chat, &why_not))
+        log_warning("chat requests will be refused: %s", why_not.message);
+    else if (!chat_template_is_complete(model->chat, &why_not))
+        log_warning("a chat that reaches this will be refused: %s", why_not.message);
 }
 
 struct served_model *served_model_load(const struct settings *settings, struct error *err)
@@ -41,11 +53,7 @@ struct served_model *served_model_load(const struct settings *settings, struct e
         served_model_destroy(model);
         return NULL;
     }
-    struct error why_not;
-    if (chat_template_source(model->chat).size > 0 && !chat_template_usable(model->chat, &why_not))
-        log_warning("chat requests will be refused: %s", why_not.message);
-    else if (!chat_template_is_complete(model->chat, &why_not))
-        log_warning("a chat that reaches this will be refused: %s", why_not.message);
+    log_warnings(model);
     return model;
 }
 
@@ -57,6 +65,25 @@ void served_model_destroy(struct served_model *model)
     free((struct token_text *)model->token_texts);
     id_list_free(&model->eos_ids);
     free(model);
+}
+
+/* Whether the tokenizer's eos_token is one that the model can put out, and `ids` lack. */
+static bool adds_eos_id(const struct tokenizer *tokenizer, uint32_t vocabulary_size,
+                        const struct id_list *ids, uint32_t *id)
+{
+    if (!tokenizer_eos_id(tokenizer, id) || *id >= vocabulary_size) return false;
+    for (size_t i = 0; i < ids->count; i++)
+        if (ids->ids[i] == *id) return false;
+    return ids->count < MAX_EOS_IDS;
+}
+
+/* Fine-tuning for chat often changes the tokenizer's eos_token, and leaves config.json as it was. */
+static void list_eos_ids(const struct served_model *model, const Lockstep__Worker__V1__Hello *hello,
+                         struct id_list *out)
+{
+    uint32_t id;
+    id_list_append(out, hello->eos_ids, hello->n_eos_ids);
+    if (adds_eos_id(model->tokenizer, hello->vocabulary_size, out, &id)) id_list_push(out, id);
 }
 
 /* Each part is preceded by its size, so that no two lists of parts read alike. */
@@ -76,7 +103,10 @@ struct fingerprint served_model_fingerprint_with(const struct served_model *mode
     hash_part(&state, hello->arithmetic.data, hello->arithmetic.len);
     hash_part(&state, hello->architecture.data, hello->architecture.len);
     hash_part(&state, (const uint64_t[]){weights.low, weights.high}, 2 * sizeof(uint64_t));
-    hash_part(&state, hello->eos_ids, hello->n_eos_ids * sizeof *hello->eos_ids);
+    struct id_list eos_ids = {0};
+    list_eos_ids(model, hello, &eos_ids);
+    hash_part(&state, eos_ids.ids, eos_ids.count * sizeof *eos_ids.ids);
+    id_list_free(&eos_ids);
     hash_part(&state, tokenizer_digest(model->tokenizer), TOKENIZER_DIGEST_BYTES);
     const struct span chat = chat_template_identity(model->chat);
     hash_part(&state, chat.data, chat.size);
@@ -90,22 +120,34 @@ struct fingerprint served_model_fingerprint_with(const struct served_model *mode
 
 static bool differs(const char *folder, const char *what, struct error *err)
 {
-    return error_set(err, ERROR_INVALID, "%s: its %s from the served model's; only the weights may change",
-                     folder, what);
+    const struct error how = *err;
+    return error_set(err, ERROR_INVALID,
+                     "%s: its %s differs from the served model's (%s); only the weights may change", folder,
+                     what, how.message);
+}
+
+static bool check_eos_token(const struct served_model *model, const struct tokenizer *tokenizer,
+                            const struct chat_template *chat, struct error *err)
+{
+    uint32_t id;
+    const struct span token = chat_template_special_token(chat, "eos_token");
+    /* Saving writes out a class's default, which is no change. */
+    return span_equal(token, chat_template_special_token(model->chat, "eos_token")) ||
+           !adds_eos_id(tokenizer, model->vocabulary_size, &model->eos_ids, &id) ||
+           error_set(err, ERROR_INVALID, "\"%.*s\" ends no output now", SPAN_EXCERPT(token));
 }
 
 bool served_model_check_folder(const struct served_model *model, const char *folder, struct error *err)
 {
-    if (!has_tokenizer(folder)) return true;
+    if (!tokenizer_exists(folder)) return true;
     struct tokenizer *tokenizer = tokenizer_load(folder, err);
     if (!tokenizer) return false;
     struct chat_template *chat = chat_template_load(folder, tokenizer, err);
-    const bool agrees = chat &&
-                        (memcmp(tokenizer_digest(tokenizer), tokenizer_digest(model->tokenizer),
-                                TOKENIZER_DIGEST_BYTES) == 0 ||
-                         differs(folder, "tokenizer differs", err)) &&
-                        (span_equal(chat_template_identity(chat), chat_template_identity(model->chat)) ||
-                         differs(folder, "chat template or special tokens differ", err));
+    const bool agrees =
+        chat &&
+        (tokenizer_means_the_same(tokenizer, model->tokenizer, err) || differs(folder, "tokenizer", err)) &&
+        (chat_template_means_the_same(chat, model->chat, err) || differs(folder, "chat template", err)) &&
+        (check_eos_token(model, tokenizer, chat, err) || differs(folder, "eos_token", err));
     if (chat) chat_template_destroy(chat);
     tokenizer_destroy(tokenizer);
     return agrees;
@@ -132,7 +174,7 @@ void served_model_complete(struct served_model *model, const Lockstep__Worker__V
     model->context_tokens = hello->context_tokens;
     model->has_bos = hello->bos_id_presence_case != 0;
     model->bos_id = hello->bos_id;
-    id_list_append(&model->eos_ids, hello->eos_ids, hello->n_eos_ids);
+    list_eos_ids(model, hello, &model->eos_ids);
     list_token_texts(model);
 }
 

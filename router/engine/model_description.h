@@ -20,7 +20,8 @@ struct fingerprint served_model_fingerprint_with(const struct served_model *mode
                                                  const Lockstep__Worker__V1__Hello *hello,
                                                  struct weights_sum weights);
 
-/* Refuses a folder of new weights whose tokenizer or chat template differs. It need not have a tokenizer. */
+/* Refuses a folder of new weights whose tokenizer or chat template means something else than the
+ * served one, which stays in force. It need not have a tokenizer. */
 bool served_model_check_folder(const struct served_model *model, const char *folder, struct error *err);
 
 /* Whether a later group can carry on the streams of the first, if it has these weights. */

@@ -28,11 +28,11 @@ static void add_to_set(struct added_tokens *added, struct added_token token,
                        const struct normalizer *normalizer, struct arena *arena)
 {
     struct marked_buffer storage = {0};
-    const struct span content = token.spelling;
+    token.content = arena_copy(arena, token.spelling);
     if (token.normalized)
         token.spelling = marked_span(normalizer_apply(normalizer, unmarked(token.spelling), &storage));
     token.spelling = arena_copy(arena, token.spelling);
-    token.respelled = !span_equal(token.spelling, content);
+    token.respelled = !span_equal(token.spelling, token.content);
     marked_free(&storage);
 
     struct added_set *set = token.normalized ? &added->normalized : &added->raw;

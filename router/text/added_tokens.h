@@ -6,7 +6,7 @@
 #include "router/text/vocabulary.h"
 
 struct added_token {
-    struct span spelling; /* Normalized, if the token is. */
+    struct span content, spelling; /* The second is normalized, if the token is. */
     uint32_t id;
     bool respelled; /* The normalizer changed it. */
     bool special, normalized, single_word, strips_left, strips_right;

@@ -9,6 +9,7 @@
 #include "router/jinja/strings.h"
 #include "router/jinja/value_json.h"
 #include "router/text/chat_files.h"
+#include "router/text/loading.h"
 
 /* To continue a message, transformers ends it with this, and cuts the output where it appears. */
 static const char continuation_tag[] = "CONTINUE_FINAL_MESSAGE_TAG ";
@@ -40,20 +41,43 @@ static int compare_names(const void *a, const void *b)
     return strcmp(*(const char *const *)a, *(const char *const *)b);
 }
 
-static void write_identity(const struct chat_files *files, struct buffer *out)
+static bool reads_variable(const struct chat_template *chat, const char *name)
 {
-    for (size_t i = 0; i < CHAT_PURPOSES; i++) json_write_string(out, buffer_span(&files->sources[i]));
-    const char **names = NEW_ARRAY(const char *, (size_t)json_object_object_length(files->special_tokens));
+    for (size_t i = 0; i < CHAT_PURPOSES; i++)
+        if (chat->compiled[i] && jinja_mentions(chat->compiled[i], name)) return true;
+    return false;
+}
+
+/* A token that no template reads counts as the files have it, so that what is inferred about it, such as
+ * a class's default, moves no fingerprint. The caller releases the result. */
+static struct json_object *identifying_tokens(const struct chat_template *chat)
+{
+    struct json_object *tokens = new_object();
+    json_object_object_foreach(chat->files.written_tokens, written_name, written) {
+        if (!reads_variable(chat, written_name)) set_member(tokens, written_name, json_object_get(written));
+    }
+    json_object_object_foreach(chat->files.special_tokens, name, seen) {
+        if (reads_variable(chat, name)) set_member(tokens, name, json_object_get(seen));
+    }
+    return tokens;
+}
+
+static void write_identity(const struct chat_template *chat, struct buffer *out)
+{
+    for (size_t i = 0; i < CHAT_PURPOSES; i++) json_write_string(out, buffer_span(&chat->files.sources[i]));
+    struct json_object *tokens = identifying_tokens(chat);
+    const char **names = NEW_ARRAY(const char *, (size_t)json_object_object_length(tokens));
     size_t count = 0;
-    json_object_object_foreach(files->special_tokens, name, spelling) {
+    json_object_object_foreach(tokens, name, spelling) {
         if (spelling) names[count++] = name;
     }
     qsort(names, count, sizeof *names, compare_names);
     for (size_t i = 0; i < count; i++) {
         json_write_string(out, span_of(names[i]));
-        json_write_string(out, json_span(json_member(files->special_tokens, names[i])));
+        json_write_string(out, json_span(json_member(tokens, names[i])));
     }
     free(names);
+    json_object_put(tokens);
 }
 
 struct chat_template *chat_template_load(const char *folder, const struct tokenizer *tokenizer,
@@ -66,7 +90,7 @@ struct chat_template *chat_template_load(const char *folder, const struct tokeni
         return NULL;
     }
     for (enum chat_purpose purpose = 0; purpose < CHAT_PURPOSES; purpose++) compile(chat, purpose);
-    write_identity(&chat->files, &chat->identity);
+    write_identity(chat, &chat->identity);
     return chat;
 }
 
@@ -114,6 +138,55 @@ struct span chat_template_identity(const struct chat_template *chat)
 struct span chat_template_special_token(const struct chat_template *chat, const char *name)
 {
     return json_span(json_member(chat->files.special_tokens, name));
+}
+
+/* Jinja reads every kind of line ending as \n, and drops one at the end. */
+static void write_as_jinja_reads(struct span source, struct buffer *out)
+{
+    for (size_t at = 0; at < source.size; at++) {
+        buffer_append_byte(out, source.data[at] == '\r' ? (char)'\n' : source.data[at]);
+        at += span_starts_with(span_from(source, at), span_of("\r\n"));
+    }
+    if (out->size > 0 && out->data[out->size - 1] == '\n') buffer_truncate(out, out->size - 1);
+}
+
+static bool compare_sources(struct span first, struct span second, struct error *err)
+{
+    if ((first.size == 0) != (second.size == 0)) return error_set(err, ERROR_INVALID, "only one has it");
+    struct buffer a = {0}, b = {0};
+    write_as_jinja_reads(first, &a);
+    write_as_jinja_reads(second, &b);
+    size_t line = 1;
+    for (size_t at = 0; at < MIN(a.size, b.size) && a.data[at] == b.data[at]; at++)
+        line += a.data[at] == '\n';
+    const bool agree = span_equal(buffer_span(&a), buffer_span(&b));
+    buffer_free(&a);
+    buffer_free(&b);
+    return agree || error_set(err, ERROR_INVALID, "from line %zu on", line);
+}
+
+/* Looks at the tokens that `chat` has. */
+static bool compare_read_tokens(const struct chat_template *chat, const struct chat_template *other,
+                                struct error *err)
+{
+    json_object_object_foreach(chat->files.special_tokens, name, spelling) {
+        const struct span theirs = chat_template_special_token(other, name);
+        if (reads_variable(chat, name) && !span_equal(json_span(spelling), theirs))
+            return error_set(err, ERROR_INVALID,
+                             "it reads %.80s, which is \"%.*s\" in one and \"%.*s\" in the other", name,
+                             SPAN_EXCERPT(json_span(spelling)), SPAN_EXCERPT(theirs));
+    }
+    return true;
+}
+
+bool chat_template_means_the_same(const struct chat_template *chat, const struct chat_template *other,
+                                  struct error *err)
+{
+    for (enum chat_purpose purpose = 0; purpose < CHAT_PURPOSES; purpose++)
+        if (!compare_sources(buffer_span(&chat->files.sources[purpose]),
+                             buffer_span(&other->files.sources[purpose]), err))
+            return purpose == CHAT_TOOL_USE && error_prefix(err, "tool_use");
+    return compare_read_tokens(chat, other, err) && compare_read_tokens(other, chat, err);
 }
 
 /* Some templates spell a turn's token from its role, as in '<|' + role + '|>', so these stay unmarked. */

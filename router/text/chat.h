@@ -23,6 +23,11 @@ struct span chat_template_source(const struct chat_template *chat);
 /* All that decides how a chat is rendered, for a fingerprint: every template and special token. */
 struct span chat_template_identity(const struct chat_template *chat);
 
+/* Whether the two render every chat alike, wherever their files keep the templates and the tokens that
+ * those read. The error names what differs. */
+bool chat_template_means_the_same(const struct chat_template *chat, const struct chat_template *other,
+                                  struct error *err);
+
 /* The spelling of "bos_token", "eos_token" and their like; empty if the model names none. */
 struct span chat_template_special_token(const struct chat_template *chat, const char *name);
 

@@ -1,36 +1,31 @@
 #include "router/text/chat_files.h"
 
-#include "common/check.h"
 #include "common/file.h"
 #include "common/memory.h"
 #include "common/utf8.h"
 #include "router/text/loading.h"
+#include "router/text/tokenizer_config.h"
 
 static const char config_name[] = "tokenizer_config.json";
 
-static bool read_optional_json(const char *folder, const char *name, struct json_object **out,
-                               struct error *err)
+static void add_spellings(struct json_object *spellings, struct json_object *tokens, bool overrides)
 {
-    *out = json_read_object(folder, name, err);
-    return *out || err->kind == ERROR_NOT_FOUND;
-}
-
-static bool names_token(const char *key)
-{
-    const size_t size = strlen(key), suffix_size = strlen("_token");
-    return size > suffix_size && strcmp(key + size - suffix_size, "_token") == 0;
-}
-
-/* A token is written as its spelling, or as an object with a "content". Flags such as add_bos_token
- * are neither. */
-static void add_special_tokens(struct json_object *tokens, struct json_object *file, bool overrides)
-{
-    if (!json_object_is_type(file, json_type_object)) return;
-    json_object_object_foreach(file, key, entry) {
-        struct json_object *spelling = json_member(entry, "content") ? json_member(entry, "content") : entry;
-        if (names_token(key) && json_span(spelling).size > 0 && (overrides || !json_member(tokens, key)))
-            CHECK(json_object_object_add(tokens, key, json_object_get(spelling)) == 0);
+    if (!json_object_is_type(tokens, json_type_object)) return;
+    json_object_object_foreach(tokens, key, token) {
+        if (key_names_token(key) && token_content(token) && (overrides || !json_member(spellings, key)))
+            set_member(spellings, key, json_object_get(token_content(token)));
     }
+}
+
+static void list_tokens(struct chat_files *files, const struct tokenizer_config *config)
+{
+    json_object_object_foreach(config->named_tokens, name, token) {
+        set_member(files->special_tokens, name, json_object_get(token_content(token)));
+    }
+    add_spellings(files->written_tokens, config->settings, true);
+    add_spellings(files->written_tokens, json_member(config->settings, "extra_special_tokens"), true);
+    add_spellings(files->written_tokens, config->token_map,
+                  !json_member(config->settings, "added_tokens_decoder"));
 }
 
 static bool set_source(struct chat_files *files, enum chat_purpose purpose, struct json_object *source,
@@ -44,16 +39,28 @@ static bool set_source(struct chat_files *files, enum chat_purpose purpose, stru
     return true;
 }
 
+static bool set_named_source(struct chat_files *files, struct span name, struct json_object *source,
+                             struct error *err)
+{
+    if (span_is(name, "default")) return set_source(files, CHAT_DEFAULT, source, err);
+    return !span_is(name, "tool_use") || set_source(files, CHAT_TOOL_USE, source, err);
+}
+
 static bool read_configured(struct chat_files *files, struct json_object *configured, struct error *err)
 {
+    if (json_object_is_type(configured, json_type_object)) {
+        json_object_object_foreach(configured, name, source) {
+            if (!set_named_source(files, span_of(name), source, err)) return false;
+        }
+        return true;
+    }
     if (!json_object_is_type(configured, json_type_array))
         return set_source(files, CHAT_DEFAULT, configured, err);
     for (size_t i = 0; i < json_object_array_length(configured); i++) {
         const struct json_object *entry = json_object_array_get_idx(configured, i);
-        const struct span name = json_span(json_member(entry, "name"));
-        const enum chat_purpose purpose = span_is(name, "default") ? CHAT_DEFAULT : CHAT_TOOL_USE;
-        if (purpose == CHAT_TOOL_USE && !span_is(name, "tool_use")) continue;
-        if (!set_source(files, purpose, json_member(entry, "template"), err)) return false;
+        if (!set_named_source(files, json_span(json_member(entry, "name")), json_member(entry, "template"),
+                              err))
+            return false;
     }
     return true;
 }
@@ -62,7 +69,7 @@ static bool read_template_file(struct chat_files *files, enum chat_purpose purpo
                                const char *name, struct error *err)
 {
     char *path = string_format("%s/%s", folder, name);
-    const bool exists = file_exists(path);
+    const bool exists = !files->file_names[purpose] && file_exists(path);
     if (exists) files->file_names[purpose] = name;
     const bool ok = !exists || read_model_text(path, &files->sources[purpose], err);
     free(path);
@@ -72,7 +79,8 @@ static bool read_template_file(struct chat_files *files, enum chat_purpose purpo
 static bool read_templates(struct chat_files *files, const char *folder, const struct json_object *config,
                            struct error *err)
 {
-    if (!read_template_file(files, CHAT_DEFAULT, folder, "chat_template.jinja", err) ||
+    if (!read_template_file(files, CHAT_DEFAULT, folder, "additional_chat_templates/default.jinja", err) ||
+        !read_template_file(files, CHAT_DEFAULT, folder, "chat_template.jinja", err) ||
         !read_template_file(files, CHAT_TOOL_USE, folder, "additional_chat_templates/tool_use.jinja", err))
         return false;
     struct json_object *configured = json_member(config, "chat_template");
@@ -83,18 +91,13 @@ static bool read_templates(struct chat_files *files, const char *folder, const s
 
 bool chat_files_read(struct chat_files *files, const char *folder, struct error *err)
 {
-    struct json_object *config = NULL, *token_map = NULL;
-    const bool ok = read_optional_json(folder, config_name, &config, err) &&
-                    read_optional_json(folder, "special_tokens_map.json", &token_map, err) &&
-                    read_templates(files, folder, config, err);
-    files->special_tokens = json_object_new_object();
-    CHECK(files->special_tokens != NULL);
-    add_special_tokens(files->special_tokens, config, true);
-    add_special_tokens(files->special_tokens, json_member(config, "extra_special_tokens"), true);
-    /* The map is the older file. It wins only where the configuration is of its own age. */
-    add_special_tokens(files->special_tokens, token_map, !json_member(config, "added_tokens_decoder"));
-    json_object_put(config);
-    json_object_put(token_map);
+    struct tokenizer_config config;
+    const bool ok =
+        tokenizer_config_read(&config, folder, err) && read_templates(files, folder, config.settings, err);
+    files->special_tokens = new_object();
+    files->written_tokens = new_object();
+    list_tokens(files, &config);
+    tokenizer_config_free(&config);
     return ok;
 }
 
@@ -102,4 +105,5 @@ void chat_files_free(struct chat_files *files)
 {
     for (size_t i = 0; i < CHAT_PURPOSES; i++) buffer_free(&files->sources[i]);
     json_object_put(files->special_tokens);
+    json_object_put(files->written_tokens);
 }

@@ -9,7 +9,10 @@ enum chat_purpose { CHAT_DEFAULT, CHAT_TOOL_USE, CHAT_PURPOSES };
 struct chat_files {
     struct buffer sources[CHAT_PURPOSES]; /* Valid UTF-8; empty if there is none. */
     const char *file_names[CHAT_PURPOSES];
-    struct json_object *special_tokens; /* Spellings, under names such as "bos_token". */
+    struct json_object
+        *special_tokens; /* The spellings that a template sees, under names such as "bos_token". */
+    struct json_object
+        *written_tokens; /* Those in the files: with a stale map's, without a class's defaults. */
 };
 
 /* Every file is optional. Call chat_files_free even if this fails. */

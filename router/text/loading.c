@@ -2,6 +2,7 @@
 
 #include <endian.h>
 
+#include "common/check.h"
 #include "common/file.h"
 #include "common/utf8.h"
 
@@ -10,6 +11,38 @@ enum { MAX_FILE_BYTES = 256 << 20, MAX_SETTING_BYTES = 16 };
 bool read_model_text(const char *path, struct buffer *out, struct error *err)
 {
     return file_read_text(path, MAX_FILE_BYTES, out, err);
+}
+
+struct json_object *new_object(void)
+{
+    struct json_object *object = json_object_new_object();
+    CHECK(object != NULL);
+    return object;
+}
+
+struct json_object *new_array(void)
+{
+    struct json_object *array = json_object_new_array();
+    CHECK(array != NULL);
+    return array;
+}
+
+void set_member(struct json_object *object, const char *key, struct json_object *value)
+{
+    CHECK(json_object_object_add(object, key, value) == 0);
+}
+
+void append_item(struct json_object *array, struct json_object *item)
+{
+    CHECK(json_object_array_add(array, item) == 0);
+}
+
+struct json_object *parse_own_json(struct buffer *text)
+{
+    struct json_object *value = json_tokener_parse(text->data);
+    CHECK(value != NULL);
+    buffer_free(text);
+    return value;
 }
 
 void digest_number(struct loading *loading, uint64_t number)

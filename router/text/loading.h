@@ -11,6 +11,13 @@ enum { MAX_TOKENIZER_STEPS = 16 }; /* In one section. */
 /* Reads a text file of a model's folder, and refuses a Git LFS pointer in its place. */
 bool read_model_text(const char *path, struct buffer *out, struct error *err);
 
+/* For putting a file together. Each takes what it is given, and stops the process if memory runs out. */
+struct json_object *new_object(void);
+struct json_object *new_array(void);
+void set_member(struct json_object *object, const char *key, struct json_object *value);
+void append_item(struct json_object *array, struct json_object *item);
+struct json_object *parse_own_json(struct buffer *text); /* It may have single quotes and last commas. */
+
 struct loading {
     struct arena *arena; /* The tokenizer's: for all that it keeps. */
     crypto_generichash_state digest;

@@ -2,8 +2,6 @@
 
 #include "common/memory.h"
 
-enum { MAX_MERGES = 4 << 20 };
-
 struct merge {
     uint32_t left, right, result;
     uint32_t rank; /* From 1; 0 in an empty slot. */
@@ -75,8 +73,18 @@ bool merges_load(struct merges *merges, const struct json_object *list, const st
         *find_slot(merges, merge.left, merge.right) = merge;
         digest_number(loading, (uint64_t)merge.left << 32 | merge.right);
     }
+    merges->last_rank = merge.rank;
     digest_number(loading, merge.rank);
     return true;
+}
+
+void merges_list(const struct merges *merges, struct id_list *out)
+{
+    struct merge *by_rank = NEW_ARRAY(struct merge, merges->last_rank + 1);
+    for (size_t i = 0; i <= merges->slot_mask; i++) by_rank[merges->slots[i].rank] = merges->slots[i];
+    for (uint32_t rank = 1; rank <= merges->last_rank; rank++)
+        if (by_rank[rank].rank) id_list_append(out, (uint32_t[]){by_rank[rank].left, by_rank[rank].right}, 2);
+    free(by_rank);
 }
 
 static void queue_push(struct merger *merger, uint64_t entry)

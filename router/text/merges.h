@@ -3,14 +3,20 @@
 
 #include "router/text/vocabulary.h"
 
+enum { MAX_MERGES = 4 << 20 };
+
 /* A hash table by pair of ids. It lives in the tokenizer's arena. */
 struct merges {
     struct merge *slots;
     size_t slot_mask;
+    uint32_t last_rank;
 };
 
 bool merges_load(struct merges *merges, const struct json_object *list, const struct vocabulary *vocabulary,
                  struct loading *loading);
+
+/* Appends the two ids of each rule, by rank. A pair that the file lists twice has the later one. */
+void merges_list(const struct merges *merges, struct id_list *out);
 
 /* A symbol that survives merging has taken in all those from its own position up to `next`. */
 struct symbol {

@@ -9,31 +9,7 @@
 #include "common/check.h"
 #include "common/memory.h"
 #include "common/numbers.h"
-#include "router/text/added_tokens.h"
-#include "router/text/bpe.h"
-#include "router/text/decoder.h"
-#include "router/text/post_processor.h"
-#include "router/text/pre_tokenizer.h"
-
-struct token {
-    struct span spelling; /* `data` is NULL for an id that no token has. */
-    struct span piece;
-    bool special;
-    bool skippable; /* The library skips by spelling, and so misses a special token that was respelled. */
-};
-
-struct tokenizer {
-    struct arena arena;
-    struct added_tokens added;
-    struct normalizer normalizer;
-    struct pre_tokenizer pre_tokenizer;
-    struct bpe bpe;
-    struct post_processor post_processor;
-    struct decoder decoder;
-    struct token *tokens; /* [added.id_end] */
-    size_t longest_spelling_bytes;
-    uint8_t digest[TOKENIZER_DIGEST_BYTES];
-};
+#include "router/text/tokenizer_parts.h"
 
 static bool load_sections(struct tokenizer *tokenizer, const struct json_object *root,
                           struct loading *loading)
@@ -57,9 +33,7 @@ static bool load_sections(struct tokenizer *tokenizer, const struct json_object 
 static void list_added(struct token *tokens, const struct added_set *set)
 {
     for (const struct added_token *added = set->tokens; added < set->tokens + set->count; added++)
-        tokens[added->id] = (struct token){.spelling = added->spelling,
-                                           .special = added->special,
-                                           .skippable = added->special && !added->respelled};
+        tokens[added->id] = (struct token){.spelling = added->spelling, .added = added};
 }
 
 static void list_tokens(struct tokenizer *tokenizer)
@@ -83,7 +57,6 @@ static void list_tokens(struct tokenizer *tokenizer)
 
 static struct tokenizer *from_json(const struct json_object *root, struct error *err)
 {
-    CHECK(sodium_init() >= 0);
     struct tokenizer *tokenizer = NEW(struct tokenizer);
     struct loading loading = {.arena = &tokenizer->arena, .err = err};
     crypto_generichash_init(&loading.digest, NULL, 0, sizeof tokenizer->digest);
@@ -92,17 +65,15 @@ static struct tokenizer *from_json(const struct json_object *root, struct error 
         return NULL;
     }
     crypto_generichash_final(&loading.digest, tokenizer->digest, sizeof tokenizer->digest);
+    tokenizer->pipeline = pipeline_of(root);
     list_tokens(tokenizer);
     return tokenizer;
 }
 
 struct tokenizer *tokenizer_parse(struct span json, struct error *err)
 {
-    struct buffer text = {0};
-    buffer_append(&text, json);
-    vocabulary_protect_keys(&text);
-    struct json_object *root = json_parse_object(buffer_span(&text), err);
-    buffer_free(&text);
+    CHECK(sodium_init() >= 0);
+    struct json_object *root = tokenizer_file_parse(json, err);
     struct tokenizer *tokenizer = root ? from_json(root, err) : NULL;
     json_object_put(root);
     return tokenizer;
@@ -110,15 +81,17 @@ struct tokenizer *tokenizer_parse(struct span json, struct error *err)
 
 struct tokenizer *tokenizer_load(const char *folder, struct error *err)
 {
-    char *path = string_format("%s/tokenizer.json", folder);
-    struct buffer text = {0};
-    struct tokenizer *tokenizer = NULL;
-    if (read_model_text(path, &text, err)) {
-        tokenizer = tokenizer_parse(buffer_span(&text), err);
-        if (!tokenizer) error_prefix(err, "%s", path);
-    }
-    buffer_free(&text);
-    free(path);
+    CHECK(sodium_init() >= 0);
+    struct tokenizer_origin origin = {0};
+    const char *source;
+    struct json_object *root = tokenizer_folder_read(folder, &origin, &source, err);
+    if (!root) return NULL;
+    struct tokenizer *tokenizer = from_json(root, err);
+    if (tokenizer)
+        tokenizer->origin = origin;
+    else
+        error_prefix(err, "%s/%s", folder, source);
+    json_object_put(root);
     malloc_trim(0); /* The parsed file was several times the size of what is kept. */
     return tokenizer;
 }
@@ -224,19 +197,16 @@ bool tokenizer_encode(const struct tokenizer *tokenizer, struct span text, struc
     return tokenizer_encode_marked(tokenizer, unmarked(text), options, out, err);
 }
 
-static const struct token *find_token(const struct tokenizer *tokenizer, uint32_t id)
-{
-    return id < tokenizer_size(tokenizer) && tokenizer->tokens[id].spelling.data ? &tokenizer->tokens[id]
-                                                                                 : NULL;
-}
-
 void tokenizer_decode(const struct tokenizer *tokenizer, const uint32_t *ids, size_t count, bool skip_special,
                       struct buffer *out)
 {
     struct decoding decoding = {.decoder = &tokenizer->decoder};
     for (size_t i = 0; i < count; i++) {
         const struct token *token = find_token(tokenizer, ids[i]);
-        if (token && !(skip_special && token->skippable)) decoding_add(&decoding, token->spelling);
+        /* The library skips by spelling, and so misses a special token that was respelled. */
+        const bool is_skipped =
+            skip_special && tokenizer_is_special(tokenizer, ids[i]) && !token->added->respelled;
+        if (token && !is_skipped) decoding_add(&decoding, token->spelling);
     }
     decoding_finish(&decoding, out);
 }
@@ -250,7 +220,7 @@ struct span tokenizer_piece(const struct tokenizer *tokenizer, uint32_t id)
 bool tokenizer_is_special(const struct tokenizer *tokenizer, uint32_t id)
 {
     const struct token *token = find_token(tokenizer, id);
-    return token && token->special;
+    return token && token->added && token->added->special;
 }
 
 uint32_t tokenizer_size(const struct tokenizer *tokenizer)
@@ -258,17 +228,15 @@ uint32_t tokenizer_size(const struct tokenizer *tokenizer)
     return tokenizer->added.id_end;
 }
 
-bool tokenizer_agrees_with(const struct tokenizer *tokenizer, const struct tokenizer *other,
-                           struct error *err)
+bool tokenizer_eos_id(const struct tokenizer *tokenizer, uint32_t *id)
 {
-    for (uint32_t id = 0; id < tokenizer_size(tokenizer); id++) {
-        const struct token *ours = find_token(tokenizer, id), *theirs = find_token(other, id);
-        if (ours && theirs && !span_equal(ours->piece, theirs->piece))
-            return error_set(err, ERROR_INVALID,
-                             "the tokenizers differ: id %u is \"%.*s\" in one and \"%.*s\" in the other", id,
-                             SPAN_EXCERPT(ours->piece), SPAN_EXCERPT(theirs->piece));
-    }
-    return true;
+    *id = tokenizer->origin.eos_id;
+    return tokenizer->origin.names_eos;
+}
+
+const char *tokenizer_warning(const struct tokenizer *tokenizer, size_t index)
+{
+    return index < tokenizer->origin.warning_count ? tokenizer->origin.warnings[index].message : NULL;
 }
 
 const uint8_t *tokenizer_digest(const struct tokenizer *tokenizer)

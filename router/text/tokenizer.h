@@ -1,4 +1,4 @@
-/* A model's tokenizer.json. Ids and text equal those of the tokenizers library. Once loaded it does
+/* A model's tokenizer. Ids and text equal those of the tokenizers library. Once loaded it does
  * not change, and any thread may use it. */
 #pragma once
 
@@ -8,10 +8,20 @@
 
 struct tokenizer;
 
-/* The caller owns the result. Errors name the file and the cause. */
+/* Whether the folder has tokenizer.json, or vocab.json and merges.txt. */
+bool tokenizer_exists(const char *folder);
+
+/* Reads those, and the tokens that the folder's other files add. The caller owns the result. Errors
+ * name the file and the cause. */
 struct tokenizer *tokenizer_load(const char *folder, struct error *err);
-struct tokenizer *tokenizer_parse(struct span json, struct error *err); /* The file's text. */
+struct tokenizer *tokenizer_parse(struct span json, struct error *err); /* A tokenizer.json alone. */
 void tokenizer_destroy(struct tokenizer *tokenizer);
+
+/* The ways in which AutoTokenizer would read the folder otherwise, for the log; NULL after the last. */
+const char *tokenizer_warning(const struct tokenizer *tokenizer, size_t index);
+
+/* False unless the folder's own files name an eos_token. */
+bool tokenizer_eos_id(const struct tokenizer *tokenizer, uint32_t *id);
 
 struct encode_options {
     bool add_special_tokens;   /* Applies the post-processor, which may add a BOS token. */
@@ -44,6 +54,11 @@ uint32_t tokenizer_size(const struct tokenizer *tokenizer);
 /* Whether every id that both have stands for the same bytes, as a drafter's must. */
 bool tokenizer_agrees_with(const struct tokenizer *tokenizer, const struct tokenizer *other,
                            struct error *err);
+
+/* Whether the two have the same tokens and merges, and the same steps or those that AutoTokenizer
+ * writes when it saves the other. The error names what differs. */
+bool tokenizer_means_the_same(const struct tokenizer *tokenizer, const struct tokenizer *other,
+                              struct error *err);
 
 enum { TOKENIZER_DIGEST_BYTES = 32 };
 

@@ -113,6 +113,13 @@ SUPPORTED = {
     "separate unknowns": without_a_byte(fuse_unk=False, byte_fallback=False),
     "dropped unknowns": without_a_byte(unk_token=None),
     "NUL as a token": with_tokens("\x00", "a\x00"),
+    "an added token listed twice, and an empty one": changed(
+        "qwen",
+        added_tokens=[
+            changed("qwen")["added_tokens"][0] | {"content": content, "lstrip": strips}
+            for content, strips in [("<x>", False), ("", False), ("<x>", True), ("<s>", False)]
+        ],
+    ),
     "tokens on both sides": around("two", "A", "two"),
 }
 
@@ -204,7 +211,7 @@ REFUSED = {
     "special_tokens: three": around("three", "A"),
     "decoder: WordPiece is not supported": changed("qwen", decoder={"type": "WordPiece"}),
     "decoder: missing": changed("qwen", decoder=None),
-    "is listed twice": changed("qwen", added_tokens=[{"content": "<x>"}] * 2),
+    "is listed twice": changed("qwen", added_tokens=[{"content": "\u00e9"}, {"content": "e\u0301"}]),
 }
 
 

@@ -24,7 +24,7 @@ class TextDriver:
         program = bin_dir.parent / "tests/bin/text_driver"
         self._process = subprocess.Popen([program], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
 
-    def encode(self, folder: Path, **request: Any) -> Encoded:
+    def ask(self, folder: Path, **request: Any) -> Any:
         assert self._process.stdin
         assert self._process.stdout
         line = json.dumps({"folder": str(folder), **request}, ensure_ascii=False)
@@ -33,6 +33,10 @@ class TextDriver:
         reply = json.loads(self._process.stdout.readline())
         if "error" in reply:
             raise (LoadError if reply["stage"] == "load" else EncodeError)(reply["error"])
+        return reply
+
+    def encode(self, folder: Path, **request: Any) -> Encoded:
+        reply = self.ask(folder, **request)
         return Encoded(reply["ids"], reply["text"])
 
     def __enter__(self) -> Self:

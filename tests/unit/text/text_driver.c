@@ -3,8 +3,10 @@
  *
  *   {"text", "bare", "parse_special_tokens"}                 gives {"ids", "text"}, the ids decoded again
  *   {"messages", "arguments_json", "time", and their flags}  gives the same
+ *   {"compare_with"}, another folder                         gives the same, empty, if they mean the same
  *
- * or else {"error", "stage"}, where the stage is "load" or "encode". */
+ * each with the tokenizer's "warnings" and the text "without_special" tokens, or else {"error", "stage"},
+ * where the stage is "load" or "encode". */
 #include <stdio.h>
 
 #include "common/json.h"
@@ -56,7 +58,17 @@ static void write_ids(const struct tokenizer *tokenizer, const struct id_list *i
     struct buffer text = {0};
     tokenizer_decode(tokenizer, ids->ids, ids->count, false, &text);
     json_write_string(reply, buffer_span(&text));
+    buffer_truncate(&text, 0);
+    tokenizer_decode(tokenizer, ids->ids, ids->count, true, &text);
+    buffer_append_string(reply, ", \"without_special\": ");
+    json_write_string(reply, buffer_span(&text));
     buffer_free(&text);
+    buffer_append_string(reply, ", \"warnings\": [");
+    for (size_t i = 0; tokenizer_warning(tokenizer, i); i++) {
+        if (i > 0) buffer_append_byte(reply, ',');
+        json_write_string(reply, span_of(tokenizer_warning(tokenizer, i)));
+    }
+    buffer_append_byte(reply, ']');
 }
 
 static void encode(const struct tokenizer *tokenizer, const struct chat_template *chat,
@@ -74,6 +86,20 @@ static void encode(const struct tokenizer *tokenizer, const struct chat_template
     id_list_free(&ids);
 }
 
+static bool compare(const struct tokenizer *tokenizer, const char *folder, const char *other_folder,
+                    struct error *err)
+{
+    struct tokenizer *other = tokenizer_load(other_folder, err);
+    struct chat_template *chat = other ? chat_template_load(folder, tokenizer, err) : NULL;
+    struct chat_template *other_chat = chat ? chat_template_load(other_folder, other, err) : NULL;
+    const bool agree = other_chat && tokenizer_means_the_same(tokenizer, other, err) &&
+                       chat_template_means_the_same(chat, other_chat, err);
+    chat_template_destroy(chat);
+    chat_template_destroy(other_chat);
+    tokenizer_destroy(other);
+    return agree;
+}
+
 static void answer(const struct json_object *request, struct buffer *reply)
 {
     const char *folder = json_span(json_member(request, "folder")).data;
@@ -81,7 +107,9 @@ static void answer(const struct json_object *request, struct buffer *reply)
     struct error err;
     struct tokenizer *tokenizer = tokenizer_load(folder, &err);
     struct chat_template *chat = tokenizer && is_chat ? chat_template_load(folder, tokenizer, &err) : NULL;
-    if (is_chat ? chat && chat_template_usable(chat, &err) : tokenizer != NULL)
+    const struct span other = json_span(json_member(request, "compare_with"));
+    if (is_chat ? chat && chat_template_usable(chat, &err)
+                : tokenizer && (other.size == 0 || compare(tokenizer, folder, other.data, &err)))
         encode(tokenizer, chat, request, reply);
     else
         write_error("load", &err, reply);
