@@ -17,9 +17,10 @@ add_library(lockstep_worker STATIC
     channel.c device_choice.c gpu_presence.c link.c plan_message.c sizing.c staging.c watchdog.c worker.c
     eagle/folder.c
     group/group.c
-    model/cast.c model/checkpoint.c model/config.c model/config_match.c model/rope_config.c
-    model/safetensors.c model/served_types.c model/shards.c model/stored_file.c
-    torch/pickle.c torch/state_dict.c torch/zip.c)
+    model/cast.c model/catalog.c model/checkpoint.c model/config.c model/config_match.c model/family.c
+    model/folder.c model/rope_config.c model/safetensors.c model/served_types.c model/shards.c
+    model/stored_file.c model/strided.c model/window_config.c
+    torch/pickle.c torch/saved_tensor.c torch/state_dict.c torch/zip.c)
 target_link_libraries(lockstep_worker
     PUBLIC lockstep_decoder lockstep_common lockstep_cpu lockstep_proto PkgConfig::xxhash PkgConfig::zmq)
 

@@ -17,9 +17,9 @@ bool sizing_context(const struct settings *settings, const struct model_spec *sp
                     struct error *err)
 {
     *context_tokens = settings->max_context ? settings->max_context : spec->positions;
-    return *context_tokens <= spec->positions ||
+    return *context_tokens <= spec_longest_context(spec) ||
            error_set(err, ERROR_INVALID, "--max-context: %u is more than the model's context of %u tokens",
-                     *context_tokens, spec->positions);
+                     *context_tokens, spec_longest_context(spec));
 }
 
 uint32_t sizing_batch_rows(const struct settings *settings, struct resources resources)

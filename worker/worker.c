@@ -9,6 +9,7 @@
 #include "worker/draft/self_drafter.h"
 #include "worker/eagle/folder.h"
 #include "worker/model/config_match.h"
+#include "worker/model/folder.h"
 #include "worker/sizing.h"
 
 /* A model's files, opened before the slow work begins so that a faulty folder is refused at once. */
@@ -36,10 +37,11 @@ static bool open_folders(struct worker *worker, const char *path, const char *ty
     const struct settings *settings = worker->settings;
     struct model_spec *spec = &worker->config.spec;
     struct model_split split;
-    if (!config_read(path, &worker->config, err) ||
+    if (!folder_check_no_adapter(path, err) || !config_read(path, &worker->config, err) ||
         !split_model(spec, settings->rank, settings->tensor_parallel, &split, err) ||
         !sizing_context(settings, spec, &folders->context_tokens, err))
         return false;
+    spec_set_context(spec, folders->context_tokens);
     const struct checkpoint_options options = {.rank = settings->rank,
                                                .ranks = settings->tensor_parallel,
                                                .types = types && *types ? types : settings_dtype(settings)};
@@ -109,14 +111,14 @@ static bool load_target(struct worker *worker, const struct folders *folders, st
 
 static bool load_draft_model(struct worker *worker, const struct folders *folders, struct error *err)
 {
-    const struct model_spec *spec = &folders->draft_config.spec;
+    struct model_spec spec = folders->draft_config.spec;
+    const uint32_t context_tokens = MIN(folders->context_tokens, spec_longest_context(&spec));
+    spec_set_context(&spec, context_tokens);
     const bool low_bit = worker->settings->draft_low_bit;
-    const struct model_options options = {.context_tokens = MIN(folders->context_tokens, spec->positions),
-                                          .exact = !low_bit,
-                                          .low_bit = low_bit,
-                                          .replicated = true};
+    const struct model_options options = {
+        .context_tokens = context_tokens, .exact = !low_bit, .low_bit = low_bit, .replicated = true};
     const struct model *model =
-        model_load(worker->device, spec, checkpoint_source(folders->draft), options, err);
+        model_load(worker->device, &spec, checkpoint_source(folders->draft), options, err);
     if (model)
         worker->drafter =
             model_drafter_create(worker->device, model, low_bit ? PRECISION_LOW_BIT : PRECISION_EXACT,
@@ -219,7 +221,7 @@ struct checkpoint *worker_open_weights(const struct worker *worker, const char *
                                                .counts_rounding = true,
                                                .bf16_matrices = has_bf16_matrices(worker->device)};
     struct model_config config;
-    if (!config_read(folder, &config, err)) return NULL;
+    if (!folder_check_no_adapter(folder, err) || !config_read(folder, &config, err)) return NULL;
     struct checkpoint *checkpoint = checkpoint_open(folder, &config.spec, options, err);
     if (!checkpoint || config_agrees(&config, &worker->config, err)) return checkpoint;
     error_prefix(err, "%s", folder);

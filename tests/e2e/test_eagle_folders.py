@@ -128,15 +128,11 @@ def test_a_pickle_that_would_call_a_function_is_refused(refusal, tmp_path):
     [
         ("data.pkl", None, "data.pkl: missing"),
         ("data.pkl", lambda data: data[:-1], "data.pkl: truncated"),
-        ("data.pkl", lambda _: b"(" * 300_000, "exceeds 262144 bytes"),
+        ("data.pkl", lambda _: b"(" * 1_100_000, "exceeds 1048576 bytes"),
         ("data.pkl", lambda _: b")" + b"\x85" * 200_000 + b".", "must hold a dict"),
         ("data.pkl", lambda _: pickle.dumps({"epoch": 3}, protocol=2), "epoch: not a tensor"),
         ("data.pkl", lambda _: pickle.dumps({"epoch": 3}, protocol=4), "opcode 0x95"),
-        (
-            "data.pkl",
-            lambda data: data.replace(b"K\xc0K\x01\x86", b"K\x01K\x40\x86"),
-            "not stored row by row",
-        ),
+        ("data.pkl", lambda data: data.replace(b"K\xc0K\x01\x86", b"K\x01K\x41\x86"), "too short"),
         ("data/0", None, "its data is missing"),
         ("data/0", lambda data: data[:-1], "too short"),
         ("byteorder", lambda _: b"big", "byteorder: "),

@@ -44,11 +44,11 @@ WRAP(staging_start);
 WRAP(staging_apply);
 
 bool faulty_worker_start(struct worker *worker, const struct settings *settings, const char *folder,
-                         void *context, struct error *err)
+                         const char *served_types, void *context, struct error *err)
 {
     rank = settings->rank;
     pass("start");
-    return real_worker_start(worker, settings, folder, context, err);
+    return real_worker_start(worker, settings, folder, served_types, context, err);
 }
 
 /* Near the end of reading a folder, at the start or for new weights. */

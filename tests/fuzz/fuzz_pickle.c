@@ -5,6 +5,7 @@
 
 #include "common/buffer.h"
 #include "tests/fuzz/stored_tensors.h"
+#include "worker/model/strided.h"
 #include "worker/torch/state_dict.h"
 
 static void append_number(struct buffer *out, uint64_t number, size_t bytes)
@@ -54,6 +55,20 @@ static void write_zip(struct buffer *file, struct span pickle)
     buffer_free(&directory);
 }
 
+static void gather_views(const struct shard *shard)
+{
+    struct strided_reader reader = {0};
+    for (size_t i = 0; i < shard->header.count; i++) {
+        const struct stored_tensor *tensor = &shard->header.tensors[i];
+        if (!tensor->strided || !tensor->usable || tensor->dimensions > 2) continue;
+        struct error err;
+        char last;
+        CHECK(strided_read(&reader, shard, tensor, tensor->bytes - 1, 1, &last, &err) ||
+              tensor->bytes > shard->version.bytes);
+    }
+    strided_free(&reader);
+}
+
 static void read_file(struct span file)
 {
     const int descriptor = memfd_create("state_dict", 0);
@@ -61,10 +76,13 @@ static void read_file(struct span file)
     struct arena arena = {0};
     struct safetensors_header header;
     struct error err = {0};
-    if (state_dict_read(descriptor, file.size, &arena, &header, &err))
+    if (state_dict_read(descriptor, file.size, &arena, &header, &err)) {
         check_stored_tensors(&header, file.size);
-    else
+        gather_views(&(struct shard){
+            .path = "file", .descriptor = descriptor, .version.bytes = file.size, .header = header});
+    } else {
         fuzz_check_refusal(&err);
+    }
     arena_free(&arena);
     close(descriptor);
 }
@@ -72,7 +90,8 @@ static void read_file(struct span file)
 void fuzz_one(struct span input)
 {
     struct buffer zip = {0};
-    if (span_starts_with(input, span_of("\x80"))) write_zip(&zip, input);
+    const bool is_older_format = span_starts_with(input, span_of("\x80\x02\x8a\x0a"));
+    if (span_starts_with(input, span_of("\x80")) && !is_older_format) write_zip(&zip, input);
     read_file(zip.size ? buffer_span(&zip) : input);
     buffer_free(&zip);
 }

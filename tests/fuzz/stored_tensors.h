@@ -10,10 +10,17 @@ static inline void check_stored_tensors(const struct safetensors_header *header,
          tensor++) {
         CHECK(tensor->name && strlen(tensor->type_name) > 0);
         CHECK(tensor->dimensions <= SAFETENSORS_MAX_DIMENSIONS);
-        CHECK(tensor->offset_bytes <= data_bytes && tensor->bytes <= data_bytes - tensor->offset_bytes);
+        CHECK(tensor->offset_bytes <= data_bytes);
+        CHECK(tensor->strided || tensor->bytes <= data_bytes - tensor->offset_bytes);
         if (!tensor->usable) continue;
         long double bytes = (long double)stored_number_bytes(tensor); /* Which cannot wrap around. */
         for (uint32_t i = 0; i < tensor->dimensions; i++) bytes *= (long double)tensor->shape[i];
         CHECK(bytes == (long double)tensor->bytes);
+        if (!tensor->strided) continue;
+        long double last = 0;
+        for (uint32_t i = 0; i < tensor->dimensions; i++)
+            last += (long double)(tensor->shape[i] - 1) * (long double)tensor->strides[i];
+        CHECK((last + 1) * (long double)stored_number_bytes(tensor) <=
+              (long double)(data_bytes - tensor->offset_bytes));
     }
 }

@@ -9,8 +9,9 @@
 #include "common/memory.h"
 #include "common/numbers.h"
 #include "worker/model/cast.h"
+#include "worker/model/catalog.h"
 #include "worker/model/served_types.h"
-#include "worker/model/shards.h"
+#include "worker/model/strided.h"
 
 enum { SCAN_BYTES = 1 << 20 };
 
@@ -26,7 +27,9 @@ struct entry {
 struct checkpoint {
     struct tensor_source source;
     struct shards shards;
-    struct entry *entries; /* Sorted by name. */
+    struct catalog catalog;
+    struct strided_reader strided;
+    struct entry *entries; /* For each item of the catalog. */
     size_t count;
     const char *prefix;
     char *embedding_name, *head_name; /* NULL for an EAGLE head. */
@@ -41,56 +44,42 @@ struct checkpoint {
 
 /* ---- Names */
 
-static int compare_entries(const void *left, const void *right)
+static bool list_entries(struct checkpoint *checkpoint, const char *folder, struct error *err)
 {
-    return strcmp(((const struct entry *)left)->stored->name, ((const struct entry *)right)->stored->name);
-}
-
-static bool list_entries(struct checkpoint *checkpoint, struct error *err)
-{
-    const struct shard *shards = checkpoint->shards.items, *end = shards + checkpoint->shards.count;
-    size_t capacity = 0;
-    for (const struct shard *shard = shards; shard < end; shard++) capacity += shard->header.count;
-    struct entry *entries = checkpoint->entries = NEW_ARRAY(struct entry, capacity);
-    for (const struct shard *shard = shards; shard < end; shard++)
-        for (size_t i = 0; i < shard->header.count; i++)
-            entries[checkpoint->count++] = (struct entry){
-                .stored = &shard->header.tensors[i], .shard = shard, .type = shard->header.tensors[i].type};
-    qsort(entries, checkpoint->count, sizeof *entries, compare_entries);
-    for (size_t i = 1; i < checkpoint->count; i++)
-        if (compare_entries(&entries[i - 1], &entries[i]) == 0)
-            return error_set(err, ERROR_INVALID, "%s: %.200s: also in %s; the shards are not of one model",
-                             entries[i].shard->path, entries[i].stored->name, entries[i - 1].shard->path);
+    const struct catalog *catalog = &checkpoint->catalog;
+    if (!shards_open(&checkpoint->shards, folder, err) ||
+        !catalog_list(&checkpoint->catalog, &checkpoint->shards, err))
+        return false;
+    checkpoint->entries = NEW_ARRAY(struct entry, catalog->count);
+    for (const struct catalog_item *item = catalog->items; item < catalog->items + catalog->count; item++)
+        checkpoint->entries[checkpoint->count++] =
+            (struct entry){.stored = item->stored, .shard = item->shard, .type = item->stored->type};
     return true;
-}
-
-static struct entry *entry_named(const struct checkpoint *checkpoint, const char *name)
-{
-    const struct stored_tensor stored = {.name = name};
-    const struct entry key = {.stored = &stored};
-    return bsearch(&key, checkpoint->entries, checkpoint->count, sizeof key, compare_entries);
-}
-
-/* EAGLE-3's authors have another name for its only layer. */
-static struct entry *entry_in_midlayer(const struct checkpoint *checkpoint, const char *name)
-{
-    const struct span layer = span_of("layers.0.");
-    if (!span_starts_with(span_of(name), layer)) return NULL;
-    char *other_name = string_format("midlayer.%s", name + layer.size);
-    struct entry *entry = entry_named(checkpoint, other_name);
-    free(other_name);
-    return entry;
 }
 
 static struct entry *look_up(const struct checkpoint *checkpoint, const char *name)
 {
-    struct entry *entry = entry_named(checkpoint, name);
-    if (!entry && span_starts_with(span_of(name), span_of(checkpoint->prefix)))
-        entry = entry_named(checkpoint, name + strlen(checkpoint->prefix));
+    const struct catalog *catalog = &checkpoint->catalog;
+    const struct catalog_item *item = catalog_find(catalog, checkpoint->prefix, name);
     /* Of two tied tensors, the safetensors library may keep either. */
-    if (!entry && checkpoint->tied_head && strcmp(name, checkpoint->embedding_name) == 0)
-        entry = entry_named(checkpoint, checkpoint->head_name);
-    return entry ? entry : entry_in_midlayer(checkpoint, name);
+    if (!item && checkpoint->tied_head && strcmp(name, checkpoint->embedding_name) == 0)
+        item = catalog_find(catalog, checkpoint->prefix, checkpoint->head_name);
+    return item ? &checkpoint->entries[item - catalog->items] : NULL;
+}
+
+/* They may mean that config.json is of another model, as when it has fewer layers. */
+static void warn_of_unused(const struct checkpoint *checkpoint)
+{
+    const struct entry *head = look_up(checkpoint, checkpoint->head_name), *example = NULL;
+    size_t count = 0;
+    for (size_t i = 0; i < checkpoint->count; i++) {
+        const struct entry *entry = &checkpoint->entries[i];
+        if (entry->found || entry == head || catalog_is_derived(&checkpoint->catalog.items[i])) continue;
+        if (count++ == 0) example = entry;
+    }
+    if (example)
+        log_warning("%s: the model of config.json has no use for %zu of its tensors, such as %.200s",
+                    checkpoint->shards.listing, count, example->stored->name);
 }
 
 bool checkpoint_has(const struct checkpoint *checkpoint, const char *name)
@@ -105,10 +94,12 @@ static uint64_t served_bytes(const struct entry *entry)
     return entry->stored->bytes / stored_number_bytes(entry->stored) * number_bytes(entry->type);
 }
 
-static bool read_stored(const struct entry *entry, uint64_t offset_bytes, size_t bytes, void *to,
-                        struct error *err)
+static bool read_stored(struct checkpoint *checkpoint, const struct entry *entry, uint64_t offset_bytes,
+                        size_t bytes, void *to, struct error *err)
 {
     CHECK(offset_bytes + bytes <= entry->stored->bytes);
+    if (entry->stored->strided)
+        return strided_read(&checkpoint->strided, entry->shard, entry->stored, offset_bytes, bytes, to, err);
     if (!shard_read(entry->shard, entry->stored->offset_bytes + offset_bytes, bytes, to, err)) return false;
     headway_note();
     return true;
@@ -125,7 +116,8 @@ static bool read_and_cast(struct checkpoint *checkpoint, const struct entry *ent
         void *from = stays ? cast.to : checkpoint->uncast;
         cast.from = from;
         cast.count = MIN(end - first, SCAN_BYTES / stored_bytes);
-        if (!read_stored(entry, first * stored_bytes, cast.count * stored_bytes, from, err)) return false;
+        if (!read_stored(checkpoint, entry, first * stored_bytes, cast.count * stored_bytes, from, err))
+            return false;
         if ((!stays || rounds_later) && !cast_numbers(&cast, err))
             return error_prefix(err, "%s: %.200s", entry->shard->path, entry->stored->name);
         cast.to = (char *)cast.to + cast.count * number_bytes(entry->type);
@@ -175,6 +167,7 @@ static void start_hash(struct entry *entry, const char *name, struct tensor_shap
 bool checkpoint_hash(struct checkpoint *checkpoint, struct weights_hash *hash, struct error *err)
 {
     *hash = (struct weights_hash){0};
+    if (checkpoint->options.rank == 0) warn_of_unused(checkpoint);
     for (size_t i = 0; i < checkpoint->count; i++) {
         struct entry *entry = &checkpoint->entries[i];
         if (!entry->hash) continue;
@@ -209,7 +202,18 @@ bool checkpoint_stamp(const struct checkpoint *checkpoint, uint64_t *stamp, stru
 
 /* ---- Finding */
 
-static bool check_shape(const struct stored_tensor *stored, struct tensor_shape shape, struct error *err)
+static const char *shape_advice(const struct stored_tensor *stored, struct tensor_shape shape, bool by_token)
+{
+    if (stored->bytes == 0 || (stored->dimensions == 1 && shape.columns))
+        return "gather the weights of FSDP or ZeRO before saving them";
+    if (by_token && stored->dimensions == 2 && stored->shape[1] == shape.columns)
+        return "if the embedding was resized, set vocab_size to its rows";
+    return "both files must be of one model";
+}
+
+/* `by_token`: it has a row for each token. */
+static bool check_shape(const struct stored_tensor *stored, struct tensor_shape shape, bool by_token,
+                        struct error *err)
 {
     const uint64_t wanted[] = {shape.rows, shape.columns};
     const uint32_t dimensions = shape.columns ? 2 : 1;
@@ -221,20 +225,26 @@ static bool check_shape(const struct stored_tensor *stored, struct tensor_shape 
         buffer_printf(&message, "%s%" PRIu64, i ? ", " : "", stored->shape[i]);
     buffer_append_string(&message, "], but config.json makes it [");
     for (uint32_t i = 0; i < dimensions; i++) buffer_printf(&message, "%s%" PRIu64, i ? ", " : "", wanted[i]);
-    error_set(err, ERROR_INVALID, "%s]; both files must be of one model", message.data);
+    error_set(err, ERROR_INVALID, "%s]; %s", message.data, shape_advice(stored, shape, by_token));
     buffer_free(&message);
     return false;
 }
 
-static bool check_entry(const struct entry *entry, struct tensor_shape shape, struct error *err)
+static bool check_entry(const struct entry *entry, struct tensor_shape shape, bool by_token,
+                        struct error *err)
 {
-    if (entry->stored->usable) return check_shape(entry->stored, shape, err);
+    if (entry->stored->usable) return check_shape(entry->stored, shape, by_token, err);
     return error_set(err, ERROR_UNSUPPORTED, "dtype: %.40s is not supported, only BF16, F16, F32 and F64",
                      entry->stored->type_name);
 }
 
 static bool explain_missing(const struct checkpoint *checkpoint, const char *name, struct error *err)
 {
+    if (checkpoint->catalog.adapter_tensor)
+        return error_set(
+            err, ERROR_UNSUPPORTED,
+            "%s: %.200s: PEFT adapters are not supported; save the model after merge_and_unload()",
+            checkpoint->shards.listing, checkpoint->catalog.adapter_tensor);
     const bool may_be_tied = checkpoint->head_name && strcmp(name, checkpoint->head_name) == 0;
     return error_set(err, ERROR_INVALID, "%s: %s: missing; %s", checkpoint->shards.listing, name,
                      may_be_tied
@@ -248,11 +258,12 @@ bool checkpoint_read_integers(struct checkpoint *checkpoint, const char *name, u
     struct entry *entry = look_up(checkpoint, name);
     if (!entry) return explain_missing(checkpoint, name, err);
     const struct stored_tensor *stored = entry->stored;
-    if (!check_shape(stored, (struct tensor_shape){count, 0}, err))
+    if (!check_shape(stored, (struct tensor_shape){count, 0}, false, err))
         return error_prefix(err, "%s: %s", entry->shard->path, name);
-    if (strcmp(stored->type_name, "I64") != 0 || stored->bytes != count * sizeof *to)
-        return error_set(err, ERROR_INVALID, "%s: %s: must hold 64-bit integers", entry->shard->path, name);
-    return read_stored(entry, 0, stored->bytes, to, err);
+    if (strcmp(stored->type_name, "I64") != 0 || stored->bytes != count * sizeof *to || stored->strided)
+        return error_set(err, ERROR_INVALID, "%s: %s: must hold 64-bit integers, one after another",
+                         entry->shard->path, name);
+    return read_stored(checkpoint, entry, 0, stored->bytes, to, err);
 }
 
 static void adopt(struct checkpoint *checkpoint, struct entry *entry, const char *name,
@@ -272,7 +283,9 @@ static bool find_tensor(struct tensor_source *source, const char *name, struct t
     struct checkpoint *checkpoint = (struct checkpoint *)source;
     struct entry *entry = look_up(checkpoint, name);
     if (!entry) return explain_missing(checkpoint, name, err);
-    if (!check_entry(entry, tensor->shape, err))
+    const bool by_token = checkpoint->head_name && (strcmp(name, checkpoint->head_name) == 0 ||
+                                                    strcmp(name, checkpoint->embedding_name) == 0);
+    if (!check_entry(entry, tensor->shape, by_token, err))
         return error_prefix(err, "%s: %s", entry->shard->path, entry->stored->name);
     if (!entry->found) adopt(checkpoint, entry, name, tensor->shape);
     tensor->type = entry->type;
@@ -282,11 +295,16 @@ static bool find_tensor(struct tensor_source *source, const char *name, struct t
 
 /* ---- Opening */
 
+static bool is_matrix(const struct entry *entry)
+{
+    return entry->stored->usable && entry->stored->dimensions == 2;
+}
+
 static bool compare_contents(struct checkpoint *checkpoint, struct entry *a, struct entry *b, bool *equal,
                              struct error *err)
 {
     const uint64_t total_bytes = served_bytes(a);
-    *equal = a->stored->usable && b->stored->usable && a->type == b->type && total_bytes == served_bytes(b);
+    *equal = is_matrix(a) && is_matrix(b) && a->type == b->type && total_bytes == served_bytes(b);
     for (uint64_t offset = 0; *equal && offset < total_bytes; offset += SCAN_BYTES) {
         const size_t bytes = MIN(total_bytes - offset, (uint64_t)SCAN_BYTES);
         char *first = checkpoint->scan, *second = first + SCAN_BYTES;
@@ -329,8 +347,7 @@ struct checkpoint *checkpoint_open(const char *folder, struct model_spec *spec,
     checkpoint->head_name = string_format("%s.weight", spec->names->head);
     checkpoint->tied_head = spec->tied_head;
     checkpoint->options = options;
-    if (served_types_parse(&checkpoint->types, options.types, err) &&
-        shards_open(&checkpoint->shards, folder, SHARDS_SAFETENSORS, err) && list_entries(checkpoint, err) &&
+    if (served_types_parse(&checkpoint->types, options.types, err) && list_entries(checkpoint, folder, err) &&
         settle_head(checkpoint, spec, err))
         return checkpoint;
     checkpoint_close(checkpoint);
@@ -340,8 +357,7 @@ struct checkpoint *checkpoint_open(const char *folder, struct model_spec *spec,
 struct checkpoint *checkpoint_open_head(const char *folder, struct error *err)
 {
     struct checkpoint *checkpoint = create("");
-    if (shards_open(&checkpoint->shards, folder, SHARDS_PICKLE_TOO, err) && list_entries(checkpoint, err))
-        return checkpoint;
+    if (list_entries(checkpoint, folder, err)) return checkpoint;
     checkpoint_close(checkpoint);
     return NULL;
 }
@@ -351,6 +367,7 @@ void checkpoint_close(struct checkpoint *checkpoint)
     if (!checkpoint) return;
     for (size_t i = 0; i < checkpoint->count; i++) XXH3_freeState(checkpoint->entries[i].hash);
     shards_close(&checkpoint->shards);
+    strided_free(&checkpoint->strided);
     free(checkpoint->entries);
     free(checkpoint->embedding_name);
     free(checkpoint->head_name);

@@ -21,7 +21,7 @@ struct checkpoint_options {
 /* As transformers does, it unties the head of `spec` if the files hold one that is not the embedding. */
 struct checkpoint *checkpoint_open(const char *folder, struct model_spec *spec,
                                    struct checkpoint_options options, struct error *err);
-/* For an EAGLE head, which is not hashed, may be a pickle, and may call its layer `midlayer`. */
+/* For an EAGLE head, which is neither hashed nor cast, and may call its layer `midlayer`. */
 struct checkpoint *checkpoint_open_head(const char *folder, struct error *err);
 void checkpoint_close(struct checkpoint *checkpoint);
 
@@ -39,7 +39,8 @@ size_t checkpoint_number_bytes(const struct checkpoint *checkpoint);
 /* The types of the tensors that have been found, for checkpoint_options.types. The caller frees it. */
 char *checkpoint_served_types(const struct checkpoint *checkpoint);
 
-/* This rank's part of the hash of the tensors that have been found, as Hello defines it. */
+/* This rank's part of the hash of the tensors that have been found, as Hello defines it. Rank 0 warns of the
+ * others. */
 bool checkpoint_hash(struct checkpoint *checkpoint, struct weights_hash *hash, struct error *err);
 
 /* After checkpoint_hash: this rank's part of the count of values that rounding changed. The sum over ranks

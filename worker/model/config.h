@@ -2,8 +2,7 @@
 #pragma once
 
 #include "common/bounds.h"
-#include "common/json.h"
-#include "worker/model/spec.h"
+#include "worker/model/family.h"
 
 /* Ids outside the vocabulary, which no model can draw, are left out. */
 struct special_ids {
@@ -11,15 +10,9 @@ struct special_ids {
     uint32_t count;
 };
 
-/* A family's spelling of the settings that all have. */
-struct config_keys {
-    const char *hidden, *intermediate, *layers, *heads, *positions, *epsilon, *activation;
-    const char *activations[2]; /* The names of the one that the decoder computes. */
-};
-
 struct model_config {
     const char *model_type;
-    const struct config_keys *keys;
+    struct config_keys keys;
     struct model_spec spec;
     struct special_ids bos, eos; /* Only the first of `bos` counts. */
 };

@@ -31,7 +31,7 @@ static void add_ids(struct buffer *out, const char *key, const uint32_t *ids, ui
 static void add_sizes(struct buffer *out, const struct model_config *config)
 {
     const struct model_spec *spec = &config->spec;
-    const struct config_keys *keys = config->keys;
+    const struct config_keys *keys = &config->keys;
     add_count(out, "vocab_size", spec->vocabulary);
     add_count(out, keys->hidden, spec->hidden);
     add_count(out, keys->intermediate, spec->intermediate);
@@ -57,7 +57,7 @@ static void add_rope(struct buffer *out, const struct rope_spec *rope)
 
 static void add_window(struct buffer *out, const struct model_spec *spec)
 {
-    add_ids(out, "sliding_window", &spec->window, spec->window != 0);
+    add_ids(out, "sliding_window", &spec->window, spec_has_window(spec));
     for (uint32_t layer = 0; layer < spec->layers; layer++)
         buffer_printf(out, "layer_types[%u]: %s_attention\n", layer,
                       spec_window(spec, layer) ? "sliding" : "full");
@@ -67,11 +67,13 @@ static void describe(const struct model_config *config, struct buffer *out)
 {
     const struct model_spec *spec = &config->spec;
     add_sizes(out, config);
-    buffer_printf(out, "%s: ", config->keys->epsilon);
+    buffer_printf(out, "%s: ", config->keys.epsilon);
     json_write_float(out, spec->epsilon);
     buffer_append_byte(out, '\n');
     add_rope(out, &spec->rope);
     add_window(out, spec);
+    add_switch(out, "scale_attn_weights", !spec->unscaled_scores);
+    add_switch(out, "scale_attn_by_inverse_layer_idx", spec->scores_shrink_by_layer);
     add_switch(out, "attention_bias", spec->output_bias);
     add_switch(out, "mlp_bias", spec->mlp_bias);
     add_switch(out, "tie_word_embeddings", spec->tied_head);
@@ -104,7 +106,10 @@ bool config_agrees(const struct model_config *config, const struct model_config 
         buffer_printf(&given, "model_type: %s\n", config->model_type);
         buffer_printf(&wanted, "model_type: %s\n", served->model_type);
     }
-    describe(config, &given);
+    struct model_config alike = *config; /* In what is no setting of the file, and in its spelling. */
+    alike.keys = served->keys;
+    alike.spec.stretched_positions = served->spec.stretched_positions;
+    describe(&alike, &given);
     describe(served, &wanted);
     size_t line = 0;
     for (size_t i = 0; i < given.size && given.data[i] == wanted.data[i]; i++)

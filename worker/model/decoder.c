@@ -223,7 +223,7 @@ static void attend(const struct decoder *decoder, uint32_t layer, const struct b
         .queries = decoder->queries,
         .cache = kv_cache_layer(decoder->cache, layer),
         .heads = model->split.heads,
-        .scale = (float)(1 / sqrt(model->spec.heads.size)),
+        .scale = spec_attention_scale(&model->spec, layer),
         .window = spec_window(&model->spec, layer),
         .first_key = model->spec.first_key,
         .batch = *batch,

@@ -35,7 +35,7 @@ struct model {
 };
 
 struct model_options {
-    uint32_t context_tokens; /* At most spec.positions. */
+    uint32_t context_tokens; /* See spec_set_context. */
     bool exact, low_bit;     /* The precisions to load; at least one. */
     bool replicated;         /* Every rank holds all of it. */
 };

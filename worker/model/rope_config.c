@@ -1,5 +1,7 @@
 #include "worker/model/rope_config.h"
 
+static const char original_key[] = "original_max_position_embeddings";
+
 /* Within these, every frequency is a normal float, and every angle is one that math_rotation takes. */
 static bool read_number(const struct json_object *object, const char *key, double least, double *value,
                         struct error *err)
@@ -24,10 +26,10 @@ static bool read_llama3(const struct json_object *object, struct rope_spec *rope
 {
     if (!read_number(object, "low_freq_factor", 1e-6, &rope->low_frequency_factor, err) ||
         !read_number(object, "high_freq_factor", 1e-6, &rope->high_frequency_factor, err) ||
-        !json_get_u32(object, "original_max_position_embeddings", &rope->original_positions, err))
+        !json_get_u32(object, original_key, &rope->original_positions, err))
         return false;
-    return rope->high_frequency_factor > rope->low_frequency_factor ||
-           error_set(err, ERROR_INVALID, "high_freq_factor: must be above low_freq_factor");
+    return rope->high_frequency_factor >= rope->low_frequency_factor ||
+           error_set(err, ERROR_INVALID, "high_freq_factor: must not be below low_freq_factor");
 }
 
 static bool read_parameters(struct json_object *object, uint32_t positions, struct rope_spec *rope,
@@ -53,13 +55,23 @@ static bool read_parameters(struct json_object *object, uint32_t positions, stru
     return read_llama3(object, rope, err);
 }
 
+/* As Python sees it. */
+static bool is_true(const struct json_object *value)
+{
+    if (json_object_is_type(value, json_type_object)) return json_object_object_length(value) > 0;
+    if (json_object_is_type(value, json_type_array)) return json_object_array_length(value) > 0;
+    return json_object_get_boolean(value);
+}
+
 bool rope_config_parse(const struct json_object *config, uint32_t positions, struct rope_spec *rope,
                        struct error *err)
 {
     *rope = (struct rope_spec){.kind = ROPE_DEFAULT, .theta = 10000};
     if (!read_common(config, rope, err)) return false;
     /* As in transformers, the older key wins, and what lies within it wins over what lies beside it. */
-    const char *key = json_member(config, "rope_scaling") ? "rope_scaling" : "rope_parameters";
+    const char *key = is_true(json_member(config, "rope_scaling")) ? "rope_scaling" : "rope_parameters";
     struct json_object *parameters = json_member(config, key);
-    return !parameters || read_parameters(parameters, positions, rope, err) || error_prefix(err, "%s", key);
+    if (parameters && !read_parameters(parameters, positions, rope, err)) return error_prefix(err, "%s", key);
+    /* This one alone wins from outside. */
+    return rope->kind != ROPE_LLAMA3 || json_get_u32(config, original_key, &rope->original_positions, err);
 }

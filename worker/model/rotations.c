@@ -37,7 +37,7 @@ static float llama3_frequency(const struct rope_spec *rope, float frequency)
     const double low = rope->low_frequency_factor, high = rope->high_frequency_factor;
     const float factor = (float)rope->factor, wavelength = 1.0F / frequency * (float)(2 * M_PI);
     if (wavelength > (float)(rope->original_positions / low)) return frequency / factor;
-    if (wavelength < (float)(rope->original_positions / high)) return frequency;
+    if (wavelength < (float)(rope->original_positions / high) || high == low) return frequency;
     const float turns = 1.0F / wavelength * (float)rope->original_positions;
     const float blend = (turns - (float)low) / (float)(high - low);
     return (1.0F - blend) * frequency / factor + blend * frequency;

@@ -17,6 +17,9 @@ struct stored_tensor {
     uint32_t dimensions;
     uint64_t shape[SAFETENSORS_MAX_DIMENSIONS];
     uint64_t offset_bytes, bytes; /* Within the data. */
+    /* Only in a pickle: it is not stored row by row, and `bytes` is the size that it would have then. */
+    bool strided;
+    uint64_t strides[SAFETENSORS_MAX_DIMENSIONS]; /* In elements. */
 };
 
 static inline size_t stored_number_bytes(const struct stored_tensor *tensor)

@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <fnmatch.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -9,11 +10,18 @@
 #include "common/json.h"
 #include "common/memory.h"
 #include "common/numbers.h"
+#include "worker/model/folder.h"
 #include "worker/model/stored_file.h"
 #include "worker/torch/state_dict.h"
 
-static const char single_name[] = "model.safetensors", index_name[] = "model.safetensors.index.json";
-static const char pickle_name[] = "pytorch_model.bin";
+/* In the order in which transformers looks for them. */
+static const char *const listing_names[] = {"model.safetensors", "model.safetensors.index.json",
+                                            "pytorch_model.bin", "pytorch_model.bin.index.json"};
+
+static bool matches(const char *name, const char *pattern)
+{
+    return fnmatch(pattern, name, 0) == 0;
+}
 
 bool shard_read(const struct shard *shard, uint64_t offset_bytes, size_t bytes, void *to, struct error *err)
 {
@@ -61,9 +69,10 @@ static bool read_header(struct shards *shards, struct shard *shard, struct error
         return error_set(err, ERROR_INVALID, "not a regular file");
     shard->version = version_of(&status);
     const uint64_t file_bytes = shard->version.bytes;
-    return shards->pickled
-               ? state_dict_read(shard->descriptor, file_bytes, &shards->arena, &shard->header, err)
-               : read_safetensors_header(shard, file_bytes, &shards->arena, err);
+    const bool pickled = matches(shards->listing, "*.bin") || (matches(shards->listing, "*.bin.index.json") &&
+                                                               !matches(shard->path, "*.safetensors"));
+    return pickled ? state_dict_read(shard->descriptor, file_bytes, &shards->arena, &shard->header, err)
+                   : read_safetensors_header(shard, file_bytes, &shards->arena, err);
 }
 
 static const char *path_in(struct shards *shards, const char *folder, const char *name)
@@ -91,6 +100,13 @@ static bool add_shard(struct shards *shards, const char *path, struct error *err
     return read_header(shards, shard, err) || error_prefix(err, "%s", path);
 }
 
+/* Whether a path leads to a file within the folder that it starts from, links aside. */
+static bool stays_within(struct span path)
+{
+    return path.size > 0 && strlen(path.data) == path.size && path.data[0] != '/' &&
+           !matches(path.data, "../*") && !strstr(path.data, "/../");
+}
+
 static bool add_indexed_shards(struct shards *shards, const char *folder, struct json_object *map,
                                struct error *err)
 {
@@ -98,44 +114,57 @@ static bool add_indexed_shards(struct shards *shards, const char *folder, struct
         return error_set(err, ERROR_INVALID, "%s: weight_map: must be an object", shards->listing);
     json_object_object_foreach(map, tensor, file) {
         const struct span name = json_span(file);
-        if (name.size == 0 || strcspn(name.data, "/") != name.size)
+        if (!stays_within(name))
             return error_set(err, ERROR_INVALID,
-                             "%s: weight_map: %.200s: must name a file in the same folder", shards->listing,
-                             tensor);
+                             "%s: weight_map: %.200s: must name a file within the model's folder",
+                             shards->listing, tensor);
         if (!add_shard(shards, path_in(shards, folder, name.data), err)) return false;
     }
     return true;
 }
 
-static bool explain_absence(struct shards *shards, const char *folder, struct error *err)
+static bool open_listing(struct shards *shards, const char *folder, const char *name, struct error *err)
 {
-    const bool pickled = file_exists(path_in(shards, folder, pickle_name)) ||
-                         file_exists(path_in(shards, folder, "pytorch_model.bin.index.json"));
-    return error_set(err, ERROR_NOT_FOUND, "%s/%s: missing, and so is %s; %s", folder, single_name,
-                     index_name,
-                     pickled ? "pytorch_model.bin is not supported, so save the model again as safetensors"
-                             : "download the model's weights");
-}
-
-static bool open_pickle(struct shards *shards, const char *folder, struct error *err)
-{
-    shards->listing = path_in(shards, folder, pickle_name);
-    shards->pickled = true;
-    return file_exists(shards->listing) ? add_shard(shards, shards->listing, err)
-                                        : explain_absence(shards, folder, err);
-}
-
-bool shards_open(struct shards *shards, const char *folder, enum shard_formats formats, struct error *err)
-{
-    shards->listing = path_in(shards, folder, single_name);
-    if (file_exists(shards->listing)) return add_shard(shards, shards->listing, err);
-    shards->listing = path_in(shards, folder, index_name);
-    if (!file_exists(shards->listing))
-        return formats == SHARDS_PICKLE_TOO ? open_pickle(shards, folder, err)
-                                            : explain_absence(shards, folder, err);
-    struct json_object *index = json_read_object(folder, index_name, err);
+    shards->listing = path_in(shards, folder, name);
+    if (!matches(name, "*.index.json")) return add_shard(shards, shards->listing, err);
+    struct json_object *index = json_read_object(folder, name, err);
     const bool ok = index && add_indexed_shards(shards, folder, json_member(index, "weight_map"), err);
     json_object_put(index);
+    return ok;
+}
+
+static bool open_usual(struct shards *shards, const char *folder, struct error *err)
+{
+    for (size_t i = 0; i < COUNT_OF(listing_names); i++)
+        if (file_exists(path_in(shards, folder, listing_names[i])))
+            return open_listing(shards, folder, listing_names[i], err);
+    return error_set(err, ERROR_NOT_FOUND,
+                     "%s/%s: missing, and so are %s and their indexes; download the model's weights", folder,
+                     listing_names[0], listing_names[2]);
+}
+
+static bool open_named(struct shards *shards, const char *folder, struct span name, struct error *err)
+{
+    if (!stays_within(name) || !(matches(name.data, "*.safetensors") || matches(name.data, "*.bin") ||
+                                 matches(name.data, "*.index.json")))
+        return error_set(
+            err, ERROR_INVALID,
+            "%s/config.json: transformers_weights: must name a file of weights, or their index, within "
+            "the model's folder",
+            folder);
+    const char *path = path_in(shards, folder, name.data);
+    if (file_exists(path)) return open_listing(shards, folder, name.data, err);
+    return error_set(err, ERROR_NOT_FOUND, "%s: missing, though transformers_weights in config.json names it",
+                     path);
+}
+
+bool shards_open(struct shards *shards, const char *folder, struct error *err)
+{
+    struct config_file config;
+    if (!folder_read_config(folder, &config, err) && err->kind != ERROR_NOT_FOUND) return false;
+    struct json_object *name = json_member(config.json, "transformers_weights");
+    const bool ok = name ? open_named(shards, folder, json_span(name), err) : open_usual(shards, folder, err);
+    json_object_put(config.json);
     return ok;
 }
 

@@ -1,4 +1,4 @@
-/* The open files of a folder's weights: model.safetensors, those that its index names, or a pickle. */
+/* The open files of a folder's weights: one of safetensors or of torch.save, or those that an index names. */
 #pragma once
 
 #include "worker/model/safetensors.h"
@@ -20,16 +20,13 @@ struct shard {
 /* A zeroed one is empty. */
 struct shards {
     const char *listing; /* The path of the file that says which tensors there are. */
-    bool pickled;
     struct shard items[MAX_SHARDS];
     size_t count;
     struct arena arena;
 };
 
-enum shard_formats { SHARDS_SAFETENSORS, SHARDS_PICKLE_TOO };
-
-/* Errors begin with a file's path. Close it even after one. */
-bool shards_open(struct shards *shards, const char *folder, enum shard_formats formats, struct error *err);
+/* Opens those that transformers would. Errors begin with a file's path. Close it even after one. */
+bool shards_open(struct shards *shards, const char *folder, struct error *err);
 void shards_close(struct shards *shards);
 
 /* Reads bytes of the shard's data. */

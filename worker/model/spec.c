@@ -1,5 +1,9 @@
 #include "worker/model/spec.h"
 
+#include <math.h>
+
+#include "common/numbers.h"
+
 const struct tensor_names llama_tensor_names = {
     .prefix = "model.",
     .embedding = "embed_tokens",
@@ -35,6 +39,42 @@ const struct tensor_names gpt2_tensor_names = {
     .transposed = true,
 };
 
+uint32_t spec_window(const struct model_spec *spec, uint32_t layer)
+{
+    const bool is_reached = spec->window < MAX(spec->positions, spec->stretched_positions);
+    return is_reached && !spec->full_layers[layer] ? spec->window : 0;
+}
+
+/* The count of layers if none has a window. */
+static uint32_t first_window_layer(const struct model_spec *spec)
+{
+    uint32_t layer = 0;
+    while (layer < spec->layers && !spec_window(spec, layer)) layer++;
+    return layer;
+}
+
+bool spec_has_window(const struct model_spec *spec)
+{
+    return first_window_layer(spec) < spec->layers;
+}
+
+float spec_attention_scale(const struct model_spec *spec, uint32_t layer)
+{
+    const double scale = spec->unscaled_scores ? 1 : 1 / sqrt(spec->heads.size);
+    return (float)(spec->scores_shrink_by_layer ? scale / (layer + 1) : scale);
+}
+
+uint32_t spec_longest_context(const struct model_spec *spec)
+{
+    if (spec->rope.kind != ROPE_LINEAR) return spec->positions;
+    return (uint32_t)MIN(spec->positions * spec->rope.factor, (double)MAX_POSITIONS);
+}
+
+void spec_set_context(struct model_spec *spec, uint32_t context_tokens)
+{
+    spec->stretched_positions = context_tokens > spec->positions ? context_tokens : 0;
+}
+
 uint64_t spec_multiplied_weights(const struct model_spec *spec)
 {
     const uint64_t attention = 2 * (uint64_t)(spec->heads.queries + spec->heads.keys) * spec->heads.size;
@@ -53,7 +93,13 @@ void spec_describe(const struct model_spec *spec, struct buffer *out)
                   spec->norm == NORM_RMS ? "rms" : "layer", (double)spec->epsilon);
     buffer_printf(out, " rope=%d/%a/%a/%a/%a/%u", (int)rope->kind, rope->theta, rope->factor,
                   rope->low_frequency_factor, rope->high_frequency_factor, rope->original_positions);
-    buffer_printf(out, " window=%u/%u biases=%d%d%d head_norms=%d tied=%d", spec->window,
-                  spec->first_window_layer, spec->qkv_bias, spec->output_bias, spec->mlp_bias,
-                  spec->head_norms, spec->tied_head);
+    const uint32_t first = spec_has_window(spec) ? first_window_layer(spec) : 0,
+                   window = spec_window(spec, first);
+    buffer_printf(out, " window=%u/%u biases=%d%d%d head_norms=%d tied=%d", window, first, spec->qkv_bias,
+                  spec->output_bias, spec->mlp_bias, spec->head_norms, spec->tied_head);
+    /* The rest appears only where it applies, so that other models keep their fingerprints. */
+    for (uint32_t layer = first; window && layer < spec->layers; layer++)
+        if (spec->full_layers[layer]) buffer_printf(out, " full=%u", layer);
+    if (spec->unscaled_scores || spec->scores_shrink_by_layer)
+        buffer_printf(out, " scores=%d%d", spec->unscaled_scores, spec->scores_shrink_by_layer);
 }

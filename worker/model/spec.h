@@ -36,7 +36,10 @@ struct model_spec {
     enum norm_kind norm;
     float epsilon;
     struct rope_spec rope;
-    uint32_t window, first_window_layer; /* A window of 0 is none. */
+    uint32_t stretched_positions;                 /* The context, if linear RoPE takes it past `positions`. */
+    uint32_t window;                              /* 0 is none. See spec_window. */
+    bool full_layers[MAX_LAYERS];                 /* Those without the window. */
+    bool unscaled_scores, scores_shrink_by_layer; /* See spec_attention_scale. */
     bool qkv_bias, output_bias, mlp_bias;
     bool head_norms; /* An RMS norm on each query and key head. */
     bool tied_head;
@@ -47,10 +50,17 @@ struct model_spec {
 };
 
 /* The most positions that a row of this layer sees; 0 for all. */
-static inline uint32_t spec_window(const struct model_spec *spec, uint32_t layer)
-{
-    return layer >= spec->first_window_layer ? spec->window : 0;
-}
+uint32_t spec_window(const struct model_spec *spec, uint32_t layer);
+bool spec_has_window(const struct model_spec *spec);
+
+/* What the products of queries and keys are multiplied by. */
+float spec_attention_scale(const struct model_spec *spec, uint32_t layer);
+
+/* `positions`, times the factor of linear RoPE. */
+uint32_t spec_longest_context(const struct model_spec *spec);
+
+/* Prepares for a context of at most that length. */
+void spec_set_context(struct model_spec *spec, uint32_t context_tokens);
 
 /* The weights that a token is multiplied by: those of the layers and the head. */
 uint64_t spec_multiplied_weights(const struct model_spec *spec);

@@ -9,6 +9,7 @@ enum opcode {
     MARK = '(',
     EMPTY_TUPLE = ')',
     STOP = '.',
+    BINFLOAT = 'G',
     BININT = 'J',
     BININT1 = 'K',
     BININT2 = 'M',
@@ -16,8 +17,11 @@ enum opcode {
     BINPERSID = 'Q',
     REDUCE = 'R',
     BINUNICODE = 'X',
+    EMPTY_LIST = ']',
+    APPEND = 'a',
     BUILD = 'b',
     GLOBAL = 'c',
+    APPENDS = 'e',
     BINGET = 'h',
     LONG_BINGET = 'j',
     BINPUT = 'q',
@@ -37,10 +41,22 @@ enum opcode {
 
 static const char ordered_dict[] = "collections.OrderedDict";
 static const char *const known_globals[] = {
-    ordered_dict,         "torch._utils._rebuild_tensor_v2",
-    "torch.FloatStorage", "torch._utils._rebuild_parameter",
-    "torch.HalfStorage",  "torch.BFloat16Storage",
-    "torch.LongStorage",  "torch.BoolStorage",
+    ordered_dict,
+    "torch._utils._rebuild_tensor_v2",
+    "torch._utils._rebuild_parameter",
+    "torch._utils._rebuild_parameter_with_state",
+    "torch._tensor._rebuild_from_type_v2",
+    "torch.Tensor",
+    "torch.DoubleStorage",
+    "torch.FloatStorage",
+    "torch.HalfStorage",
+    "torch.BFloat16Storage",
+    "torch.LongStorage",
+    "torch.IntStorage",
+    "torch.ShortStorage",
+    "torch.CharStorage",
+    "torch.ByteStorage",
+    "torch.BoolStorage",
 };
 
 /* Each array has room for one element for every byte of the pickle. */
@@ -135,6 +151,15 @@ static bool make_tuple(struct machine *machine, size_t count)
     return push(machine, (struct pickled){.kind = PICKLED_TUPLE, .items = items, .count = count});
 }
 
+static void add_entry(struct machine *machine, const struct pickled *key, const struct pickled *value)
+{
+    struct pickled *owner = top(machine);
+    struct pickled_entry *entry = ARENA_NEW(machine->arena, struct pickled_entry);
+    *entry = (struct pickled_entry){key, value, owner->entries};
+    owner->entries = entry;
+    owner->count++;
+}
+
 /* `count` values, which are keys and values in turn, go into the dict below them. */
 static bool set_items(struct machine *machine, size_t count)
 {
@@ -142,12 +167,16 @@ static bool set_items(struct machine *machine, size_t count)
     machine->depth -= count;
     struct pickled *dict = top(machine), **pairs = machine->stack + machine->depth;
     if (count % 2 || dict->kind != PICKLED_DICT) return malformed(machine);
-    for (size_t i = 0; i < count; i += 2) {
-        struct pickled_entry *entry = ARENA_NEW(machine->arena, struct pickled_entry);
-        *entry = (struct pickled_entry){pairs[i], pairs[i + 1], dict->entries};
-        dict->entries = entry;
-        dict->count++;
-    }
+    for (size_t i = 0; i < count; i += 2) add_entry(machine, pairs[i], pairs[i + 1]);
+    return true;
+}
+
+static bool append_items(struct machine *machine, size_t count)
+{
+    if (!has_values(machine, count + 1)) return false;
+    machine->depth -= count;
+    if (top(machine)->kind != PICKLED_LIST) return malformed(machine);
+    for (size_t i = 0; i < count; i++) add_entry(machine, NULL, machine->stack[machine->depth + i]);
     return true;
 }
 
@@ -218,6 +247,7 @@ static bool perform(struct machine *machine, unsigned opcode)
     case BININT2: return push_integer(machine, (int64_t)cursor_number(code, 2));
     case BININT: return push_signed(machine, 4);
     case LONG1: return push_signed(machine, cursor_number(code, 1));
+    case BINFLOAT: cursor_take(code, 8); return push(machine, (struct pickled){.kind = PICKLED_FLOAT});
     case BINUNICODE: return push_string(machine);
     case GLOBAL: return push_global(machine);
     case EMPTY_TUPLE: return make_tuple(machine, 0);
@@ -225,6 +255,9 @@ static bool perform(struct machine *machine, unsigned opcode)
     case TUPLE2:
     case TUPLE3: return make_tuple(machine, opcode - TUPLE1 + 1);
     case TUPLE: return with_marked(machine, make_tuple);
+    case EMPTY_LIST: return push(machine, (struct pickled){.kind = PICKLED_LIST});
+    case APPEND: return append_items(machine, 1);
+    case APPENDS: return with_marked(machine, append_items);
     case EMPTY_DICT: return push(machine, (struct pickled){.kind = PICKLED_DICT});
     case SETITEM: return set_items(machine, 2);
     case SETITEMS: return with_marked(machine, set_items);
@@ -241,8 +274,9 @@ static bool perform(struct machine *machine, unsigned opcode)
     }
 }
 
-const struct pickled *pickle_parse(struct span bytes, struct arena *arena, struct error *err)
+const struct pickled *pickle_parse(struct span *code, struct arena *arena, struct error *err)
 {
+    const struct span bytes = *code;
     CHECK(bytes.size <= PICKLE_MAX_BYTES);
     struct machine machine = {.code = {.rest = bytes},
                               .arena = arena,
@@ -253,6 +287,7 @@ const struct pickled *pickle_parse(struct span bytes, struct arena *arena, struc
                               .err = err};
     for (;;) {
         const unsigned opcode = (unsigned)cursor_number(&machine.code, 1);
+        *code = machine.code.rest;
         if (opcode == STOP) return has_values(&machine, 1) ? top(&machine) : NULL;
         if (machine.code.overrun ? !malformed(&machine) : !perform(&machine, opcode)) return NULL;
     }

@@ -8,14 +8,16 @@
 #include "common/error.h"
 
 /* An opcode makes at most one value, so this bounds time and memory too. */
-enum { PICKLE_MAX_BYTES = 256 << 10 };
+enum { PICKLE_MAX_BYTES = 1 << 20 };
 
 enum pickled_kind {
     PICKLED_NONE,
     PICKLED_INTEGER,   /* Booleans too. */
+    PICKLED_FLOAT,     /* Whose value is not kept. */
     PICKLED_STRING,    /* `text` */
     PICKLED_GLOBAL,    /* `text` is "module.name". */
     PICKLED_TUPLE,     /* `items` */
+    PICKLED_LIST,      /* `entries`, without keys */
     PICKLED_DICT,      /* `entries` */
     PICKLED_CALL,      /* Of the global `text`, with the arguments `items`. */
     PICKLED_REFERENCE, /* To data outside the pickle, which `items` describe. */
@@ -36,5 +38,6 @@ struct pickled_entry {
     struct pickled_entry *next;
 };
 
-/* `bytes` are at most PICKLE_MAX_BYTES. The result lives in `arena`, and points into them. */
-const struct pickled *pickle_parse(struct span bytes, struct arena *arena, struct error *err);
+/* Takes one pickle from the front of `code`, which has at most PICKLE_MAX_BYTES. The result lives in `arena`,
+ * and points into those bytes. */
+const struct pickled *pickle_parse(struct span *code, struct arena *arena, struct error *err);

@@ -3,172 +3,197 @@
 #include "common/file.h"
 #include "common/numbers.h"
 #include "worker/model/stored_file.h"
-#include "worker/torch/pickle.h"
+#include "worker/torch/saved_tensor.h"
 #include "worker/torch/zip.h"
 
-static const struct storage_type {
-    const char *global, *type_name;
-    uint64_t element_bytes;
-    bool usable;
-    enum number_type type;
-} storage_types[] = {
-    {"torch.FloatStorage", "F32", 4, .usable = true, .type = NUMBER_F32},
-    {"torch.HalfStorage", "F16", 2, .usable = true, .type = NUMBER_F16},
-    {"torch.BFloat16Storage", "BF16", 2, .usable = true, .type = NUMBER_BF16},
-    {"torch.LongStorage", "I64", 8, .usable = false},
-    {"torch.BoolStorage", "BOOL", 1, .usable = false},
+struct reading {
+    int descriptor;
+    uint64_t file_bytes;
+    struct arena *kept, scratch;
+    struct safetensors_header *header;
+    struct saved_tensor *saved; /* For each tensor of `header`. */
+    struct zip storages;        /* Named by their keys, in either format. */
 };
 
-/* The arguments of _rebuild_tensor_v2, and the items of a reference to a storage. */
-enum { TENSOR_STORAGE, TENSOR_OFFSET, TENSOR_SHAPE, TENSOR_STRIDES };
-enum { STORAGE_TYPE = 1, STORAGE_KEY };
-
-/* Every member lies in one folder, whose name does not matter. */
-static const struct zip_member *find_member(const struct zip *zip, const char *prefix, struct span key)
-{
-    for (const struct zip_member *member = zip->members; member < zip->members + zip->count; member++) {
-        const char *slash = memchr(member->name.data, '/', member->name.size);
-        if (!slash) continue;
-        const struct span name = span_from(member->name, (size_t)(slash + 1 - member->name.data));
-        if (span_starts_with(name, span_of(prefix)) && span_equal(span_from(name, strlen(prefix)), key))
-            return member;
-    }
-    return NULL;
-}
-
-/* NULL unless `parent` has such an item. `parent` may be NULL, but no dict. */
-static const struct pickled *item_of(const struct pickled *parent, size_t index, enum pickled_kind kind)
-{
-    return parent && index < parent->count && parent->items[index]->kind == kind ? parent->items[index]
-                                                                                 : NULL;
-}
-
-static bool get_count(const struct pickled *parent, size_t index, uint64_t *count)
-{
-    const struct pickled *item = item_of(parent, index, PICKLED_INTEGER);
-    if (!item || item->integer < 0) return false;
-    *count = (uint64_t)item->integer;
-    return true;
-}
-
-static bool is_call(const struct pickled *value, const char *global)
-{
-    return value && value->kind == PICKLED_CALL && span_is(value->text, global);
-}
-
-static bool not_a_tensor(struct error *err)
-{
-    return error_set(err, ERROR_INVALID, "not a tensor; the file must hold a state dict and nothing else");
-}
-
-static const struct storage_type *type_of(const struct pickled *storage)
-{
-    const struct pickled *global = item_of(storage, STORAGE_TYPE, PICKLED_GLOBAL);
-    for (size_t i = 0; global && i < COUNT_OF(storage_types); i++)
-        if (span_is(global->text, storage_types[i].global)) return &storage_types[i];
-    return NULL;
-}
-
-static bool read_shape(const struct pickled *call, struct stored_tensor *tensor, uint64_t *elements,
-                       struct error *err)
-{
-    const struct pickled *shape = item_of(call, TENSOR_SHAPE, PICKLED_TUPLE);
-    const struct pickled *strides = item_of(call, TENSOR_STRIDES, PICKLED_TUPLE);
-    if (!shape || shape->count > SAFETENSORS_MAX_DIMENSIONS) return not_a_tensor(err);
-    tensor->dimensions = (uint32_t)shape->count;
-    *elements = 1;
-    for (size_t i = shape->count; i-- > 0;) {
-        uint64_t stride = 0;
-        if (!get_count(shape, i, &tensor->shape[i]) || !get_count(strides, i, &stride))
-            return not_a_tensor(err);
-        if (tensor->shape[i] > 1 && stride != *elements)
-            return error_set(err, ERROR_UNSUPPORTED, "not stored row by row; save it after .contiguous()");
-        if (__builtin_mul_overflow(*elements, tensor->shape[i], elements)) return not_a_tensor(err);
-    }
-    return true;
-}
-
-static bool read_tensor(const struct zip *zip, const struct pickled *call, struct stored_tensor *tensor,
-                        struct error *err)
-{
-    if (is_call(call, "torch._utils._rebuild_parameter")) call = item_of(call, 0, PICKLED_CALL);
-    if (!is_call(call, "torch._utils._rebuild_tensor_v2")) return not_a_tensor(err);
-    const struct pickled *storage = item_of(call, TENSOR_STORAGE, PICKLED_REFERENCE);
-    const struct pickled *key = item_of(storage, STORAGE_KEY, PICKLED_STRING);
-    const struct storage_type *type = type_of(storage);
-    uint64_t first = 0, elements = 0;
-    if (!key || !type || !get_count(call, TENSOR_OFFSET, &first)) return not_a_tensor(err);
-    if (!read_shape(call, tensor, &elements, err)) return false;
-    const struct zip_member *member = find_member(zip, "data/", key->text);
-    const uint64_t stored = member ? member->bytes / type->element_bytes : 0;
-    if (!member || first > stored || elements > stored - first)
-        return error_set(err, ERROR_INVALID, "its data is missing or too short; download the file again");
-    tensor->type_name = type->type_name;
-    tensor->usable = type->usable;
-    tensor->type = type->type;
-    tensor->offset_bytes = member->offset_bytes + first * type->element_bytes;
-    tensor->bytes = elements * type->element_bytes;
-    return true;
-}
-
-static bool list_tensors(const struct zip *zip, const struct pickled *dict, struct arena *arena,
-                         struct safetensors_header *header, struct error *err)
+static bool list_tensors(struct reading *reading, const struct pickled *dict, struct error *err)
 {
     if (dict->kind != PICKLED_DICT || dict->count > STATE_DICT_MAX_TENSORS)
         return error_set(err, ERROR_INVALID, "must hold a dict of at most %d tensors",
                          STATE_DICT_MAX_TENSORS);
-    *header = (struct safetensors_header){.tensors = ARENA_ARRAY(arena, struct stored_tensor, dict->count)};
-    for (const struct pickled_entry *entry = dict->entries; entry; entry = entry->next) {
+    struct safetensors_header *header = reading->header;
+    header->tensors = ARENA_ARRAY(reading->kept, struct stored_tensor, dict->count);
+    reading->saved = ARENA_ARRAY(&reading->scratch, struct saved_tensor, dict->count);
+    for (const struct pickled_entry *entry = dict->entries; entry; entry = entry->next, header->count++) {
         if (entry->key->kind != PICKLED_STRING || entry->key->text.size > STATE_DICT_MAX_NAME_BYTES)
             return error_set(err, ERROR_INVALID, "a tensor's name must be a string of at most %d bytes",
                              STATE_DICT_MAX_NAME_BYTES);
-        struct stored_tensor *tensor = &header->tensors[header->count++];
-        tensor->name = arena_copy(arena, entry->key->text).data;
-        if (!read_tensor(zip, entry->value, tensor, err)) return error_prefix(err, "%.200s", tensor->name);
+        struct stored_tensor *tensor = &header->tensors[header->count];
+        tensor->name = arena_copy(reading->kept, entry->key->text).data;
+        if (!saved_tensor_parse(entry->value, &reading->saved[header->count], tensor, err))
+            return error_prefix(err, "%.200s", tensor->name);
     }
     return true;
 }
 
-static bool check_start(int descriptor, uint64_t file_bytes, struct error *err)
+static const struct zip_member *find_member(const struct zip *zip, struct span name)
 {
-    char bytes[STORED_FILE_START_BYTES];
-    const struct span start = {bytes, MIN(sizeof bytes, file_bytes)};
-    if (!stored_file_read(descriptor, 0, start.size, bytes, err) || !file_check_not_lfs_pointer(start, err))
-        return false;
-    return span_starts_with(start, span_of("PK")) ||
-           error_set(err, ERROR_UNSUPPORTED,
-                     "not the zip archive that torch.save writes since PyTorch 1.6; save it as safetensors");
+    for (size_t i = 0; i < zip->count; i++)
+        if (span_equal(zip->members[i].name, name)) return &zip->members[i];
+    return NULL;
 }
 
-/* The contents live in `arena`. */
-static bool read_member(int descriptor, const struct zip_member *member, struct arena *arena,
-                        struct span *contents, struct error *err)
+static bool place_tensors(const struct reading *reading, struct error *err)
+{
+    for (size_t i = 0; i < reading->header->count; i++) {
+        const struct saved_tensor *saved = &reading->saved[i];
+        struct stored_tensor *tensor = &reading->header->tensors[i];
+        const struct zip_member *storage = find_member(&reading->storages, saved->storage_key);
+        const uint64_t elements = storage ? storage->bytes / saved->element_bytes : 0;
+        if (!storage || saved->first > elements || saved->reach > elements - saved->first)
+            return error_set(err, ERROR_INVALID,
+                             "%.200s: its data is missing or too short; download the file again",
+                             tensor->name);
+        tensor->offset_bytes = storage->offset_bytes + saved->first * saved->element_bytes;
+    }
+    return true;
+}
+
+static bool read_bytes(struct reading *reading, uint64_t offset_bytes, size_t bytes, struct span *contents,
+                       struct error *err)
+{
+    char *to = ARENA_ARRAY(&reading->scratch, char, bytes);
+    *contents = (struct span){to, bytes};
+    return stored_file_read(reading->descriptor, offset_bytes, bytes, to, err);
+}
+
+static bool refuse_byte_order(struct error *err)
+{
+    return error_set(err, ERROR_UNSUPPORTED, "byteorder: only little is supported");
+}
+
+/* ---- Since PyTorch 1.6: a zip with one folder, which holds data.pkl and data/KEY for each storage */
+
+/* The members below `folder`, or below any if it is NULL, named as from there. */
+static struct zip members_within(struct reading *reading, const struct zip *zip, const char *folder)
+{
+    struct zip within = {.members = ARENA_ARRAY(&reading->scratch, struct zip_member, zip->count)};
+    for (size_t i = 0; i < zip->count; i++) {
+        struct zip_member member = zip->members[i];
+        const char *slash = memchr(member.name.data, '/', member.name.size);
+        if (!slash || (folder && !span_starts_with(member.name, span_of(folder)))) continue;
+        member.name = span_from(member.name, (size_t)(slash + 1 - member.name.data));
+        within.members[within.count++] = member;
+    }
+    return within;
+}
+
+static bool read_member(struct reading *reading, const struct zip_member *member, struct span *contents,
+                        struct error *err)
 {
     if (member->bytes > PICKLE_MAX_BYTES)
         return error_set(err, ERROR_INVALID, "%.*s: exceeds %d bytes", SPAN_EXCERPT(member->name),
                          PICKLE_MAX_BYTES);
-    char *bytes = ARENA_ARRAY(arena, char, member->bytes);
-    *contents = (struct span){bytes, member->bytes};
-    return stored_file_read(descriptor, member->offset_bytes, member->bytes, bytes, err);
+    return read_bytes(reading, member->offset_bytes, member->bytes, contents, err);
+}
+
+static bool read_archive(struct reading *reading, struct error *err)
+{
+    struct zip zip;
+    if (!zip_read_directory(reading->descriptor, reading->file_bytes, &reading->scratch, &zip, err))
+        return false;
+    zip = members_within(reading, &zip, NULL);
+    reading->storages = members_within(reading, &zip, "data/");
+    const struct zip_member *byte_order = find_member(&zip, span_of("byteorder"));
+    const struct zip_member *pickle = find_member(&zip, span_of("data.pkl"));
+    struct span order = span_of("little"), code = {0};
+    if (!pickle)
+        return error_set(err, ERROR_INVALID, "data.pkl: missing, so torch.save did not write this file");
+    if ((byte_order && !read_member(reading, byte_order, &order, err)) ||
+        !read_member(reading, pickle, &code, err))
+        return false;
+    if (!span_is(order, "little")) return refuse_byte_order(err);
+    const struct pickled *dict = pickle_parse(&code, &reading->scratch, err);
+    return dict ? list_tensors(reading, dict, err) : error_prefix(err, "data.pkl");
+}
+
+/* ---- Before: pickles in a row, and then each storage after the count of its elements */
+
+/* The first two pickles: a magic number and the version, 1001. */
+static const char stream_start[] =
+    "\x80\x02\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19.\x80\x02M\xe9\x03.";
+
+static bool damaged(struct error *err)
+{
+    return error_set(err, ERROR_INVALID, "truncated or damaged; download the file again");
+}
+
+/* 0 if no tensor lies in it. */
+static uint64_t storage_element_bytes(const struct reading *reading, struct span key)
+{
+    for (size_t i = 0; i < reading->header->count; i++)
+        if (span_equal(reading->saved[i].storage_key, key)) return reading->saved[i].element_bytes;
+    return 0;
+}
+
+static bool walk_storages(struct reading *reading, const struct pickled *keys, uint64_t offset_bytes,
+                          struct error *err)
+{
+    if (keys->kind != PICKLED_LIST || keys->count > reading->header->count) return damaged(err);
+    struct zip_member *storages = ARENA_ARRAY(&reading->scratch, struct zip_member, keys->count);
+    reading->storages = (struct zip){storages, keys->count};
+    size_t place = keys->count;
+    for (const struct pickled_entry *entry = keys->entries; entry; entry = entry->next)
+        storages[--place].name = entry->value->text;
+    for (struct zip_member *storage = storages; storage < storages + keys->count; storage++) {
+        const uint64_t element_bytes = storage_element_bytes(reading, storage->name);
+        uint64_t elements = 0;
+        if (!element_bytes || reading->file_bytes - offset_bytes < sizeof elements) return damaged(err);
+        if (!stored_file_read(reading->descriptor, offset_bytes, sizeof elements, &elements, err))
+            return false;
+        storage->offset_bytes = offset_bytes + sizeof elements;
+        if (elements > (reading->file_bytes - storage->offset_bytes) / element_bytes) return damaged(err);
+        storage->bytes = elements * element_bytes;
+        offset_bytes = storage->offset_bytes + storage->bytes;
+    }
+    return true;
+}
+
+/* Its numbers are little-endian whatever machine wrote them, so what it says of that machine is skipped. */
+static bool read_stream(struct reading *reading, struct error *err)
+{
+    struct span start;
+    if (!read_bytes(reading, 0, MIN(reading->file_bytes, (uint64_t)PICKLE_MAX_BYTES), &start, err))
+        return false;
+    struct span code = span_from(start, strlen(stream_start));
+    const struct pickled *machine = pickle_parse(&code, &reading->scratch, err);
+    const struct pickled *dict = machine ? pickle_parse(&code, &reading->scratch, err) : NULL;
+    if (!dict || !list_tensors(reading, dict, err)) return false;
+    const struct pickled *keys = pickle_parse(&code, &reading->scratch, err);
+    return keys && walk_storages(reading, keys, start.size - code.size, err);
+}
+
+/* ---- Either */
+
+static bool read_either(struct reading *reading, struct error *err)
+{
+    struct span start;
+    if (!read_bytes(reading, 0, MIN(reading->file_bytes, (uint64_t)STORED_FILE_START_BYTES), &start, err) ||
+        !file_check_not_lfs_pointer(start, err))
+        return false;
+    if (span_starts_with(start, span_of("PK"))) return read_archive(reading, err);
+    if (span_starts_with(start, span_of(stream_start))) return read_stream(reading, err);
+    return error_set(
+        err, ERROR_UNSUPPORTED,
+        "not the zip archive that torch.save writes, nor its older format; save it as safetensors");
 }
 
 bool state_dict_read(int descriptor, uint64_t file_bytes, struct arena *arena,
                      struct safetensors_header *header, struct error *err)
 {
-    struct zip zip;
-    if (!check_start(descriptor, file_bytes, err) ||
-        !zip_read_directory(descriptor, file_bytes, arena, &zip, err))
-        return false;
-    const struct zip_member *byte_order = find_member(&zip, "", span_of("byteorder"));
-    const struct zip_member *pickle = find_member(&zip, "", span_of("data.pkl"));
-    struct span order = span_of("little"), code = {0};
-    if (!pickle)
-        return error_set(err, ERROR_INVALID, "data.pkl: missing, so torch.save did not write this file");
-    if ((byte_order && !read_member(descriptor, byte_order, arena, &order, err)) ||
-        !read_member(descriptor, pickle, arena, &code, err))
-        return false;
-    if (!span_is(order, "little"))
-        return error_set(err, ERROR_UNSUPPORTED, "byteorder: only little is supported");
-    const struct pickled *dict = pickle_parse(code, arena, err);
-    return dict ? list_tensors(&zip, dict, arena, header, err) : error_prefix(err, "data.pkl");
+    *header = (struct safetensors_header){0};
+    struct reading reading = {
+        .descriptor = descriptor, .file_bytes = file_bytes, .kept = arena, .header = header};
+    const bool ok = read_either(&reading, err) && place_tensors(&reading, err);
+    arena_free(&reading.scratch);
+    return ok;
 }

@@ -66,7 +66,8 @@ START_TEST(windows_apply_to_the_layers_that_have_them)
     ck_assert_uint_eq(parsed(MISTRAL ", 'sliding_window': null").spec.window, 0);
     ck_assert_uint_eq(parsed(QWEN2 ", 'sliding_window': 8, 'max_window_layers': 0").spec.window, 0);
     const char *later = QWEN2 ", 'use_sliding_window': true, 'sliding_window': 8, 'max_window_layers': 3";
-    ck_assert(parsed(later).spec.window == 8 && parsed(later).spec.first_window_layer == 3);
+    const struct model_spec spec = parsed(later).spec;
+    ck_assert(spec_window(&spec, 2) == 0 && spec_window(&spec, 3) == 8);
     ck_assert(mean_the_same(later, QWEN2
                             ", 'use_sliding_window': true, 'sliding_window': 8, 'layer_types': "
                             "['full_attention', 'full_attention', 'full_attention', 'sliding_attention']"));
@@ -97,6 +98,10 @@ START_TEST(every_setting_that_changes_a_bit_changes_the_description)
     };
     for (size_t i = 0; i < COUNT_OF(changed); i++)
         ck_assert_msg(!mean_the_same(LLAMA, changed[i]), "%s", changed[i]);
+    ck_assert(!mean_the_same(GPT2, GPT2 ", 'scale_attn_weights': false"));
+    ck_assert(!mean_the_same(GPT2, GPT2 ", 'scale_attn_by_inverse_layer_idx': true"));
+    ck_assert(!mean_the_same(MISTRAL, MISTRAL ", 'layer_types': ['sliding_attention', 'full_attention', "
+                                              "'sliding_attention', 'sliding_attention']"));
     ck_assert(mean_the_same(LLAMA, LLAMA ", 'dtype': 'float16', 'attention_dropout': 0.1"));
 }
 
@@ -117,17 +122,19 @@ static const struct {
     {LLAMA ", 'quantization_config': {'quant_method': 'gptq'}", "gptq"},
     {LLAMA ", 'hidden_act': 'gelu'", "hidden_act: \"gelu\""},
     {GPT2 ", 'activation_function': 'gelu'", "activation_function: \"gelu\""},
-    {GPT2 ", 'scale_attn_by_inverse_layer_idx': true", "scale_attn_by_inverse_layer_idx"},
+    {GPT2 ", 'add_cross_attention': true", "add_cross_attention"},
+    {LLAMA ", 'per_layer_config': {'1': {'rms_norm_eps': 0.1}}", "per_layer_config"},
+    {LLAMA ", 'architectures': ['OwnForCausalLM'], 'auto_map': {}", "OwnForCausalLM"},
     {GPT2 ", 'n_head': 5", "n_head: must divide n_embd"},
     {LLAMA ", 'rope_scaling': {'type': 'dynamic', 'factor': 2}", "rope_scaling: rope_type: \"dynamic\""},
     {LLAMA ", 'rope_parameters': {'rope_type': 'longrope'}", "longrope"},
     {LLAMA ", 'rope_parameters': {'rope_type': 'linear'}", "factor"},
-    {LLAMA ", 'rope_parameters': {" LLAMA3_SCALING ", 'high_freq_factor': 1}", "high_freq_factor"},
+    {LLAMA ", 'rope_parameters': {" LLAMA3_SCALING ", 'high_freq_factor': 0.5}", "high_freq_factor"},
     {LLAMA ", 'rope_parameters': {'full_attention': {}}", "each type of layer"},
     {LLAMA ", 'rope_scaling': 2", "rope_scaling: must be an object"},
     {LLAMA ", 'rope_theta': 0", "rope_theta"},
     {LLAMA ", 'partial_rotary_factor': 0.5", "partial_rotary_factor"},
-    {LLAMA ", 'hidden_size': null", "hidden_size: missing"},
+    {LLAMA ", 'hidden_size': 0", "hidden_size: must be from 1 to"},
     {LLAMA ", 'vocab_size': 2000000", "vocab_size: must be from 1 to"},
     {LLAMA ", 'num_hidden_layers': -1", "num_hidden_layers"},
     {LLAMA ", 'num_key_value_heads': 3", "num_key_value_heads: must divide"},
@@ -137,8 +144,8 @@ static const struct {
     {LLAMA ", 'tie_word_embeddings': 'yes'", "tie_word_embeddings"},
     {LLAMA ", 'eos_token_id': ['</s>']", "eos_token_id"},
     {MISTRAL
-     ", 'layer_types': ['sliding_attention', 'full_attention', 'sliding_attention', 'full_attention']",
-     "layer_types: \"full_attention\" at layer 1"},
+     ", 'layer_types': ['sliding_attention', 'chunked_attention', 'sliding_attention', 'full_attention']",
+     "layer_types: \"chunked_attention\" at layer 1"},
 };
 
 START_TEST(what_the_decoder_lacks_is_refused_by_name)

@@ -1,0 +1,62 @@
+#include "worker/model/folder.h"
+
+#include <fnmatch.h>
+#include <stdio.h>
+
+#include "common/file.h"
+#include "common/log.h"
+#include "common/memory.h"
+
+/* transformers takes the latest file that is not meant for a later version than its own. */
+static const char followed_version[] = "config.5.17.0.json";
+
+/* Empty if there is none. */
+static const char *versioned_name(const struct config_file *file)
+{
+    const struct json_object *names = json_member(file->json, "configuration_files");
+    const size_t count = json_object_is_type(names, json_type_array) ? json_object_array_length(names) : 0;
+    const char *latest = "";
+    for (size_t i = 0; i < count; i++) {
+        const struct span name = json_span(json_object_array_get_idx(names, i));
+        if (name.size && name.size < sizeof file->name &&
+            fnmatch("config.[0-9]*.json", name.data, FNM_PATHNAME) == 0 &&
+            strverscmp(name.data, followed_version) <= 0 && strverscmp(name.data, latest) > 0)
+            latest = name.data;
+    }
+    return latest;
+}
+
+bool folder_read_config(const char *folder, struct config_file *file, struct error *err)
+{
+    *file = (struct config_file){.name = "config.json"};
+    file->json = json_read_object(folder, file->name, err);
+    const char *other = versioned_name(file);
+    if (*other) {
+        snprintf(file->name, sizeof file->name, "%s", other);
+        json_object_put(file->json);
+        file->json = json_read_object(folder, file->name, err);
+    }
+    return file->json != NULL;
+}
+
+static bool holds(const char *folder, const char *name)
+{
+    char *path = string_format("%s/%s", folder, name);
+    const bool exists = file_exists(path);
+    free(path);
+    return exists;
+}
+
+bool folder_check_no_adapter(const char *folder, struct error *err)
+{
+    if (!holds(folder, "adapter_config.json")) return true;
+    if (holds(folder, "adapter_model.safetensors") || holds(folder, "adapter_model.bin"))
+        return error_set(
+            err, ERROR_UNSUPPORTED,
+            "%s/adapter_config.json: PEFT adapters are not supported; save the model after "
+            "merge_and_unload(), or remove this file if the weights beside it are merged already",
+            folder);
+    log_warning("%s/adapter_config.json: the adapter's weights are not in the folder, so none is applied",
+                folder);
+    return true;
+}
