@@ -4,9 +4,8 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterable
 
-import grpc
 from lockstep.v1 import inference_pb2 as pb
-from lockstep.v1.inference_pb2_grpc import InferenceServiceStub
+from pinned import PinnedClient
 
 PROMPT = pb.Prompt(chat=pb.Chat(messages=[pb.ChatMessage(role="user", content="Name an animal.")]))
 SAMPLING = pb.Sampling(temperature=0.8, top_p=0.9)
@@ -20,7 +19,7 @@ def collect(replies: Iterable[pb.GenerateResponse | pb.ScoreResponse]) -> list[l
     return [tokens[index] for index in sorted(tokens)]
 
 
-def sample(stub: InferenceServiceStub, seed: int) -> list[list[pb.Token]]:
+def sample(client: PinnedClient, seed: int) -> list[list[pb.Token]]:
     request = pb.GenerateRequest(
         prompt=PROMPT,
         sampling=SAMPLING,
@@ -29,25 +28,24 @@ def sample(stub: InferenceServiceStub, seed: int) -> list[list[pb.Token]]:
         n=4,
         seed=seed,
     )
-    return collect(stub.Generate(request))
+    return collect(client.generate(request))
 
 
-def score(stub: InferenceServiceStub, rollouts: list[list[pb.Token]]) -> list[list[pb.Token]]:
+def score(client: PinnedClient, rollouts: list[list[pb.Token]]) -> list[list[pb.Token]]:
     ids = [pb.TokenIds(ids=[token.id for token in rollout]) for rollout in rollouts]
     items = [pb.ScoreItem(continuation=pb.Continuation(token_ids=each)) for each in ids]
-    return collect(stub.Score(pb.ScoreRequest(prompt=PROMPT, sampling=SAMPLING, items=items)))
+    return collect(client.score(pb.ScoreRequest(prompt=PROMPT, sampling=SAMPLING, items=items)))
 
 
 def main(address: str) -> None:
-    with grpc.insecure_channel(address) as channel:
-        stub = InferenceServiceStub(channel)
-        rollouts = sample(stub, seed=1)
+    with PinnedClient(address) as client:
+        rollouts = sample(client, seed=1)
         for rollout in rollouts:
             policy = sum(token.logprobs.processed for token in rollout)
             unfiltered = sum(token.logprobs.processed + token.logprobs.kept_log_mass for token in rollout)
             text = b"".join(token.piece for token in rollout).decode(errors="replace")
             print(f"policy {policy:.4f} unfiltered {unfiltered:.4f} {text!r}")
-        print("Scoring gives the same bits:", score(stub, rollouts) == rollouts)
+        print("Scoring gives the same bits:", score(client, rollouts) == rollouts)
 
 
 if __name__ == "__main__":
