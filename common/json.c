@@ -12,6 +12,8 @@
 
 enum { MAX_FILE_BYTES = 256 << 20 };
 
+enum dialect { DIALECT_STRICT, DIALECT_PYTHON, DIALECT_FOREIGN };
+
 /* The size of the string that `text` begins with, quotes included. */
 static size_t scan_string(struct span text, bool *holds_nul)
 {
@@ -45,10 +47,33 @@ static bool integer_overflows(struct span word)
            (digits.size == most.size && memcmp(digits.data, most.data, most.size) > 0);
 }
 
-static bool check_word(struct span word, struct error *err)
+static bool starts_word(char byte)
+{
+    return byte == '-' || isalnum((uint8_t)byte);
+}
+
+/* The size of the string, word or sign that `text` begins with. */
+static size_t scan_token(struct span text)
+{
+    bool holds_nul = false;
+    if (text.data[0] == '"') return scan_string(text, &holds_nul);
+    return starts_word(text.data[0]) ? scan_word(text) : 1;
+}
+
+static int depth_change(char byte)
+{
+    return (byte == '{' || byte == '[') - (byte == '}' || byte == ']');
+}
+
+static bool is_nan_or_infinity(struct span word)
 {
     const int letter = word.size > 1 ? tolower((uint8_t)word.data[word.data[0] == '-']) : 0;
-    if (letter == 'i' || (letter == 'n' && tolower((uint8_t)word.data[1]) != 'u'))
+    return letter == 'i' || (letter == 'n' && tolower((uint8_t)word.data[1]) != 'u');
+}
+
+static bool check_word(struct span word, struct error *err)
+{
+    if (is_nan_or_infinity(word))
         return error_set(err, ERROR_INVALID, "not valid JSON: %.*s is not a JSON number", SPAN_EXCERPT(word));
     if (integer_overflows(word))
         return error_set(err, ERROR_INVALID, "the integer %.*s does not fit in 64 bits", SPAN_EXCERPT(word));
@@ -56,21 +81,23 @@ static bool check_word(struct span word, struct error *err)
 }
 
 /* Looks through text that json-c has accepted for what it would have altered. */
-static bool check_faithful(struct span text, bool from_python, struct error *err)
+static bool check_faithful(struct span text, enum dialect dialect, struct error *err)
 {
     bool holds_nul = false;
+    int depth = 0;
     for (size_t at = 0, size; at < text.size; at += size) {
         const struct span rest = span_from(text, at);
         const char first = rest.data[0];
         size = 1;
+        depth += depth_change(first);
         if (first == '"') {
             holds_nul = false;
             size = scan_string(rest, &holds_nul);
-        } else if (first == ':' && holds_nul) {
+        } else if (first == ':' && holds_nul && (dialect != DIALECT_FOREIGN || depth == 1)) {
             return error_set(err, ERROR_INVALID, "a JSON key holds NUL");
-        } else if (first == '-' || isalnum((uint8_t)first)) {
+        } else if (starts_word(first)) {
             size = scan_word(rest);
-            if (!from_python && !check_word((struct span){rest.data, size}, err)) return false;
+            if (dialect == DIALECT_STRICT && !check_word((struct span){rest.data, size}, err)) return false;
         }
     }
     return true;
@@ -90,7 +117,8 @@ static bool describe_failure(struct json_tokener *parser, struct span text, stru
     return error_set(err, ERROR_INVALID, "not valid JSON: %s in line %zu", what, line);
 }
 
-static struct json_object *parse(struct span text, bool from_python, struct error *err)
+static struct json_object *parse(struct span text, enum json_type type, enum dialect dialect,
+                                 struct error *err)
 {
     CHECK(text.size < INT_MAX);
     struct json_tokener *parser = json_tokener_new_ex(JSON_MAX_DEPTH);
@@ -101,9 +129,9 @@ static struct json_object *parse(struct span text, bool from_python, struct erro
                json_tokener_get_parse_end(parser) == text.size) ||
               describe_failure(parser, text, err);
     json_tokener_free(parser);
-    ok = ok &&
-         (json_object_is_type(root, json_type_object) || error_set(err, ERROR_INVALID, "not a JSON object"));
-    if (ok && check_faithful(text, from_python, err)) return root;
+    ok = ok && (json_object_is_type(root, type) ||
+                error_set(err, ERROR_INVALID, "not a JSON %s", json_type_to_name(type)));
+    if (ok && check_faithful(text, dialect, err)) return root;
     json_object_put(root);
     return NULL;
 }
@@ -123,10 +151,21 @@ static bool check_value_count(struct span text, struct error *err)
            error_set(err, ERROR_INVALID, "JSON with more than the limit of %d values", JSON_MAX_VALUES);
 }
 
-struct json_object *json_parse_object(struct span text, struct error *err)
+static struct json_object *parse_bounded(struct span text, enum json_type type, enum dialect dialect,
+                                         struct error *err)
 {
     const bool readable = utf8_valid(text) || error_set(err, ERROR_INVALID, "not valid JSON: not UTF-8");
-    return readable && check_value_count(text, err) ? parse(text, false, err) : NULL;
+    return readable && check_value_count(text, err) ? parse(text, type, dialect, err) : NULL;
+}
+
+struct json_object *json_parse_object(struct span text, struct error *err)
+{
+    return parse_bounded(text, json_type_object, DIALECT_STRICT, err);
+}
+
+struct json_object *json_parse_foreign(struct span text, enum json_type type, struct error *err)
+{
+    return parse_bounded(text, type, DIALECT_FOREIGN, err);
 }
 
 struct json_object *json_read_object(const char *folder, const char *name, struct error *err)
@@ -135,7 +174,7 @@ struct json_object *json_read_object(const char *folder, const char *name, struc
     struct buffer text = {0};
     struct json_object *root = NULL;
     if (file_read_text(path, MAX_FILE_BYTES, &text, err)) {
-        root = parse(buffer_span(&text), true, err);
+        root = parse(buffer_span(&text), json_type_object, DIALECT_PYTHON, err);
         if (!root) error_prefix(err, "%s", path);
     }
     buffer_free(&text);
@@ -147,6 +186,59 @@ struct json_object *json_member(const struct json_object *object, const char *ke
 {
     struct json_object *member = NULL;
     return json_object_object_get_ex(object, key, &member) ? member : NULL;
+}
+
+static bool spells_key(struct span quoted, const char *key)
+{
+    if (!memchr(quoted.data, '\\', quoted.size))
+        return span_is((struct span){quoted.data + 1, quoted.size - 2}, key);
+    char *text = string_format("%.*s", (int)quoted.size, quoted.data);
+    struct json_object *string = json_tokener_parse(text);
+    const bool same = span_is(json_span(string), key);
+    json_object_put(string);
+    free(text);
+    return same;
+}
+
+struct span json_member_source(struct span object, const char *key)
+{
+    struct span found = span_of(""), last_string = span_of("\"\"");
+    const char *start = NULL;
+    int depth = 0;
+    for (size_t at = 0, size; at < object.size; at += size) {
+        const char *token = object.data + at;
+        size = scan_token(span_from(object, at));
+        if (*token == '"') last_string = (struct span){token, size};
+        if (depth == 1 && *token == ':' && spells_key(last_string, key)) start = token + 1;
+        if (depth == 1 && start && (*token == ',' || *token == '}')) {
+            found = (struct span){start, (size_t)(token - start)}; /* Of equal keys, the last counts. */
+            start = NULL;
+        }
+        depth += depth_change(*token);
+    }
+    return found;
+}
+
+/* What the \uXXXX at the front of `text` spells, or 0. */
+static unsigned long escaped_unit(struct span text)
+{
+    if (text.size < 6 || !span_starts_with(text, span_of("\\u"))) return 0;
+    char digits[5] = "";
+    memcpy(digits, text.data + 2, 4);
+    return strtoul(digits, NULL, 16);
+}
+
+bool json_holds_lone_surrogate(struct span source)
+{
+    enum { HIGH = 0xd800 >> 10, LOW = 0xdc00 >> 10 };
+    for (size_t at = 0; at < source.size; at++) {
+        if (source.data[at] != '\\') continue;
+        const unsigned long half = escaped_unit(span_from(source, at)) >> 10;
+        if (half == LOW || (half == HIGH && escaped_unit(span_from(source, at + 6)) >> 10 != LOW))
+            return true;
+        at += half == HIGH ? 7 : 1;
+    }
+    return false;
 }
 
 struct span json_span(struct json_object *string)
@@ -216,6 +308,18 @@ void json_write_string(struct buffer *out, struct span text)
             utf8_append(out, character < 0 ? 0xfffd : (uint32_t)character);
     }
     buffer_append_byte(out, '"');
+}
+
+void json_write_source(struct buffer *out, struct span source)
+{
+    for (size_t at = 0, size; at < source.size; at += size) {
+        size = scan_token(span_from(source, at));
+        struct span token = {source.data + at, size};
+        if (isspace((uint8_t)token.data[0])) continue;
+        if (is_nan_or_infinity(token)) token = span_of("null");
+        for (size_t i = 0; i < token.size; i++) /* json-c lets control characters stand in a string. */
+            buffer_printf(out, (uint8_t)token.data[i] < 0x20 ? "\\u%04x" : "%c", (uint8_t)token.data[i]);
+    }
 }
 
 void json_write_ids(struct buffer *out, const uint32_t *ids, size_t count)

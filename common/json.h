@@ -16,12 +16,24 @@ enum {
  * Infinity, integers beyond 64 bits, and NUL in a key. */
 struct json_object *json_parse_object(struct span text, struct error *err);
 
+/* The same for an object or array that is mostly another's business, such as a line of a data set. What
+ * Python writes passes: NaN, Infinity, huge integers (which are clamped), and NUL in any key below the top
+ * level. */
+struct json_object *json_parse_foreign(struct span text, enum json_type type, struct error *err);
+
 /* Reads a file of a model's folder. Python writes these, so NaN, Infinity and huge integers pass.
  * Errors begin with the path; a missing file is ERROR_NOT_FOUND. */
 struct json_object *json_read_object(const char *folder, const char *name, struct error *err);
 
 /* NULL if the member is absent or null, or if `object` is no object. */
 struct json_object *json_member(const struct json_object *object, const char *key);
+
+/* The text of a member's value, unaltered, in the text of an object that has parsed. Empty if there is none.
+ */
+struct span json_member_source(struct span object, const char *key);
+
+/* Whether such a text escapes half of a surrogate pair alone, which json-c reads as U+FFFD. */
+bool json_holds_lone_surrogate(struct span source);
 
 /* The bytes of a string; empty for anything else. */
 struct span json_span(struct json_object *string);
@@ -35,6 +47,9 @@ bool json_get_span(const struct json_object *object, const char *key, struct spa
 
 /* Appends a quoted string, with U+FFFD for invalid bytes. */
 void json_write_string(struct buffer *out, struct span text);
+
+/* Appends such a text without its spaces, and with null for NaN and Infinity. */
+void json_write_source(struct buffer *out, struct span source);
 
 void json_write_ids(struct buffer *out, const uint32_t *ids, size_t count);
 

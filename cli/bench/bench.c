@@ -6,6 +6,7 @@
 #include "cli/client/records.h"
 #include "cli/terminal/progress.h"
 #include "common/clock.h"
+#include "common/log.h"
 #include "common/memory.h"
 #include "common/numbers.h"
 
@@ -15,6 +16,7 @@ enum {
     ID_COUNT = 192,
     WARM_UP_TOKENS = 4,
     REQUESTS_PER_STREAM = 2,
+    MAX_MEASUREMENTS = 5,
 };
 
 struct bench {
@@ -80,6 +82,28 @@ static bool run_requests(const struct bench *bench, struct timeline *timelines, 
     return ok;
 }
 
+static bool await_server(struct bench *bench, struct error *err)
+{
+    struct patience patience = {.seconds = bench->options->resume_seconds};
+    while (!bench->target->reset(bench->target, err) || !warm_up(bench, err))
+        if (!patience_wait(&patience, bench->target->reach(bench->target), err)) return false;
+    return true;
+}
+
+/* Figures that spanned an outage would describe no server, so a lost request begins the measurement again. */
+static bool run_unbroken(struct bench *bench, struct timeline *timelines, struct error *err)
+{
+    for (int measurements = 1; await_server(bench, err); measurements++) {
+        if (run_requests(bench, timelines, err)) return true;
+        if (err->kind != ERROR_UNAVAILABLE || bench->options->resume_seconds == 0) return false;
+        if (measurements == MAX_MEASUREMENTS)
+            return error_prefix(err, "%d measurements broke off", measurements);
+        log_warning("%s; measuring again from the start", err->message);
+        for (size_t i = 0; i < bench->requests; i++) timeline_free(&timelines[i]);
+    }
+    return false;
+}
+
 static bool measure(struct bench *bench, struct error *err)
 {
     const struct client_options *options = bench->options;
@@ -87,7 +111,7 @@ static bool measure(struct bench *bench, struct error *err)
                                        : grpc_target_create(options, &bench->load, err);
     if (!bench->target) return false;
     struct timeline *timelines = NEW_ARRAY(struct timeline, bench->requests);
-    const bool ok = warm_up(bench, err) && run_requests(bench, timelines, err);
+    const bool ok = run_unbroken(bench, timelines, err);
     bench->target->destroy(bench->target);
     if (ok) {
         const struct figures figures = timelines_summarise(timelines, bench->requests);

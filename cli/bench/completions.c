@@ -43,7 +43,10 @@ static bool record_chunk(struct json_object *chunk, double now_seconds, struct t
 {
     struct json_object *failure = json_member(chunk, "error"), *usage = json_member(chunk, "usage");
     if (failure)
-        return error_set(err, ERROR_INTERNAL, "the stream failed: %s", json_object_get_string(failure));
+        return error_set(err,
+                         span_is(json_span(json_member(failure, "code")), "unavailable") ? ERROR_UNAVAILABLE
+                                                                                         : ERROR_INTERNAL,
+                         "the stream failed: %s", json_object_get_string(failure));
     /* Whatever its last chunk looks like, a reply has a first token. */
     struct json_object *choice = first_item(json_member(chunk, "choices"));
     if (has_output(choice) || (choice && timeline->arrival_count == 0))
@@ -52,6 +55,17 @@ static bool record_chunk(struct json_object *chunk, double now_seconds, struct t
            json_get_u32(usage, "completion_tokens", &timeline->output_tokens, err) &&
            json_get_u32(json_member(usage, "prompt_tokens_details"), "cached_tokens",
                         &timeline->cached_tokens, err);
+}
+
+static bool check_fingerprint(struct json_object *chunk, struct buffer *pinned, struct error *err)
+{
+    const struct span named = json_span(json_member(chunk, "system_fingerprint"));
+    if (pinned->size == 0) buffer_append(pinned, named);
+    return named.size == 0 || span_equal(named, buffer_span(pinned)) ||
+           error_set(err, ERROR_PRECONDITION,
+                     "the model changed during the run; stopping, so as not to mix the results of two "
+                     "(system_fingerprint: \"%.*s\", then \"%.*s\")",
+                     SPAN_EXCERPT(buffer_span(pinned)), SPAN_EXCERPT(named));
 }
 
 /* A token can be NUL, which the parser refuses in a key of `top_logprobs`. Nothing here reads what tokens
@@ -64,7 +78,8 @@ static void replace_escaped_nuls(struct buffer *text)
             text->data[at + strlen(nul) - 1] = '1';
 }
 
-static bool read_line(struct span line, double now_seconds, struct timeline *timeline, struct error *err)
+static bool read_line(struct span line, double now_seconds, struct timeline *timeline,
+                      struct buffer *fingerprint, struct error *err)
 {
     const struct span field = span_of("data:");
     if (!span_starts_with(line, field)) return true;
@@ -75,19 +90,20 @@ static bool read_line(struct span line, double now_seconds, struct timeline *tim
     utf8_repair(&repaired, data, false);
     replace_escaped_nuls(&repaired);
     struct json_object *chunk = json_parse_object(buffer_span(&repaired), err);
-    const bool ok = chunk && record_chunk(chunk, now_seconds, timeline, err);
+    const bool ok = chunk && check_fingerprint(chunk, fingerprint, err) &&
+                    record_chunk(chunk, now_seconds, timeline, err);
     json_object_put(chunk);
     buffer_free(&repaired);
     return ok;
 }
 
 bool completions_read_events(struct buffer *pending, double now_seconds, struct timeline *timeline,
-                             struct error *err)
+                             struct buffer *fingerprint, struct error *err)
 {
     struct span rest = buffer_span(pending);
     for (const char *newline; (newline = memchr(rest.data, '\n', rest.size));) {
         const struct span line = {rest.data, (size_t)(newline - rest.data)};
-        if (!read_line(line, now_seconds, timeline, err)) return false;
+        if (!read_line(line, now_seconds, timeline, fingerprint, err)) return false;
         rest = span_from(rest, line.size + 1);
     }
     buffer_drop_front(pending, pending->size - rest.size);

@@ -63,6 +63,23 @@ static bool wait_for_one(struct target *base, struct error *err)
     return false;
 }
 
+static bool reset(struct target *base, struct error *err)
+{
+    (void)err;
+    const struct grpc_target *target = (struct grpc_target *)base;
+    connection_cancel_calls(target->connection);
+    for (uint32_t i = 0; i < target->load->streams; i++) {
+        reply_free(&target->streams[i].reply);
+        target->streams[i].timeline = NULL;
+    }
+    return true;
+}
+
+static enum reach reach(const struct target *base)
+{
+    return connection_reach(((const struct grpc_target *)base)->connection);
+}
+
 static void destroy(struct target *base)
 {
     struct grpc_target *target = (struct grpc_target *)base;
@@ -78,10 +95,12 @@ struct target *grpc_target_create(const struct client_options *options, const st
     struct connection *connection = connection_open(options, err);
     if (!connection) return NULL;
     struct grpc_target *target = NEW(struct grpc_target);
-    *target = (struct grpc_target){.base = {start, wait_for_one, destroy},
+    *target = (struct grpc_target){.base = {start, wait_for_one, reset, reach, destroy},
                                    .load = load,
                                    .model = options->bench.model,
                                    .connection = connection,
                                    .streams = NEW_ARRAY(struct stream, load->streams)};
-    return &target->base;
+    if (connection_pin_current(connection, err)) return &target->base;
+    destroy(&target->base);
+    return NULL;
 }

@@ -1,5 +1,6 @@
 /* Load for any OpenAI-compatible server, as streamed calls to /v1/completions. */
 #include <curl/curl.h>
+#include <errno.h>
 
 #include "cli/bench/completions.h"
 #include "cli/client/credentials.h"
@@ -14,7 +15,8 @@ enum { MAX_PENDING_BYTES = 64 << 20, POLL_MILLISECONDS = 1000, CONNECT_SECONDS =
 struct transfer {
     CURL *curl;
     bool in_flight;
-    struct timeline *timeline; /* NULL for a reply that is not a stream. */
+    struct timeline *timeline;  /* NULL for a reply that is not a stream. */
+    struct buffer *fingerprint; /* The target's. */
     struct buffer body, pending;
     struct error failure;
 };
@@ -24,6 +26,8 @@ struct http_target {
     const struct load *load;
     char *root; /* The URL before /v1. */
     char *model;
+    struct buffer fingerprint; /* The first that the server named, if it names any. */
+    enum reach reach;
     struct credentials credentials;
     struct curl_slist *headers;
     CURLM *multi;
@@ -45,7 +49,7 @@ static size_t receive(char *data, size_t unit, size_t count, void *context)
               error_set(&transfer->failure, ERROR_INTERNAL, "a message of over %d bytes", MAX_PENDING_BYTES);
     if (ok && transfer->timeline && status_of(transfer) == 200)
         ok = completions_read_events(&transfer->pending, clock_seconds(), transfer->timeline,
-                                     &transfer->failure);
+                                     transfer->fingerprint, &transfer->failure);
     return ok ? unit * count : 0;
 }
 
@@ -66,10 +70,12 @@ static CURL *create_handle(const struct tls *tls)
     return curl;
 }
 
-static void prepare(const struct http_target *target, struct transfer *transfer, const char *route)
+static void prepare(struct http_target *target, struct transfer *transfer, const char *route)
 {
     if (!transfer->curl) transfer->curl = create_handle(&target->credentials.tls);
     buffer_truncate(&transfer->pending, 0);
+    transfer->fingerprint = &target->fingerprint;
+    transfer->failure.kind = ERROR_NONE;
     char *url = string_format("%s/v1/%s", target->root, route);
     curl_easy_setopt(transfer->curl, CURLOPT_URL, url);
     curl_easy_setopt(transfer->curl, CURLOPT_PROTOCOLS_STR, "http,https");
@@ -82,22 +88,35 @@ static void prepare(const struct http_target *target, struct transfer *transfer,
     free(url);
 }
 
-static bool check_transfer(const struct http_target *target, const struct transfer *transfer, CURLcode result,
+static void note_reach(struct http_target *target, const struct transfer *transfer)
+{
+    long cause = 0;
+    curl_easy_getinfo(transfer->curl, CURLINFO_OS_ERRNO, &cause);
+    if (status_of(transfer) != 0) target->reach = REACH_SERVER;
+    if (target->reach == REACH_NOTHING && cause == ECONNREFUSED) target->reach = REACH_HOST;
+}
+
+static bool check_transfer(struct http_target *target, const struct transfer *transfer, CURLcode result,
                            struct error *err)
 {
+    note_reach(target, transfer);
     if (transfer->failure.kind != ERROR_NONE)
-        return error_set(err, ERROR_INTERNAL, "%s: %s", target->root, transfer->failure.message);
+        return error_set(err,
+                         transfer->failure.kind == ERROR_INVALID ? ERROR_INTERNAL : transfer->failure.kind,
+                         "%s: %s", target->root, transfer->failure.message);
     if (result != CURLE_OK)
         return error_set(err, ERROR_UNAVAILABLE, "%s: %s; check --url, and that the server runs",
                          target->root, curl_easy_strerror(result));
-    if (status_of(transfer) == 200) return true;
-    return error_set(err, ERROR_INTERNAL, "%s: HTTP %ld: %.300s", target->root, status_of(transfer),
-                     buffer_span(&transfer->pending).data);
+    const long status = status_of(transfer);
+    if (status == 200) return true;
+    const bool may_pass = status == 429 || (status >= 502 && status <= 504);
+    return error_set(err, may_pass ? ERROR_UNAVAILABLE : ERROR_INTERNAL, "%s: HTTP %ld: %.300s", target->root,
+                     status, buffer_span(&transfer->pending).data);
 }
 
 static void start(struct target *base, const struct bench_request *request, struct timeline *timeline)
 {
-    const struct http_target *target = (struct http_target *)base;
+    struct http_target *target = (struct http_target *)base;
     struct transfer *transfer = target->transfers;
     while (transfer->in_flight) transfer++;
     transfer->in_flight = true;
@@ -109,7 +128,7 @@ static void start(struct target *base, const struct bench_request *request, stru
     CHECK(curl_multi_add_handle(target->multi, transfer->curl) == CURLM_OK);
 }
 
-static bool finish(const struct http_target *target, const CURLMsg *message, struct error *err)
+static bool finish(struct http_target *target, const CURLMsg *message, struct error *err)
 {
     char *private;
     curl_easy_getinfo(message->easy_handle, CURLINFO_PRIVATE, &private);
@@ -126,7 +145,7 @@ static bool finish(const struct http_target *target, const CURLMsg *message, str
 
 static bool wait_for_one(struct target *base, struct error *err)
 {
-    const struct http_target *target = (struct http_target *)base;
+    struct http_target *target = (struct http_target *)base;
     for (int count;;) {
         CHECK(curl_multi_perform(target->multi, &count) == CURLM_OK);
         const CURLMsg *message = curl_multi_info_read(target->multi, &count);
@@ -149,6 +168,7 @@ static void destroy(struct target *base)
     curl_slist_free_all(target->headers);
     credentials_free(&target->credentials);
     free(target->transfers);
+    buffer_free(&target->fingerprint);
     free(target->model);
     free(target->root);
     free(target);
@@ -165,6 +185,22 @@ static bool ask_for_model(struct http_target *target, struct error *err)
     json_object_put(list);
     return target->model ||
            error_set(err, ERROR_NOT_FOUND, "%s/v1/models: lists no model; give --model", target->root);
+}
+
+static bool reset(struct target *base, struct error *err)
+{
+    struct http_target *target = (struct http_target *)base;
+    for (uint32_t i = 0; i < target->load->streams; i++) {
+        struct transfer *transfer = &target->transfers[i];
+        if (transfer->in_flight) curl_multi_remove_handle(target->multi, transfer->curl);
+        transfer->in_flight = false;
+    }
+    return target->model || ask_for_model(target, err);
+}
+
+static enum reach reach(const struct target *base)
+{
+    return ((const struct http_target *)base)->reach;
 }
 
 static bool load_credentials(struct http_target *target, const struct client_options *options,
@@ -197,7 +233,7 @@ struct target *http_target_create(const struct client_options *options, const st
 {
     struct http_target *target = NEW(struct http_target);
     *target =
-        (struct http_target){.base = {start, wait_for_one, destroy},
+        (struct http_target){.base = {start, wait_for_one, reset, reach, destroy},
                              .load = load,
                              .root = root_of(options->bench.url),
                              .model = options->bench.model ? string_format("%s", options->bench.model) : NULL,
@@ -205,8 +241,7 @@ struct target *http_target_create(const struct client_options *options, const st
                              .multi = curl_multi_init(),
                              .transfers = NEW_ARRAY(struct transfer, load->streams)};
     target->headers = curl_slist_append(target->headers, "Expect:"); /* Saves a round trip. */
-    if (load_credentials(target, options, err) && (target->model || ask_for_model(target, err)))
-        return &target->base;
+    if (load_credentials(target, options, err)) return &target->base;
     destroy(&target->base);
     return NULL;
 }

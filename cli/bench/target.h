@@ -3,6 +3,7 @@
 
 #include "cli/bench/timeline.h"
 #include "cli/client/options.h"
+#include "cli/client/patience.h"
 #include "common/span.h"
 
 /* What all requests have in common. The end-of-sequence token is ignored. */
@@ -25,8 +26,14 @@ struct target {
     /* Copies the request, and fills `timeline` as the reply arrives. At most `streams` are in flight. */
     void (*start)(struct target *target, const struct bench_request *request, struct timeline *timeline);
 
-    /* Returns once a request has ended. After a failure, only `destroy` may follow. */
+    /* Returns once a request has ended. After a failure, `reset` or `destroy` follows. A server whose
+     * fingerprint changes gives ERROR_PRECONDITION. */
     bool (*wait)(struct target *target, struct error *err);
+
+    /* Drops the requests in flight, and learns what a request must know of the server. It comes first. */
+    bool (*reset)(struct target *target, struct error *err);
+
+    enum reach (*reach)(const struct target *target);
 
     void (*destroy)(struct target *target);
 };

@@ -19,6 +19,7 @@ void timeline_add_arrival(struct timeline *timeline, double now_seconds)
 void timeline_free(struct timeline *timeline)
 {
     free(timeline->arrivals_seconds);
+    *timeline = (struct timeline){0};
 }
 
 static void add_sample(struct samples *samples, double seconds)

@@ -12,6 +12,7 @@ struct timeline {
 };
 
 void timeline_add_arrival(struct timeline *timeline, double now_seconds);
+/* Leaves it empty. */
 void timeline_free(struct timeline *timeline);
 
 /* Both NaN if there is no sample. */

@@ -11,6 +11,7 @@
 #include "cli/client/api.h"
 #include "cli/client/credentials.h"
 #include "common/address.h"
+#include "common/buffer.h"
 #include "common/check.h"
 #include "common/memory.h"
 #include "common/numbers.h"
@@ -54,7 +55,9 @@ struct connection {
     grpc_channel *channel;
     grpc_completion_queue *queue;
     LIST_HEAD(, call) calls;
-    bool was_reached;
+    uint32_t patience_seconds;
+    enum reach reach;
+    struct buffer fingerprint;
 };
 
 static grpc_arg integer_argument(const char *key, int value)
@@ -104,6 +107,7 @@ struct connection *connection_open(const struct client_options *options, struct 
     grpc_init();
     struct connection *connection = NEW(struct connection);
     connection->server = options->server;
+    connection->patience_seconds = options->resume_seconds;
     connection->credentials = credentials;
     if (credentials.authorization)
         connection->authorization =
@@ -131,11 +135,17 @@ static void destroy_call(struct call *call)
     free(call);
 }
 
-void connection_close(struct connection *connection)
+void connection_cancel_calls(struct connection *connection)
 {
     for (struct call *call = LIST_FIRST(&connection->calls); call; call = LIST_NEXT(call, link))
         grpc_call_cancel(call->handle, NULL);
     while (!LIST_EMPTY(&connection->calls)) destroy_call(next_completion(connection).tag);
+}
+
+void connection_close(struct connection *connection)
+{
+    connection_cancel_calls(connection);
+    buffer_free(&connection->fingerprint);
     grpc_channel_destroy(connection->channel);
     grpc_completion_queue_destroy(connection->queue);
     grpc_slice_unref(connection->authorization.value);
@@ -144,9 +154,20 @@ void connection_close(struct connection *connection)
     grpc_shutdown();
 }
 
-bool connection_was_reached(const struct connection *connection)
+enum reach connection_reach(const struct connection *connection)
 {
-    return connection->was_reached;
+    return connection->reach;
+}
+
+void connection_pin(struct connection *connection, struct span fingerprint)
+{
+    buffer_truncate(&connection->fingerprint, 0);
+    buffer_append(&connection->fingerprint, fingerprint);
+}
+
+struct span connection_fingerprint(const struct connection *connection)
+{
+    return buffer_span(&connection->fingerprint);
 }
 
 static void start_batch(struct call *call, const grpc_op *operations, size_t count)
@@ -163,9 +184,22 @@ static grpc_byte_buffer *pack(const ProtobufCMessage *message)
     return bytes;
 }
 
+/* A channel that has failed refuses calls at once, and connects again only while its queue is being read. */
+static void let_reconnect(struct connection *connection)
+{
+    if (grpc_channel_check_connectivity_state(connection->channel, 0) != GRPC_CHANNEL_TRANSIENT_FAILURE)
+        return;
+    const gpr_timespec deadline = gpr_time_add(gpr_now(GPR_CLOCK_MONOTONIC),
+                                               gpr_time_from_millis(RECONNECT_MILLISECONDS, GPR_TIMESPAN));
+    grpc_channel_watch_connectivity_state(connection->channel, GRPC_CHANNEL_TRANSIENT_FAILURE, deadline,
+                                          connection->queue, NULL);
+    next_completion(connection);
+}
+
 void connection_start(struct connection *connection, enum method method, const ProtobufCMessage *request,
                       struct arena *arena, void *tag)
 {
+    if (LIST_EMPTY(&connection->calls)) let_reconnect(connection);
     struct call *call = NEW(struct call);
     *call = (struct call){.method = method, .arena = arena, .tag = tag, .request = pack(request)};
     call->handle = grpc_channel_create_call(
@@ -247,6 +281,16 @@ static bool was_cut_off(const struct call *call)
            (call->status == GRPC_STATUS_INTERNAL || call->status == GRPC_STATUS_UNKNOWN);
 }
 
+/* gRPC tells why it could not connect in words alone. */
+static void note_reach(struct connection *connection, struct span details)
+{
+    const struct span refused = span_of("Connection refused");
+    if (grpc_channel_check_connectivity_state(connection->channel, 0) == GRPC_CHANNEL_READY)
+        connection->reach = REACH_SERVER;
+    if (connection->reach == REACH_NOTHING && memmem(details.data, details.size, refused.data, refused.size))
+        connection->reach = REACH_HOST;
+}
+
 static bool check_status(struct connection *connection, const struct call *call, struct error *err)
 {
     if (call->unreadable.kind != ERROR_NONE)
@@ -258,9 +302,13 @@ static bool check_status(struct connection *connection, const struct call *call,
     const enum error_kind kind = was_cut_off(call) ? ERROR_UNAVAILABLE : kind_of_status(call->status);
     const struct span details = slice_span(&call->details);
     if (kind == ERROR_INVALID) return error_set(err, kind, "%.*s", (int)details.size, details.data);
-    connection->was_reached |=
-        grpc_channel_check_connectivity_state(connection->channel, 0) == GRPC_CHANNEL_READY;
-    if (kind != ERROR_UNAVAILABLE || connection->was_reached)
+    if (kind == ERROR_PRECONDITION && span_starts_with(details, span_of("fingerprint: ")))
+        return error_set(
+            err, kind,
+            "%s: the model changed during the run; stopping, so as not to mix the results of two (%.*s)",
+            connection->server, (int)details.size, details.data);
+    note_reach(connection, details);
+    if (kind != ERROR_UNAVAILABLE || connection->reach == REACH_SERVER)
         return error_set(err, kind, "%s: %.*s", connection->server, (int)details.size, details.data);
     if (connection->credentials.uses_tls)
         return error_set(err, kind,
@@ -287,7 +335,7 @@ bool connection_next(struct connection *connection, struct call_event *event, st
             destroy_call(call);
             return ok;
         }
-        connection->was_reached |= call->phase == CALL_SENDING && completion.success;
+        if (call->phase == CALL_SENDING && completion.success) connection->reach = REACH_SERVER;
         call->was_answered |= call->response != NULL;
         if (call->response) event->response = unpack_response(call);
         if (call->phase == CALL_SENDING || event->response)
@@ -298,8 +346,8 @@ bool connection_next(struct connection *connection, struct call_event *event, st
     }
 }
 
-const void *connection_ask(struct connection *connection, enum method method, const ProtobufCMessage *request,
-                           struct arena *arena, struct error *err)
+static const void *ask_once(struct connection *connection, enum method method,
+                            const ProtobufCMessage *request, struct arena *arena, struct error *err)
 {
     CHECK(LIST_EMPTY(&connection->calls));
     connection_start(connection, method, request, arena, NULL);
@@ -312,4 +360,24 @@ const void *connection_ask(struct connection *connection, enum method method, co
     if (!response)
         error_set(err, ERROR_INTERNAL, "%s: the call ended without a response", connection->server);
     return response;
+}
+
+const void *connection_ask(struct connection *connection, enum method method, const ProtobufCMessage *request,
+                           struct arena *arena, struct error *err)
+{
+    struct patience patience = {.seconds = connection->patience_seconds};
+    for (;;) {
+        const void *response = ask_once(connection, method, request, arena, err);
+        if (response || !patience_wait(&patience, connection->reach, err)) return response;
+    }
+}
+
+bool connection_pin_current(struct connection *connection, struct error *err)
+{
+    struct arena arena = {0};
+    const ApiModel *model =
+        connection_ask(connection, METHOD_GET_MODEL, API_NEW(&arena, get_model_request), &arena, err);
+    if (model) connection_pin(connection, message_span(model->fingerprint));
+    arena_free(&arena);
+    return model != NULL;
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cli/client/options.h"
+#include "cli/client/patience.h"
 #include "common/message.h"
 
 enum method { METHOD_GENERATE, METHOD_SCORE, METHOD_TOKENIZE, METHOD_GET_MODEL };
@@ -14,8 +15,18 @@ struct connection *connection_open(const struct client_options *options, struct 
 /* Cancels the calls that are still in flight. */
 void connection_close(struct connection *connection);
 
-/* Whether a server has ever taken a request. If not, the address is the likely fault. */
-bool connection_was_reached(const struct connection *connection);
+/* Ends the calls that are in flight, with no further event. */
+void connection_cancel_calls(struct connection *connection);
+
+enum reach connection_reach(const struct connection *connection);
+
+/* Later calls of Generate and Score ask for this fingerprint, unless they name one; an empty one lets them
+ * take any. A server with another gives ERROR_PRECONDITION. */
+void connection_pin(struct connection *connection, struct span fingerprint);
+struct span connection_fingerprint(const struct connection *connection);
+
+/* Pins the fingerprint that the server has now. No call is in flight. */
+bool connection_pin_current(struct connection *connection, struct error *err);
 
 /* The request is copied. The call's responses will live in `arena`, and its events carry `tag`. */
 void connection_start(struct connection *connection, enum method method, const ProtobufCMessage *request,
@@ -30,6 +41,7 @@ struct call_event {
  * failure, and sets the tag then too. A server that is absent, busy or lost gives ERROR_UNAVAILABLE. */
 bool connection_next(struct connection *connection, struct call_event *event, struct error *err);
 
-/* Makes a call that has one response, while no other is in flight. */
+/* Makes a call that has one response, while no other is in flight. Waits for a server that is lost or busy.
+ */
 const void *connection_ask(struct connection *connection, enum method method, const ProtobufCMessage *request,
                            struct arena *arena, struct error *err);

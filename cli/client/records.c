@@ -1,34 +1,11 @@
 #include "cli/client/records.h"
 
-#include <ctype.h>
 #include <strings.h>
 
+#include "cli/client/formats.h"
 #include "common/json.h"
 #include "common/memory.h"
 #include "common/numbers.h"
-
-static struct span skip_spaces(struct span text)
-{
-    while (text.size && isspace((uint8_t)text.data[0])) text = span_from(text, 1);
-    return text;
-}
-
-static struct span first_line(struct span text)
-{
-    const char *newline = memchr(text.data, '\n', text.size);
-    return (struct span){text.data, newline ? (size_t)(newline - text.data) : text.size};
-}
-
-bool records_recognise(const char *path, struct span content)
-{
-    static const char *const endings[] = {".jsonl", ".ndjson", ".json"};
-    const char *ending = strrchr(path, '.');
-    for (size_t i = 0; ending && i < COUNT_OF(endings); i++)
-        if (strcasecmp(ending, endings[i]) == 0) return true;
-    const struct span line = first_line(skip_spaces(content));
-    return span_starts_with(line, span_of("{")) &&
-           span_starts_with(skip_spaces(span_from(line, 1)), span_of("\""));
-}
 
 /* Other members are the data set's own business, but "Prompt" must not be passed over in silence. */
 static bool check_spellings(struct json_object *object, struct error *err)
@@ -47,36 +24,60 @@ static bool check_spellings(struct json_object *object, struct error *err)
     return true;
 }
 
-static bool add_object(struct records *records, struct json_object *object, size_t line, struct error *err)
+static bool get_text(struct json_object *object, struct span source, const char *key, struct span *out,
+                     struct error *err)
+{
+    return json_get_span(object, key, out, err) &&
+           (!json_holds_lone_surrogate(json_member_source(source, key)) ||
+            error_set(err, ERROR_INVALID, "%s: holds half of a surrogate pair, which is no character", key));
+}
+
+/* From the line's own text, since json-c would alter a huge integer or half of a character. */
+static struct span copy_id(struct arena *arena, struct span source)
+{
+    struct buffer id = {0};
+    json_write_source(&id, json_member_source(source, "id"));
+    const struct span copy = arena_copy(arena, buffer_span(&id));
+    buffer_free(&id);
+    return copy;
+}
+
+static bool add_object(struct records *records, struct json_object *object, struct span source, size_t line,
+                       struct error *err)
 {
     const char *text_key = json_member(object, "completion") ? "completion" : "text";
     struct record record = {.line = line};
-    if (!check_spellings(object, err) || !json_get_span(object, text_key, &record.text, err) ||
-        !json_get_span(object, "prompt", &record.prompt, err))
+    if (!check_spellings(object, err) || !get_text(object, source, text_key, &record.text, err) ||
+        !get_text(object, source, "prompt", &record.prompt, err))
         return false;
     if (json_member(object, "completion") && json_member(object, "text"))
         return error_set(err, ERROR_INVALID, "has both \"text\" and \"completion\"; keep one");
     if (record.text.size == 0) return error_set(err, ERROR_INVALID, "\"%s\" is missing or empty", text_key);
     record.text = arena_copy(&records->arena, record.text);
     record.prompt = arena_copy(&records->arena, record.prompt);
-    struct json_object *id = json_member(object, "id");
-    if (id)
-        record.id_json =
-            arena_copy(&records->arena, span_of(json_object_to_json_string_ext(id, JSON_C_TO_STRING_PLAIN)));
+    if (json_member(object, "id")) record.id_json = copy_id(&records->arena, source);
     records_add(records, record);
     return true;
 }
 
+/* As in an object that was printed for people. */
+static bool goes_on_below(struct span line)
+{
+    return line.data[line.size - 1] == '{' || line.data[line.size - 1] == '[' ||
+           line.data[line.size - 1] == ',';
+}
+
 static bool add_line(struct records *records, struct span text, size_t line, struct error *err)
 {
-    struct json_object *object = json_parse_object(text, err);
+    struct json_object *object = json_parse_foreign(text, json_type_object, err);
     if (!object) {
         char *position = strstr(err->message, " in line 1"); /* It has seen this line alone. */
         if (position) *position = '\0';
-        return error_set(err, ERROR_INVALID, "%s; each line must be one object, such as {\"text\": \"...\"}",
-                         err->message);
+        return error_set(err, ERROR_INVALID,
+                         "%s; each line must be one object, such as {\"text\": \"...\"}%s", err->message,
+                         goes_on_below(text) ? "; `jq -c .` puts each on one line" : "");
     }
-    const bool ok = add_object(records, object, line, err);
+    const bool ok = add_object(records, object, text, line, err);
     json_object_put(object);
     return ok;
 }

@@ -17,9 +17,6 @@ struct records {
     struct arena arena;
 };
 
-/* Whether a file with this name and content is meant as JSON Lines. */
-bool records_recognise(const char *path, struct span content);
-
 /* Reads every line, so that a bad one is found before any work is done. Blank lines are skipped. */
 bool records_parse(struct records *records, struct span content, struct error *err);
 

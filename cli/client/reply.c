@@ -6,13 +6,17 @@ void reply_start_generate(struct reply *reply, struct connection *connection,
                           const ApiGenerateRequest *request)
 {
     reply->ended = false;
-    connection_start(connection, METHOD_GENERATE, &request->base, &reply->arena, reply);
+    ApiGenerateRequest pinned = *request;
+    if (!pinned.fingerprint.len) pinned.fingerprint = message_bytes(connection_fingerprint(connection));
+    connection_start(connection, METHOD_GENERATE, &pinned.base, &reply->arena, reply);
 }
 
 void reply_start_score(struct reply *reply, struct connection *connection, const ApiScoreRequest *request)
 {
     reply->ended = false;
-    connection_start(connection, METHOD_SCORE, &request->base, &reply->arena, reply);
+    ApiScoreRequest pinned = *request;
+    if (!pinned.fingerprint.len) pinned.fingerprint = message_bytes(connection_fingerprint(connection));
+    connection_start(connection, METHOD_SCORE, &pinned.base, &reply->arena, reply);
 }
 
 static void add_tokens(struct reply *reply, ApiToken *const *tokens, size_t count)

@@ -33,5 +33,5 @@ bool reply_advance(struct connection *connection, struct reply **changed, struct
 /* The ids of the tokens, in the reply's arena. */
 uint32_t *reply_ids(struct reply *reply);
 
-/* Leaves it empty. Its call has ended, or its connection is closed. */
+/* Leaves it empty. Its call has ended, or has been cancelled. */
 void reply_free(struct reply *reply);

@@ -32,6 +32,7 @@ static void begin_anew(struct conversation *conversation)
     const struct client_options *options = conversation->invocation->options;
     arena_free(&conversation->arena);
     conversation->count = 0;
+    connection_pin(conversation->connection, span_of(""));
     conversation->time_unix_seconds = time(NULL);
     if (options->generate.system) add_message(conversation, "system", span_of(options->generate.system));
 }
@@ -48,17 +49,20 @@ static ApiPrompt *chat_prompt(const struct conversation *conversation, struct ar
     return prompt;
 }
 
-/* A turn that fails leaves the conversation as it was. */
+/* A turn that fails leaves the conversation as it was. The first answer decides which model gives the rest.
+ */
 static bool take_turn(struct conversation *conversation, struct span text, struct error *err)
 {
     add_message(conversation, "user", text);
     struct reply reply = {0};
     const bool ok = answer_prompt(conversation->invocation, conversation->connection,
                                   chat_prompt(conversation, &reply.arena), &reply, err);
-    if (ok)
+    if (ok) {
         add_message(conversation, "assistant", buffer_span(&reply.text));
-    else
+        connection_pin(conversation->connection, reply.fingerprint);
+    } else {
         conversation->count--;
+    }
     reply_free(&reply);
     return ok;
 }

@@ -1,12 +1,5 @@
 #include "cli/generate/resume.h"
 
-#include <unistd.h>
-
-#include "common/clock.h"
-#include "common/log.h"
-
-enum { RETRY_MICROSECONDS = 200000 };
-
 static bool run_call(const struct resumable *stream, struct reply *reply, struct error *err)
 {
     ApiGenerateRequest request = stream->request;
@@ -27,19 +20,14 @@ static bool run_call(const struct resumable *stream, struct reply *reply, struct
 
 bool resumable_generate(const struct resumable *stream, struct reply *reply, struct error *err)
 {
-    size_t tokens_at_break = SIZE_MAX;
-    double deadline_seconds = 0;
-    while (!run_call(stream, reply, err)) {
-        if (err->kind == ERROR_PRECONDITION) return error_prefix(err, "cannot resume the stream");
-        if (err->kind != ERROR_UNAVAILABLE || !connection_was_reached(stream->connection)) return false;
-        if (reply->token_count != tokens_at_break && stream->patience_seconds > 0) {
-            tokens_at_break = reply->token_count;
-            deadline_seconds = clock_seconds() + stream->patience_seconds;
-            log_warning("%s; trying again for up to %u s", err->message, stream->patience_seconds);
-        }
-        if (clock_seconds() >= deadline_seconds)
-            return error_prefix(err, "gave up after %zu tokens", reply->token_count);
-        usleep(RETRY_MICROSECONDS);
+    struct patience patience = {.seconds = stream->patience_seconds};
+    for (size_t tokens_before = 0; !run_call(stream, reply, err); tokens_before = reply->token_count) {
+        if (reply->token_count > tokens_before) patience.waiting = false;
+        if (patience_wait(&patience, connection_reach(stream->connection), err)) continue;
+        const bool broke_off =
+            reply->fingerprint.size && (err->kind == ERROR_PRECONDITION || err->kind == ERROR_UNAVAILABLE);
+        return broke_off ? error_prefix(err, "cannot resume the stream after %zu tokens", reply->token_count)
+                         : false;
     }
     return true;
 }

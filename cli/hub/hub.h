@@ -4,9 +4,10 @@
 #include "common/error.h"
 
 struct hub_request {
-    const char *name; /* A folder, or a model on the hub. */
-    bool draft;       /* It needs no tokenizer, and its weights may be pytorch_model.bin. */
-    bool newest;      /* Asks the hub for its newest commit, even if the cache has a complete one. */
+    const char *name;     /* A folder, or a model on the hub. */
+    const char *revision; /* A branch, tag or commit on the hub. NULL: main. */
+    bool draft;           /* It needs no tokenizer. */
+    bool newest;          /* Asks the hub for its newest commit, even if the cache has a complete one. */
 };
 
 /* The caller frees the result. Errors begin with the name. */

@@ -1,20 +1,18 @@
-/* HTTP requests to the hub. The token goes to the endpoint alone, wherever a redirect leads.
- *
- * Errors: ERROR_NOT_FOUND for a file or model that the hub lacks, ERROR_PRECONDITION for one that it
- * withholds, and ERROR_UNAVAILABLE for a failure of the network or the hub. */
+/* HTTP requests to the hub, each sent once. The token goes to the endpoint alone, wherever a redirect leads.
+ */
 #pragma once
 
 #include <stdint.h>
 
-#include "cli/hub/environment.h"
-#include "common/span.h"
+#include "cli/hub/names.h"
+#include "cli/hub/setback.h"
 
-enum { COMMIT_DIGITS = 40, SHA256_DIGITS = 64 };
+#define SIZE_UNKNOWN UINT64_MAX
 
 struct remote_file {
-    char commit[COMMIT_DIGITS + 1];
+    char commit[SHA256_DIGITS + 1];
     char etag[2 * SHA256_DIGITS]; /* Safe as a file's name. For a large file, its SHA-256. */
-    uint64_t size_bytes;
+    uint64_t size_bytes;          /* A proxy may make it SIZE_UNKNOWN. */
 };
 
 /* Takes the bytes at `offset` of a file. They begin at 0 if the server cannot send a range. */
@@ -26,10 +24,16 @@ struct remote;
 struct remote *remote_create(const struct hub_environment *environment);
 void remote_destroy(struct remote *remote);
 
-/* `path` is MODEL/resolve/REVISION/FILE. */
-bool remote_describe(struct remote *remote, const char *path, long timeout_seconds, struct remote_file *file,
+/* After SETBACK_NO_FILE, `file` has the commit that lacks it, or none if the hub does not say. */
+bool remote_describe(struct remote *remote, const char *url, long timeout_seconds, struct remote_file *file,
                      struct error *err);
-bool remote_fetch(struct remote *remote, const char *path, uint64_t offset, remote_sink *sink, void *context,
+bool remote_fetch(struct remote *remote, const char *url, uint64_t offset, remote_sink *sink, void *context,
                   struct error *err);
 
-bool is_hexadecimal(const char *text, size_t digits);
+/* Appends one page of a listing, and sets `*next_url` to that of the next, for the caller to free, or NULL.
+ */
+bool remote_read_page(struct remote *remote, const char *url, long timeout_seconds, struct buffer *page,
+                      char **next_url, struct error *err);
+
+/* Why the last request failed. */
+struct setback remote_setback(const struct remote *remote);

@@ -1,4 +1,5 @@
 /* `lockstep score` */
+#include "cli/client/formats.h"
 #include "cli/client/input.h"
 #include "cli/client/options.h"
 #include "cli/score/results.h"
@@ -19,7 +20,12 @@ struct scoring {
     struct connection *connection;
     struct reply *slots;
     size_t slot_count;
-    size_t started, ended;
+    size_t started, ended, in_flight;
+    /* Requests that the server lost or had no room for. They go again when the others have ended. */
+    struct reply **lost;
+    size_t lost_count;
+    struct error loss; /* Of the last of them. */
+    struct patience patience;
     struct results results;
     struct progress progress;
 };
@@ -44,15 +50,21 @@ static struct reply *slot_of(const struct scoring *scoring, size_t record_index)
     return &scoring->slots[record_index % scoring->slot_count];
 }
 
+static void send_record(struct scoring *scoring, struct reply *reply)
+{
+    scoring->in_flight++;
+    reply_start_score(reply, scoring->connection,
+                      build_request(scoring->options, reply->owner, &reply->arena));
+}
+
 static void start_requests(struct scoring *scoring)
 {
-    while (scoring->started < scoring->records->count &&
-           scoring->started - scoring->ended < scoring->options->score.streams &&
+    while (scoring->started < scoring->records->count && scoring->lost_count == 0 &&
+           scoring->in_flight < scoring->options->score.streams &&
            scoring->started - scoring->results.texts < scoring->slot_count) {
-        struct record *record = &scoring->records->items[scoring->started];
-        struct reply *reply = slot_of(scoring, scoring->started++);
-        reply->owner = record;
-        reply_start_score(reply, scoring->connection, build_request(scoring->options, record, &reply->arena));
+        struct reply *reply = slot_of(scoring, scoring->started);
+        reply->owner = &scoring->records->items[scoring->started++];
+        send_record(scoring, reply);
     }
 }
 
@@ -67,21 +79,55 @@ static void print_ended(struct scoring *scoring)
     }
 }
 
+static bool blame_line(const struct scoring *scoring, const struct reply *reply, struct error *err)
+{
+    const struct record *record = reply->owner;
+    return scoring->source ? error_prefix(err, "%s: line %zu", scoring->source, record->line) : false;
+}
+
+static void set_aside(struct scoring *scoring, struct reply *reply, const struct error *cause)
+{
+    void *record = reply->owner;
+    reply_free(reply);
+    reply->owner = record;
+    scoring->lost[scoring->lost_count++] = reply;
+    scoring->loss = *cause;
+}
+
+static bool send_lost_again(struct scoring *scoring, struct error *err)
+{
+    progress_clear(&scoring->progress);
+    *err = scoring->loss;
+    if (!patience_wait(&scoring->patience, connection_reach(scoring->connection), err))
+        return blame_line(scoring, slot_of(scoring, scoring->results.texts), err);
+    for (size_t i = 0; i < scoring->lost_count; i++) send_record(scoring, scoring->lost[i]);
+    scoring->lost_count = 0;
+    return true;
+}
+
+static bool take_event(struct scoring *scoring, struct error *err)
+{
+    struct reply *reply;
+    const bool ok = reply_advance(scoring->connection, &reply, err);
+    scoring->in_flight -= reply->ended;
+    if (!ok && err->kind != ERROR_UNAVAILABLE) return blame_line(scoring, reply, err);
+    if (!ok) set_aside(scoring, reply, err);
+    if (!reply->ended) return true;
+    scoring->ended++;
+    scoring->patience.waiting = false;
+    print_ended(scoring);
+    return true;
+}
+
 static bool score_all(struct scoring *scoring, struct error *err)
 {
-    while (scoring->results.texts < scoring->records->count) {
+    bool ok = connection_pin_current(scoring->connection, err);
+    while (ok && scoring->results.texts < scoring->records->count) {
         start_requests(scoring);
         if (scoring->source) progress_update(&scoring->progress, scoring->ended);
-        struct reply *reply;
-        if (!reply_advance(scoring->connection, &reply, err)) {
-            const struct record *record = reply->owner;
-            if (!scoring->source || !connection_was_reached(scoring->connection)) return false;
-            return error_prefix(err, "%s: line %zu", scoring->source, record->line);
-        }
-        scoring->ended += reply->ended;
-        print_ended(scoring);
+        ok = scoring->in_flight ? take_event(scoring, err) : send_lost_again(scoring, err);
     }
-    return true;
+    return ok;
 }
 
 static enum result_layout choose_layout(const struct invocation *invocation, bool json_lines)
@@ -101,33 +147,47 @@ static bool score_records(const struct invocation *invocation, const struct reco
                               .source = source,
                               .connection = connection_open(options, err),
                               .slot_count = SLOTS_PER_STREAM * options->score.streams,
+                              .patience.seconds = options->resume_seconds,
                               .results.layout = choose_layout(invocation, source != NULL),
                               .progress = progress_start("scoring", PROGRESS_ITEMS, 0, records->count)};
     if (!scoring.connection) return false;
     scoring.slots = NEW_ARRAY(struct reply, scoring.slot_count);
+    scoring.lost = NEW_ARRAY(struct reply *, options->score.streams);
     const bool ok = score_all(&scoring, err);
     progress_clear(&scoring.progress);
     if (ok) results_print_totals(&scoring.results);
     connection_close(scoring.connection);
     for (size_t i = 0; i < scoring.slot_count; i++) reply_free(&scoring.slots[i]);
+    free(scoring.lost);
     free(scoring.slots);
     return ok;
+}
+
+static bool offer_plain_text(struct error *err)
+{
+    return error_set(err, err->kind, "%s; --format text scores the file as it is", err->message);
+}
+
+static bool read_records(const struct client_options *options, const char *path, struct span content,
+                         struct records *records, bool *json_lines, struct error *err)
+{
+    const bool guessing = options->score.format == FORMAT_AUTO && path;
+    *json_lines = guessing ? format_is_json(path, content) : options->score.format == FORMAT_JSON_LINES;
+    if (*json_lines)
+        return records_parse(records, content, err) ||
+               (guessing && records->count == 0 && offer_plain_text(err));
+    records_add(records, (struct record){.line = 1, .text = content});
+    return !guessing || format_check_not_table(path, content, err) || offer_plain_text(err);
 }
 
 static bool score_input(const struct invocation *invocation, struct span content, struct records *records,
                         struct error *err)
 {
-    const struct client_options *options = invocation->options;
-    const char *path = input_path(invocation);
-    const bool json_lines = options->score.format == FORMAT_AUTO ? path && records_recognise(path, content)
-                                                                 : options->score.format == FORMAT_JSON_LINES;
-    if (!json_lines) {
-        records_add(records, (struct record){.line = 1, .text = content});
-        return score_records(invocation, records, NULL, err);
-    }
-    const char *source = path ? input_name(path) : "the text";
-    if (!records_parse(records, content, err)) return error_prefix(err, "%s", source);
-    return score_records(invocation, records, source, err);
+    const char *path = input_path(invocation), *source = path ? input_name(path) : "the text";
+    bool json_lines;
+    if (!read_records(invocation->options, path, content, records, &json_lines, err))
+        return error_prefix(err, "%s", source);
+    return score_records(invocation, records, json_lines ? source : NULL, err);
 }
 
 /* `lockstep score data.jsonl` would otherwise print the perplexity of a file's name. */

@@ -53,7 +53,8 @@ static bool run_serve(const struct invocation *invocation, struct error *err)
     if (!check_addresses(settings, err)) return false;
     if (settings->part != PART_BOTH && !settings->link_dir)
         return error_set(err, ERROR_INVALID, "--part: needs --link-dir, where the two parts meet");
-    char *model = hub_resolve((struct hub_request){.name = settings->model}, err);
+    char *model =
+        hub_resolve((struct hub_request){.name = settings->model, .revision = settings->revision}, err);
     if (!model) return error_prefix(err, "--model");
     char *draft = resolve_draft(settings, err);
     const bool ok = draft && serve_folders(settings, model, draft, err);

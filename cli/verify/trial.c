@@ -10,13 +10,24 @@ struct run {
     bool streaming;
 };
 
-bool trial_run_first(struct connection *connection, struct probe *probes, uint32_t count, struct error *err)
+static bool run_alone(struct connection *connection, struct probe *probe, struct error *err)
+{
+    struct reply *reply = &probe->alone;
+    reply_free(reply);
+    reply_start_generate(reply, connection, probe->request);
+    while (!reply->ended)
+        if (!reply_advance(connection, &reply, err)) return false;
+    return true;
+}
+
+bool trial_run_first(struct connection *connection, struct probe *probes, uint32_t count,
+                     uint32_t patience_seconds, struct error *err)
 {
     for (uint32_t i = 0; i < count; i++) {
-        struct reply *reply = &probes[i].alone;
-        reply_start_generate(reply, connection, probes[i].request);
-        while (!reply->ended)
-            if (!reply_advance(connection, &reply, err)) return false;
+        struct patience patience = {.seconds = patience_seconds};
+        while (!run_alone(connection, &probes[i], err))
+            if (!patience_wait(&patience, connection_reach(connection), err)) return false;
+        const struct reply *reply = &probes[i].alone;
         const uint32_t wanted = probes[i].request->stopping->max_tokens;
         if (reply->token_count != wanted)
             return error_set(err, ERROR_INTERNAL, "the server sent %zu tokens, not %u", reply->token_count,
@@ -76,23 +87,37 @@ static bool wait_for_runs(struct trial *trial, struct connection *connection, ui
     return true;
 }
 
-bool trial_run(struct trial *trial, struct connection *connection, struct probe *probes, uint32_t count,
-               struct error *err)
+/* Sends `count` probes at once, from `first` on. */
+static bool run_group(struct trial *trial, struct connection *connection, struct probe *probes,
+                      uint32_t first, uint32_t count, struct error *err)
 {
     struct run *runs = NEW_ARRAY(struct run, count);
-    bool ok = true;
-    for (uint32_t i = 0; ok && i < count; i++) {
-        runs[i].reply.owner = &runs[i];
-        probe_start(&probes[i], trial->way, connection, &runs[i].reply, &runs[i].skipped_tokens);
-        if (!trial->way->together) ok = wait_for_runs(trial, connection, 1, err);
-    }
-    if (trial->way->together) ok = wait_for_runs(trial, connection, count, err);
     for (uint32_t i = 0; i < count; i++) {
-        if (ok) judge_run(trial, &probes[i], i, &runs[i]);
+        runs[i].reply.owner = &runs[i];
+        probe_start(&probes[first + i], trial->way, connection, &runs[i].reply, &runs[i].skipped_tokens);
+    }
+    trial->most_at_once = 0;
+    const bool ok = wait_for_runs(trial, connection, count, err);
+    connection_cancel_calls(connection);
+    for (uint32_t i = 0; i < count; i++) {
+        if (ok) judge_run(trial, &probes[first + i], first + i, &runs[i]);
         reply_free(&runs[i].reply);
     }
     free(runs);
-    return ok || error_prefix(err, "%s", trial->way->name);
+    return ok;
+}
+
+bool trial_run(struct trial *trial, struct connection *connection, struct probe *probes, uint32_t count,
+               uint32_t patience_seconds, struct error *err)
+{
+    const uint32_t group = trial->way->together ? count : 1;
+    for (uint32_t first = 0; first < count; first += group) {
+        struct patience patience = {.seconds = patience_seconds};
+        while (!run_group(trial, connection, probes, first, group, err))
+            if (!patience_wait(&patience, connection_reach(connection), err))
+                return error_prefix(err, "%s", trial->way->name);
+    }
+    return true;
 }
 
 bool trial_was_exercised(const struct trial *trial)

@@ -13,13 +13,13 @@ struct trial {
     uint64_t cached_tokens, drafted_tokens, accepted_tokens;
 };
 
-/* Fills each probe's `alone`. */
-bool trial_run_first(struct connection *connection, struct probe *probes, uint32_t count, struct error *err);
+/* Fills each probe's `alone`. This and the next begin their requests again if the server is lost or busy. */
+bool trial_run_first(struct connection *connection, struct probe *probes, uint32_t count,
+                     uint32_t patience_seconds, struct error *err);
 
-/* `trial` has its way, and is otherwise zeroed. A difference is a result, not a failure. After a failure,
- * the connection is good only for closing. */
+/* `trial` has its way, and is otherwise zeroed. A difference is a result, not a failure. */
 bool trial_run(struct trial *trial, struct connection *connection, struct probe *probes, uint32_t count,
-               struct error *err);
+               uint32_t patience_seconds, struct error *err);
 
 /* Whether the server showed every feature that the way is meant to test. */
 bool trial_was_exercised(const struct trial *trial);

@@ -108,15 +108,16 @@ static bool conclude(const uint32_t counts[VERDICT_COUNT], bool json, struct err
     return true;
 }
 
-static bool run_trials(struct connection *connection, struct probe *probes, struct probe_plan plan, bool json,
-                       struct error *err)
+static bool run_trials(struct connection *connection, struct probe *probes, struct probe_plan plan,
+                       const struct client_options *options, struct error *err)
 {
+    const bool json = options->json;
     if (!json) print_heading(plan);
-    if (!trial_run_first(connection, probes, plan.count, err)) return false;
+    if (!trial_run_first(connection, probes, plan.count, options->resume_seconds, err)) return false;
     uint32_t counts[VERDICT_COUNT] = {0};
     for (size_t i = 0; i < COUNT_OF(ways); i++) {
         struct trial trial = {.way = &ways[i]};
-        if (!trial_run(&trial, connection, probes, plan.count, err)) return false;
+        if (!trial_run(&trial, connection, probes, plan.count, options->resume_seconds, err)) return false;
         counts[verdict_of(&trial)]++;
         if (json)
             print_json(&trial, plan);
@@ -140,7 +141,7 @@ static bool run_verify(const struct invocation *invocation, struct error *err)
         .seed = client_seed(invocation),
     };
     struct probe *probes = plan.model ? probes_create(connection, plan, &arena, err) : NULL;
-    const bool ok = probes && run_trials(connection, probes, plan, options->json, err);
+    const bool ok = probes && run_trials(connection, probes, plan, options, err);
     connection_close(connection);
     for (uint32_t i = 0; probes && i < plan.count; i++) reply_free(&probes[i].alone);
     arena_free(&arena);

@@ -104,14 +104,19 @@ def test_a_wrong_command_line_gives_the_remedy_and_status_2(lockstep, arguments,
     assert message in result.err
 
 
-@pytest.mark.parametrize("command", ["generate x", "chat x", "score x", "verify", "bench"])
-def test_no_server_gives_the_remedy_and_status_3(lockstep, command):
+def test_no_server_gives_the_remedy_and_status_3(lockstep):
+    commands = ["generate x", "chat x", "score x", "verify", "bench"]
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{unused.getsockname()[1]}"
-        result = lockstep(*command.split(), "--server", address)
-    assert (result.status, result.out) == (3, "")
-    assert f"no gRPC server answers at {address}; start one with `lockstep serve`" in result.err
+        # The patience for a known server would outlast the test.
+        runs = [
+            lockstep.start(*each.split(), "--server", address, "--resume-seconds=999") for each in commands
+        ]
+        results = [finish(run) for run in runs]
+    for result in results:
+        assert (result.status, result.out) == (3, "")
+        assert f"no gRPC server answers at {address}; start one with `lockstep serve`" in result.err
 
 
 def test_the_http_port_is_not_mistaken_for_a_busy_server(lockstep, plain):

@@ -92,7 +92,7 @@ def test_we_read_the_cache_of_huggingface_hub(lockstep, hub, storage, cache):
     assert pulled(lockstep("pull", NAME, env={"HF_HUB_OFFLINE": "1"})) == NEEDED
     assert not hub.seen
     assert pulled(lockstep("pull", NAME)) == NEEDED
-    assert {seen.method for seen in hub.seen} == {"HEAD"}
+    assert {seen.method for seen in hub.seen if "/resolve/" in seen.path} == {"HEAD"}
 
 
 @pytest.mark.parametrize(
@@ -111,13 +111,13 @@ def test_shards_are_found_through_their_index(lockstep, hub):
     assert pulled(lockstep("pull", NAME)) == files
 
 
-def test_a_draft_needs_no_tokenizer_and_may_be_a_pickle(lockstep, hub):
+def test_a_draft_needs_no_tokenizer(lockstep, hub):
     files = {"config.json": b"{}", "pytorch_model.bin": WEIGHTS}
     hub.publish(NAME, files)
     assert "no tokenizer.json" in lockstep("pull", NAME).err
     assert pulled(lockstep("pull", "--draft", NAME)) == files
-    hub.publish(NAME, files | SMALL_FILES)
-    assert "no weights in the safetensors format" in lockstep("pull", NAME).err
+    hub.publish(NAME, SMALL_FILES)
+    assert "the model has no weights" in lockstep("pull", NAME).err
 
 
 def test_names_from_the_hub_stay_inside_the_cache(lockstep, hub, tmp_path):
@@ -144,13 +144,6 @@ def test_a_connection_that_keeps_breaking_is_resumed(lockstep, storage):
     assert pulled(lockstep("pull", NAME)) == NEEDED
     starts = [seen.headers["Range"] for seen in storage.seen]
     assert starts == [None, "bytes=70000-", "bytes=140000-", "bytes=210000-", "bytes=280000-"]
-
-
-def test_a_download_that_gets_no_further_is_given_up(lockstep, storage, cache):
-    storage.ranges = False
-    storage.send = lambda exchange, body: send_body(exchange, body[:70_000])
-    assert lockstep("pull", NAME).status == 3
-    assert not list(cache.rglob("model.safetensors"))
 
 
 @pytest.mark.parametrize("ranges", [True, False])

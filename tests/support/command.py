@@ -61,13 +61,16 @@ class Terminal:
             assert self._read(), f"ended at {self.screen!r}"
             if STYLE.sub("", self.screen).endswith(prompt):
                 break
+        self.type(keys)
+
+    def type(self, keys: str) -> None:
         os.write(self._descriptor, keys.encode())
 
-    def finish(self) -> str:
-        """Reads until the program has ended well, and returns all that it showed."""
+    def finish(self, status: int = 0) -> str:
+        """Reads until the program has ended with this status, and returns all that it showed."""
         while self._read():
             pass
-        assert self.process.wait(TIMEOUT_SECONDS) == 0, self.screen
+        assert self.process.wait(TIMEOUT_SECONDS) == status, self.screen
         return self.screen
 
 

@@ -13,6 +13,9 @@
 {{- $downloads := dict }}
 {{- if and .model.download (not (hasPrefix "/" .model.name)) }}
 {{- $_ := set $downloads "model" (list "pull" .model.name) }}
+{{- with (.flags | default dict).revision }}
+{{- $_ := set $downloads "model" (append $downloads.model (printf "--revision=%s" (kindIs "string" . | ternary . (toJson .)))) }}
+{{- end }}
 {{- end }}
 {{- if and .model.download (not (regexMatch "^(/.*|auto|none|ngram|self)$" .model.draft)) }}
 {{- $_ := set $downloads "draft" (list "pull" "--draft" .model.draft) }}
