@@ -161,6 +161,11 @@ struct chunk *stream_take(struct stream *stream, struct error *err)
         *err = stream->failure;
     else
         stream->reader_waits = true;
+    if (chunk && chunk->ends_reply) {
+        const size_t kept_bytes = request_bytes(stream->request);
+        memory_budget_return_request(stream->mailbox->budget, stream->bound_bytes - kept_bytes);
+        stream->bound_bytes = kept_bytes;
+    }
     if (stream->full && stream->queued_bytes < FULL_STREAM_BYTES / 2) {
         stream->full = false;
         post(stream);

@@ -8,10 +8,7 @@
 #include "router/grpc/services.h"
 #include "router/request/validate.h"
 
-enum {
-    MOST_INLINE_WIRE_BYTES = 32 << 10, /* Of a chunk. */
-    MOST_INLINE_FREED_BYTES = 4 << 20,
-};
+enum { MOST_INLINE_WIRE_BYTES = 32 << 10 }; /* Of a chunk. */
 
 struct inference_call {
     const struct served_model *model;

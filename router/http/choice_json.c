@@ -7,18 +7,13 @@
 #include "common/utf8.h"
 #include "router/request/choice_text.h"
 
-/* Returns the list, ready for another item. */
-static struct buffer *next_item(struct buffer *list)
+/* Returns the list's end, ready for another item. */
+static struct buffer *next_item(struct rope *list)
 {
-    if (list->size > 0) buffer_append_byte(list, ',');
-    return list;
-}
-
-static void write_list(struct buffer *out, const char *before, const struct buffer *items)
-{
-    buffer_printf(out, "%s[", before);
-    buffer_append(out, buffer_span(items));
-    buffer_append_byte(out, ']');
+    const bool follows = rope_size(list) > 0;
+    struct buffer *end = rope_tail(list);
+    if (follows) buffer_append_byte(end, ',');
+    return end;
 }
 
 /* JSON has no minus infinity. OpenAI's API writes this for it. */
@@ -140,10 +135,11 @@ static void write_prompt_candidate(const struct writer *writer, struct candidate
     buffer_append_byte(out, '}');
 }
 
-static void add_prompt_logprobs(struct buffer *out, const struct writer *writer,
+static void add_prompt_logprobs(struct rope *list, const struct writer *writer,
                                 const struct chunk_token *token)
 {
-    buffer_append_string(next_item(out), token->row ? "{" : "null");
+    struct buffer *out = next_item(list);
+    buffer_append_string(out, token->row ? "{" : "null");
     if (!token->row) return;
     write_alternatives(writer, token, writer->shown.prompt_logprobs, true, write_prompt_candidate, out);
     buffer_append_byte(out, '}');
@@ -177,9 +173,10 @@ static void align_offsets(struct prompt_json *prompt, struct span spelled, struc
 }
 
 void prompt_json_init(struct prompt_json *prompt, const struct writer *writer, struct ids ids,
-                      struct span given)
+                      struct span given, uint32_t copies)
 {
-    *prompt = (struct prompt_json){.ids = ids};
+    *prompt = (struct prompt_json){.ids = ids, .copies_left = copies};
+    if (writer->shown.token_ids) json_write_ids(rope_tail(&prompt->id_list), ids.ids, ids.count);
     if (writer->shown.is_chat || !(writer->shown.echo || writer->shown.logprobs.wanted)) return;
     struct buffer spelled = {0};
     spell_prompt(prompt, writer, &spelled);
@@ -201,27 +198,46 @@ void prompt_json_add(struct prompt_json *prompt, const struct writer *writer, co
 void prompt_json_free(struct prompt_json *prompt)
 {
     choice_json_free(&prompt->echo);
-    buffer_free(&prompt->logprobs);
+    rope_free(&prompt->logprobs);
+    rope_free(&prompt->id_list);
     free(prompt->offsets);
 }
 
-void prompt_json_write(const struct prompt_json *prompt, const struct writer *writer, struct buffer *out)
+size_t prompt_json_bytes(const struct prompt_json *prompt)
 {
-    if (writer->shown.prompt_logprobs.wanted) write_list(out, ",\"prompt_logprobs\":", &prompt->logprobs);
-    if (!writer->shown.token_ids) return;
-    buffer_append_string(out, ",\"prompt_token_ids\":");
-    json_write_ids(out, prompt->ids.ids, prompt->ids.count);
+    return choice_json_bytes(&prompt->echo) + rope_size(&prompt->logprobs) + rope_size(&prompt->id_list);
+}
+
+size_t prompt_json_other_bytes(const struct prompt_json *prompt)
+{
+    return prompt->offsets ? prompt->ids.count * sizeof *prompt->offsets : 0;
+}
+
+static void write_prompt_part(const struct prompt_json *prompt, struct rope *part, struct rope *out)
+{
+    if (prompt->copies_left > 1)
+        rope_copy(out, part);
+    else
+        rope_move(out, part);
+}
+
+void prompt_json_write(struct prompt_json *prompt, const struct writer *writer, struct rope *out)
+{
+    if (writer->shown.prompt_logprobs.wanted) {
+        buffer_append_string(rope_tail(out), ",\"prompt_logprobs\":[");
+        write_prompt_part(prompt, &prompt->logprobs, out);
+        buffer_append_byte(rope_tail(out), ']');
+    }
+    if (writer->shown.token_ids) {
+        buffer_append_string(rope_tail(out), ",\"prompt_token_ids\":");
+        write_prompt_part(prompt, &prompt->id_list, out);
+    }
+    if (--prompt->copies_left == 0) choice_json_free(&prompt->echo);
 }
 
 void choice_json_add(struct choice_json *choice, const struct prompt_json *prompt,
                      const struct writer *writer, const struct chunk *chunk)
 {
-    if (!choice->begun) {
-        buffer_append(&choice->text, buffer_span(&prompt->echo.text));
-        for (enum list list = 0; list < LIST_COUNT; list++)
-            buffer_append(&choice->lists[list], buffer_span(&prompt->echo.lists[list]));
-        choice->begun = true;
-    }
     buffer_append(&choice->text, buffer_span(&chunk->text));
     choice->finish_reason = chunk->finish_reason;
     for (size_t i = 0; i < chunk->token_count; i++) {
@@ -238,58 +254,100 @@ void choice_json_add(struct choice_json *choice, const struct prompt_json *promp
 size_t choice_json_bytes(const struct choice_json *choice)
 {
     size_t bytes = choice->text.size;
-    for (enum list list = 0; list < LIST_COUNT; list++) bytes += choice->lists[list].size;
+    for (enum list list = 0; list < LIST_COUNT; list++) bytes += rope_size(&choice->lists[list]);
     return bytes;
 }
 
 void choice_json_free(struct choice_json *choice)
 {
     buffer_free(&choice->text);
-    for (enum list list = 0; list < LIST_COUNT; list++) buffer_free(&choice->lists[list]);
+    for (enum list list = 0; list < LIST_COUNT; list++) rope_free(&choice->lists[list]);
 }
 
-static void write_text(const struct choice_json *choice, const struct presentation *shown, struct buffer *out)
+static void write_text(const struct choice_json *choice, const struct prompt_json *prompt,
+                       const struct presentation *shown, struct buffer *out)
 {
     if (shown->is_chat)
         buffer_printf(out, ",\"%s\":{%s\"content\":", shown->stream ? "delta" : "message",
                       choice->written ? "" : "\"role\":\"assistant\",");
     else
         buffer_append_string(out, ",\"text\":");
-    json_write_string(out, buffer_span(&choice->text));
+    struct buffer echoed = {0};
+    if (!choice->written && prompt->echo.text.size > 0) {
+        buffer_append(&echoed, buffer_span(&prompt->echo.text));
+        buffer_append(&echoed, buffer_span(&choice->text));
+    }
+    json_write_string(out, buffer_span(echoed.data ? &echoed : &choice->text));
+    buffer_free(&echoed);
     if (shown->is_chat) buffer_append_byte(out, '}');
 }
 
-static void write_logprobs(const struct choice_json *choice, const struct presentation *shown,
-                           struct buffer *out)
+/* The echo's items, if they are due, and then the choice's own. */
+static void write_list(const char *before, enum list list, struct choice_json *choice,
+                       struct prompt_json *prompt, struct rope *out)
 {
-    buffer_append_string(out, ",\"logprobs\":");
+    buffer_printf(rope_tail(out), "%s[", before);
+    if (!choice->written && rope_size(&prompt->echo.lists[list]) > 0) {
+        write_prompt_part(prompt, &prompt->echo.lists[list], out);
+        if (rope_size(&choice->lists[list]) > 0) buffer_append_byte(rope_tail(out), ',');
+    }
+    rope_move(out, &choice->lists[list]);
+    buffer_append_byte(rope_tail(out), ']');
+}
+
+static void write_logprobs(struct choice_json *choice, struct prompt_json *prompt,
+                           const struct presentation *shown, struct rope *out)
+{
+    buffer_append_string(rope_tail(out), ",\"logprobs\":");
     if (!shown->logprobs.wanted) {
-        buffer_append_string(out, "null");
+        buffer_append_string(rope_tail(out), "null");
         return;
     }
     if (shown->is_chat) {
-        write_list(out, "{\"refusal\":null,\"content\":", &choice->lists[LIST_CONTENT]);
+        write_list("{\"refusal\":null,\"content\":", LIST_CONTENT, choice, prompt, out);
     } else {
-        write_list(out, "{\"tokens\":", &choice->lists[LIST_TOKENS]);
-        write_list(out, ",\"token_logprobs\":", &choice->lists[LIST_VALUES]);
-        write_list(out, ",\"top_logprobs\":", &choice->lists[LIST_ALTERNATIVES]);
-        write_list(out, ",\"text_offset\":", &choice->lists[LIST_OFFSETS]);
+        write_list("{\"tokens\":", LIST_TOKENS, choice, prompt, out);
+        write_list(",\"token_logprobs\":", LIST_VALUES, choice, prompt, out);
+        write_list(",\"top_logprobs\":", LIST_ALTERNATIVES, choice, prompt, out);
+        write_list(",\"text_offset\":", LIST_OFFSETS, choice, prompt, out);
     }
-    buffer_append_byte(out, '}');
+    buffer_append_byte(rope_tail(out), '}');
 }
 
-void choice_json_write(struct choice_json *choice, const struct prompt_json *prompt,
-                       const struct writer *writer, size_t index, struct buffer *out)
+void choice_json_write(struct choice_json *choice, struct prompt_json *prompt, const struct writer *writer,
+                       size_t index, struct rope *out)
 {
     const char *reason = choice->finish_reason == FINISH_NONE     ? "null"
                          : choice->finish_reason == FINISH_LENGTH ? "\"length\""
                                                                   : "\"stop\"";
-    buffer_printf(out, "{\"index\":%zu", index);
-    write_text(choice, &writer->shown, out);
-    write_logprobs(choice, &writer->shown, out);
-    if (writer->shown.token_ids) write_list(out, ",\"token_ids\":", &choice->lists[LIST_IDS]);
+    buffer_printf(rope_tail(out), "{\"index\":%zu", index);
+    write_text(choice, prompt, &writer->shown, rope_tail(out));
+    write_logprobs(choice, prompt, &writer->shown, out);
+    if (writer->shown.token_ids) write_list(",\"token_ids\":", LIST_IDS, choice, prompt, out);
     if (!writer->shown.is_chat && !choice->written) prompt_json_write(prompt, writer, out);
-    buffer_printf(out, ",\"finish_reason\":%s}", reason);
+    buffer_printf(rope_tail(out), ",\"finish_reason\":%s}", reason);
     choice_json_free(choice);
     choice->written = true;
+}
+
+size_t choice_json_copied_bytes(const struct choice_json *choice, const struct prompt_json *prompt)
+{
+    return !choice->written && prompt->copies_left > 1 ? prompt_json_bytes(prompt) : 0;
+}
+
+size_t choice_json_work(const struct choice_json *choice, const struct prompt_json *prompt)
+{
+    enum { FRAME_WORK = 4, ESCAPED_BYTES_PER_WORK = 64, COPIED_BYTES_PER_WORK = 1024 };
+    const size_t text_bytes = choice->text.size + (choice->written ? 0 : prompt->echo.text.size);
+    return FRAME_WORK + text_bytes / ESCAPED_BYTES_PER_WORK +
+           choice_json_copied_bytes(choice, prompt) / COPIED_BYTES_PER_WORK;
+}
+
+size_t chunk_json_work(const struct writer *writer, const struct chunk *chunk)
+{
+    size_t values = 1 + chunk->token_count;
+    for (size_t i = 0; i < chunk->token_count; i++)
+        values += chunk->tokens[i].shape.top + chunk->tokens[i].shape.selected;
+    /* A chat spells each token's bytes too, and a prompt's row may go into two lists. */
+    return writer->shown.is_chat || chunk->of_prompt ? 2 * values : values;
 }

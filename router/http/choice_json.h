@@ -3,6 +3,7 @@
 #pragma once
 
 #include "router/http/parameters.h"
+#include "router/http/rope.h"
 #include "router/http/token_names.h"
 #include "router/request/chunk.h"
 
@@ -25,9 +26,10 @@ enum list {
 
 /* What has not been written out yet. A zeroed one is empty. */
 struct choice_json {
-    struct buffer text, lists[LIST_COUNT];
+    struct buffer text;
+    struct rope lists[LIST_COUNT];
     enum finish_reason finish_reason;
-    bool begun, written;
+    bool written;
 };
 
 struct prompt_json {
@@ -35,23 +37,36 @@ struct prompt_json {
     size_t characters;
     size_t *offsets;         /* [ids.count], in characters; only with echo. */
     struct choice_json echo; /* What each choice begins with. */
-    struct buffer logprobs;  /* The items of prompt_logprobs. */
+    struct rope logprobs;    /* The items of prompt_logprobs. */
+    struct rope id_list;     /* All of prompt_token_ids. */
+    uint32_t copies_left;    /* The last one takes these three, and leaves them empty. */
 };
 
-/* `given` is the prompt's text, or has no data if it came as ids. */
+/* `given` is the prompt's text, or has no data if it came as ids. The reply will hold it `copies` times. */
 void prompt_json_init(struct prompt_json *prompt, const struct writer *writer, struct ids ids,
-                      struct span given);
+                      struct span given, uint32_t copies);
 void prompt_json_add(struct prompt_json *prompt, const struct writer *writer, const struct chunk *chunk);
 void prompt_json_free(struct prompt_json *prompt);
 
-/* Appends the members that describe the prompt, each after a comma. */
-void prompt_json_write(const struct prompt_json *prompt, const struct writer *writer, struct buffer *out);
+/* The size of one copy so far, and the memory that it holds besides. */
+size_t prompt_json_bytes(const struct prompt_json *prompt);
+size_t prompt_json_other_bytes(const struct prompt_json *prompt);
+
+/* Appends the members that describe the prompt, each after a comma. That uses up a copy. */
+void prompt_json_write(struct prompt_json *prompt, const struct writer *writer, struct rope *out);
 
 void choice_json_add(struct choice_json *choice, const struct prompt_json *prompt,
                      const struct writer *writer, const struct chunk *chunk);
 size_t choice_json_bytes(const struct choice_json *choice);
 void choice_json_free(struct choice_json *choice);
 
-/* Appends an item of "choices", and empties the choice. */
-void choice_json_write(struct choice_json *choice, const struct prompt_json *prompt,
-                       const struct writer *writer, size_t index, struct buffer *out);
+/* Appends an item of "choices", and empties the choice. A completion's first holds a copy of the prompt. */
+void choice_json_write(struct choice_json *choice, struct prompt_json *prompt, const struct writer *writer,
+                       size_t index, struct rope *out);
+
+/* The memory that writing it now would add, at most. */
+size_t choice_json_copied_bytes(const struct choice_json *choice, const struct prompt_json *prompt);
+
+/* In the units of turn.h: the work of writing a choice now, and of adding a chunk to a choice or a prompt. */
+size_t choice_json_work(const struct choice_json *choice, const struct prompt_json *prompt);
+size_t chunk_json_work(const struct writer *writer, const struct chunk *chunk);

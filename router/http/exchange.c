@@ -1,207 +1,36 @@
 #include "router/http/exchange.h"
 
-#include <event2/buffer.h>
-#include <event2/bufferevent.h>
-#include <strings.h>
-
 #include "common/check.h"
 #include "common/memory.h"
 #include "router/http/errors.h"
 
-enum { BACKED_UP_BYTES = 256 << 10 };
+/* The server's thread does only what a step gives an ordinary stream, which a task would delay. */
+enum { INLINE_WORK = 128, SHORT_TURN_WORK = 4096, LONG_TURN_WORK = 32768 };
 
-static const char JSON_TYPE[] = "application/json";
-
-static struct bufferevent *socket_of(const struct exchange *exchange)
+static bool has_failed(const struct exchange *exchange)
 {
-    return evhttp_connection_get_bufferevent(evhttp_request_get_connection(exchange->request));
+    return exchange->error.kind != ERROR_NONE;
 }
+
+/* ---- What a task may do */
 
 static void release_state(struct exchange *exchange)
 {
     if (exchange->state) exchange->route->release(exchange);
     exchange->state = NULL;
+    if (has_failed(exchange) && !exchange->has_events) rope_free(&exchange->built);
+    reply_share_set(&exchange->share, rope_size(&exchange->built));
 }
 
-static void destroy(struct exchange *exchange)
+static void free_all(struct exchange *exchange)
 {
+    rope_free(&exchange->built);
     release_state(exchange);
-    exchange->context->open_exchanges--;
-    event_free(exchange->prepared);
-    event_free(exchange->woken);
-    evbuffer_free(exchange->body);
-    claim_shrink(&exchange->claim, 0);
+    outlet_free(&exchange->outlet);
     buffer_free(&exchange->answer);
-    free(exchange);
-}
-
-static void on_end(void *context, bool sent)
-{
-    struct exchange *exchange = context;
-    /* libevent leaves a request that has not been answered to whoever handles it. */
-    if (!sent && !evhttp_request_get_connection(exchange->request)) evhttp_request_free(exchange->request);
-    exchange->request = NULL;
-    exchange->abandoned = true;
-    if (!exchange->preparing || task_pool_cancel(exchange->context->tasks, &exchange->task))
-        destroy(exchange);
-}
-
-/* The route is done. The exchange lives on until its last byte is sent, so that a drain waits for that. */
-static void conclude(struct exchange *exchange)
-{
-    release_state(exchange);
-    event_del(exchange->woken);
-    exchange->preparing = false;
-    exchange->concluded = true;
-    connection_demand_reading(exchange->connection, true);
-}
-
-static void free_sent(const void *data, size_t size, void *context)
-{
-    (void)size;
-    (void)context;
-    free((void *)data);
-}
-
-/* Takes over the buffer. */
-static void send_body(struct evhttp_request *request, int status, const char *content_type,
-                      struct buffer body)
-{
-    evhttp_add_header(evhttp_request_get_output_headers(request), "Content-Type", content_type);
-    /* libevent would send a body even in reply to HEAD. */
-    if (evhttp_request_get_command(request) == EVHTTP_REQ_HEAD)
-        buffer_free(&body);
-    else
-        evbuffer_add_reference(evhttp_request_get_output_buffer(request), body.data, body.size, free_sent,
-                               NULL);
-    evhttp_send_reply(request, status, NULL, NULL);
-}
-
-void send_error(struct evhttp_request *request, int status, const struct error *err)
-{
-    struct buffer json = {0};
-    write_error(&json, err);
-    if (!status) status = error_status(err);
-    const struct retry_header retry = retry_header(status);
-    evhttp_add_header(evhttp_request_get_output_headers(request), retry.name, retry.value);
-    send_body(request, status, JSON_TYPE, json);
-}
-
-void exchange_answer(struct exchange *exchange)
-{
-    const char *content_type = exchange->route->content_type;
-    conclude(exchange);
-    send_body(exchange->request, HTTP_OK, content_type ? content_type : JSON_TYPE, exchange->answer);
-    exchange->answer = (struct buffer){0};
-}
-
-static size_t unsent_bytes(const struct exchange *exchange)
-{
-    return evbuffer_get_length(bufferevent_get_output(socket_of(exchange)));
-}
-
-/* A stream is ended only from here. Over TLS libevent defers this call, so it can come after more has been
- * written; had the reply been ended meanwhile, libevent would take it for sent and drop the rest. */
-static void on_drained(struct evhttp_connection *connection, void *context)
-{
-    (void)connection;
-    struct exchange *exchange = context;
-    if (!exchange->concluded)
-        exchange_wake(exchange);
-    else if (unsent_bytes(exchange) == 0)
-        evhttp_send_reply_end(exchange->request);
-}
-
-static void begin_events(struct evhttp_request *request)
-{
-    /* In HTTP/1.0 only closing can end a stream, and libevent would keep it alive with a length of 0. In
-     * HTTP/1.1 this header changes nothing. */
-    struct evkeyvalq *asked = evhttp_request_get_input_headers(request);
-    const char *persistence = evhttp_find_header(asked, "Connection");
-    if (persistence && strcasecmp(persistence, "close") != 0) evhttp_remove_header(asked, "Connection");
-
-    struct evkeyvalq *headers = evhttp_request_get_output_headers(request);
-    evhttp_add_header(headers, "Content-Type", "text/event-stream");
-    evhttp_add_header(headers, "Cache-Control", "no-cache");
-    evhttp_add_header(headers, "X-Accel-Buffering", "no");
-    evhttp_send_reply_start(request, HTTP_OK, NULL);
-}
-
-void exchange_send_event(struct exchange *exchange, struct span json)
-{
-    if (!exchange->streaming) begin_events(exchange->request);
-    exchange->streaming = true;
-    struct evbuffer *event = exchange->body; /* It has been read, and is empty. */
-    evbuffer_add(event, "data: ", 6);
-    evbuffer_add(event, json.data, json.size);
-    evbuffer_add(event, "\n\n", 2);
-    evhttp_send_reply_chunk_with_cb(exchange->request, event, on_drained, exchange);
-}
-
-bool exchange_is_backed_up(const struct exchange *exchange)
-{
-    return unsent_bytes(exchange) > BACKED_UP_BYTES;
-}
-
-void exchange_end_events(struct exchange *exchange)
-{
-    exchange_send_event(exchange, span_of("[DONE]"));
-    conclude(exchange);
-}
-
-void exchange_fail(struct exchange *exchange, const struct error *err)
-{
-    conclude(exchange);
-    if (!exchange->streaming) {
-        send_error(exchange->request, 0, err);
-        return;
-    }
-    buffer_truncate(&exchange->answer, 0);
-    write_error(&exchange->answer, err);
-    exchange_send_event(exchange, buffer_span(&exchange->answer));
-}
-
-void exchange_wake(void *exchange)
-{
-    event_active(((struct exchange *)exchange)->woken, 0, 0);
-}
-
-void exchange_wake_later(struct exchange *exchange)
-{
-    event_add(exchange->woken, &(struct timeval){0});
-}
-
-static void on_woken(evutil_socket_t none, short what, void *context)
-{
-    (void)none;
-    (void)what;
-    struct exchange *exchange = context;
-    if (!exchange->preparing) exchange->route->proceed(exchange);
-}
-
-/* Ends it with `error`, before the route has proceeded. Only requests that run the model are counted. */
-static void refuse(struct exchange *exchange)
-{
-    if (exchange->route->proceed && !exchange->route->needs_no_model)
-        engine_report_refusal(exchange->context->engine, &exchange->origin,
-                              outcome_of_error(&exchange->error));
-    exchange_fail(exchange, &exchange->error);
-}
-
-static void on_prepared(evutil_socket_t none, short what, void *context)
-{
-    (void)none;
-    (void)what;
-    struct exchange *exchange = context;
-    exchange->preparing = false;
-    if (!exchange->request)
-        destroy(exchange);
-    else if (exchange->error.kind != ERROR_NONE)
-        refuse(exchange);
-    else if (exchange->route->proceed)
-        exchange->route->proceed(exchange);
-    else
-        exchange_answer(exchange);
+    evbuffer_drain(exchange->body, evbuffer_get_length(exchange->body));
+    claim_shrink(&exchange->claim, 0);
+    exchange->is_heavy = false;
 }
 
 static struct json_object *read_body(struct evbuffer *body, struct error *err)
@@ -216,53 +45,264 @@ static struct json_object *read_body(struct evbuffer *body, struct error *err)
     return json;
 }
 
-static void prepare(void *context)
+static bool has_body(const struct exchange *exchange)
 {
-    struct exchange *exchange = context;
-    const bool has_body = exchange->route->method == EVHTTP_REQ_POST;
-    struct error err;
-    struct json_object *body = has_body ? read_body(exchange->body, &err) : NULL;
-    if ((has_body && !body) || !exchange->route->prepare(exchange, body, &err)) exchange->error = err;
-    json_object_put(body);
-    if (has_body) claim_shrink(&exchange->claim, 0);
-    event_active(exchange->prepared, 0, 0);
+    return exchange->route->method == EVHTTP_REQ_POST;
 }
 
+bool exchange_flush_answer(struct exchange *exchange, struct error *err)
+{
+    /* A GET's answer has a size that the server chose, and is never refused. */
+    const size_t bytes = rope_size(&exchange->built) + exchange->answer.size;
+    if (!check_not_cancelled(err) || (has_body(exchange) && !reply_share_ask(&exchange->share, bytes, err)))
+        return false;
+    rope_append(&exchange->built, buffer_span(&exchange->answer));
+    buffer_truncate(&exchange->answer, 0);
+    return true;
+}
+
+static bool take_answer(struct exchange *exchange, struct error *err)
+{
+    if (exchange->route->build || exchange->route->proceed) return true;
+    exchange->turn.ends_reply = true;
+    return exchange_flush_answer(exchange, err);
+}
+
+static void prepare(struct exchange *exchange)
+{
+    struct error err;
+    struct json_object *body = has_body(exchange) ? read_body(exchange->body, &err) : NULL;
+    exchange->prepared = (body || !has_body(exchange)) && check_not_cancelled(&err) &&
+                         exchange->route->prepare(exchange, body, &err) && take_answer(exchange, &err);
+    if (!exchange->prepared) exchange->error = err;
+    json_object_put(body);
+    buffer_free(&exchange->answer);
+    if (has_body(exchange)) claim_shrink(&exchange->claim, 0);
+}
+
+static void take_turn(struct exchange *exchange)
+{
+    struct error err;
+    if (!exchange->route->build(exchange, &exchange->turn, &err)) exchange->error = err;
+}
+
+static bool is_over(const struct exchange *exchange)
+{
+    return has_failed(exchange) || exchange->turn.ends_reply;
+}
+
+static void run_task(void *context)
+{
+    struct exchange *exchange = context;
+    exchange->work(exchange);
+    if (exchange->route->build && (is_over(exchange) || work_is_cancelled())) release_state(exchange);
+    event_active(exchange->task_done, 0, 0);
+}
+
+/* ---- The server's thread */
+
+static void start_task(struct exchange *exchange, void (*work)(struct exchange *), enum lane lane)
+{
+    exchange->work = work;
+    task_pool_run(exchange->context->tasks, &exchange->task, lane);
+}
+
+static bool is_slow_to_free(const struct exchange *exchange)
+{
+    return exchange->is_heavy ||
+           exchange->share.bytes + exchange->outlet.share.bytes + exchange->claim.bytes >
+               MOST_INLINE_FREED_BYTES;
+}
+
+/* Only requests that run the model are counted, and the engine counts those that it has taken. */
+static void report_unless_prepared(struct exchange *exchange, enum outcome outcome)
+{
+    if (exchange->route->build && !exchange->prepared && !exchange->concluded)
+        engine_report_refusal(exchange->context->engine, &exchange->origin, outcome);
+}
+
+static void destroy(struct exchange *exchange)
+{
+    if (is_slow_to_free(exchange)) {
+        start_task(exchange, free_all, LANE_FREEING);
+        return;
+    }
+    report_unless_prepared(exchange, OUTCOME_CANCELLED);
+    free_all(exchange);
+    exchange->context->open_exchanges--;
+    event_free(exchange->task_done);
+    event_free(exchange->woken);
+    evbuffer_free(exchange->body);
+    free(exchange);
+}
+
+static void on_end(void *context, bool sent)
+{
+    struct exchange *exchange = context;
+    struct evhttp_request *request = exchange->outlet.request;
+    /* libevent leaves a request that has not been answered to whoever handles it. */
+    if (!sent && !evhttp_request_get_connection(request)) evhttp_request_free(request);
+    exchange->outlet.request = NULL;
+    if (exchange->work && !task_pool_cancel(exchange->context->tasks, &exchange->task)) return;
+    exchange->work = NULL;
+    destroy(exchange);
+}
+
+void exchange_begin_event(struct exchange *exchange)
+{
+    buffer_append_string(rope_tail(&exchange->built), "data: ");
+}
+
+void exchange_end_event(struct exchange *exchange)
+{
+    buffer_append_string(rope_tail(&exchange->built), "\n\n");
+}
+
+static void send_last_event(struct exchange *exchange)
+{
+    exchange_begin_event(exchange);
+    if (has_failed(exchange))
+        write_error(rope_tail(&exchange->built), &exchange->error);
+    else
+        buffer_append_string(rope_tail(&exchange->built), "[DONE]");
+    exchange_end_event(exchange);
+    outlet_send_events(&exchange->outlet, &exchange->built, true);
+}
+
+/* The route is done. The exchange lives on until its last byte is sent, so that a drain waits for that. */
+static void conclude(struct exchange *exchange)
+{
+    report_unless_prepared(exchange, outcome_of_error(&exchange->error));
+    release_state(exchange);
+    exchange->concluded = true;
+    exchange->is_heavy = false;
+    connection_demand_reading(exchange->connection, true);
+    if (exchange->has_events && (exchange->outlet.begun || rope_size(&exchange->built) > 0))
+        send_last_event(exchange);
+    else if (has_failed(exchange))
+        send_error(exchange->outlet.request, 0, &exchange->error);
+    else
+        outlet_send_whole(&exchange->outlet, exchange->route->content_type, &exchange->built);
+    reply_share_set(&exchange->share, 0);
+}
+
+void exchange_answer(struct exchange *exchange)
+{
+    rope_append(&exchange->built, buffer_span(&exchange->answer));
+    conclude(exchange);
+}
+
+void exchange_fail(struct exchange *exchange, const struct error *err)
+{
+    exchange->error = *err;
+    conclude(exchange);
+}
+
+void exchange_wake(void *exchange)
+{
+    event_active(((struct exchange *)exchange)->woken, 0, 0);
+}
+
+/* A reply that had more to build goes on as a task, and one that waited for the engine has a try here. */
+static void start_turn(struct exchange *exchange)
+{
+    const size_t work = exchange->turn.next_work;
+    if (work > SHORT_TURN_WORK) {
+        exchange->turn = (struct turn){.work_left = LONG_TURN_WORK, .takes_any = true};
+        start_task(exchange, take_turn, LANE_LONG_TURNS);
+    } else if (work > 0) {
+        exchange->turn = (struct turn){.work_left = SHORT_TURN_WORK};
+        start_task(exchange, take_turn, LANE_SHORT_TURNS);
+    } else {
+        exchange->turn = (struct turn){.work_left = INLINE_WORK};
+        take_turn(exchange);
+    }
+}
+
+/* Acts on what a task or a turn has left. */
+static void settle(struct exchange *exchange)
+{
+    if (!exchange->outlet.request) {
+        destroy(exchange);
+    } else if (is_over(exchange) && exchange->state && is_slow_to_free(exchange)) {
+        start_task(exchange, release_state, LANE_FREEING);
+    } else if (is_over(exchange)) {
+        conclude(exchange);
+    } else {
+        if (exchange->has_events && rope_size(&exchange->built) > 0)
+            outlet_send_events(&exchange->outlet, &exchange->built, false);
+        if (exchange->turn.next_work > 0 || exchange->woken_meanwhile) exchange_wake(exchange);
+        exchange->woken_meanwhile = false;
+    }
+}
+
+static void on_woken(evutil_socket_t none, short what, void *context)
+{
+    (void)none;
+    (void)what;
+    struct exchange *exchange = context;
+    if (exchange->concluded) return;
+    if (exchange->work) {
+        exchange->woken_meanwhile = true;
+    } else if (exchange->route->proceed) {
+        exchange->route->proceed(exchange);
+    } else if (!outlet_is_backed_up(&exchange->outlet)) {
+        start_turn(exchange);
+        if (!exchange->work) settle(exchange);
+    }
+}
+
+static void on_task_done(evutil_socket_t none, short what, void *context)
+{
+    (void)none;
+    (void)what;
+    struct exchange *exchange = context;
+    exchange->woken_meanwhile |= exchange->route->proceed != NULL;
+    exchange->work = NULL;
+    settle(exchange);
+}
+
+/* Returns whether a task has been started. */
 static bool start_preparing(struct exchange *exchange)
 {
     if (!exchange->route->needs_no_model) {
         exchange->model = engine_model(exchange->context->engine, &exchange->error);
         if (!exchange->model) return false;
     }
-    if (exchange->route->method != EVHTTP_REQ_POST) {
+    if (!has_body(exchange)) {
         prepare(exchange);
-        return true;
+        return false;
     }
-    evbuffer_add_buffer(exchange->body, evhttp_request_get_input_buffer(exchange->request));
-    exchange->task = (struct task){.run = prepare, .context = exchange};
-    return task_pool_admit(exchange->context->tasks, &exchange->task, evbuffer_get_length(exchange->body),
-                           &exchange->error);
+    evbuffer_add_buffer(exchange->body, evhttp_request_get_input_buffer(exchange->outlet.request));
+    exchange->work = prepare;
+    if (task_pool_admit(exchange->context->tasks, &exchange->task, evbuffer_get_length(exchange->body),
+                        &exchange->error))
+        return true;
+    exchange->work = NULL;
+    return false;
 }
 
 void exchange_begin(struct http_context *context, const struct route *route, struct evhttp_request *request,
                     struct connection *connection, const struct origin *origin)
 {
+    struct memory_budget *budget = engine_budget(context->engine);
     struct exchange *exchange = NEW(struct exchange);
     *exchange = (struct exchange){
         .context = context,
         .route = route,
         .origin = *origin,
-        .request = request,
+        .share = {.budget = budget, .assured_bytes = SMALL_REQUEST_BYTES},
         .connection = connection,
         .body = evbuffer_new(),
         .claim = connection_take_claim(connection),
-        .prepared = event_new(context->base, -1, 0, on_prepared, exchange),
+        .task = {.run = run_task, .context = exchange},
+        .task_done = event_new(context->base, -1, 0, on_task_done, exchange),
         .woken = event_new(context->base, -1, 0, on_woken, exchange),
-        .preparing = true,
     };
-    CHECK(exchange->body && exchange->prepared && exchange->woken);
+    CHECK(exchange->body && exchange->task_done && exchange->woken);
+    outlet_init(&exchange->outlet, request, budget, exchange_wake, exchange);
     context->open_exchanges++;
     connection_await_end(connection, on_end, exchange);
     connection_demand_reading(connection, false);
-    if (!start_preparing(exchange)) refuse(exchange);
+    if (!start_preparing(exchange)) conclude(exchange);
 }

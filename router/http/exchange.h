@@ -10,6 +10,8 @@
 #include "router/access/access.h"
 #include "router/engine/engine.h"
 #include "router/http/connection.h"
+#include "router/http/outlet.h"
+#include "router/http/turn.h"
 #include "router/request/task_pool.h"
 
 struct exchange;
@@ -17,11 +19,14 @@ struct exchange;
 struct route {
     enum evhttp_cmd_type method;
     const char *path;
-    /* Reads the request, and leaves the whole reply in `answer` or a `state` for `proceed`. A POST runs it
-     * on the task pool, with its JSON; a GET runs it at once, with NULL. */
+    /* Reads the request, and leaves the whole reply in `answer` or a `state` for one of the next two. A POST
+     * runs it on the task pool, with its JSON; a GET runs it at once, with NULL. */
     bool (*prepare)(struct exchange *, struct json_object *body, struct error *);
-    /* Called after `prepare`, when woken, and when the client has read what was sent. May be NULL. */
+    /* For a short answer that comes later. Called after `prepare`, and when woken. */
     void (*proceed)(struct exchange *);
+    /* For a reply that the model makes. Adds to `built` as much as the turn affords. Called when woken, while
+     * the client keeps up, and on any thread, as is `release` then. */
+    bool (*build)(struct exchange *, struct turn *, struct error *);
     /* Frees `state`, however the exchange ends. Nothing may wake it afterwards. May be NULL. */
     void (*release)(struct exchange *);
     const char *content_type; /* Of `answer`. NULL is JSON. */
@@ -46,18 +51,26 @@ struct exchange {
     const struct route *route;
     const struct served_model *model;
     struct origin origin;
+
+    /* A task has these to itself while it waits or runs: */
     void *state;
     struct buffer answer;
-    atomic_bool abandoned; /* The client has gone. `prepare` may read this. */
-
-    struct evhttp_request *request; /* NULL once the client has gone. */
-    struct connection *connection;
+    struct rope built;        /* What has yet to go to the outlet. */
+    struct reply_share share; /* For that and for `state`. */
+    bool has_events;          /* The reply is a stream, sent as it is built. */
+    bool is_heavy;            /* Releasing `state` takes long, however small the share is. */
     struct evbuffer *body;
     struct claim claim; /* For the body, until it has been read. */
-    struct task task;
-    struct event *prepared, *woken;
+    struct turn turn;
     struct error error;
-    bool preparing, streaming, concluded;
+    bool prepared;
+
+    struct outlet outlet;
+    struct connection *connection;
+    struct task task;
+    void (*work)(struct exchange *); /* NULL unless the task waits or runs. */
+    struct event *task_done, *woken;
+    bool woken_meanwhile, concluded;
 };
 
 /* ---- For the server */
@@ -65,27 +78,19 @@ struct exchange {
 void exchange_begin(struct http_context *context, const struct route *route, struct evhttp_request *request,
                     struct connection *connection, const struct origin *origin);
 
-/* An error in OpenAI's shape. A status of 0 is the one for the error's kind. */
-void send_error(struct evhttp_request *request, int status, const struct error *err);
+/* ---- For routes */
 
-/* ---- For routes. The three that end the exchange also release its `state`. */
-
-/* Any thread. Has `proceed` called soon. */
+/* Any thread. Has `proceed` or `build` called soon. */
 void exchange_wake(void *exchange);
 
-/* The same, but only after the sockets have been polled. */
-void exchange_wake_later(struct exchange *exchange);
+/* For a `prepare` whose answer is long: counts what `answer` has so far, and empties it for the rest. Fails
+ * if the server has no room for it, or the client has gone. */
+bool exchange_flush_answer(struct exchange *exchange, struct error *err);
 
-/* Ends it with `answer`. */
+/* For `build`: these surround a server-sent event in `built`. The exchange adds the last one itself. */
+void exchange_begin_event(struct exchange *exchange);
+void exchange_end_event(struct exchange *exchange);
+
+/* For `proceed`: these end it, with `answer` or with an error, and release its `state`. */
 void exchange_answer(struct exchange *exchange);
-
-/* Sends a server-sent event. The first one sends the headers. */
-void exchange_send_event(struct exchange *exchange, struct span json);
-
-/* Whether the client has yet to read much. `proceed` is called when it has. */
-bool exchange_is_backed_up(const struct exchange *exchange);
-
-void exchange_end_events(struct exchange *exchange);
-
-/* Ends it with an error: as a status if nothing has been sent, and else as the last event. */
 void exchange_fail(struct exchange *exchange, const struct error *err);

@@ -48,7 +48,7 @@ static bool list_models(struct exchange *exchange, struct json_object *body, str
 static bool get_model(struct exchange *exchange, struct json_object *body, struct error *err)
 {
     (void)body;
-    const char *path = evhttp_uri_get_path(evhttp_request_get_evhttp_uri(exchange->request));
+    const char *path = evhttp_uri_get_path(evhttp_request_get_evhttp_uri(exchange->outlet.request));
     size_t size = 0;
     char *name = evhttp_uridecode(path + strlen(exchange->route->path), false, &size);
     const bool served = validate_model_name(exchange->model, (struct span){name, size}, err);
@@ -72,19 +72,31 @@ static bool read_tokenize(struct json_object *body, const struct served_model *m
                    : read_plain_prompt(json_member(body, "prompt"), message->prompt, arena, err);
 }
 
+static bool write_tokens(struct exchange *exchange, const struct tokenized *tokens, struct error *err)
+{
+    enum { IDS_AT_A_TIME = 1 << 15 };
+    struct buffer *out = &exchange->answer;
+    buffer_printf(out, "{\"count\":%zu,\"max_model_len\":%u,\"tokens\":[", tokens->ids.count,
+                  exchange->model->context_tokens);
+    for (size_t i = 0; i < tokens->ids.count; i++) {
+        buffer_printf(out, "%s%u", i ? "," : "", tokens->ids.ids[i]);
+        if ((i + 1) % IDS_AT_A_TIME == 0 && !exchange_flush_answer(exchange, err)) return false;
+    }
+    buffer_append_byte(out, ']');
+    if (tokens->chat_time.is_chat)
+        buffer_printf(out, ",\"time_unix_seconds\":%" PRId64, tokens->chat_time.unix_seconds);
+    buffer_append_byte(out, '}');
+    return true;
+}
+
 static bool tokenize(struct exchange *exchange, struct json_object *body, struct error *err)
 {
     struct arena arena = {0};
     struct tokenized tokens = {0};
     Lockstep__V1__TokenizeRequest message = LOCKSTEP__V1__TOKENIZE_REQUEST__INIT;
     const bool ok = read_tokenize(body, exchange->model, &message, &arena, err) &&
-                    answer_tokenize(exchange->model, &message, &tokens, err);
-    buffer_printf(&exchange->answer, "{\"count\":%zu,\"max_model_len\":%u,\"tokens\":", tokens.ids.count,
-                  exchange->model->context_tokens);
-    json_write_ids(&exchange->answer, tokens.ids.ids, tokens.ids.count);
-    if (tokens.chat_time.is_chat)
-        buffer_printf(&exchange->answer, ",\"time_unix_seconds\":%" PRId64, tokens.chat_time.unix_seconds);
-    buffer_append_byte(&exchange->answer, '}');
+                    answer_tokenize(exchange->model, &message, &tokens, err) &&
+                    write_tokens(exchange, &tokens, err);
     id_list_free(&tokens.ids);
     arena_free(&arena);
     return ok;

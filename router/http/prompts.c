@@ -2,8 +2,10 @@
 
 #include <inttypes.h>
 
+#include "common/cancel.h"
 #include "common/memory.h"
 #include "common/message.h"
+#include "common/numbers.h"
 #include "router/http/prompt_fields.h"
 #include "router/request/reply.h"
 #include "router/request/validate.h"
@@ -157,8 +159,7 @@ static bool count_prompts(const struct reader *reader, uint32_t *count, struct e
     return seeds == given || error_set(err, ERROR_INVALID, "seed: %zu seeds for %zu prompts", seeds, given);
 }
 
-static bool read_each(struct prompts *prompts, struct reader *reader, const atomic_bool *abandoned,
-                      struct error *err)
+static bool read_each(struct prompts *prompts, struct reader *reader, size_t most_bytes, struct error *err)
 {
     uint32_t count = 0;
     if (!count_prompts(reader, &count, err)) return false;
@@ -166,13 +167,13 @@ static bool read_each(struct prompts *prompts, struct reader *reader, const atom
     if (!reader->shared) return false;
     prompts->items = NEW_ARRAY(struct prompt, count);
     prompts->count = count;
-    size_t request_bytes = 0;
+    size_t bound_bytes = 0;
     for (size_t i = 0; i < count; i++) {
-        if (*abandoned) return error_set(err, ERROR_UNAVAILABLE, "the client has gone");
+        if (!check_not_cancelled(err)) return false;
         if (!read_prompt(reader, i, &prompts->items[i], err))
             return reader->is_batch && error_set(err, err->kind, "%s (in prompt %zu)", err->message, i);
-        request_bytes += reply_memory_bound(prompts->items[i].request);
-        if (request_bytes > MAX_BATCH_BYTES)
+        bound_bytes += reply_memory_bound(prompts->items[i].request);
+        if (reader->is_batch && bound_bytes > most_bytes)
             return error_set(err, ERROR_INVALID, "prompt: the batch is too large; send fewer prompts");
     }
     write_replay_members(prompts, reader);
@@ -180,8 +181,7 @@ static bool read_each(struct prompts *prompts, struct reader *reader, const atom
 }
 
 bool prompts_read(struct prompts *prompts, struct json_object *body, const struct served_model *model,
-                  enum report_mode default_mode, struct presentation *shown, const atomic_bool *abandoned,
-                  struct error *err)
+                  const struct settings *settings, struct presentation *shown, struct error *err)
 {
     struct arena arena = {0};
     struct reader reader = {
@@ -189,12 +189,13 @@ bool prompts_read(struct prompts *prompts, struct json_object *body, const struc
         .given_prompt = json_member(body, "prompt"),
         .given_seed = json_member(body, "seed"),
         .model = model,
-        .message = read_parameters(body, model, default_mode, shown, &arena, err),
+        .message = read_parameters(body, model, settings->logprobs_mode, shown, &arena, err),
         .is_chat = shown->is_chat,
     };
     reader.is_batch = is_batch(reader.given_prompt);
-    const bool ok = reader.message && read_bare(body, reader.is_chat, &reader.bare, err) &&
-                    read_each(prompts, &reader, abandoned, err);
+    const bool ok =
+        reader.message && read_bare(body, reader.is_chat, &reader.bare, err) &&
+        read_each(prompts, &reader, MIN(MAX_BATCH_BYTES, (size_t)settings->max_open_mib << 20), err);
     request_destroy(reader.shared);
     arena_free(&arena);
     return ok;

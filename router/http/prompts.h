@@ -2,8 +2,7 @@
  * prompts have in common is checked, tokenized and stored once. For the task pool. */
 #pragma once
 
-#include <stdatomic.h>
-
+#include "common/settings.h"
 #include "router/http/parameters.h"
 #include "router/request/request.h"
 
@@ -19,9 +18,8 @@ struct prompts {
     struct buffer replay_json; /* The members, each after a comma, that a client needs to ask for the same. */
 };
 
-/* Fills `shown`, which knows `is_chat`. Another thread may set `*abandoned`, which ends it early. The caller
+/* Fills `shown`, which knows `is_chat`. It ends early if the work is cancelled. The caller
  * frees `prompts`, after a failure too. */
 bool prompts_read(struct prompts *prompts, struct json_object *body, const struct served_model *model,
-                  enum report_mode default_mode, struct presentation *shown, const atomic_bool *abandoned,
-                  struct error *err);
+                  const struct settings *settings, struct presentation *shown, struct error *err);
 void prompts_free(struct prompts *prompts);

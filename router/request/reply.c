@@ -64,8 +64,7 @@ size_t reply_memory_bound(const struct request *request)
     const uint64_t step_bytes = USUAL_STEP_ROWS * token_bytes(request);
     const uint64_t waiting = FULL_STREAM_BYTES + 2 * MIN(step_bytes, USUAL_STEP_BYTES);
     const uint64_t whole = reply_bytes_bound(request);
-    return request->arena.used_bytes + request->shared_bytes +
-           (holds_choices_back(request) ? whole : MIN(whole, waiting));
+    return request_bytes(request) + (holds_choices_back(request) ? whole : MIN(whole, waiting));
 }
 
 /* The queue's last chunk if it can take another token of this prompt or branch, or else a new one. */

@@ -113,6 +113,11 @@ void request_set_origin(struct request *request, const struct origin *origin);
 /* A copy that borrows all that `shared` points to, and keeps that alive. */
 struct request *request_borrow(struct request *shared);
 
+static inline size_t request_bytes(const struct request *request)
+{
+    return request->arena.used_bytes + request->shared_bytes;
+}
+
 /* Any thread. */
 void request_destroy(struct request *request);
 

@@ -21,6 +21,9 @@ enum lane {
 /* docs/api.md lists it. */
 enum { MAX_WAITING_REQUESTS = 4096 };
 
+/* Freeing more than this is a task. */
+enum { MOST_INLINE_FREED_BYTES = 4 << 20 };
+
 /* Its owner fills the first two, and keeps it until it has been withdrawn or `run` is about to return. */
 struct task {
     void (*run)(void *context);

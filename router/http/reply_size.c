@@ -1,0 +1,53 @@
+#include "router/http/reply_size.h"
+
+#include "common/numbers.h"
+
+/* The shortest spellings that choice_json.c has, each with its comma. */
+#define BYTES_OF(text) (sizeof(text) - 1)
+enum {
+    LEAST_ID_BYTES = BYTES_OF("0,"),
+    LEAST_COMPLETION_CANDIDATE_BYTES = BYTES_OF("\"a\":0.0,"),
+    LEAST_CHAT_CANDIDATE_BYTES = BYTES_OF("{\"token\":\"a\",\"logprob\":0.0,\"bytes\":[0]},"),
+    LEAST_PROMPT_CANDIDATE_BYTES = BYTES_OF("\"0\":{\"logprob\":0.0,\"rank\":1,\"decoded_token\":\"a\"},"),
+    LEAST_NAME_BY_ID_EXCESS_BYTES = BYTES_OF("token_id:0") - BYTES_OF("a"),
+};
+
+static uint64_t least_row_bytes(const struct presentation *shown, const struct request *request,
+                                struct alternatives wanted, uint64_t candidate_bytes)
+{
+    if (!wanted.wanted) return 0;
+    const uint32_t count = wanted.are_selected ? request->logprobs.shape.selected : wanted.count;
+    return MAX(count, 1) * (candidate_bytes + (shown->names_by_id ? LEAST_NAME_BY_ID_EXCESS_BYTES : 0));
+}
+
+uint64_t least_prompt_row_bytes(const struct presentation *shown, const struct request *request)
+{
+    uint64_t row_bytes =
+        least_row_bytes(shown, request, shown->prompt_logprobs, LEAST_PROMPT_CANDIDATE_BYTES);
+    if (shown->echo)
+        row_bytes += least_row_bytes(shown, request, shown->logprobs, LEAST_COMPLETION_CANDIDATE_BYTES);
+    return row_bytes * (request->prompt.count - 1);
+}
+
+uint64_t least_output_bytes(const struct presentation *shown, const struct request *request)
+{
+    const struct stop_rules *stop = &request->stop;
+    const bool may_stop = request->ending_ids.count > 0 || stop->string_count > 0;
+    const uint64_t candidate_bytes =
+        shown->is_chat ? LEAST_CHAT_CANDIDATE_BYTES : LEAST_COMPLETION_CANDIDATE_BYTES;
+    const uint64_t token_bytes = least_row_bytes(shown, request, shown->logprobs, candidate_bytes) +
+                                 (shown->token_ids ? LEAST_ID_BYTES : 0);
+    return token_bytes * (may_stop ? MIN(stop->min_tokens, stop->max_tokens) : stop->max_tokens);
+}
+
+bool refuse_reply_size(const struct presentation *shown, uint64_t prompt_bytes, struct error *err)
+{
+    if (shown->stream || prompt_bytes > MAX_HELD_BYTES)
+        return error_set(
+            err, ERROR_INVALID,
+            "the logprobs of one prompt would pass the limit of %d MiB; ask for fewer, or use gRPC",
+            MAX_HELD_BYTES >> 20);
+    return error_set(err, ERROR_INVALID,
+                     "the reply would pass the limit of %d MiB; stream it, ask for less, or use gRPC",
+                     MAX_HELD_BYTES >> 20);
+}
