@@ -31,17 +31,16 @@ struct leftovers {
     size_t count, capacity;
 };
 
-/* A lock may hold within one machine only, as on NFS without its lock manager. So the name is that of this
- * boot of this machine, and a random one if there is no lock at all. */
+/* A lock may hold within one machine only, as on NFS without its lock manager. So the name is this user's on
+ * this boot of this machine, and a random one if there is no lock at all. */
 static char *own_path(const struct download *download)
 {
-    struct buffer boot = {0};
+    struct buffer owner = {0};
     struct error ignored;
-    char *path =
-        download->alone && file_read("/proc/sys/kernel/random/boot_id", 64, &boot, &ignored) && boot.size >= 8
-            ? string_format("%s.lockstep-%.8s.incomplete", download->blob_path, boot.data)
-            : string_format("%s.lockstep-%08x.incomplete", download->blob_path, randombytes_random());
-    buffer_free(&boot);
+    if (!download->alone || !file_read("/proc/sys/kernel/random/boot_id", 64, &owner, &ignored))
+        buffer_printf(&owner, "%08x", randombytes_random());
+    char *path = string_format("%s.lockstep-%.8s-%u.incomplete", download->blob_path, owner.data, getuid());
+    buffer_free(&owner);
     return path;
 }
 

@@ -35,12 +35,13 @@ static bool fetch_vocabulary(struct snapshot *snapshot, bool draft, struct error
                : snapshot_lacks(snapshot, "tokenizer.json, nor vocab.json with merges.txt", err);
 }
 
-/* The cache keeps no record of a listing. One that has answered every question is taken to be whole. */
+/* The cache keeps no record of a listing. A whole one that has answered every question is taken to have these
+ * too. */
 static bool fetch_chat_templates(struct snapshot *snapshot, struct error *err)
 {
-    return snapshot_fetch(snapshot, "chat_template.jinja", err) &&
-           (!snapshot->has_asked ||
-            snapshot_fetch_folder(snapshot, "additional_chat_templates", ".jinja", err));
+    if (!snapshot_fetch(snapshot, "chat_template.jinja", err)) return false;
+    if (snapshot->asking == ASK_BRIEFLY && !snapshot->has_asked) return true;
+    return snapshot_fetch_folder(snapshot, "additional_chat_templates", ".jinja", err);
 }
 
 static bool fetch_tokenizer(struct snapshot *snapshot, bool draft, struct error *err)

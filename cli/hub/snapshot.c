@@ -174,7 +174,10 @@ static bool fetch_url(struct snapshot *snapshot, const char *name, const char *u
 {
     const bool may_fail = recorded || snapshot->asking == ASK_BRIEFLY;
     struct remote_file file;
-    if (describe(snapshot, url, name, may_fail, &file, err)) return store(snapshot, name, url, &file, err);
+    if (describe(snapshot, url, name, may_fail, &file, err)) {
+        snapshot->asking = ASK_PATIENTLY; /* The cache was not whole after all. */
+        return store(snapshot, name, url, &file, err);
+    }
     if (hub_lacks_file(snapshot)) {
         note_absent(snapshot, name, &file);
         return true;

@@ -97,6 +97,15 @@ def test_a_pod_downloads_a_gated_model_and_its_drafter_and_answers(make_pod, mak
     assert "maker/draft" in pod.log("router")
 
 
+def test_a_pod_downloads_the_revision_that_it_serves(make_pod, hub, tiny, plain):
+    values = from_hub(hub, {"maker/model": tiny(family="gpt2")})
+    hub.publish("maker/model", {path.name: path.read_bytes() for path in tiny().iterdir()}, branch="v2")
+    pod = make_pod(values | {"flags": values.get("flags", {}) | {"revision": "v2"}})
+    pod.start_all()
+    with client_of(pod) as client:
+        assert client.get_model().fingerprint == plain.get_model().fingerprint
+
+
 def test_a_download_stops_at_sigterm(make_pod, hub, tiny):
     asked, done = threading.Event(), threading.Event()
     hub.storage.send = lambda *_: (asked.set(), done.wait(120))

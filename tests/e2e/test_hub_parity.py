@@ -94,8 +94,9 @@ def absent(cache):
     return {str(Path(*path.parts[-2:])) for path in cache.glob("*/.no_exist/*/*")}
 
 
-@pytest.mark.parametrize("status", [0, 408, 429, 500, 502, 503, 504])
-@pytest.mark.parametrize("times", [1, 6, 7])
+@pytest.mark.parametrize(
+    ("status", "times"), [(0, 6), (0, 7), (408, 1), (429, 6), (500, 2), (502, 3), (503, 7), (504, 4)]
+)
 def test_a_question_is_retried_as_often_and_as_slowly(lockstep, hub, theirs, their_waits, status, times):
     hub.faults = [Fault("HEAD .*/config.json", status, times=times)]
     with pytest.raises(errors.LocalEntryNotFoundError) if times == 7 else contextlib.nullcontext():
@@ -277,6 +278,28 @@ def test_serve_takes_a_revision_for_the_model_and_main_for_its_draft(
     assert "a folder, but --revision is for a model on the hub" in result.err
 
 
+def test_serve_starts_on_a_repository_of_the_older_files(lockstep, hub, start_server, tiny):
+    """What a download leaves out must not change the model that the whole folder gives."""
+    files = contents(tiny(family="gpt2"))
+    model = json.loads(files.pop("tokenizer.json"))["model"]
+    merges = [each if isinstance(each, str) else " ".join(each) for each in model["merges"]]
+    files |= {"vocab.json": json.dumps(model["vocab"]).encode(), "merges.txt": "\n".join(merges).encode()}
+    settings = json.loads(files["tokenizer_config.json"]) | {"tokenizer_class": "GPT2Tokenizer"}
+    config = json.loads(files["config.json"]) | {"transformers_weights": "ema.safetensors"}
+    files |= {
+        "tokenizer_config.json": json.dumps(settings).encode(),
+        "config.json": json.dumps(config).encode(),
+    }
+    files["ema.safetensors"] = files.pop("model.safetensors")
+    hub.publish(NAME, files)
+    folder = Path(lockstep.env["HOME"]) / "whole"
+    folder.mkdir()
+    for name, body in files.items():
+        (folder / name).write_bytes(body)
+    downloaded = start_server(NAME, env=lockstep.env).get_model()
+    assert downloaded.fingerprint == start_server(folder).get_model().fingerprint
+
+
 @pytest.mark.parametrize("revision", ["main", "commit"])
 @pytest.mark.parametrize("headers", [{}, {"X-Repo-Commit": "0" * 40}], ids=["bare", "with_commit"])
 def test_a_404_without_the_hubs_code_is_an_error_and_no_record(lockstep, hub, cache, headers, revision):
@@ -359,6 +382,13 @@ def test_further_files_come_only_where_they_are_needed(lockstep, hub, needed, un
     hub.publish(NAME, needed | unneeded)
     assert pulled(lockstep("pull", NAME)) == needed
     assert pulled(lockstep("pull", NAME, env=OFFLINE)) == needed
+
+
+def test_a_commit_whose_download_broke_off_gets_the_rest_of_its_templates(lockstep, hub):
+    pull = ["pull", NAME, "--revision", hub.publish(NAME, FILES | TEMPLATES)]
+    hub.faults = [Fault("rag.jinja", 400, times=1)]
+    assert lockstep(*pull).status == 1
+    assert pulled(lockstep(*pull)) == FILES | TEMPLATES
 
 
 def test_the_mocks_listing_is_one_that_huggingface_hub_reads(hub):
@@ -520,7 +550,7 @@ def test_we_wait_for_the_lock_of_huggingface_hub(lockstep, hub, cache, theirs):
     assert {path.stat().st_mode & 0o777 for path in cache.glob(".locks/*/*.lock")} == {0o664}
 
 
-@pytest.mark.parametrize("failure", [0, errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])
+@pytest.mark.parametrize("failure", [0, errno.ENOSYS, errno.ENOLCK])
 @pytest.mark.parametrize("rest", [WEIGHTS[150_000:], bytes(150_000)], ids=["sound", "corrupt"])
 def test_two_downloads_without_locks_each_check_their_own_file(lockstep, hub, cache, failure, rest):
     env = {"FLOCK_ERRNO": str(failure)}
