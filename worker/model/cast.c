@@ -32,6 +32,15 @@ static void narrow(union block *restrict to, const float *restrict from, enum nu
         for (size_t i = 0; i < BLOCK; i++) to->halves[i] = f16_from_float(from[i]);
 }
 
+/* Of the two floats around an inexact value, the odd one is no tie in a 16-bit type. So rounding it again
+ * gives what rounding the value once would. */
+static float round_to_odd(double value)
+{
+    const float nearest = (float)value;
+    if (!islessgreater((double)nearest, value)) return nearest;
+    return float_from_bits((float_to_bits(nearest) - (fabs((double)nearest) > fabs(value))) | 1);
+}
+
 static bool has_infinity(const float *numbers)
 {
     uint32_t found = 0;
@@ -65,7 +74,8 @@ static bool cast_block(const struct cast_args *args, union block *block, struct 
     float numbers[BLOCK];
     if (args->stored->doubles) {
         memcpy(exact, block->doubles, sizeof exact);
-        for (size_t i = 0; i < BLOCK; i++) numbers[i] = (float)exact[i];
+        for (size_t i = 0; i < BLOCK; i++)
+            numbers[i] = args->type == NUMBER_F32 ? (float)exact[i] : round_to_odd(exact[i]);
     } else {
         widen(numbers, block, args->stored->type);
         for (size_t i = 0; i < BLOCK; i++) exact[i] = numbers[i];

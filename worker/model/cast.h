@@ -1,5 +1,5 @@
-/* Changes the type of weights as torch's Tensor.to does: to the nearest number, with ties to even. A double
- * is rounded to a float first, as it is there. NaN and infinity stay what they are. */
+/* Changes the type of weights as torch's Tensor.to does: to the nearest number, with ties to even.
+ * NaN and infinity stay what they are. */
 #pragma once
 
 #include "worker/model/safetensors.h"

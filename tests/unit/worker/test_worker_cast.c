@@ -30,6 +30,16 @@ START_TEST(a_double_beyond_every_float_is_refused)
     assert_error(&err, "holds 1e+39, which is too large for F32");
 }
 
+START_TEST(a_double_is_rounded_once)
+{
+    /* As floats, all three would be ties. */
+    const double from[] = {1 + 0x1p-8 + 0x1p-40, -(1 + 0x3p-8 - 0x1p-40), 1 + 0x1p-8};
+    uint16_t to[COUNT_OF(from)];
+    struct error err;
+    ck_assert(cast_numbers(&(struct cast_args){from, &doubles, to, NUMBER_BF16, 3, NULL, false}, &err));
+    ck_assert(to[0] == 0x3f81 && to[1] == 0xbf81 && to[2] == 0x3f80);
+}
+
 START_TEST(the_rounding_of_a_device_is_counted_and_left_to_it)
 {
     float numbers[1000];
@@ -45,5 +55,6 @@ void add_tests(TCase *tests)
 {
     tcase_add_loop_test(tests, nan_and_infinity_stay_and_are_not_counted, 0, 2);
     tcase_add_test(tests, a_double_beyond_every_float_is_refused);
+    tcase_add_test(tests, a_double_is_rounded_once);
     tcase_add_test(tests, the_rounding_of_a_device_is_counted_and_left_to_it);
 }
