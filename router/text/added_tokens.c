@@ -24,17 +24,23 @@ static bool load_token(struct added_token *token, const struct json_object *json
            load_flag(loading, json, "rstrip", &token->strips_right);
 }
 
-static void add_to_set(struct added_tokens *added, struct added_token token,
-                       const struct normalizer *normalizer, struct arena *arena)
+static bool respell(struct added_token *token, const struct normalizer *normalizer, struct loading *loading)
 {
-    struct marked_buffer storage = {0};
-    token.content = arena_copy(arena, token.spelling);
-    if (token.normalized)
-        token.spelling = marked_span(normalizer_apply(normalizer, unmarked(token.spelling), &storage));
-    token.spelling = arena_copy(arena, token.spelling);
-    token.respelled = !span_equal(token.spelling, token.content);
-    marked_free(&storage);
+    token->content = token->spelling = arena_copy(loading->arena, token->spelling);
+    if (!token->normalized) return true;
+    struct normalizing run = {
+        .normalizer = normalizer, .matcher = matcher_create(MAX_SPELLING_BYTES), .err = loading->err};
+    struct marked text = unmarked(token->content);
+    const bool ok = normalizer_apply(&run, &text);
+    token->spelling = arena_copy(loading->arena, marked_span(text));
+    token->respelled = !span_equal(token->spelling, token->content);
+    marked_free(&run.storage);
+    matcher_destroy(run.matcher);
+    return ok;
+}
 
+static void add_to_set(struct added_tokens *added, struct added_token token)
+{
     struct added_set *set = token.normalized ? &added->normalized : &added->raw;
     set->tokens[set->count++] = token;
     set->first_bytes[(uint8_t)token.spelling.data[0]] = true;
@@ -76,11 +82,12 @@ bool added_tokens_load(struct added_tokens *added, const struct json_object *lis
     uint32_t next_id = vocabulary->token_count;
     for (size_t i = 0; i < count; i++) {
         struct added_token token = {0};
-        if (!load_token(&token, json_object_array_get_idx(list, i), loading))
+        if (!load_token(&token, json_object_array_get_idx(list, i), loading) ||
+            !respell(&token, normalizer, loading))
             return error_prefix(loading->err, "entry %zu", i);
-        token.id = vocabulary_find(vocabulary, token.spelling);
+        token.id = vocabulary_find(vocabulary, token.content);
         if (token.id == NO_TOKEN) token.id = next_id++;
-        add_to_set(added, token, normalizer, loading->arena);
+        add_to_set(added, token);
     }
     return sort_set(&added->raw, loading->err) && sort_set(&added->normalized, loading->err);
 }

@@ -1,3 +1,5 @@
+/* Each step takes tokens from the one before, and hands tokens on. ByteLevel and Fuse hand on just one,
+ * the whole text, at the end. */
 #include "router/text/decoder.h"
 
 #include <ctype.h>
@@ -7,42 +9,37 @@
 #include "router/text/byte_alphabet.h"
 #include "router/text/normalizer.h"
 
-static bool load_spaces(struct decoder *decoder, const struct json_object *step, struct loading *loading)
+static bool load_spaces(struct decoder_step *step, const struct json_object *json, struct loading *loading)
 {
     struct metaspace spaces;
-    if (!load_metaspace(loading, step, &spaces)) return false;
-    decoder->replacement = (struct replacement){spaces.symbol, span_of(" ")};
-    decoder->bare_first_token = spaces.prepend != PREPEND_NEVER;
+    if (!load_metaspace(loading, json, &spaces)) return false;
+    step->replacement = (struct replacement){spaces.symbol, span_of(" ")};
+    step->bare_first_token = spaces.prepend != PREPEND_NEVER;
     return true;
 }
 
-static bool load_strip(struct decoder *decoder, const struct json_object *step, struct loading *loading)
+static bool load_strip(struct decoder_step *step, const struct json_object *json, struct loading *loading)
 {
-    uint32_t stop = 0;
-    if (!load_text(loading, step, "content", &decoder->stripped) ||
-        !json_get_u32(step, "start", &decoder->strip_count, loading->err) ||
-        !json_get_u32(step, "stop", &stop, loading->err))
+    if (!load_text(loading, json, "content", &step->stripped) ||
+        !json_get_u32(json, "start", &step->start_count, loading->err) ||
+        !json_get_u32(json, "stop", &step->stop_count, loading->err))
         return error_prefix(loading->err, "Strip");
-    digest_number(loading, decoder->strip_count);
-    return stop == 0 || error_set(loading->err, ERROR_UNSUPPORTED, "Strip: stop is not supported");
+    digest_number(loading, (uint64_t)step->stop_count << 32 | step->start_count);
+    return true;
 }
 
-/* The step at `*at`, which it then passes, if that has this type; otherwise NULL. */
-static const struct json_object *take(const struct step_list *list, size_t *at, const char *type)
+static bool load_step(struct decoder_step *step, const struct json_object *json, struct loading *loading)
 {
-    return *at < list->count && step_is(list->steps[*at], type) ? list->steps[(*at)++] : NULL;
-}
-
-static bool load_sentencepiece(struct decoder *decoder, const struct step_list *list, size_t *at,
-                               struct loading *loading)
-{
-    const struct json_object *replace = take(list, at, "Replace");
-    const struct json_object *spaces = replace ? NULL : take(list, at, "Metaspace");
-    decoder->byte_fallback = take(list, at, "ByteFallback");
-    const struct json_object *strip = take(list, at, "Fuse") ? take(list, at, "Strip") : NULL;
-    return (!replace || load_replacement(loading, replace, &decoder->replacement)) &&
-           (!spaces || load_spaces(decoder, spaces, loading)) &&
-           (!strip || load_strip(decoder, strip, loading));
+    step->kind = step_is(json, "ByteLevel")      ? DECODE_BYTE_LEVEL
+                 : step_is(json, "ByteFallback") ? DECODE_BYTE_FALLBACK
+                 : step_is(json, "Fuse")         ? DECODE_FUSE
+                 : step_is(json, "Strip")        ? DECODE_STRIP
+                                                 : DECODE_REPLACE;
+    if (step->kind == DECODE_STRIP) return load_strip(step, json, loading);
+    if (step->kind != DECODE_REPLACE) return true;
+    if (step_is(json, "Replace")) return load_replacement(loading, json, &step->replacement);
+    if (step_is(json, "Metaspace")) return load_spaces(step, json, loading);
+    return refuse_step(loading, json, "ByteLevel, ByteFallback, Fuse, Metaspace, Replace and Strip");
 }
 
 bool decoder_load(struct decoder *decoder, struct json_object *section, struct loading *loading)
@@ -50,13 +47,13 @@ bool decoder_load(struct decoder *decoder, struct json_object *section, struct l
     struct step_list list;
     if (!load_steps(loading, section, "decoders", &list)) return false;
     if (!section) return error_set(loading->err, ERROR_UNSUPPORTED, "missing, so tokens have no bytes");
-    size_t at = 0;
-    decoder->byte_level = take(&list, &at, "ByteLevel");
-    if (!decoder->byte_level && !load_sentencepiece(decoder, &list, &at, loading)) return false;
-    return at == list.count ||
-           refuse_step(
-               loading, list.steps[at],
-               "ByteLevel alone, or in this order Replace or Metaspace, ByteFallback, Fuse and Strip");
+    size_t growth = 1;
+    for (size_t i = 0; i < list.count; i++) {
+        struct decoder_step *step = &decoder->steps[decoder->step_count++];
+        if (!load_step(step, list.steps[i], loading)) return false;
+        if (step->kind == DECODE_REPLACE && !limit_growth(loading, step->replacement, &growth)) return false;
+    }
+    return true;
 }
 
 static bool spells_byte(struct span text)
@@ -65,55 +62,105 @@ static bool spells_byte(struct span text)
            isxdigit((uint8_t)text.data[3]) && isxdigit((uint8_t)text.data[4]) && text.data[5] == '>';
 }
 
-bool decoder_append_piece(const struct decoder *decoder, struct span spelling, bool is_first,
-                          struct buffer *out)
+static struct span strip(const struct decoder_step *step, struct span text)
 {
-    if (decoder->byte_fallback && spells_byte(spelling)) {
-        buffer_append_byte(out, (char)strtoul(spelling.data + 3, NULL, 16));
-        return true;
+    const struct span part = step->stripped;
+    for (uint32_t i = 0; i < step->start_count && part.size && span_starts_with(text, part); i++)
+        text = span_from(text, part.size);
+    for (uint32_t i = 0; i < step->stop_count && part.size && text.size >= part.size; i++) {
+        if (!span_equal(span_from(text, text.size - part.size), part)) break;
+        text.size -= part.size;
     }
-    if (decoder->replacement.from.size) {
-        struct replacement replacement = decoder->replacement;
-        if (is_first && decoder->bare_first_token) replacement.to = span_of("");
+    return text;
+}
+
+/* Appends what the step makes of one token, apart from its neighbours. */
+static void rewrite(const struct decoder_step *step, struct span token, bool is_first, struct buffer *out)
+{
+    if (step->kind == DECODE_REPLACE) {
+        struct replacement replacement = step->replacement;
+        if (is_first && step->bare_first_token) replacement.to = span_of("");
         struct marked_buffer extended = {.text = *out};
-        replacement_apply(replacement, unmarked(spelling), &extended);
+        replacement_apply(replacement, unmarked(token), &extended);
         *out = extended.text;
-    } else if (!decoder->byte_level || !byte_alphabet_decode(out, spelling)) {
-        buffer_append(out, spelling);
+    } else if (step->kind == DECODE_BYTE_FALLBACK && spells_byte(token)) {
+        buffer_append_byte(out, (char)strtoul(token.data + 3, NULL, 16));
+    } else if (step->kind != DECODE_BYTE_LEVEL || !byte_alphabet_decode(out, token)) {
+        buffer_append(out, step->kind == DECODE_STRIP ? strip(step, token) : token);
     }
-    return false;
+}
+
+static bool fuses(const struct decoder_step *step)
+{
+    return step->kind == DECODE_BYTE_LEVEL || step->kind == DECODE_FUSE;
+}
+
+void decoder_append_piece(const struct decoder *decoder, struct span spelling, struct buffer *out)
+{
+    struct buffer piece = {0};
+    bool is_fused = false; /* From then on, the steps see the whole text as their first token. */
+    for (const struct decoder_step *step = decoder->steps; step < decoder->steps + decoder->step_count;
+         step++) {
+        if (is_fused && (step->kind == DECODE_STRIP || step->kind == DECODE_BYTE_FALLBACK)) continue;
+        struct buffer next = {0};
+        rewrite(step, spelling, is_fused, &next);
+        buffer_free(&piece);
+        piece = next;
+        spelling = buffer_span(&piece);
+        is_fused |= fuses(step);
+    }
+    buffer_append(out, spelling);
+    buffer_free(&piece);
+}
+
+static void feed(struct decoding *decoding, size_t at, struct span token);
+
+static void hand_on(struct decoding *decoding, size_t at)
+{
+    struct buffer *held = &decoding->stages[at].held;
+    feed(decoding, at + 1, buffer_span(held));
+    buffer_truncate(held, 0);
 }
 
 /* One bad byte spoils its whole run, as in the tokenizers library. */
-static void end_fallback_run(struct decoding *decoding)
+static void end_fallback_run(struct decoding *decoding, size_t at)
 {
-    const struct span run = buffer_span(&decoding->fallback_run);
-    if (utf8_valid(run))
-        buffer_append(&decoding->bytes, run);
-    else
-        for (size_t i = 0; i < run.size; i++) utf8_append(&decoding->bytes, 0xfffd);
-    buffer_truncate(&decoding->fallback_run, 0);
+    struct buffer *run = &decoding->stages[at].held;
+    if (run->size > 0 && utf8_valid(buffer_span(run))) hand_on(decoding, at);
+    for (size_t i = 0; i < run->size; i++) feed(decoding, at + 1, span_of("\uFFFD"));
+    buffer_truncate(run, 0);
+}
+
+static void feed(struct decoding *decoding, size_t at, struct span token)
+{
+    if (at == decoding->decoder->step_count) {
+        buffer_append(&decoding->bytes, token);
+        return;
+    }
+    const struct decoder_step *step = &decoding->decoder->steps[at];
+    struct decoding_stage *stage = &decoding->stages[at];
+    const bool is_byte = step->kind == DECODE_BYTE_FALLBACK && spells_byte(token);
+    if (step->kind == DECODE_BYTE_FALLBACK && !is_byte) end_fallback_run(decoding, at);
+    rewrite(step, token, stage->token_count++ == 0, &stage->held);
+    if (!is_byte && !fuses(step)) hand_on(decoding, at);
 }
 
 void decoding_add(struct decoding *decoding, struct span spelling)
 {
-    buffer_truncate(&decoding->piece, 0);
-    const bool is_first = decoding->token_count++ == 0;
-    const bool is_byte = decoder_append_piece(decoding->decoder, spelling, is_first, &decoding->piece);
-    if (!is_byte) end_fallback_run(decoding);
-    buffer_append(is_byte ? &decoding->fallback_run : &decoding->bytes, buffer_span(&decoding->piece));
+    feed(decoding, 0, spelling);
 }
 
 void decoding_finish(struct decoding *decoding, struct buffer *out)
 {
-    end_fallback_run(decoding);
-    const struct span stripped = decoding->decoder->stripped;
-    struct span text = buffer_span(&decoding->bytes);
-    for (uint32_t i = 0;
-         i < decoding->decoder->strip_count && stripped.size && span_starts_with(text, stripped); i++)
-        text = span_from(text, stripped.size);
-    utf8_repair(out, text, false);
+    for (size_t at = 0; at < decoding->decoder->step_count; at++) {
+        const struct decoder_step *step = &decoding->decoder->steps[at];
+        struct buffer *held = &decoding->stages[at].held, whole = {0};
+        if (step->kind == DECODE_BYTE_FALLBACK) end_fallback_run(decoding, at);
+        utf8_repair(&whole, buffer_span(held), false);
+        buffer_free(held);
+        if (fuses(step)) feed(decoding, at + 1, buffer_span(&whole));
+        buffer_free(&whole);
+    }
+    buffer_append(out, buffer_span(&decoding->bytes));
     buffer_free(&decoding->bytes);
-    buffer_free(&decoding->fallback_run);
-    buffer_free(&decoding->piece);
 }

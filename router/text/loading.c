@@ -4,9 +4,10 @@
 
 #include "common/check.h"
 #include "common/file.h"
+#include "common/numbers.h"
 #include "common/utf8.h"
 
-enum { MAX_FILE_BYTES = 256 << 20, MAX_SETTING_BYTES = 16 };
+enum { MAX_FILE_BYTES = 256 << 20, MAX_SETTING_BYTES = 16, MAX_GROWTH = 16 };
 
 bool read_model_text(const char *path, struct buffer *out, struct error *err)
 {
@@ -131,6 +132,16 @@ bool load_replacement(struct loading *loading, const struct json_object *step, s
     if (!load_text(loading, pattern, "String", &out->from) || !load_text(loading, step, "content", &out->to))
         return error_prefix(loading->err, "Replace");
     return out->from.size > 0 || error_set(loading->err, ERROR_INVALID, "Replace: the pattern is empty");
+}
+
+bool limit_growth(struct loading *loading, struct replacement replacement, size_t *growth)
+{
+    /* A pattern can match nothing, before each byte. */
+    const size_t from_bytes = replacement.from.size, to_bytes = replacement.to.size;
+    *growth *= from_bytes ? MAX(1, DIVIDE_UP(to_bytes, from_bytes)) : to_bytes + 1;
+    return *growth <= MAX_GROWTH ||
+           error_set(loading->err, ERROR_UNSUPPORTED, "Replace: could make a text more than %d times as long",
+                     MAX_GROWTH);
 }
 
 static bool is_one_character(struct span text)

@@ -58,6 +58,10 @@ struct replacement {
 };
 bool load_replacement(struct loading *loading, const struct json_object *step, struct replacement *out);
 
+/* Replacements multiply, so without a limit a few of them could turn a word into gigabytes. `*growth`
+ * starts at 1. An empty `from` stands for a pattern. */
+bool limit_growth(struct loading *loading, struct replacement replacement, size_t *growth);
+
 struct metaspace {
     struct span symbol; /* Stands for a space. */
     enum { PREPEND_ALWAYS, PREPEND_FIRST, PREPEND_NEVER } prepend;

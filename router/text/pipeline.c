@@ -22,6 +22,7 @@ static bool digest_part(enum pipeline_part part, const struct json_object *file,
         ok = load_flag(loading, section, "byte_fallback", &(bool){false}) &&
              load_flag(loading, section, "ignore_merges", &(bool){false});
     }
+    normalizer_free(&normalizer);
     pre_tokenizer_free(&pre_tokenizer);
     return ok;
 }

@@ -11,6 +11,15 @@ static const char gpt2_pattern[] =
 /* Digits goes by the tables of the Rust compiler, which have the numbers of Unicode 17 too. */
 #define DIGIT "[\\p{N}\\x{11de0}-\\x{11de9}\\x{16ff4}-\\x{16ff6}]"
 
+/* Whitespace has the \w of Rust's regex crate, and Punctuation the categories of Unicode 8. */
+#define WORD                                                                                               \
+    "\\p{L}\\p{M}\\p{Nd}\\p{Nl}\\p{Pc}\u200c\u200d\u24b6-\u24e9\U0001f130-\U0001f149\U0001f150-\U0001f169" \
+    "\U0001f170-\U0001f189"
+static const char punctuation_pattern[] =
+    "(?![\u061d\u09fd\u0a76\u0c77\u0c84\u1b4e\u1b4f\u1b7d-\u1b7f\u2e43-\u2e5d\U00010d6e\U00010ead"
+    "\U00010f55-\U00010f89\U000113d4-\U0001145d\U00011660-\U000116b9\U0001183b-\U00011fff\U00012ff1\U00012ff2"
+    "\U00016d6d-\U00016fe2\U0001e5ff\U0001e95e\U0001e95f])[\\p{P}$+<=>^`|~\u166d\U000111c9]";
+
 static bool set_pattern(struct pre_tokenizer_step *step, struct span source, bool is_literal,
                         struct loading *loading)
 {
@@ -76,6 +85,30 @@ static bool load_spaces(struct pre_tokenizer_step *step, const struct json_objec
            (!split || set_pattern(step, step->spaces.symbol, true, loading));
 }
 
+static bool load_punctuation(struct pre_tokenizer_step *step, const struct json_object *json,
+                             struct loading *loading)
+{
+    struct span behavior = span_of("Isolated");
+    return (json_get_span(json, "behavior", &behavior, loading->err) &&
+            load_behavior(step, behavior, loading) &&
+            set_pattern(step, span_of(punctuation_pattern), false, loading)) ||
+           error_prefix(loading->err, "Punctuation");
+}
+
+/* The steps that drop what lies between words. */
+static bool load_separator(struct pre_tokenizer_step *step, const struct json_object *json,
+                           struct loading *loading)
+{
+    step->behavior = SPLIT_REMOVED;
+    step->invert = step_is(json, "Whitespace");
+    if (step->invert) return set_pattern(step, span_of("[" WORD "]+|[^" WORD "\\s]+"), false, loading);
+    if (step_is(json, "WhitespaceSplit")) return set_pattern(step, span_of("\\s+"), false, loading);
+    struct span delimiter;
+    return (load_text(loading, json, "delimiter", &delimiter) &&
+            set_pattern(step, delimiter, true, loading)) ||
+           error_prefix(loading->err, "CharDelimiterSplit");
+}
+
 static bool load_step(struct pre_tokenizer_step *step, const struct json_object *json,
                       struct loading *loading)
 {
@@ -83,7 +116,13 @@ static bool load_step(struct pre_tokenizer_step *step, const struct json_object 
     if (step_is(json, "Digits")) return load_digits(step, json, loading);
     if (step_is(json, "ByteLevel")) return load_byte_level(step, json, loading);
     if (step_is(json, "Metaspace")) return load_spaces(step, json, loading);
-    return refuse_step(loading, json, "ByteLevel, Split, Digits and Metaspace");
+    if (step_is(json, "Punctuation")) return load_punctuation(step, json, loading);
+    if (step_is(json, "Whitespace") || step_is(json, "WhitespaceSplit") ||
+        step_is(json, "CharDelimiterSplit"))
+        return load_separator(step, json, loading);
+    return refuse_step(loading, json,
+                       "ByteLevel, Split, Digits, Metaspace, Punctuation, Whitespace, WhitespaceSplit and "
+                       "CharDelimiterSplit");
 }
 
 bool pre_tokenizer_load(struct pre_tokenizer *pre_tokenizer, struct json_object *section,

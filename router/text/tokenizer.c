@@ -47,7 +47,7 @@ static void list_tokens(struct tokenizer *tokenizer)
     struct buffer piece = {0};
     for (uint32_t id = 0; id < tokenizer_size(tokenizer); id++) {
         buffer_truncate(&piece, 0);
-        decoder_append_piece(&tokenizer->decoder, tokens[id].spelling, false, &piece);
+        decoder_append_piece(&tokenizer->decoder, tokens[id].spelling, &piece);
         tokenizer->longest_spelling_bytes = MAX(tokenizer->longest_spelling_bytes, tokens[id].spelling.size);
         tokens[id].piece = arena_copy(&tokenizer->arena, buffer_span(&piece));
     }
@@ -99,6 +99,7 @@ struct tokenizer *tokenizer_load(const char *folder, struct error *err)
 void tokenizer_destroy(struct tokenizer *tokenizer)
 {
     if (!tokenizer) return;
+    normalizer_free(&tokenizer->normalizer);
     pre_tokenizer_free(&tokenizer->pre_tokenizer);
     post_processor_free(&tokenizer->post_processor);
     arena_free(&tokenizer->arena);
@@ -111,7 +112,7 @@ struct encoding {
     bool at_start;
     uint32_t token_limit;
     bool *passed_limit;
-    struct marked_buffer normalized;
+    struct normalizing normalizing;
     struct word_splitter splitter;
     struct bpe_scratch scratch;
     struct id_list *out;
@@ -159,22 +160,24 @@ static bool encode_around(struct encoding *encoding, const struct added_set *set
 
 static bool encode_normalized(struct encoding *encoding, struct marked text)
 {
-    const struct tokenizer *tokenizer = encoding->tokenizer;
-    text = normalizer_apply(&tokenizer->normalizer, text, &encoding->normalized);
-    return encode_around(encoding, &tokenizer->added.normalized, text, encode_words);
+    if (!normalizer_apply(&encoding->normalizing, &text)) return false;
+    if (encoding->normalizing.lost_start) encoding->at_start = false;
+    return encode_around(encoding, &encoding->tokenizer->added.normalized, text, encode_words);
 }
 
 bool tokenizer_encode_marked(const struct tokenizer *tokenizer, struct marked text,
                              struct encode_options options, struct id_list *out, struct error *err)
 {
+    struct matcher *matcher = matcher_create(text.size);
     struct encoding encoding = {
         .tokenizer = tokenizer,
         .parse_special = options.parse_special_tokens,
         .at_start = true,
         .token_limit = options.token_limit,
         .passed_limit = options.passed_limit,
+        .normalizing = {.normalizer = &tokenizer->normalizer, .matcher = matcher, .err = err},
         .splitter = {.pre_tokenizer = &tokenizer->pre_tokenizer,
-                     .matcher = matcher_create(text.size),
+                     .matcher = matcher,
                      .take_word = encode_word,
                      .context = &encoding,
                      .err = err},
@@ -185,7 +188,7 @@ bool tokenizer_encode_marked(const struct tokenizer *tokenizer, struct marked te
     if (options.add_special_tokens) id_list_append(out, around->before.ids, around->before.count);
     const bool ok = encode_around(&encoding, &tokenizer->added.raw, text, encode_normalized);
     if (options.add_special_tokens) id_list_append(out, around->after.ids, around->after.count);
-    marked_free(&encoding.normalized);
+    marked_free(&encoding.normalizing.storage);
     word_splitter_free(&encoding.splitter);
     bpe_scratch_free(&encoding.scratch);
     return ok;

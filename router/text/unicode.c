@@ -1,5 +1,5 @@
 /* The tokenizers library matches patterns by Unicode 16 and normalizes by Unicode 9, while the system's
- * PCRE2 may know only Unicode 14 and its utf8proc knows 15 or later. Two tables close those gaps.
+ * PCRE2 may know only Unicode 14 and its utf8proc knows 15 or later. Tables close those gaps.
  * tests/e2e/test_tokenizer_files.py compares the result with the library, character by character. */
 #include "router/text/unicode.h"
 
@@ -48,16 +48,17 @@ static const struct range recent[] = {
 
 /* Assigned in Unicode 10 to 15 with a part in normalization, in order. */
 static const struct range newer_than_nfc[] = {
-    {0x007fd, 0x007fd, "M"}, {0x00898, 0x0089f, "M"}, {0x008ca, 0x008d3, "M"}, {0x009fe, 0x009fe, "M"},
-    {0x00c3c, 0x00c3c, "M"}, {0x00d3b, 0x00d3c, "M"}, {0x00eba, 0x00eba, "M"}, {0x01715, 0x01715, "M"},
-    {0x01abf, 0x01ace, "M"}, {0x01df6, 0x01dfa, "M"}, {0x0a82c, 0x0a82c, "M"}, {0x10d24, 0x10d27, "M"},
-    {0x10eab, 0x10eac, "M"}, {0x10efd, 0x10eff, "M"}, {0x10f46, 0x10f50, "M"}, {0x10f82, 0x10f85, "M"},
-    {0x11070, 0x11070, "M"}, {0x1133b, 0x1133b, "M"}, {0x1145e, 0x1145e, "M"}, {0x11839, 0x1183a, "M"},
-    {0x11930, 0x11930, "M"}, {0x11938, 0x11938, "M"}, {0x1193d, 0x1193e, "M"}, {0x11943, 0x11943, "M"},
-    {0x119e0, 0x119e0, "M"}, {0x11a34, 0x11a34, "M"}, {0x11a47, 0x11a47, "M"}, {0x11a99, 0x11a99, "M"},
-    {0x11d42, 0x11d42, "M"}, {0x11d44, 0x11d45, "M"}, {0x11d97, 0x11d97, "M"}, {0x11f41, 0x11f42, "M"},
-    {0x16ff0, 0x16ff1, "M"}, {0x1e08f, 0x1e08f, "M"}, {0x1e130, 0x1e136, "M"}, {0x1e2ae, 0x1e2ae, "M"},
-    {0x1e2ec, 0x1e2ef, "M"}, {0x1e4ec, 0x1e4ef, "M"},
+    {0x007fd, 0x007fd, "M"}, {0x00898, 0x0089f, "M"},  {0x008ca, 0x008d3, "M"},  {0x009fe, 0x009fe, "M"},
+    {0x00c3c, 0x00c3c, "M"}, {0x00d3b, 0x00d3c, "M"},  {0x00eba, 0x00eba, "M"},  {0x01715, 0x01715, "M"},
+    {0x01abf, 0x01ace, "M"}, {0x01df6, 0x01dfa, "M"},  {0x032ff, 0x032ff, "S"},  {0x0a7f2, 0x0a7f4, "Lm"},
+    {0x0a82c, 0x0a82c, "M"}, {0x0ab69, 0x0ab69, "Lm"}, {0x10781, 0x107ba, "Lm"}, {0x10d24, 0x10d27, "M"},
+    {0x10eab, 0x10eac, "M"}, {0x10efd, 0x10eff, "M"},  {0x10f46, 0x10f50, "M"},  {0x10f82, 0x10f85, "M"},
+    {0x11070, 0x11070, "M"}, {0x1133b, 0x1133b, "M"},  {0x1145e, 0x1145e, "M"},  {0x11839, 0x1183a, "M"},
+    {0x11930, 0x11930, "M"}, {0x11938, 0x11938, "M"},  {0x1193d, 0x1193e, "M"},  {0x11943, 0x11943, "M"},
+    {0x119e0, 0x119e0, "M"}, {0x11a34, 0x11a34, "M"},  {0x11a47, 0x11a47, "M"},  {0x11a99, 0x11a99, "M"},
+    {0x11d42, 0x11d42, "M"}, {0x11d44, 0x11d45, "M"},  {0x11d97, 0x11d97, "M"},  {0x11f41, 0x11f42, "M"},
+    {0x16ff0, 0x16ff1, "M"}, {0x1e08f, 0x1e08f, "M"},  {0x1e130, 0x1e136, "M"},  {0x1e2ae, 0x1e2ae, "M"},
+    {0x1e2ec, 0x1e2ef, "M"}, {0x1e4ec, 0x1e4ef, "M"},  {0x1f16c, 0x1f16c, "S"},  {0x1fbf0, 0x1fbf9, "Nd"},
 };
 
 static int compare_with_range(const void *key, const void *element)
@@ -115,4 +116,20 @@ bool unicode_is_word(int32_t character)
     const bool is_joiner = character == 0x200c || character == 0x200d;
     return (category >= UTF8PROC_CATEGORY_LU && category <= UTF8PROC_CATEGORY_NL) ||
            category == UTF8PROC_CATEGORY_PC || is_joiner || is_enclosed_letter(character);
+}
+
+int32_t unicode_to_lower(int32_t character)
+{
+    /* The capitals of Unicode 16 and 17, which the library has from the Rust compiler. */
+    static const struct {
+        int32_t first, last, first_lower;
+    } capitals[] = {
+        {0x1c89, 0x1c89, 0x1c8a},    {0xa7cb, 0xa7cb, 0x0264}, {0xa7cc, 0xa7cc, 0xa7cd},
+        {0xa7ce, 0xa7ce, 0xa7cf},    {0xa7d2, 0xa7d2, 0xa7d3}, {0xa7d4, 0xa7d4, 0xa7d5},
+        {0xa7da, 0xa7da, 0xa7db},    {0xa7dc, 0xa7dc, 0x019b}, {0x10d50, 0x10d65, 0x10d70},
+        {0x16ea0, 0x16eb8, 0x16ebb},
+    };
+    for (size_t i = 0; i < COUNT_OF(capitals) && character >= capitals[i].first; i++)
+        if (character <= capitals[i].last) return capitals[i].first_lower + character - capitals[i].first;
+    return utf8proc_tolower(character);
 }

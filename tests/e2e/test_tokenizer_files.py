@@ -1,5 +1,6 @@
 """Each option of tokenizer.json acts as in the tokenizers library, or is refused by name."""
 
+import itertools
 import json
 import random
 
@@ -7,6 +8,7 @@ import pytest
 from tokenizers import Tokenizer
 
 from support.family_tokenizers import FAMILIES, family_json
+from support.files import damage
 from support.sample_texts import FIXED_TEXTS, PROSE, random_texts
 from support.text_driver import EncodeError, LoadError, TextDriver
 
@@ -69,6 +71,15 @@ def around(*names):
     return changed("mistral", post_processor=template)
 
 
+def normalizing(*steps, family="mistral"):
+    return changed(family, normalizer={"type": "Sequence", "normalizers": list(steps)})
+
+
+def replace(pattern, content, kind="Regex"):
+    return {"type": "Replace", "pattern": {kind: pattern}, "content": content}
+
+
+FORMS = ["NFC", "NFD", "NFKC", "NFKD"]
 BEHAVIORS = ["Isolated", "Removed", "MergedWithPrevious", "MergedWithNext", "Contiguous"]
 PATTERNS = [
     r"\d{,2}\D",
@@ -87,6 +98,26 @@ SUPPORTED = {
         for invert in (False, True)
     },
     **{pattern: splitting(split(pattern, "Removed")) for pattern in [*PATTERNS, CASED_WORDS]},
+    **{name: normalizing({"type": name}) for name in [*FORMS, "Lowercase"]},
+    **{
+        f"Strip {left} {right}": normalizing({"type": "Strip", "strip_left": left, "strip_right": right})
+        for left, right in [(True, True), (True, False), (False, True)]
+    },
+    **{
+        f"Replace {pattern}": normalizing(replace(pattern, content))
+        for pattern, content in [(" {2,}", "▁"), (r"\s+", ""), (r"\S\S", "x"), (r"\S", "é")]
+    },
+    "Replace of nothing": normalizing(replace("(?<=[e.])a*", "-"), family="qwen"),
+    **{name: splitting({"type": name}) for name in ("Whitespace", "WhitespaceSplit", "Punctuation")},
+    "runs of punctuation": splitting({"type": "Punctuation", "behavior": "Contiguous"}),
+    "a delimiter": splitting({"type": "CharDelimiterSplit", "delimiter": "."}),
+    **{
+        name: changed("mistral", post_processor={"type": name, "cls": ["<s>", 1], "sep": ["</s>", 2]} | more)
+        for name, more in [
+            ("BertProcessing", {}),
+            ("RobertaProcessing", {"trim_offsets": True, "add_prefix_space": False}),
+        ]
+    },
     "a literal pattern": splitting(split(".", kind="String")),
     "runs of digits": splitting({"type": "Digits", "individual_digits": False}),
     "a prefix space": changed("qwen", pre_tokenizer=byte_level(add_prefix_space=True, use_regex=True)),
@@ -134,14 +165,44 @@ def assert_agrees(driver, folder, texts):
     for text in texts:
         ids = library.encode(text).ids
         expected = (ids, library.decode(ids, skip_special_tokens=False))
-        assert driver.encode(folder, text=text, parse_special_tokens=True) == expected, ascii(text[:200])
+        agrees = driver.encode(folder, text=text, parse_special_tokens=True) == expected
+        assert agrees, ascii(text[:200])  # A diff of a long text would take minutes.
 
 
 @pytest.mark.parametrize("case", SUPPORTED)
 def test_an_option_acts_as_in_the_library(driver, tmp_path, case):
     spellings = ["<x>", "<x>y", "e\u0301 z", "<s>"]
-    texts = [" ".join(FIXED_TEXTS), *random_texts(5, 12, spellings), "".join(random_texts(6, 100, spellings))]
+    texts = [
+        " ".join(FIXED_TEXTS),
+        " \n İΣ ｶﾞ ㄱㅏ ﬁ\u0301 \ufdfa ",
+        *random_texts(5, 12, spellings),
+        "".join(random_texts(6, 100, spellings)),
+    ]
     assert_agrees(driver, write(tmp_path, SUPPORTED[case]), texts)
+
+
+DECODERS = [
+    replace("▁", " ", "String"),
+    {"type": "ByteFallback"},
+    {"type": "Fuse"},
+    {"type": "Strip", "content": " ", "start": 1, "stop": 0},
+]
+DECODER_ORDERS = [
+    *itertools.permutations(DECODERS),
+    *itertools.permutations([metaspace("first"), *DECODERS[1:3]]),
+    [*DECODERS[:3], {"type": "Strip", "content": "e", "start": 2, "stop": 1}],
+    [DECODERS[1], byte_level(), DECODERS[0], DECODERS[3]],
+]
+
+
+@pytest.mark.parametrize("steps", DECODER_ORDERS, ids=lambda steps: " ".join(step["type"] for step in steps))
+def test_decoders_in_any_order(driver, tmp_path, steps):
+    file = changed("mistral", decoder={"type": "Sequence", "decoders": steps})
+    assert_agrees(driver, write(tmp_path, file), [PROSE, "  ☃☃ é <s> the"])
+    library, text = Tokenizer.from_str(json.dumps(file)), "a ☃☃ b\x01 the  end."
+    pieces = driver.ask(tmp_path, text=text)["pieces"]  # What a stream sends, which is never at the start.
+    whole = library.decode([1, *library.encode(text).ids], skip_special_tokens=False)
+    assert "<s>" + pieces == whole
 
 
 def test_a_merge_at_the_end_of_a_word_can_change_its_start(driver, tmp_path):
@@ -175,9 +236,17 @@ def test_every_character_is_a_digit_or_not_as_in_the_library(driver, tmp_path):
 
 
 @pytest.mark.full
-def test_every_character_is_normalized_as_in_the_library(driver, tmp_path):
+@pytest.mark.parametrize("step", [{"type": "Whitespace"}, {"type": "Punctuation"}], ids=str)
+def test_every_character_splits_words_or_not_as_in_the_library(driver, tmp_path, step):
+    file = splitting(step, split(r"..+", "Removed")) | {"normalizer": None}
+    assert_agrees(driver, write(tmp_path, file), ["aa".join(map(chr, EVERY_CHARACTER))])
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", [*FORMS, "Lowercase"])
+def test_every_character_is_normalized_as_in_the_library(driver, tmp_path, name):
     text = "".join(f" q\u0345{chr(each)}\u0334 {chr(each)}" for each in EVERY_CHARACTER)
-    assert_agrees(driver, write(tmp_path, changed("qwen")), [text])
+    assert_agrees(driver, write(tmp_path, changed("qwen", normalizer={"type": name})), [text])
 
 
 def test_the_vowel_before_hanguls_final_consonants_survives_nfc(driver, tmp_path):
@@ -197,9 +266,11 @@ REFUSED = {
     'model: vocab: the id of "a"': changed("qwen", {"vocab": {"a": 2**31}}),
     'merges[0]: "☃" is not in the vocabulary': changed("qwen", {"merges": ["a ☃"]}),
     "merges[0]: must be a pair": changed("qwen", {"merges": [["a"]]}),
-    "normalizer: NFKC is not supported": changed("qwen", normalizer={"type": "NFKC"}),
-    "Replace with a Regex": changed("qwen", normalizer={"type": "Replace", "pattern": {"Regex": "a"}}),
-    "pre_tokenizer: Whitespace is not supported": splitting({"type": "Whitespace"}),
+    "normalizer: Precompiled is not supported": normalizing({"type": "Precompiled"}),
+    "a second NFKC": normalizing({"type": "NFKC"}, {"type": "NFKD"}),
+    "normalizer: Replace: could make a text": normalizing(*[replace("a", "aaaa")] * 2),
+    "decoder: Replace with a Regex": changed("qwen", decoder=replace("a", "b")),
+    "pre_tokenizer: UnicodeScripts is not supported": splitting({"type": "UnicodeScripts"}),
     "a second ByteLevel": splitting(byte_level()),
     "more steps than the limit": splitting(*[split("a")] * 16),
     r"\h is not supported": splitting(split(r"\h")),
@@ -226,18 +297,6 @@ def test_the_rest_is_refused_by_name(driver, tmp_path, cause):
 def test_a_pattern_that_backtracks_without_end_fails_the_text(driver, tmp_path):
     with pytest.raises(EncodeError, match="cannot split this text"):
         driver.encode(write(tmp_path, splitting(split("(a|aa)+$"))), text="a" * 100 + "b")
-
-
-def damage(value, chance):
-    """Replaces one value, at any depth, with another of any type."""
-    while True:
-        key = chance.choice(list(value) if isinstance(value, dict) else range(len(value)))
-        if not (isinstance(value[key], dict | list) and value[key] and chance.random() < 0.8):
-            value[key] = chance.choice(
-                [None, True, -1, 7, 2**40, 0.5, "", " ", "\ud800", "Sequence", [], [None], {}]
-            )
-            return
-        value = value[key]
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -1,6 +1,7 @@
 """A folder's tokenizer files are read together as AutoTokenizer reads them, or the start warns."""
 
 import json
+import random
 import shutil
 
 import grpc
@@ -12,9 +13,9 @@ from support import chat_reference, published
 from support.api import pb, rpc
 from support.chat_reference import turns
 from support.family_tokenizers import family_json
-from support.files import drop_a_merge, edit_json, read_json, write_json
+from support.files import damage, drop_a_merge, edit_json, read_json, write_json
 from support.sample_texts import PROSE
-from support.text_driver import LoadError, TextDriver
+from support.text_driver import EncodeError, LoadError, TextDriver
 from support.tiny_model import TinyModel
 from support.tiny_tokenizer import EOS_ID, VOCABULARY, tokenizer_json
 
@@ -190,6 +191,22 @@ def test_a_vocabulary_that_cannot_be_read_says_what_to_do(driver, tmp_path):
     (tmp_path / "merges.txt").rename(tmp_path / "tokenizer.model")
     with pytest.raises(LoadError, match=r"does not read tokenizer\.model.*save_pretrained"):
         driver.ask(tmp_path, text="")
+
+
+def test_a_damaged_folder_loads_or_is_an_error(driver, tmp_path):
+    chance, outcomes = random.Random(1), set()
+    for number in range(300):
+        (folder := tmp_path / str(number)).mkdir()
+        path = chance.choice(sorted(chance.choice(list(AGREEING.values()))(folder).glob("*.json")))
+        damage(content := read_json(path), chance)
+        path.write_text(json.dumps(content))
+        try:
+            driver.ask(folder, messages=HELLO)
+            driver.ask(folder, text=SPELLINGS, parse_special_tokens=True, compare_with=str(folder))
+            outcomes.add("loaded")
+        except (LoadError, EncodeError):
+            outcomes.add("refused")
+    assert outcomes == {"loaded", "refused"}
 
 
 @pytest.mark.parametrize("name", [published.SMOL_135M_INSTRUCT, published.GPT2])

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import random
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -40,6 +41,18 @@ def write_json(path: Path, value: Any) -> None:
 def edit_json(path: Path, *removed: str, **changed: Any) -> None:
     kept = {key: value for key, value in read_json(path).items() if key not in removed}
     write_json(path, kept | changed)
+
+
+def damage(value: Any, chance: random.Random) -> None:
+    """Replaces one value, at any depth, with another of any type."""
+    while True:
+        key = chance.choice(list(value) if isinstance(value, dict) else range(len(value)))
+        if not (isinstance(value[key], dict | list) and value[key] and chance.random() < 0.8):
+            value[key] = chance.choice(
+                [None, True, -1, 7, 2**40, 0.5, "", " ", "\ud800", "Sequence", [], [None], {}]
+            )
+            return
+        value = value[key]
 
 
 def drop_a_merge(folder: Path) -> None:

@@ -5,7 +5,8 @@
  *   {"messages", "arguments_json", "time", and their flags}  gives the same
  *   {"compare_with"}, another folder                         gives the same, empty, if they mean the same
  *
- * each with the tokenizer's "warnings" and the text "without_special" tokens, or else {"error", "stage"},
+ * each with the tokenizer's "warnings", the text "without_special" tokens and the joined "pieces",
+ * or else {"error", "stage"},
  * where the stage is "load" or "encode". */
 #include <stdio.h>
 
@@ -61,6 +62,10 @@ static void write_ids(const struct tokenizer *tokenizer, const struct id_list *i
     buffer_truncate(&text, 0);
     tokenizer_decode(tokenizer, ids->ids, ids->count, true, &text);
     buffer_append_string(reply, ", \"without_special\": ");
+    json_write_string(reply, buffer_span(&text));
+    buffer_truncate(&text, 0);
+    for (size_t i = 0; i < ids->count; i++) buffer_append(&text, tokenizer_piece(tokenizer, ids->ids[i]));
+    buffer_append_string(reply, ", \"pieces\": ");
     json_write_string(reply, buffer_span(&text));
     buffer_free(&text);
     buffer_append_string(reply, ", \"warnings\": [");
