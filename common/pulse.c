@@ -12,7 +12,7 @@
 /* Frees the path. */
 static int open_path(char *path, int flags)
 {
-    const int file = open(path, flags | O_CLOEXEC, 0660);
+    const int file = open(path, flags | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK, 0660);
     free(path);
     return file;
 }
@@ -22,18 +22,31 @@ static int open_file(const char *link_dir, uint32_t rank, int flags)
     return open_path(string_format("%s/pulse-%u", link_dir, rank), flags);
 }
 
-bool pulse_extend(int pulse, double until_seconds)
+static bool write_time(const char *link_dir, uint32_t rank, int flags, double until_seconds)
 {
-    return pwrite(pulse, &until_seconds, sizeof until_seconds, 0) == sizeof until_seconds;
+    const int pulse = open_file(link_dir, rank, O_WRONLY | flags);
+    if (pulse < 0) return false;
+    const bool written = pwrite(pulse, &until_seconds, sizeof until_seconds, 0) == sizeof until_seconds;
+    close(pulse);
+    return written;
 }
 
-int pulse_open(const char *link_dir, uint32_t rank, double until_seconds, struct error *err)
+bool pulse_begin(const char *link_dir, uint32_t rank, double until_seconds, struct error *err)
 {
-    const int pulse = open_file(link_dir, rank, O_WRONLY | O_CREAT);
-    if (pulse >= 0 && pulse_extend(pulse, until_seconds)) return pulse;
-    error_set(err, ERROR_INVALID, "--link-dir: cannot write in %s: %s", link_dir, strerror(errno));
+    return write_time(link_dir, rank, O_CREAT, until_seconds) ||
+           error_set(err, ERROR_INVALID, "--link-dir: cannot write in %s: %s", link_dir, strerror(errno));
+}
+
+void pulse_extend(const char *link_dir, uint32_t rank, double until_seconds)
+{
+    write_time(link_dir, rank, 0, until_seconds);
+}
+
+bool pulse_exists(const char *link_dir, uint32_t rank)
+{
+    const int pulse = open_file(link_dir, rank, O_RDONLY);
     if (pulse >= 0) close(pulse);
-    return -1;
+    return pulse >= 0;
 }
 
 static bool ended_before(int pulse, double now_seconds)

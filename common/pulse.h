@@ -9,9 +9,12 @@
 
 enum { PULSE_MILLISECONDS = 250 }; /* How often it is written, and how often it is worth reading. */
 
-/* Returns a descriptor for pulse_extend, which the caller closes, or -1. */
-int pulse_open(const char *link_dir, uint32_t rank, double until_seconds, struct error *err);
-bool pulse_extend(int pulse, double until_seconds);
+/* Makes the file if need be. */
+bool pulse_begin(const char *link_dir, uint32_t rank, double until_seconds, struct error *err);
+
+/* Does nothing while the file is missing. The supervisor makes it again. */
+void pulse_extend(const char *link_dir, uint32_t rank, double until_seconds);
+bool pulse_exists(const char *link_dir, uint32_t rank);
 
 /* False if the rank has yet to have one. */
 bool pulse_has_stopped(const char *link_dir, uint32_t rank);

@@ -40,7 +40,8 @@ struct settings {
     uint32_t logprobs_mode; /* enum report_mode */
 
     uint32_t max_context, max_sequences, max_batch_tokens, kv_cache_tokens;
-    uint32_t kv_cache_type; /* enum kv_cache_type */
+    uint32_t promised_context; /* No flag: what the router tells a restarted worker that clients count on. */
+    uint32_t kv_cache_type;    /* enum kv_cache_type */
     bool no_prefix_cache;
     uint32_t plan_ahead; /* enum plan_ahead */
 

@@ -9,6 +9,13 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} has taken no requests for ten minutes. Its log says why."
 
+      - alert: LockstepStranded
+        expr: lockstep_stranded == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} cannot load its weights again. Its /health says why, and what mends it."
+
       - alert: LockstepStalled
         expr: lockstep_running_sequences + lockstep_waiting_requests > 0 and rate(lockstep_steps_total[2m]) == 0
         for: 5m

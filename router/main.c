@@ -1,4 +1,5 @@
 /* lockstep-router: takes requests, plans steps for the workers, and streams their results back. */
+#include <limits.h>
 #include <signal.h>
 #include <sodium.h>
 #include <sys/resource.h>
@@ -14,6 +15,7 @@ enum { POLL_NANOSECONDS = 10 * 1000 * 1000 };
 
 struct router {
     struct settings settings;
+    char model_folder[PATH_MAX];
     struct access *access;
     struct engine *engine;
     struct task_pool *tasks;
@@ -46,8 +48,17 @@ static void raise_descriptor_limit(void)
     if (setrlimit(RLIMIT_NOFILE, &limit) != 0) log_warning("cannot raise the limit on open files");
 }
 
+/* The tokenizer and the weights of every group then come from one folder, wherever a link points later. */
+static void pin_model(struct router *router)
+{
+    struct settings *settings = &router->settings;
+    if (!settings->model_name) settings->model_name = settings->model;
+    if (realpath(settings->model, router->model_folder)) settings->model = router->model_folder;
+}
+
 static bool start(struct router *router, struct error *err)
 {
+    pin_model(router);
     raise_descriptor_limit();
     router->access = access_create(&router->settings, err);
     if (!router->access) return false;

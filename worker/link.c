@@ -1,18 +1,26 @@
 #include "worker/link.h"
 
+#include <unistd.h>
+
+#include "common/file.h"
 #include "common/memory.h"
 #include "common/message.h"
 #include "common/version.h"
 #include "lockstep/worker/v1/step.pb-c.h"
 #include "worker/channel.h"
+#include "worker/model/config_match.h"
 #include "worker/plan_message.h"
 #include "worker/staging.h"
+
+enum { ROUTER_PATIENCE_MILLISECONDS = 2000 };
 
 struct link {
     const struct settings *settings;
     const struct worker *worker;
     struct channel *channel;
     struct arena arena; /* The messages of one step. */
+    char *folder;       /* The one that it has loaded. */
+    bool sent_away;
 
     struct staging *staging; /* NULL unless new weights are being read, or wait for their switch. */
     uint64_t staging_number; /* 0 once they have been discarded. */
@@ -35,6 +43,7 @@ void link_close(struct link *link)
     if (!link) return;
     channel_close(link->channel);
     staging_destroy(link->staging);
+    free(link->folder);
     free(link->next_folder);
     arena_free(&link->arena);
     free(link);
@@ -57,6 +66,11 @@ static void describe_model(struct link *link, Lockstep__Worker__V1__Hello *hello
     spec_describe(&config->spec, &architecture);
     hello->architecture = message_bytes(arena_copy(&link->arena, buffer_span(&architecture)));
     buffer_free(&architecture);
+    struct buffer configuration = {0};
+    config_describe(config, &configuration);
+    hello->configuration = message_bytes(arena_copy(&link->arena, buffer_span(&configuration)));
+    buffer_free(&configuration);
+    hello->served_types = message_bytes(span_of(worker->served_types));
     hello->weights_hash_low = worker->weights_hash.low;
     hello->weights_hash_high = worker->weights_hash.high;
     if (config->bos.count) hello->bos_id_presence_case = LOCKSTEP__WORKER__V1__HELLO__BOS_ID_PRESENCE_BOS_ID;
@@ -71,9 +85,8 @@ static bool send_hello(struct link *link, struct error *err)
     const struct step_limits *limits = stepper_limits(worker->stepper);
     Lockstep__Worker__V1__Hello hello = LOCKSTEP__WORKER__V1__HELLO__INIT;
     describe_model(link, &hello);
-    hello.version = message_bytes(span_of(lockstep_version()));
+    hello.folder = message_bytes(span_of(link->folder));
     hello.group = group_id(worker->group);
-    hello.ranks = worker->device->ranks;
     hello.device = message_bytes(span_of(worker->device->backend->description));
     hello.arithmetic = message_bytes(span_of(worker->device->backend->arithmetic));
     hello.drafter = message_bytes(span_of(worker->drafter ? worker->drafter->kind : ""));
@@ -83,7 +96,6 @@ static bool send_hello(struct link *link, struct error *err)
     hello.slots = limits->slots;
     hello.batch_rows = limits->batch_rows;
     hello.report_words = limits->report_words;
-    hello.takes_new_weights = link->settings->weights_dir != NULL;
 
     Lockstep__Worker__V1__Reply reply = LOCKSTEP__WORKER__V1__REPLY__INIT;
     reply.kind_case = LOCKSTEP__WORKER__V1__REPLY__KIND_HELLO;
@@ -142,20 +154,72 @@ static const char *folder_of(struct link *link, const Lockstep__Worker__V1__Orde
     return arena_copy(&link->arena, message_span(order->folder)).data;
 }
 
-const char *link_ask_for_folder(struct link *link, struct error *err)
+static bool send_question(struct link *link, struct error *err)
 {
-    if (!link->settings->weights_dir) return link->settings->model;
     Lockstep__Worker__V1__Question question = LOCKSTEP__WORKER__V1__QUESTION__INIT;
+    question.version = message_bytes(span_of(lockstep_version()));
+    question.ranks = link->settings->tensor_parallel;
+    question.takes_new_weights = link->settings->weights_dir != NULL;
+    if (link->folder) question.folder = message_bytes(span_of(link->folder));
     Lockstep__Worker__V1__Reply reply = LOCKSTEP__WORKER__V1__REPLY__INIT;
     reply.kind_case = LOCKSTEP__WORKER__V1__REPLY__KIND_QUESTION;
     reply.question = &question;
+    return send_reply(link, &reply, false, err);
+}
+
+/* Without a router the next start is a first one, so a folder that holds no model need not wait for it. */
+static bool wait_for_router(struct link *link, struct error *err)
+{
     struct span empty;
-    if (!send_reply(link, &reply, false, err) ||
-        !channel_receive(link->channel, CHANNEL_FOREVER, &empty, err))
-        return NULL;
+    if (channel_receive(link->channel, ROUTER_PATIENCE_MILLISECONDS, &empty, err)) return true;
+    char *socket = string_format("%s/router", link->settings->link_dir);
+    const bool has_router = access(socket, F_OK) == 0;
+    free(socket);
+    return (has_router || config_read(link->settings->model, &(struct model_config){0}, err)) &&
+           channel_receive(link->channel, CHANNEL_FOREVER, &empty, err);
+}
+
+bool link_ask(struct link *link, struct assignment *assignment, struct error *err)
+{
+    link->folder = realpath(link->settings->model, NULL);
+    if (!send_question(link, err) || !wait_for_router(link, err)) return false;
     const Lockstep__Worker__V1__Order *order = receive_order(link, err);
-    if (!order) return NULL;
-    return order->folder.len ? folder_of(link, order) : link->settings->model;
+    if (!order) return false;
+    const char *named = folder_of(link, order);
+    /* The router's container may have the model in another place. */
+    if (order->again || !link->folder || folder_exists(named)) {
+        free(link->folder);
+        link->folder = string_format("%s", named);
+    }
+    *assignment = (struct assignment){
+        .folder = link->folder,
+        .again = order->again,
+        .without_drafter = order->without_drafter,
+        .context_tokens = order->context_tokens,
+        .served_types = arena_copy(&link->arena, message_span(order->served_types)).data,
+        .configuration = arena_copy(&link->arena, message_span(order->configuration)).data,
+    };
+    return true;
+}
+
+bool link_report_unable(struct link *link, const struct error *cause)
+{
+    Lockstep__Worker__V1__Unable unable = LOCKSTEP__WORKER__V1__UNABLE__INIT;
+    unable.error_kind = cause->kind;
+    unable.error = message_bytes(span_of(cause->message));
+    Lockstep__Worker__V1__Reply reply = LOCKSTEP__WORKER__V1__REPLY__INIT;
+    reply.kind_case = LOCKSTEP__WORKER__V1__REPLY__KIND_UNABLE;
+    reply.unable = &unable;
+    struct span empty;
+    struct error err;
+    link->sent_away = send_reply(link, &reply, false, &err) &&
+                      channel_receive(link->channel, CHANNEL_ARRIVAL_MILLISECONDS, &empty, &err);
+    return link->sent_away;
+}
+
+bool link_was_sent_away(const struct link *link)
+{
+    return link->sent_away;
 }
 
 static void drop_staging(struct link *link)
@@ -201,6 +265,7 @@ static bool report_staging(struct link *link, struct error *err)
     staged.weights_hash_low = weights.hash.low;
     staged.weights_hash_high = weights.hash.high;
     staged.files_stamp = weights.files_stamp;
+    staged.rounded_values = weights.rounded_values;
     Lockstep__Worker__V1__Reply reply = LOCKSTEP__WORKER__V1__REPLY__INIT;
     reply.kind_case = LOCKSTEP__WORKER__V1__REPLY__KIND_STAGED;
     reply.staged = &staged;
@@ -229,6 +294,7 @@ static bool obey(struct link *link, struct error *err)
         return true;
     case LOCKSTEP__WORKER__V1__ORDER__KIND__KIND_DISCARD: discard_staging(link); return true;
     case LOCKSTEP__WORKER__V1__ORDER__KIND__KIND_SWITCH: return switch_weights(link, err);
+    case LOCKSTEP__WORKER__V1__ORDER__KIND__KIND_END: link->sent_away = true; return true;
     default: return error_set(err, ERROR_INTERNAL, "the router's order makes no sense");
     }
 }
@@ -239,6 +305,7 @@ bool link_serve(struct link *link, const struct worker *worker, struct error *er
     /* The next router must not adopt the weights that this one named. */
     if (!channel_check(link->channel, err)) return true;
     for (bool ok = send_hello(link, err); ok;) {
+        if (link->sent_away) return true;
         arena_clear(&link->arena);
         const bool staged =
             link->reading && channel_wait_with(link->channel, staging_descriptor(link->staging));

@@ -11,9 +11,15 @@ struct link *link_open(const struct settings *settings, void *context, struct er
 /* Close it before the worker stops. Takes NULL. */
 void link_close(struct link *link);
 
-/* The folder to load, valid until link_serve. If the weights can be replaced, only the router knows it. */
-const char *link_ask_for_folder(struct link *link, struct error *err);
+/* Waits for the router, and until it has something for this rank to load. The assignment is valid until
+ * link_serve. */
+bool link_ask(struct link *link, struct assignment *assignment, struct error *err);
 
-/* Says Hello to the router, and answers its plans and orders. Returns true once the router has gone, and
- * false if the worker fails. */
+/* Tells the router why the assignment cannot be loaded. Returns whether it has heard. */
+bool link_report_unable(struct link *link, const struct error *cause);
+
+/* Says Hello to the router, and answers its plans and orders. Returns true once the router has gone or has
+ * sent the rank away, and false if the worker fails. */
 bool link_serve(struct link *link, const struct worker *worker, struct error *err);
+
+bool link_was_sent_away(const struct link *link);

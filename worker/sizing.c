@@ -48,6 +48,9 @@ static uint64_t default_blocks(const struct settings *settings, uint64_t context
     const uint64_t spare_blocks = free_blocks / 10 * 9;
     uint64_t blocks = on_host ? free_blocks / 2 : spare_blocks;
     if (settings->max_context) blocks = MAX(blocks, MIN(context_blocks, spare_blocks));
+    /* Less memory than at the first start must not cost the context, so it may take half the reserve too. */
+    const uint64_t promised_blocks = DIVIDE_UP(settings->promised_context, TOKENS_PER_BLOCK);
+    blocks = MAX(blocks, MIN(promised_blocks, (spare_blocks + free_blocks) / 2));
     const uint64_t useful_blocks =
         context_blocks * MAX(settings->max_sequences, (uint32_t)LEAST_CACHED_CONTEXTS);
     return MIN(blocks, MIN(useful_blocks, (uint64_t)MOST_BLOCKS));

@@ -67,6 +67,7 @@ static bool read_folder(struct staging *staging, struct error *err)
     const bool ok = checkpoint && allocate_numbers(staging, err) && read_numbers(staging, checkpoint, err) &&
                     checkpoint_hash(checkpoint, &staging->weights.hash, err) &&
                     checkpoint_stamp(checkpoint, &staging->weights.files_stamp, err);
+    if (ok) staging->weights.rounded_values = checkpoint_rounded_values(checkpoint);
     checkpoint_close(checkpoint);
     return ok;
 }

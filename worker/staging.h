@@ -22,7 +22,8 @@ void staging_abandon(struct staging *staging);
 
 struct staged_weights {
     struct weights_hash hash;
-    uint64_t files_stamp; /* See checkpoint_stamp. */
+    uint64_t files_stamp;    /* See checkpoint_stamp. */
+    uint64_t rounded_values; /* See checkpoint_rounded_values. */
 };
 
 /* Waits for the reading to end. */

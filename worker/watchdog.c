@@ -11,13 +11,13 @@
 #include "common/log.h"
 #include "common/memory.h"
 #include "common/pulse.h"
+#include "common/worker_exit.h"
 
 enum { LOADING_PATIENCE = 30 }; /* Times --frozen-seconds. */
 
 struct watchdog {
     const struct settings *settings;
-    int exit_status;
-    int pulse, stop_bell;
+    int stop_bell;
     atomic_bool *headway; /* The worker's thread's. */
     atomic_bool loaded;
     uint64_t group;       /* Set before `loaded`. */
@@ -25,10 +25,10 @@ struct watchdog {
     pthread_t thread;
 };
 
-static void end_process(const struct watchdog *watchdog, const char *cause)
+static void end_process(const char *cause)
 {
     log_error("%s", cause);
-    _exit(watchdog->exit_status);
+    _exit(EXIT_FAILED);
 }
 
 static void beat(struct watchdog *watchdog, double *headway_seconds)
@@ -38,14 +38,14 @@ static void beat(struct watchdog *watchdog, double *headway_seconds)
     const bool loaded = atomic_load(&watchdog->loaded);
     if (atomic_exchange(watchdog->headway, false)) *headway_seconds = now_seconds;
     const double excused_seconds = loaded ? 0 : (LOADING_PATIENCE - 1.0) * settings->frozen_seconds;
-    const bool extended =
-        now_seconds <= *headway_seconds + excused_seconds && pulse_extend(watchdog->pulse, until_seconds);
+    const bool extended = now_seconds <= *headway_seconds + excused_seconds;
+    if (extended) pulse_extend(settings->link_dir, settings->rank, until_seconds);
     /* After the write, since a reader may have seen the old time pass just before it. */
     if (clock_seconds() > watchdog->until_seconds)
-        end_process(watchdog, "frozen: it has made no headway in time; see --frozen-seconds");
+        end_process("frozen: it has made no headway in time; see --frozen-seconds");
     if (extended) watchdog->until_seconds = until_seconds;
     if (loaded && pulse_is_dismissed(settings->link_dir, watchdog->group))
-        end_process(watchdog, "the router has given this group up");
+        end_process("the router has given this group up");
 }
 
 static void *watch(void *context)
@@ -57,15 +57,12 @@ static void *watch(void *context)
     return NULL;
 }
 
-struct watchdog *watchdog_start(const struct settings *settings, int exit_status, struct error *err)
+struct watchdog *watchdog_start(const struct settings *settings, struct error *err)
 {
     const double until_seconds = clock_seconds() + settings->frozen_seconds;
-    const int pulse = pulse_open(settings->link_dir, settings->rank, until_seconds, err);
-    if (pulse < 0) return NULL;
+    if (!pulse_begin(settings->link_dir, settings->rank, until_seconds, err)) return NULL;
     struct watchdog *watchdog = NEW(struct watchdog);
     *watchdog = (struct watchdog){.settings = settings,
-                                  .exit_status = exit_status,
-                                  .pulse = pulse,
                                   .stop_bell = eventfd(0, EFD_CLOEXEC),
                                   .headway = &headway_made,
                                   .until_seconds = until_seconds};
@@ -78,7 +75,6 @@ void watchdog_stop(struct watchdog *watchdog)
     eventfd_write(watchdog->stop_bell, 1);
     pthread_join(watchdog->thread, NULL);
     close(watchdog->stop_bell);
-    close(watchdog->pulse);
     free(watchdog);
 }
 

@@ -9,7 +9,7 @@
 struct watchdog;
 
 /* It is patient at first, since disks and drivers may keep a rank that loads waiting for long. */
-struct watchdog *watchdog_start(const struct settings *settings, int exit_status, struct error *err);
+struct watchdog *watchdog_start(const struct settings *settings, struct error *err);
 void watchdog_stop(struct watchdog *watchdog);
 
 /* The rank has loaded, as part of this group. From now on --frozen-seconds holds. */

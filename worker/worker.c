@@ -31,9 +31,10 @@ static bool open_draft_folder(struct folders *folders, const char *path, const s
     return folders->draft != NULL;
 }
 
-static bool open_folders(struct worker *worker, const char *path, const char *types, struct folders *folders,
+static bool open_folders(struct worker *worker, const struct assignment *assignment, struct folders *folders,
                          struct error *err)
 {
+    const char *path = assignment->folder, *types = assignment->served_types;
     const struct settings *settings = worker->settings;
     struct model_spec *spec = &worker->config.spec;
     struct model_split split;
@@ -44,9 +45,11 @@ static bool open_folders(struct worker *worker, const char *path, const char *ty
     spec_set_context(spec, folders->context_tokens);
     const struct checkpoint_options options = {.rank = settings->rank,
                                                .ranks = settings->tensor_parallel,
-                                               .types = types && *types ? types : settings_dtype(settings)};
+                                               .types = *types ? types : settings_dtype(settings)};
     folders->target = checkpoint_open(path, spec, options, err);
     if (!folders->target) return false;
+    if (assignment->again && !config_fits_description(&worker->config, assignment->configuration, err))
+        return error_prefix(err, "%s", path);
     if (!settings_draft_is_model(settings))
         return !settings->draft_low_bit ||
                error_set(err, ERROR_INVALID,
@@ -194,12 +197,12 @@ static bool check_files(struct worker *worker, const struct folders *folders, st
             error_set(err, ERROR_UNAVAILABLE, "the model's files changed while the ranks read them"));
 }
 
-bool worker_start(struct worker *worker, const struct settings *settings, const char *folder,
-                  const char *served_types, void *context, struct error *err)
+bool worker_start(struct worker *worker, const struct settings *settings, const struct assignment *assignment,
+                  void *context, struct error *err)
 {
     *worker = (struct worker){.settings = settings};
     struct folders folders = {0};
-    const bool ok = open_folders(worker, folder, served_types, &folders, err) &&
+    const bool ok = open_folders(worker, assignment, &folders, err) &&
                     join_and_open_device(worker, context, err) && load_target(worker, &folders, err) &&
                     (!folders.draft || load_draft_model(worker, &folders, err)) &&
                     (!folders.head.checkpoint || load_head(worker, &folders, err)) &&

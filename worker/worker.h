@@ -19,12 +19,18 @@ struct worker {
     struct drafter *drafter; /* May be NULL. */
 };
 
-/* `folder` takes the place of --model. `served_types`, unless NULL or empty, takes that of --dtype: with an
- * earlier worker's, the folder is cast as that one's worker_open_weights would have cast it.
- *
- * `context` is ZeroMQ's. Stop the worker even if this fails. */
-bool worker_start(struct worker *worker, const struct settings *settings, const char *folder,
-                  const char *served_types, void *context, struct error *err);
+/* What the router wants loaded; see Order in step.proto. */
+struct assignment {
+    const char *folder; /* Takes the place of --model. */
+    bool again, without_drafter;
+    uint32_t context_tokens;
+    /* An earlier worker's, or empty. The folder is then cast and judged as by its worker_open_weights. */
+    const char *served_types, *configuration;
+};
+
+/* `context` is ZeroMQ's. Stop the worker even if this fails. */
+bool worker_start(struct worker *worker, const struct settings *settings, const struct assignment *assignment,
+                  void *context, struct error *err);
 void worker_stop(struct worker *worker);
 
 /* New weights for the worker's destinations, which must be read in their order. Each tensor is cast to its

@@ -1,6 +1,7 @@
 #include "cli/serve/child.h"
 
 #include <errno.h>
+#include <limits.h>
 #include <signal.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
@@ -11,14 +12,13 @@
 
 static char *program_path(enum settings_audience audience, struct error *err)
 {
-    char *self = realpath("/proc/self/exe", NULL);
-    if (!self) {
+    char self[PATH_MAX] = ""; /* Not by realpath, which fails once an upgrade has replaced the file. */
+    if (readlink("/proc/self/exe", self, sizeof self - 1) <= 0) {
         error_set(err, ERROR_INTERNAL, "/proc/self/exe: %s", strerror(errno));
         return NULL;
     }
     *strrchr(self, '/') = '\0';
     char *path = string_format("%s/lockstep-%s", self, audience == FOR_ROUTER ? "router" : "worker");
-    free(self);
     if (access(path, X_OK) == 0) return path;
     error_set(err, ERROR_NOT_FOUND, "%s: %s; it belongs in the same folder as lockstep", path,
               strerror(errno));

@@ -28,7 +28,9 @@ char *link_folder_create(struct error *err)
 
 void link_folder_remove(const char *path)
 {
-    DIR *folder = opendir(path);
+    /* A cleaner may have freed the name, for anyone to put a link there. */
+    const int descriptor = open(path, O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
+    DIR *folder = descriptor >= 0 ? fdopendir(descriptor) : NULL;
     if (!folder) return;
     for (const struct dirent *entry; (entry = readdir(folder));) unlinkat(dirfd(folder), entry->d_name, 0);
     closedir(folder);
@@ -65,8 +67,27 @@ int link_folder_claim(const char *path, enum serve_part part, struct error *err)
     return -1;
 }
 
+bool link_folder_holds(const char *path, int claim)
+{
+    char *claims = string_format("%s/claims", path);
+    struct stat named, held;
+    const bool holds = stat(claims, &named) == 0 && fstat(claim, &held) == 0 && named.st_dev == held.st_dev &&
+                       named.st_ino == held.st_ino;
+    free(claims);
+    return holds;
+}
+
 bool link_folder_has_router(int claim)
 {
     struct flock lock = lock_of(PART_ROUTER);
     return fcntl(claim, F_GETLK, &lock) == 0 && lock.l_type != F_UNLCK;
+}
+
+bool link_folder_finds_router(const char *path)
+{
+    const int claims = open_claims(path);
+    if (claims < 0) return false;
+    const bool found = link_folder_has_router(claims);
+    close(claims);
+    return found;
 }

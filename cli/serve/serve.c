@@ -38,12 +38,23 @@ static bool serve_folders(const struct settings *given, const char *model, const
     return ok;
 }
 
+/* A router that is already there knows which folder its workers need, and what to do if they cannot load it.
+ * So their part must get as far as asking, or nothing could mend the server. */
+static char *resolve(const struct settings *settings, const char *flag, struct hub_request request,
+                     struct error *err)
+{
+    char *folder = hub_resolve(request, err);
+    if (folder) return folder;
+    error_prefix(err, "%s", flag);
+    if (settings->part != PART_WORKERS || !link_folder_finds_router(settings->link_dir)) return NULL;
+    log_warning("%s; the router will say what to load", err->message);
+    return string_format("%s", request.name);
+}
+
 static char *resolve_draft(const struct settings *settings, struct error *err)
 {
     if (!settings_draft_is_model(settings)) return string_format("%s", settings->draft);
-    char *folder = hub_resolve((struct hub_request){.name = settings->draft, .draft = true}, err);
-    if (!folder) error_prefix(err, "--draft");
-    return folder;
+    return resolve(settings, "--draft", (struct hub_request){.name = settings->draft, .draft = true}, err);
 }
 
 static bool run_serve(const struct invocation *invocation, struct error *err)
@@ -53,9 +64,9 @@ static bool run_serve(const struct invocation *invocation, struct error *err)
     if (!check_addresses(settings, err)) return false;
     if (settings->part != PART_BOTH && !settings->link_dir)
         return error_set(err, ERROR_INVALID, "--part: needs --link-dir, where the two parts meet");
-    char *model =
-        hub_resolve((struct hub_request){.name = settings->model, .revision = settings->revision}, err);
-    if (!model) return error_prefix(err, "--model");
+    char *model = resolve(settings, "--model",
+                          (struct hub_request){.name = settings->model, .revision = settings->revision}, err);
+    if (!model) return false;
     char *draft = resolve_draft(settings, err);
     const bool ok = draft && serve_folders(settings, model, draft, err);
     free(draft);

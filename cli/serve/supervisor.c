@@ -14,21 +14,26 @@
 #include "cli/serve/restarts.h"
 #include "common/bounds.h"
 #include "common/clock.h"
+#include "common/link_dir.h"
 #include "common/log.h"
 #include "common/memory.h"
 #include "common/numbers.h"
 #include "common/pulse.h"
 #include "common/span.h"
+#include "common/worker_exit.h"
 
 enum {
-    STATUS_CANNOT_START = 1,
+    MENDING_SECONDS = 1,  /* For the other part to notice that the link folder has gone, too. */
     LAUNCH_SECONDS = 300, /* For a worker's program to load, and begin to keep its pulse. */
 };
 
 struct supervisor {
     struct settings settings;
-    int claim;                        /* On the link folder. */
-    int signals;                      /* A signalfd. */
+    struct link_dir folder;
+    int claim; /* On that folder. */
+    bool folder_is_damaged, folder_is_unusable;
+    double damaged_seconds, mended_seconds; /* When that was first seen, and last put right. */
+    int signals;                            /* A signalfd. */
     int router_output;                /* The router writes to it when it is first ready. -1 once closed. */
     pid_t router, workers[MAX_RANKS]; /* 0 if not running. */
     bool was_ready, draining;
@@ -71,14 +76,62 @@ static bool start_router(struct supervisor *supervisor, struct error *err)
     return supervisor->router != 0;
 }
 
+/* ---- The link folder, which a cleaner of temporary files may empty or remove */
+
+static bool folder_is_whole(const struct supervisor *supervisor)
+{
+    for (uint32_t rank = 0; rank < MAX_RANKS; rank++)
+        if (supervisor->workers[rank] && !pulse_exists(supervisor->folder.path, rank)) return false;
+    return link_folder_holds(supervisor->folder.path, supervisor->claim);
+}
+
+static bool rebuild_folder(struct supervisor *supervisor, struct error *err)
+{
+    const char *path = supervisor->folder.path;
+    if (!link_dir_restore(supervisor->folder, err)) return false;
+    if (!link_folder_holds(path, supervisor->claim)) {
+        const int claim = link_folder_claim(path, supervisor->settings.part, err);
+        if (claim < 0) return false;
+        close(supervisor->claim);
+        supervisor->claim = claim;
+    }
+    const double until_seconds = clock_seconds() + supervisor->settings.frozen_seconds;
+    for (uint32_t rank = 0; rank < MAX_RANKS; rank++)
+        if (supervisor->workers[rank] && !pulse_exists(path, rank) &&
+            !pulse_begin(path, rank, until_seconds, err))
+            return false;
+    return true;
+}
+
+/* It lets a moment pass, so as not to get in the way of whatever is removing the folder. */
+static void tend_folder(struct supervisor *supervisor)
+{
+    const double now_seconds = clock_seconds();
+    if (!supervisor->folder_is_damaged) supervisor->damaged_seconds = now_seconds;
+    supervisor->folder_is_damaged = !folder_is_whole(supervisor);
+    if (!supervisor->folder_is_damaged ||
+        now_seconds < supervisor->damaged_seconds + PULSE_MILLISECONDS * 1e-3)
+        return;
+    struct error err;
+    const bool mended = rebuild_folder(supervisor, &err);
+    if (mended) {
+        log_warning("%s or files in it had been removed; they are made again", supervisor->folder.path);
+        supervisor->mended_seconds = now_seconds;
+    } else if (!supervisor->folder_is_unusable) {
+        log_error("%s; no worker can be restarted until that is mended", err.message);
+    }
+    supervisor->folder_is_damaged = supervisor->folder_is_unusable = !mended;
+}
+
+/* ---- Children */
+
 static bool start_workers(struct supervisor *supervisor, struct error *err)
 {
+    for (uint32_t rank = 0; rank < supervisor->settings.tensor_parallel; rank++)
+        if (!pulse_begin(supervisor->folder.path, rank, clock_seconds() + LAUNCH_SECONDS, err))
+            return !folder_is_whole(supervisor); /* It has just gone, and will be mended. */
     supervisor->group_wanted = false;
     for (uint32_t rank = 0; rank < supervisor->settings.tensor_parallel; rank++) {
-        const int pulse =
-            pulse_open(supervisor->settings.link_dir, rank, clock_seconds() + LAUNCH_SECONDS, err);
-        if (pulse < 0) return false;
-        close(pulse);
         supervisor->settings.rank = rank;
         supervisor->workers[rank] = child_start(FOR_WORKER, &supervisor->settings, STDERR_FILENO, err);
         if (!supervisor->workers[rank]) return false;
@@ -102,6 +155,13 @@ static void end_children(const struct supervisor *supervisor)
         if (supervisor->workers[rank]) waitpid(supervisor->workers[rank], NULL, 0);
 }
 
+static void want_new_group(struct supervisor *supervisor, double delay_seconds)
+{
+    kill_workers(supervisor);
+    supervisor->group_wanted = true;
+    supervisor->group_start_seconds = clock_seconds() + delay_seconds;
+}
+
 static bool plan_restart(struct supervisor *supervisor, uint32_t rank, const char *end, struct error *err)
 {
     double delay_seconds;
@@ -110,9 +170,7 @@ static bool plan_restart(struct supervisor *supervisor, uint32_t rank, const cha
         return error_set(err, ERROR_INTERNAL, "worker %u %s; giving up, since the workers keep failing", rank,
                          end);
     log_warning("worker %u %s; restarting the workers", rank, end);
-    kill_workers(supervisor);
-    supervisor->group_wanted = true;
-    supervisor->group_start_seconds = clock_seconds() + delay_seconds;
+    want_new_group(supervisor, delay_seconds);
     return true;
 }
 
@@ -120,9 +178,13 @@ static bool on_worker_end(struct supervisor *supervisor, uint32_t rank, int stat
 {
     supervisor->workers[rank] = 0;
     const int exit_status = WIFEXITED(status) ? WEXITSTATUS(status) : -1;
-    if (exit_status == STATUS_CANNOT_START && !supervisor->was_ready)
+    if (exit_status == EXIT_CANNOT_START && !supervisor->was_ready)
         return error_set(err, ERROR_INTERNAL, "worker %u could not start; its message is above", rank);
     if (supervisor->group_wanted || (supervisor->draining && exit_status == 0)) return true;
+    if (exit_status == EXIT_SENT_AWAY) {
+        want_new_group(supervisor, 0);
+        return true;
+    }
     char *end = child_describe_end(status);
     const bool ok = plan_restart(supervisor, rank, end, err);
     free(end);
@@ -135,7 +197,7 @@ static bool on_router_end(struct supervisor *supervisor, int status, struct erro
     if (WIFEXITED(status) && WEXITSTATUS(status) == 0) return true;
     /* A router that is still loading has nothing to drain, and may not yet handle the signal. */
     if (supervisor->draining && WIFSIGNALED(status) && WTERMSIG(status) == SIGTERM) return true;
-    if (!supervisor->was_ready && WIFEXITED(status) && WEXITSTATUS(status) == STATUS_CANNOT_START)
+    if (!supervisor->was_ready && WIFEXITED(status) && WEXITSTATUS(status) == EXIT_FAILURE)
         return error_set(err, ERROR_INTERNAL, "the router could not start; its message is above");
     char *end = child_describe_end(status);
     error_set(err, ERROR_INTERNAL, "the router %s", end);
@@ -186,7 +248,7 @@ static void relay_router_output(struct supervisor *supervisor)
 /* -1 if no start is due, or none yet can be. */
 static int milliseconds_until_group_start(const struct supervisor *supervisor)
 {
-    if (!supervisor->group_wanted) return -1;
+    if (!supervisor->group_wanted || supervisor->folder_is_damaged) return -1;
     for (uint32_t rank = 0; rank < MAX_RANKS; rank++)
         if (supervisor->workers[rank]) return -1;
     return (int)ceil(fmax(0, supervisor->group_start_seconds - clock_seconds()) * 1e3);
@@ -202,6 +264,7 @@ static bool replace_frozen_workers(struct supervisor *supervisor, struct error *
 
 static bool handle_next_event(struct supervisor *supervisor, struct error *err)
 {
+    tend_folder(supervisor);
     if (!replace_frozen_workers(supervisor, err)) return false;
     int timeout_milliseconds = milliseconds_until_group_start(supervisor);
     if (timeout_milliseconds == 0) return start_workers(supervisor, err);
@@ -218,7 +281,9 @@ static bool handle_next_event(struct supervisor *supervisor, struct error *err)
 static bool has_work(const struct supervisor *supervisor)
 {
     if (!runs_only_workers(supervisor)) return supervisor->router != 0;
-    return !supervisor->draining || link_folder_has_router(supervisor->claim);
+    return !supervisor->draining || link_folder_has_router(supervisor->claim) ||
+           clock_seconds() < supervisor->mended_seconds + MENDING_SECONDS ||
+           (!supervisor->folder_is_unusable && !folder_is_whole(supervisor));
 }
 
 bool supervise(const struct settings *settings, struct error *err)
@@ -227,6 +292,7 @@ bool supervise(const struct settings *settings, struct error *err)
         .settings = *settings, .router_output = -1, .group_wanted = settings->part != PART_ROUTER};
     if (!take_signals(&supervisor, err)) return false;
     supervisor.claim = link_folder_claim(settings->link_dir, settings->part, err);
+    supervisor.folder = link_dir_note(settings->link_dir);
     bool ok = supervisor.claim >= 0 && (runs_only_workers(&supervisor) || start_router(&supervisor, err));
     while (ok && has_work(&supervisor)) ok = handle_next_event(&supervisor, err);
     end_children(&supervisor);

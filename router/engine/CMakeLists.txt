@@ -1,2 +1,3 @@
-add_library(lockstep_engine STATIC engine.c jobs.c link.c model_description.c stream.c switchover.c update.c)
+add_library(lockstep_engine STATIC
+    engine.c jobs.c link.c link_socket.c model_description.c recovery.c stream.c switchover.c update.c)
 target_link_libraries(lockstep_engine PUBLIC lockstep_observe lockstep_schedule PkgConfig::zmq)

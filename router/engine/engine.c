@@ -44,6 +44,7 @@ static void lose_workers(struct engine *engine, enum engine_state state)
     if (engine->state == ENGINE_SERVING && state == ENGINE_RESTARTING)
         metrics_add(engine->metrics, METRIC_WORKER_RESTARTS, 1);
     engine->state = state;
+    engine->recovery.has_workers = false;
     if (engine->scheduler) {
         /* Reading new weights is the likelier cause, and has a limit of its own. */
         if (engine->switchover.staging != STAGING_READING) scheduler_blame_open_steps(engine->scheduler);
@@ -58,46 +59,38 @@ static void fail(struct engine *engine, const struct error *cause)
     lose_workers(engine, ENGINE_FAILED);
 }
 
-static void rejoin(struct engine *engine, struct weights_sum weights)
+static struct capacity capacity_of(const Lockstep__Worker__V1__Hello *hello)
 {
-    scheduler_restart(engine->scheduler, engine->capacity);
-    if (weights.low == engine->weights.low && weights.high == engine->weights.high) {
-        log_info("the workers are back; every open stream goes on");
-        engine->state = ENGINE_SERVING;
-    } else {
-        log_error("the workers are back, but the folder has other weights now; nothing is served until new "
-                  "weights are loaded");
-        engine->state = ENGINE_WITHOUT_WEIGHTS;
-    }
+    return (struct capacity){hello->kv_blocks, hello->slots, hello->batch_rows, hello->report_words,
+                             hello->vocabulary_size};
 }
 
-static void welcome_workers(struct engine *engine, const Lockstep__Worker__V1__Hello *hello,
-                            struct weights_sum weights)
+void engine_fit_to_workers(struct engine *engine, const Lockstep__Worker__V1__Hello *hello)
 {
-    struct error err;
-    /* Other weights are the end, unless a call can replace them. */
-    const struct weights_sum judged = engine->settings->weights_dir ? engine->weights : weights;
-    if (engine->scheduler && !served_model_matches(engine->model, hello, judged, &err)) {
-        fail(engine, &err);
-        return;
-    }
-    engine->capacity = (struct capacity){hello->kv_blocks, hello->slots, hello->batch_rows,
-                                         hello->report_words, hello->vocabulary_size};
-    if (engine->scheduler) {
-        rejoin(engine, weights);
-        return;
-    }
+    const bool drafts = hello->drafter.len > 0;
+    engine->capacity = capacity_of(hello);
+    scheduler_restart(engine->scheduler, engine->capacity);
+    scheduler_set_worker_drafter(engine->scheduler, drafts, drafts && !draft_is(engine, "auto"));
+}
+
+static void welcome_first_workers(struct engine *engine, const Lockstep__Worker__V1__Hello *hello,
+                                  struct weights_sum weights)
+{
     engine->weights = weights;
     served_model_complete(engine->model, hello, weights);
     const struct scheduler_options options = {
         .prefix_cache = !engine->settings->no_prefix_cache,
         .plan_ahead = engine->settings->plan_ahead,
         .draft_tokens = engine->settings->draft_tokens,
-        .worker_drafts = hello->drafter.len > 0,
-        .worker_demanded = hello->drafter.len > 0 && !draft_is(engine, "auto"),
     };
-    engine->scheduler = scheduler_create(engine->capacity, options);
-    engine->state = ENGINE_SERVING;
+    engine->scheduler = scheduler_create(capacity_of(hello), options);
+    recovery_welcome_first(engine, hello);
+}
+
+static void replace_workers(struct engine *engine)
+{
+    lose_workers(engine, engine->state == ENGINE_STRANDED ? ENGINE_STRANDED : ENGINE_RESTARTING);
+    recovery_begin_round(engine);
 }
 
 static void end_step(struct engine *engine, struct link_event *event)
@@ -121,9 +114,14 @@ static void hear_workers(struct engine *engine)
         if (event.kind == LINK_BROKEN)
             fail(engine, &event.error);
         else if (event.kind == LINK_GROUP_LOST)
-            lose_workers(engine, engine->scheduler ? ENGINE_RESTARTING : ENGINE_STARTING);
+            replace_workers(engine);
+        else if (event.kind == LINK_START_LOST)
+            recovery_hear_lost_start(engine);
+        else if (event.kind == LINK_UNABLE)
+            recovery_hear_failure(engine, &event.error);
         else if (event.kind == LINK_GROUP_READY)
-            welcome_workers(engine, event.hello, event.weights);
+            (engine->scheduler ? recovery_welcome : welcome_first_workers)(engine, event.hello,
+                                                                           event.weights);
         else if (event.kind == LINK_STAGED || event.kind == LINK_NOT_STAGED)
             switchover_hear(engine, &event);
         else if (step_is_open(engine))
@@ -134,10 +132,12 @@ static void hear_workers(struct engine *engine)
 static void tend_jobs(struct engine *engine)
 {
     read_mail(engine);
+    recovery_advance(engine);
     switchover_advance(engine);
-    if (engine->state != ENGINE_WITHOUT_WEIGHTS) return;
     struct error cause;
-    error_set(&cause, ERROR_UNAVAILABLE, "the workers were restarted, and this request's weights are gone");
+    if (engine->state != ENGINE_STRANDED || scheduler_is_empty(engine->scheduler)) return;
+    if (!recovery_obstacle(engine, &cause))
+        error_set(&cause, ERROR_UNAVAILABLE, "the server is restarting its workers");
     scheduler_fail_all(engine->scheduler, &cause);
 }
 
@@ -152,6 +152,7 @@ static void wait_for_news(struct engine *engine)
 static void *run(void *context)
 {
     struct engine *engine = context;
+    recovery_begin_round(engine);
     while (!engine->stopping) {
         wait_for_news(engine);
         hear_workers(engine);
@@ -192,6 +193,7 @@ struct engine *engine_create(const struct settings *settings, struct error *err)
     engine->mailbox = mailbox;
     engine->update = update;
     TAILQ_INIT(&engine->held);
+    pthread_mutex_init(&engine->obstacle_mutex, NULL);
     engine->metrics = metrics_create();
     CHECK(pthread_create(&engine->thread, NULL, run, engine) == 0);
     return engine;
@@ -207,6 +209,8 @@ void engine_destroy(struct engine *engine)
     mailbox_destroy(engine->mailbox);
     metrics_destroy(engine->metrics);
     link_destroy(engine->link);
+    recovery_free(&engine->recovery);
+    pthread_mutex_destroy(&engine->obstacle_mutex);
     served_model_destroy(engine->model);
     free(engine);
 }
@@ -216,13 +220,13 @@ const struct served_model *engine_model(struct engine *engine, struct error *err
     static const char *const reasons[] = {
         [ENGINE_STARTING] = "the server is starting",
         [ENGINE_RESTARTING] = "the server is restarting its workers",
-        [ENGINE_WITHOUT_WEIGHTS] = "the server has lost its weights, and waits for new ones",
+        [ENGINE_STRANDED] = "the server is restarting its workers",
         [ENGINE_FAILED] = "the server has failed",
     };
     const char *reason =
         engine->draining ? "the server is shutting down" : reasons[atomic_load(&engine->state)];
     if (!reason) return engine->model;
-    error_set(err, ERROR_UNAVAILABLE, "%s", reason);
+    if (engine->draining || !recovery_obstacle(engine, err)) error_set(err, ERROR_UNAVAILABLE, "%s", reason);
     return NULL;
 }
 
@@ -277,6 +281,7 @@ void engine_write_metrics(struct engine *engine, struct buffer *out)
 {
     struct error why_not;
     metrics_set(engine->metrics, METRIC_READY, engine_model(engine, &why_not) != NULL);
+    metrics_set(engine->metrics, METRIC_STRANDED, engine->state == ENGINE_STRANDED);
     metrics_set(engine->metrics, METRIC_OPEN_REQUESTS, mailbox_open_count(engine->mailbox));
     metrics_set(engine->metrics, METRIC_LOADING_WEIGHTS, update_peek(engine->update, NULL));
     metrics_set(engine->metrics, METRIC_MEMORY_BUDGET_USED, engine->budget.used_bytes);

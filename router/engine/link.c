@@ -1,6 +1,5 @@
 #include "router/engine/link.h"
 
-#include <errno.h>
 #include <sched.h>
 #include <zmq.h>
 
@@ -14,15 +13,14 @@
 #include "common/numbers.h"
 #include "common/pulse.h"
 #include "common/version.h"
+#include "router/engine/link_socket.h"
 
-/* ZeroMQ's own thread in a worker answers heartbeats. They watch the connection, and the pulse the work. */
-enum { HEARTBEAT_MILLISECONDS = 1000, SILENCE_MILLISECONDS = 12000 };
-
-static const char MONITOR_ENDPOINT[] = "inproc://disconnections";
+enum rank_state { RANK_ABSENT, RANK_WAITING, RANK_LOADING, RANK_GREETED };
 
 struct rank {
-    struct buffer identity; /* Empty until it says hello. */
-    int descriptor;         /* Of its connection, by which the monitor knows it. */
+    enum rank_state state;
+    struct buffer identity;
+    int descriptor; /* Of its connection, by which the monitor knows it. */
 };
 
 /* What has come back of one plan. */
@@ -41,14 +39,16 @@ struct answers {
 struct staged {
     uint64_t number;
     uint32_t awaited_count;
-    uint64_t files_stamp;
+    uint64_t files_stamp, rounded_values;
     struct weights_sum weights;
 };
 
 struct link {
     const struct settings *settings;
-    void *context, *socket, *monitor;
-    char *weights_folder; /* NULL until the first switch. */
+    struct link_socket socket;
+    struct error trouble;    /* With the socket's file. */
+    struct link_start start; /* Its folder is NULL while ranks are kept waiting. */
+    char *own_folder;
     double next_pulse_seconds;
     struct staged staged;
     uint32_t rank_count;
@@ -59,7 +59,6 @@ struct link {
     struct weights_sum weights;
     struct buffer arithmetic; /* Of the first rank to say hello. */
     Lockstep__Worker__V1__Hello *hello;
-    bool announce_ready;
 
     struct arena hello_arena;
 
@@ -84,21 +83,6 @@ struct received {
     struct span frames[FRAME_COUNT];
 };
 
-static void open_sockets(struct link *link)
-{
-    static const int options[][2] = {{ZMQ_LINGER, 0},
-                                     {ZMQ_HEARTBEAT_IVL, HEARTBEAT_MILLISECONDS},
-                                     {ZMQ_HEARTBEAT_TIMEOUT, SILENCE_MILLISECONDS}};
-    link->context = zmq_ctx_new();
-    CHECK(link->context != NULL);
-    link->socket = zmq_socket(link->context, ZMQ_ROUTER);
-    link->monitor = zmq_socket(link->context, ZMQ_PAIR);
-    for (size_t i = 0; i < COUNT_OF(options); i++)
-        CHECK(zmq_setsockopt(link->socket, options[i][0], &options[i][1], sizeof(int)) == 0);
-    CHECK(zmq_socket_monitor(link->socket, MONITOR_ENDPOINT, ZMQ_EVENT_DISCONNECTED) == 0);
-    CHECK(zmq_connect(link->monitor, MONITOR_ENDPOINT) == 0);
-}
-
 struct link *link_create(const struct settings *settings, struct error *err)
 {
     struct link *link = NEW(struct link);
@@ -106,13 +90,7 @@ struct link *link_create(const struct settings *settings, struct error *err)
     link->rank_count = settings->tensor_parallel;
     for (size_t i = 0; i < MAX_OPEN_STEPS; i++) zmq_msg_init(&link->answers[i].rows);
     zmq_msg_init(&link->sent_plan);
-    open_sockets(link);
-    char *endpoint = string_format("ipc://%s/router", settings->link_dir);
-    const bool bound =
-        zmq_bind(link->socket, endpoint) == 0 ||
-        error_set(err, ERROR_INVALID, "--link-dir: cannot listen at %s: %s", endpoint, zmq_strerror(errno));
-    free(endpoint);
-    if (bound) return link;
+    if (link_socket_open(&link->socket, settings->link_dir, err)) return link;
     link_destroy(link);
     return NULL;
 }
@@ -120,12 +98,9 @@ struct link *link_create(const struct settings *settings, struct error *err)
 void link_destroy(struct link *link)
 {
     if (!link) return;
-    zmq_socket_monitor(link->socket, NULL, 0);
-    zmq_close(link->monitor);
-    zmq_close(link->socket);
-    zmq_ctx_term(link->context);
+    link_socket_close(&link->socket);
     for (uint32_t i = 0; i < link->rank_count; i++) buffer_free(&link->ranks[i].identity);
-    free(link->weights_folder);
+    free(link->own_folder);
     buffer_free(&link->arithmetic);
     arena_free(&link->hello_arena);
     arena_free(&link->reply_arena);
@@ -140,10 +115,7 @@ void link_destroy(struct link *link)
 
 void link_wait(struct link *link, int descriptor, int milliseconds)
 {
-    zmq_pollitem_t items[] = {{.socket = link->socket, .events = ZMQ_POLLIN},
-                              {.socket = link->monitor, .events = ZMQ_POLLIN},
-                              {.fd = descriptor, .events = ZMQ_POLLIN}};
-    zmq_poll(items, COUNT_OF(items), milliseconds);
+    link_socket_wait(&link->socket, descriptor, milliseconds);
 }
 
 static void free_frame(void *frame, void *hint)
@@ -158,8 +130,8 @@ static void send_to_ranks(struct link *link, zmq_msg_t *frame)
         zmq_msg_t shared;
         zmq_msg_init(&shared);
         zmq_msg_copy(&shared, frame);
-        zmq_send(link->socket, rank->identity.data, rank->identity.size, ZMQ_SNDMORE);
-        zmq_msg_send(&shared, link->socket, 0);
+        zmq_send(link->socket.handle, rank->identity.data, rank->identity.size, ZMQ_SNDMORE);
+        zmq_msg_send(&shared, link->socket.handle, 0);
         zmq_msg_close(&shared);
     }
     sched_yield(); /* ZeroMQ's thread does the writing, and may have been woken on this core. */
@@ -187,24 +159,31 @@ void link_send(struct link *link, const Lockstep__Worker__V1__Plan *plan)
     await_answers(&link->answers[plan->step % MAX_OPEN_STEPS], plan->step);
 }
 
-static void send_order(struct link *link, struct span identity, Lockstep__Worker__V1__Order__Kind kind,
-                       const char *folder)
+/* ---- Orders */
+
+static void send_order(struct link *link, struct span identity, const Lockstep__Worker__V1__Order *order)
+{
+    uint8_t *packed = NEW_ARRAY(uint8_t, protobuf_c_message_get_packed_size(&order->base));
+    zmq_send(link->socket.handle, identity.data, identity.size, ZMQ_SNDMORE);
+    zmq_send(link->socket.handle, "", 0, ZMQ_SNDMORE);
+    zmq_send(link->socket.handle, packed, protobuf_c_message_pack(&order->base, packed), 0);
+    free(packed);
+}
+
+static Lockstep__Worker__V1__Order order_of(Lockstep__Worker__V1__Order__Kind kind, const char *folder)
 {
     Lockstep__Worker__V1__Order order = LOCKSTEP__WORKER__V1__ORDER__INIT;
     order.kind = kind;
     order.folder = message_bytes(span_of(folder ? folder : ""));
-    order.staging = link->staged.number;
-    uint8_t *packed = NEW_ARRAY(uint8_t, protobuf_c_message_get_packed_size(&order.base));
-    zmq_send(link->socket, identity.data, identity.size, ZMQ_SNDMORE);
-    zmq_send(link->socket, "", 0, ZMQ_SNDMORE);
-    zmq_send(link->socket, packed, protobuf_c_message_pack(&order.base, packed), 0);
-    free(packed);
+    return order;
 }
 
 static void order_group(struct link *link, Lockstep__Worker__V1__Order__Kind kind, const char *folder)
 {
-    for (uint32_t i = 0; i < link->rank_count; i++)
-        send_order(link, buffer_span(&link->ranks[i].identity), kind, folder);
+    Lockstep__Worker__V1__Order order = order_of(kind, folder);
+    order.staging = link->staged.number;
+    for (const struct rank *rank = link->ranks; rank < link->ranks + link->rank_count; rank++)
+        if (rank->state == RANK_GREETED) send_order(link, buffer_span(&rank->identity), &order);
 }
 
 void link_stage(struct link *link, const char *folder)
@@ -219,42 +198,147 @@ void link_discard(struct link *link)
     order_group(link, LOCKSTEP__WORKER__V1__ORDER__KIND__KIND_DISCARD, NULL);
 }
 
-void link_switch(struct link *link, const char *folder)
+void link_switch(struct link *link)
 {
-    free(link->weights_folder);
-    link->weights_folder = string_format("%s", folder);
     order_group(link, LOCKSTEP__WORKER__V1__ORDER__KIND__KIND_SWITCH, NULL);
 }
 
-static bool check_hello(const struct link *link, const Lockstep__Worker__V1__Hello *hello, struct error *err)
+/* ---- Gathering a group */
+
+static bool is_whole(const struct link *link)
 {
-    if (!span_is(message_span(hello->version), lockstep_version()))
-        return error_set(err, ERROR_INTERNAL, "a worker has version %.*s, and the router %s",
-                         SPAN_EXCERPT(message_span(hello->version)), lockstep_version());
-    if (hello->ranks != link->rank_count)
-        return error_set(err, ERROR_INVALID, "--tensor-parallel: %u for a worker, and %u for the router",
-                         hello->ranks, link->rank_count);
-    if (link->settings->weights_dir && !hello->takes_new_weights)
-        return error_set(err, ERROR_INVALID, "--weights-dir: the router has it, so the workers need it too");
-    const struct span arithmetic = message_span(hello->arithmetic);
-    if (hello->group == link->group && link->greeted_count > 0 &&
-        !span_equal(arithmetic, buffer_span(&link->arithmetic)))
-        return error_set(err, ERROR_INVALID,
-                         "the ranks' devices compute differently (%s, %.*s); give them GPUs of one kind",
-                         link->arithmetic.data, SPAN_EXCERPT(arithmetic));
-    return true;
+    return link->greeted_count == link->rank_count;
 }
 
-static void forget_group(struct link *link, uint64_t next_group)
+/* Ranks that wait have been told nothing, so they can be part of the next. */
+static void forget_group(struct link *link)
 {
-    for (uint32_t i = 0; i < link->rank_count; i++) buffer_truncate(&link->ranks[i].identity, 0);
-    link->group = next_group;
+    for (struct rank *rank = link->ranks; rank < link->ranks + link->rank_count; rank++)
+        if (rank->state != RANK_WAITING) rank->state = RANK_ABSENT;
+    link->start.folder = NULL;
     link->greeted_count = 0;
     buffer_truncate(&link->arithmetic, 0);
     link->weights = (struct weights_sum){0};
     link->staged.awaited_count = 0;
     for (size_t i = 0; i < MAX_OPEN_STEPS; i++) link->answers[i].step = 0;
-    link->announce_ready = false;
+}
+
+static enum link_event_kind lose_group(struct link *link)
+{
+    const bool was_whole = is_whole(link);
+    if (link->greeted_count > 0 && link_dir_restore(link->socket.folder, &link->trouble))
+        pulse_dismiss(link->settings->link_dir, link->group);
+    forget_group(link);
+    return was_whole ? LINK_GROUP_LOST : LINK_START_LOST;
+}
+
+void link_send_away(struct link *link)
+{
+    order_group(link, LOCKSTEP__WORKER__V1__ORDER__KIND__KIND_END, NULL);
+    forget_group(link);
+}
+
+static void start_waiting_ranks(struct link *link)
+{
+    if (!link->start.folder) return;
+    Lockstep__Worker__V1__Order order =
+        order_of(LOCKSTEP__WORKER__V1__ORDER__KIND__KIND_START, link->start.folder);
+    order.again = link->start.again;
+    order.without_drafter = link->start.without_drafter;
+    order.context_tokens = link->start.context_tokens;
+    if (order.again) {
+        order.served_types = message_bytes(span_of(link->start.served_types));
+        order.configuration = message_bytes(span_of(link->start.configuration));
+    }
+    for (struct rank *rank = link->ranks; rank < link->ranks + link->rank_count; rank++) {
+        if (rank->state != RANK_WAITING) continue;
+        send_order(link, buffer_span(&rank->identity), &order);
+        rank->state = RANK_LOADING;
+    }
+}
+
+void link_start(struct link *link, const struct link_start *start)
+{
+    link_send_away(link);
+    link->start = *start;
+    start_waiting_ranks(link);
+}
+
+bool link_has_ranks(const struct link *link)
+{
+    for (uint32_t i = 0; i < link->rank_count; i++)
+        if (link->ranks[i].state != RANK_ABSENT) return true;
+    return false;
+}
+
+bool link_trouble(const struct link *link, struct error *err)
+{
+    *err = link->trouble;
+    return err->kind != ERROR_NONE;
+}
+
+const char *link_own_folder(const struct link *link)
+{
+    return link->own_folder ? link->own_folder : "";
+}
+
+static bool check_question(const struct link *link, const Lockstep__Worker__V1__Question *question,
+                           struct error *err)
+{
+    if (!span_is(message_span(question->version), lockstep_version()))
+        return error_set(err, ERROR_INTERNAL, "a worker has version %.*s, and the router %s",
+                         SPAN_EXCERPT(message_span(question->version)), lockstep_version());
+    if (question->ranks != link->rank_count)
+        return error_set(err, ERROR_INVALID, "--tensor-parallel: %u for a worker, and %u for the router",
+                         question->ranks, link->rank_count);
+    return !link->settings->weights_dir || question->takes_new_weights ||
+           error_set(err, ERROR_INVALID, "--weights-dir: the router has it, so the workers need it too");
+}
+
+static enum link_event_kind take_question(struct link *link, const Lockstep__Worker__V1__Reply *reply,
+                                          struct received *received)
+{
+    struct rank *rank = &link->ranks[reply->rank];
+    const enum link_event_kind kind = rank->state >= RANK_LOADING ? lose_group(link) : LINK_QUIET;
+    rank->state = RANK_WAITING;
+    buffer_truncate(&rank->identity, 0);
+    buffer_append(&rank->identity, received->frames[FRAME_IDENTITY]);
+    rank->descriptor = zmq_msg_get(&received->parts[FRAME_REPLY], ZMQ_SRCFD);
+    const struct span folder = message_span(reply->question->folder);
+    free(link->own_folder);
+    link->own_folder = string_format("%.*s", (int)folder.size, folder.data);
+    start_waiting_ranks(link);
+    return kind;
+}
+
+/* Whether the sender is that rank of the present group, in that state. */
+static bool is_from(const struct rank *rank, enum rank_state state, const struct received *received)
+{
+    return rank->state == state && span_equal(received->frames[FRAME_IDENTITY], buffer_span(&rank->identity));
+}
+
+static void send_sender_away(struct link *link, const struct received *received)
+{
+    const Lockstep__Worker__V1__Order end = order_of(LOCKSTEP__WORKER__V1__ORDER__KIND__KIND_END, NULL);
+    send_order(link, received->frames[FRAME_IDENTITY], &end);
+}
+
+static void take_error(uint32_t number, ProtobufCBinaryData message, struct error *err)
+{
+    /* To the caller of LoadWeights, "unsupported" means that the call itself is off. */
+    const enum error_kind kind = MIN(MAX(number, (uint32_t)ERROR_INVALID), (uint32_t)ERROR_INTERNAL);
+    error_set(err, kind == ERROR_UNSUPPORTED ? ERROR_INVALID : kind, "%.*s", (int)message.len,
+              message_span(message).data);
+}
+
+static enum link_event_kind take_unable(struct link *link, const Lockstep__Worker__V1__Reply *reply,
+                                        const struct received *received, struct error *err)
+{
+    send_sender_away(link, received);
+    if (!is_from(&link->ranks[reply->rank], RANK_LOADING, received)) return LINK_QUIET;
+    take_error(reply->unable->error_kind, reply->unable->error, err);
+    link_send_away(link);
+    return LINK_UNABLE;
 }
 
 /* Keeps a message of rank 0 by taking the arena that it lives in, in exchange for another. */
@@ -266,32 +350,42 @@ static void keep_reply(struct link *link, struct arena *kept)
 }
 
 static enum link_event_kind take_hello(struct link *link, const Lockstep__Worker__V1__Reply *reply,
-                                       struct received *received)
+                                       const struct received *received, struct error *err)
 {
-    const bool replaces = link->greeted_count == link->rank_count && reply->hello->group != link->group;
-    if (reply->hello->group != link->group) forget_group(link, reply->hello->group);
     struct rank *rank = &link->ranks[reply->rank];
-    if (rank->identity.size > 0) return LINK_QUIET;
-    buffer_append(&rank->identity, received->frames[FRAME_IDENTITY]);
-    rank->descriptor = zmq_msg_get(&received->parts[FRAME_REPLY], ZMQ_SRCFD);
-    if (link->greeted_count == 0) buffer_append(&link->arithmetic, message_span(reply->hello->arithmetic));
+    if (!is_from(rank, RANK_LOADING, received)) {
+        send_sender_away(link, received);
+        return LINK_QUIET;
+    }
+    const struct span arithmetic = message_span(reply->hello->arithmetic);
+    if (link->greeted_count == 0) buffer_append(&link->arithmetic, arithmetic);
+    if (!span_equal(arithmetic, buffer_span(&link->arithmetic))) {
+        error_set(err, ERROR_INVALID,
+                  "the ranks' devices compute differently (%s, %.*s); give them GPUs of one kind",
+                  link->arithmetic.data, SPAN_EXCERPT(arithmetic));
+        return LINK_BROKEN;
+    }
+    rank->state = RANK_GREETED;
+    link->group = reply->hello->group;
     link->weights.low += reply->hello->weights_hash_low;
     link->weights.high += reply->hello->weights_hash_high;
     if (reply->rank == 0) {
         link->hello = reply->hello;
         keep_reply(link, &link->hello_arena);
     }
-    link->announce_ready = ++link->greeted_count == link->rank_count;
-    return replaces ? LINK_GROUP_LOST : LINK_QUIET;
+    if (++link->greeted_count < link->rank_count) return LINK_QUIET;
+    link->start.folder = NULL;
+    return LINK_GROUP_READY;
 }
+
+/* ---- Answers */
 
 static enum link_event_kind take_result(struct link *link, const Lockstep__Worker__V1__Reply *reply,
                                         struct received *received)
 {
-    struct rank *rank = &link->ranks[reply->rank];
     struct answers *answers = &link->answers[reply->result->step % MAX_OPEN_STEPS];
-    const bool stale = !span_equal(received->frames[FRAME_IDENTITY], buffer_span(&rank->identity)) ||
-                       reply->result->step != answers->step;
+    const bool stale =
+        !is_from(&link->ranks[reply->rank], RANK_GREETED, received) || reply->result->step != answers->step;
     if (stale || answers->answered[reply->rank]) return LINK_QUIET;
     answers->answered[reply->rank] = true;
     answers->mismatch |= answers->answered_count > 0 && reply->result->token_hash != answers->token_hash;
@@ -312,14 +406,12 @@ static enum link_event_kind take_staged(struct link *link, const Lockstep__Worke
     struct staged *staged = &link->staged;
     if (reply->staging != staged->number || staged->awaited_count == 0) return LINK_QUIET;
     if (reply->error_kind != ERROR_NONE) {
-        /* To the caller, "unsupported" means that the call itself is off. */
-        const enum error_kind kind = MIN(reply->error_kind, (uint32_t)ERROR_INTERNAL);
-        error_set(err, kind == ERROR_UNSUPPORTED ? ERROR_INVALID : kind, "%.*s", (int)reply->error.len,
-                  message_span(reply->error).data);
+        take_error(reply->error_kind, reply->error, err);
     } else if (staged->awaited_count < link->rank_count && reply->files_stamp != staged->files_stamp) {
         error_set(err, ERROR_UNAVAILABLE, "its files changed while the ranks read them");
     } else {
         staged->files_stamp = reply->files_stamp;
+        staged->rounded_values += reply->rounded_values;
         staged->weights.low += reply->weights_hash_low;
         staged->weights.high += reply->weights_hash_high;
         return --staged->awaited_count == 0 ? LINK_STAGED : LINK_QUIET;
@@ -333,19 +425,17 @@ static enum link_event_kind take_reply(struct link *link, struct received *recei
     const Lockstep__Worker__V1__Reply *reply = message_unpack(
         &lockstep__worker__v1__reply__descriptor, received->frames[FRAME_REPLY], &link->reply_arena, err);
     if (!reply) return LINK_BROKEN;
-    const bool is_hello = reply->kind_case == LOCKSTEP__WORKER__V1__REPLY__KIND_HELLO;
-    if (is_hello && !check_hello(link, reply->hello, err)) return LINK_BROKEN;
+    const bool is_question = reply->kind_case == LOCKSTEP__WORKER__V1__REPLY__KIND_QUESTION;
+    if (is_question && !check_question(link, reply->question, err)) return LINK_BROKEN;
     if (reply->rank >= link->rank_count || reply->kind_case == LOCKSTEP__WORKER__V1__REPLY__KIND__NOT_SET) {
         error_set(err, ERROR_INTERNAL, "a message from rank %u makes no sense", reply->rank);
         return LINK_BROKEN;
     }
     switch (reply->kind_case) {
-    case LOCKSTEP__WORKER__V1__REPLY__KIND_HELLO: return take_hello(link, reply, received);
+    case LOCKSTEP__WORKER__V1__REPLY__KIND_QUESTION: return take_question(link, reply, received);
+    case LOCKSTEP__WORKER__V1__REPLY__KIND_UNABLE: return take_unable(link, reply, received, err);
+    case LOCKSTEP__WORKER__V1__REPLY__KIND_HELLO: return take_hello(link, reply, received, err);
     case LOCKSTEP__WORKER__V1__REPLY__KIND_STAGED: return take_staged(link, reply->staged, err);
-    case LOCKSTEP__WORKER__V1__REPLY__KIND_QUESTION:
-        send_order(link, received->frames[FRAME_IDENTITY], LOCKSTEP__WORKER__V1__ORDER__KIND__KIND_START,
-                   link->weights_folder);
-        return LINK_QUIET;
     default: return take_result(link, reply, received);
     }
 }
@@ -358,7 +448,7 @@ static bool receive_one(struct link *link, struct link_event *event)
     size_t count = 0;
     for (size_t i = 0; i < FRAME_COUNT; i++) zmq_msg_init(&parts[i]);
     for (bool more = true;
-         more && count < FRAME_COUNT && zmq_msg_recv(&parts[count], link->socket, ZMQ_DONTWAIT) >= 0;
+         more && count < FRAME_COUNT && zmq_msg_recv(&parts[count], link->socket.handle, ZMQ_DONTWAIT) >= 0;
          count++) {
         received.frames[count] = (struct span){zmq_msg_data(&parts[count]), zmq_msg_size(&parts[count])};
         more = zmq_msg_more(&parts[count]);
@@ -373,13 +463,12 @@ static bool receive_one(struct link *link, struct link_event *event)
 static bool lost_a_rank(struct link *link)
 {
     bool lost = false;
-    /* An event is two frames: its kind in 16 bits with the descriptor in 32, and the endpoint. */
-    for (char event[6]; zmq_recv(link->monitor, event, sizeof event, ZMQ_DONTWAIT) == sizeof event;) {
-        int descriptor;
-        memcpy(&descriptor, event + 2, sizeof descriptor);
-        zmq_recv(link->monitor, event, 0, 0);
-        for (const struct rank *rank = link->ranks; rank < link->ranks + link->rank_count; rank++)
-            lost |= rank->identity.size > 0 && rank->descriptor == descriptor;
+    for (int descriptor; (descriptor = link_socket_next_loss(&link->socket)) >= 0;) {
+        for (struct rank *rank = link->ranks; rank < link->ranks + link->rank_count; rank++) {
+            if (rank->state == RANK_ABSENT || rank->descriptor != descriptor) continue;
+            lost |= rank->state != RANK_WAITING;
+            rank->state = RANK_ABSENT;
+        }
     }
     return lost;
 }
@@ -387,11 +476,8 @@ static bool lost_a_rank(struct link *link)
 /* It will never answer, though the kernel may keep its connection open, or the process from ending. */
 static bool has_a_frozen_rank(struct link *link)
 {
-    const double now_seconds = clock_seconds();
-    if (now_seconds < link->next_pulse_seconds) return false;
-    link->next_pulse_seconds = now_seconds + PULSE_MILLISECONDS * 1e-3;
     for (uint32_t rank = 0; rank < link->rank_count; rank++) {
-        if (link->ranks[rank].identity.size == 0 || !pulse_has_stopped(link->settings->link_dir, rank))
+        if (link->ranks[rank].state != RANK_GREETED || !pulse_has_stopped(link->settings->link_dir, rank))
             continue;
         log_warning("worker %u is frozen; waiting for new workers", rank);
         return true;
@@ -399,23 +485,26 @@ static bool has_a_frozen_rank(struct link *link)
     return false;
 }
 
+/* Returns whether a rank is frozen. */
+static bool look_at_folder(struct link *link)
+{
+    const double now_seconds = clock_seconds();
+    if (now_seconds < link->next_pulse_seconds) return false;
+    link->next_pulse_seconds = now_seconds + PULSE_MILLISECONDS * 1e-3;
+    link->trouble.kind = ERROR_NONE;
+    if (!is_whole(link)) link_socket_mend(&link->socket, link_has_ranks(link), &link->trouble);
+    return has_a_frozen_rank(link);
+}
+
 void link_receive(struct link *link, struct link_event *event)
 {
-    event->kind = LINK_QUIET;
     /* First, since a new rank's connection can reuse an old one's descriptor. */
-    if (lost_a_rank(link) || has_a_frozen_rank(link)) {
-        pulse_dismiss(link->settings->link_dir, link->group);
-        forget_group(link, 0);
-        event->kind = LINK_GROUP_LOST;
-    }
-    while (event->kind == LINK_QUIET && !link->announce_ready)
+    event->kind = lost_a_rank(link) || look_at_folder(link) ? lose_group(link) : LINK_QUIET;
+    while (event->kind == LINK_QUIET)
         if (!receive_one(link, event)) return;
-    if (event->kind == LINK_QUIET) {
-        link->announce_ready = false;
-        event->kind = LINK_GROUP_READY;
-    }
     event->hello = link->hello;
     event->weights = event->kind == LINK_STAGED ? link->staged.weights : link->weights;
+    event->rounded_values = link->staged.rounded_values;
     if (event->kind != LINK_RESULT) return;
     event->result = link->completed->result;
     event->rows = (struct span){zmq_msg_data(&link->completed->rows), zmq_msg_size(&link->completed->rows)};

@@ -15,6 +15,31 @@ void link_destroy(struct link *link);
 /* Sleeps until a rank has sent something, `descriptor` is readable, or the time is up. */
 void link_wait(struct link *link, int descriptor, int milliseconds);
 
+/* See Order in step.proto. */
+struct link_start {
+    const char *folder;
+    bool again, without_drafter;
+    uint32_t context_tokens;
+    const char *served_types, *configuration; /* NULL at a first start. */
+};
+
+/* Sends away any group that there is, and has the next one load, whenever its ranks come. LINK_GROUP_READY,
+ * LINK_UNABLE or LINK_START_LOST follows; until the next call, further ranks are then kept waiting. What
+ * `start` points to must stay valid until then. */
+void link_start(struct link *link, const struct link_start *start);
+
+/* Ends the group, with no LINK_GROUP_LOST. */
+void link_send_away(struct link *link);
+
+/* Whether any rank is connected, be it only waiting. */
+bool link_has_ranks(const struct link *link);
+
+/* Whether, and why, no rank could connect. */
+bool link_trouble(const struct link *link, struct error *err);
+
+/* Where the workers' own --model led when they last asked, or "". */
+const char *link_own_folder(const struct link *link);
+
 /* At most MAX_OPEN_STEPS may be unanswered. A rank that has gone does not get it; a new group will then take
  * its place. */
 void link_send(struct link *link, const Lockstep__Worker__V1__Plan *plan);
@@ -24,13 +49,15 @@ void link_send(struct link *link, const Lockstep__Worker__V1__Plan *plan);
 void link_stage(struct link *link, const char *folder);
 void link_discard(struct link *link);
 
-/* Every later plan runs on the staged weights, and every later group loads `folder`. */
-void link_switch(struct link *link, const char *folder);
+/* Every later plan runs on the staged weights. */
+void link_switch(struct link *link);
 
 enum link_event_kind {
     LINK_QUIET,
-    LINK_GROUP_LOST,  /* A rank has died or frozen, or one of a new group has said hello. */
-    LINK_GROUP_READY, /* All its ranks have. */
+    LINK_GROUP_READY, /* All ranks have said hello. */
+    LINK_UNABLE,      /* One cannot, and `error` says why. */
+    LINK_START_LOST,  /* One has died or frozen before all had. */
+    LINK_GROUP_LOST,  /* One has afterwards. */
     LINK_RESULT,      /* Every rank has answered the oldest plan. */
     LINK_MISMATCH,    /* They have, but with different tokens. */
     LINK_STAGED,      /* Every rank holds the new weights. */
@@ -48,6 +75,7 @@ struct link_event {
     enum link_event_kind kind;
     const Lockstep__Worker__V1__Hello *hello; /* Rank 0's. */
     struct weights_sum weights;               /* With LINK_GROUP_READY and LINK_STAGED. */
+    uint64_t rounded_values;                  /* With LINK_STAGED. */
     const Lockstep__Worker__V1__Result *result;
     struct span rows; /* Not aligned. */
     struct error error;

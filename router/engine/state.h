@@ -13,7 +13,7 @@ enum engine_state {
     ENGINE_STARTING,
     ENGINE_SERVING,
     ENGINE_RESTARTING,
-    ENGINE_WITHOUT_WEIGHTS, /* The workers found other weights in the folder, which nobody has asked for. */
+    ENGINE_STRANDED, /* No group can be had with the served weights, for now. */
     ENGINE_FAILED,
 };
 
@@ -22,11 +22,33 @@ enum staging_state { STAGING_NOT_BEGUN, STAGING_READING, STAGING_READ };
 /* How far the pending update has come. */
 struct switchover {
     enum staging_state staging;
+    bool rescuing; /* Workers are being started on its folder, for lack of any others. */
     uint32_t lost_groups;
     double lost_seconds;               /* When the last of those was lost. */
-    struct weights_sum staged_weights; /* Once they have been read, with their fingerprint. */
-    struct fingerprint staged_fingerprint;
+    struct weights_sum staged_weights; /* Once they have been read, as is the next. */
+    struct update_result result;
     struct error failure;
+};
+
+enum weights_source { SOURCE_SERVED, SOURCE_OWN, SOURCE_RESCUE };
+
+/* How far the search for workers has come; see recovery.c. */
+struct recovery {
+    char *folder;                       /* That of the served weights. NULL while starting. */
+    struct weights_sum first_weights;   /* Those of --model. */
+    char *served_types, *configuration; /* What the first group said of them. */
+    const char *draft_name;
+    bool starting, has_workers; /* A group has been asked for; one is there, with whatever weights. */
+
+    enum weights_source source; /* Of the last start, as are the next three. */
+    char *tried_folder;
+    struct error drafter_fault; /* Why it does without the drafter, or ERROR_NONE. */
+    uint32_t lost_starts;
+
+    struct error cause;  /* What this round has found wrong with `folder`. */
+    double work_seconds; /* That ranks have spent on it. */
+    double rest_seconds, next_round_seconds;
+    double looked_seconds, heard_seconds; /* When recovery_advance last ran, and last found a rank. */
 };
 
 struct engine {
@@ -41,6 +63,8 @@ struct engine {
     atomic_bool draining, stopping;
     atomic_uint open_batches;
     struct error failure; /* Written before the state becomes ENGINE_FAILED. */
+    pthread_mutex_t obstacle_mutex;
+    struct error obstacle; /* See recovery_obstacle. */
 
     /* The engine's thread only: */
     struct link *link;
@@ -49,7 +73,13 @@ struct engine {
     struct weights_sum weights; /* Those that the fingerprint stands for. */
     struct job_list held;       /* Jobs that came after the pending update, and are in no scheduler yet. */
     struct switchover switchover;
+    struct recovery recovery;
 };
+
+/* ---- engine.c */
+
+/* Gives the scheduler the room and the drafter of a new group. */
+void engine_fit_to_workers(struct engine *engine, const Lockstep__Worker__V1__Hello *hello);
 
 /* ---- jobs.c: the way of a job between its stream and the scheduler */
 
@@ -70,3 +100,36 @@ void switchover_hear(struct engine *engine, const struct link_event *event);
 
 /* What the workers had read has gone with them. */
 void switchover_lose_workers(struct engine *engine);
+
+/* Fails the pending update, if there is one. */
+void switchover_fail(struct engine *engine, const struct error *cause);
+
+/* The same, if it is the one for which recovery_rescue was called. */
+void switchover_fail_rescue(struct engine *engine, const struct error *cause);
+
+/* ---- recovery.c: workers with the served weights, or the reason why there are none */
+
+/* Asks for the first group, or for one that replaces a lost one. */
+void recovery_begin_round(struct engine *engine);
+
+/* For LINK_UNABLE and LINK_START_LOST. */
+void recovery_hear_failure(struct engine *engine, const struct error *cause);
+void recovery_hear_lost_start(struct engine *engine);
+
+/* For LINK_GROUP_READY. */
+void recovery_welcome_first(struct engine *engine, const Lockstep__Worker__V1__Hello *hello);
+void recovery_welcome(struct engine *engine, const Lockstep__Worker__V1__Hello *hello,
+                      struct weights_sum weights);
+
+/* The workers hold the served weights, and later groups will find them in `folder`. */
+void recovery_serve(struct engine *engine, struct span folder);
+
+/* Has workers start on `folder`. Returns false if others are starting. */
+bool recovery_rescue(struct engine *engine, const char *folder);
+
+void recovery_advance(struct engine *engine);
+
+/* Any thread. Whether more than a restart keeps the server from serving, and what, with its remedy. */
+bool recovery_obstacle(struct engine *engine, struct error *err);
+
+void recovery_free(struct recovery *recovery);

@@ -20,13 +20,28 @@ void switchover_hear(struct engine *engine, const struct link_event *event)
     }
     switchover->staging = STAGING_READ;
     switchover->staged_weights = event->weights;
-    switchover->staged_fingerprint =
-        served_model_fingerprint_with(engine->model, event->hello, event->weights);
+    switchover->result = (struct update_result){
+        served_model_fingerprint_with(engine->model, event->hello, event->weights), event->rounded_values};
+}
+
+void switchover_fail(struct engine *engine, const struct error *cause)
+{
+    if (update_peek(engine->update, NULL)) engine->switchover.failure = *cause;
+}
+
+void switchover_fail_rescue(struct engine *engine, const struct error *cause)
+{
+    struct switchover *switchover = &engine->switchover;
+    if (!switchover->rescuing) return;
+    switchover->failure = *cause;
+    if (cause->kind == ERROR_PRECONDITION) switchover->failure.kind = ERROR_INVALID;
+    error_prefix(&switchover->failure, "folder");
 }
 
 void switchover_lose_workers(struct engine *engine)
 {
     struct switchover *switchover = &engine->switchover;
+    switchover->rescuing = false;
     if (switchover->staging == STAGING_NOT_BEGUN) return;
     switchover->staging = STAGING_NOT_BEGUN;
     switchover->lost_seconds = clock_seconds();
@@ -38,7 +53,7 @@ void switchover_lose_workers(struct engine *engine)
 /* `failure` is NULL after a switch. */
 static void settle(struct engine *engine, const struct error *failure)
 {
-    update_settle(engine->update, failure);
+    update_settle(engine->update, engine->switchover.result, failure);
     engine->switchover = (struct switchover){0};
     admit_held_jobs(engine);
 }
@@ -54,13 +69,13 @@ static void give_up(struct engine *engine, const struct error *cause)
 static void make_switch(struct engine *engine, const char *folder)
 {
     const struct switchover *switchover = &engine->switchover;
-    link_switch(engine->link, folder);
+    link_switch(engine->link);
     scheduler_restart(engine->scheduler, engine->capacity);
     engine->weights = switchover->staged_weights;
-    served_model_set_fingerprint(engine->model, switchover->staged_fingerprint);
-    engine->state = ENGINE_SERVING;
-    log_info("the weights are now those of %s, with the fingerprint %s", folder,
-             switchover->staged_fingerprint.text);
+    served_model_set_fingerprint(engine->model, switchover->result.fingerprint);
+    recovery_serve(engine, span_of(folder));
+    log_info("the weights are now those of %s, with the fingerprint %s; rounding changed %ju values", folder,
+             switchover->result.fingerprint.text, (uintmax_t)switchover->result.rounded_values);
     metrics_add(engine->metrics, METRIC_WEIGHT_LOADS, 1);
     settle(engine, NULL);
 }
@@ -81,12 +96,22 @@ static bool finish_earlier_jobs(struct engine *engine, const struct update_view 
     return scheduler_is_empty(engine->scheduler) && scheduler_open_steps(engine->scheduler) == 0;
 }
 
+static void begin_staging(struct engine *engine, const char *folder)
+{
+    struct switchover *switchover = &engine->switchover;
+    if (engine->recovery.has_workers) {
+        link_stage(engine->link, folder);
+        switchover->staging = STAGING_READING;
+    } else if (engine->state == ENGINE_STRANDED && !switchover->rescuing) {
+        switchover->rescuing = recovery_rescue(engine, folder);
+    }
+}
+
 void switchover_advance(struct engine *engine)
 {
     struct update_view update;
     if (!update_peek(engine->update, &update)) return;
     struct switchover *switchover = &engine->switchover;
-    const bool has_workers = engine->state == ENGINE_SERVING || engine->state == ENGINE_WITHOUT_WEIGHTS;
     const double began_seconds = MAX(update.opened_seconds, switchover->lost_seconds);
     if (switchover->staging != STAGING_READ && clock_seconds() > began_seconds + MAX_READING_SECONDS)
         error_set(&switchover->failure, ERROR_UNAVAILABLE, "folder: not read within %d seconds",
@@ -96,9 +121,8 @@ void switchover_advance(struct engine *engine)
         give_up(engine, &update.refusal);
     } else if (switchover->failure.kind != ERROR_NONE) {
         give_up(engine, &switchover->failure);
-    } else if (switchover->staging == STAGING_NOT_BEGUN && update.checked && has_workers) {
-        link_stage(engine->link, update.folder);
-        switchover->staging = STAGING_READING;
+    } else if (switchover->staging == STAGING_NOT_BEGUN && update.checked) {
+        begin_staging(engine, update.folder);
     } else if (switchover->staging == STAGING_READ && finish_earlier_jobs(engine, &update)) {
         make_switch(engine, update.folder);
     }

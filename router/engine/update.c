@@ -14,6 +14,7 @@ struct update {
     const struct settings *settings;
     struct served_model *model;
     struct mailbox *mailbox;
+    char *first_root; /* Where --weights-dir led at the start, for when the working folder has gone. */
 
     pthread_mutex_t mutex; /* Guards the rest. */
     bool awaited, pending; /* By the caller, and by the engine. The next may open when neither is set. */
@@ -21,19 +22,22 @@ struct update {
     struct update_view view;
     struct stream_waker waker;
     struct error failure;
-    struct fingerprint fingerprint;
+    struct update_result result;
 };
 
 struct update *update_create(const struct settings *settings, struct served_model *model,
                              struct mailbox *mailbox, struct error *err)
 {
-    if (settings->weights_dir && !folder_exists(settings->weights_dir)) {
+    char *root = settings->weights_dir ? realpath(settings->weights_dir, NULL) : NULL;
+    if (settings->weights_dir && !(root && folder_exists(root))) {
+        free(root);
         error_set(err, ERROR_INVALID, "--weights-dir: %s: no such folder", settings->weights_dir);
         return NULL;
     }
     struct update *update = NEW(struct update);
     *update = (struct update){
         .settings = settings, .model = model, .mailbox = mailbox, .mutex = PTHREAD_MUTEX_INITIALIZER};
+    update->first_root = root;
     return update;
 }
 
@@ -41,6 +45,7 @@ void update_destroy(struct update *update)
 {
     if (!update) return;
     pthread_mutex_destroy(&update->mutex);
+    free(update->first_root);
     free(update->folder);
     free(update);
 }
@@ -106,7 +111,9 @@ bool update_open(struct update *update, const Lockstep__V1__LoadWeightsRequest *
                  struct stream_waker waker, struct error *err)
 {
     const struct settings *settings = update->settings;
-    char *folder = resolve_folder(settings->weights_dir, message_span(request->folder), err);
+    char *root = realpath(settings->weights_dir, NULL);
+    char *folder = resolve_folder(root ? root : update->first_root, message_span(request->folder), err);
+    free(root);
     if (!folder) return false;
     const uint32_t drain_seconds =
         request->drain_seconds_presence_case ? request->drain_seconds : settings->drain_seconds;
@@ -116,12 +123,12 @@ bool update_open(struct update *update, const Lockstep__V1__LoadWeightsRequest *
     return begun || error_set(err, ERROR_UNAVAILABLE, "another call is loading weights");
 }
 
-bool update_take(struct update *update, struct fingerprint *fingerprint, struct error *err)
+bool update_take(struct update *update, struct update_result *result, struct error *err)
 {
     pthread_mutex_lock(&update->mutex);
     const bool settled = !update->pending;
     *err = settled ? update->failure : (struct error){.kind = ERROR_NONE};
-    *fingerprint = update->fingerprint;
+    *result = update->result;
     pthread_mutex_unlock(&update->mutex);
     return settled && err->kind == ERROR_NONE;
 }
@@ -144,13 +151,13 @@ bool update_peek(struct update *update, struct update_view *view)
     return pending;
 }
 
-void update_settle(struct update *update, const struct error *failure)
+void update_settle(struct update *update, struct update_result result, const struct error *failure)
 {
     pthread_mutex_lock(&update->mutex);
     update->pending = false;
     update->model->weights_may_change = false;
     update->failure = failure ? *failure : (struct error){.kind = ERROR_NONE};
-    update->fingerprint = served_model_fingerprint(update->model);
+    update->result = result;
     if (update->awaited) update->waker.wake(update->waker.context);
     pthread_mutex_unlock(&update->mutex);
 }

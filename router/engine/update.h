@@ -9,10 +9,16 @@
 
 struct update;
 
+/* See LoadWeightsResponse. */
+struct update_result {
+    struct fingerprint fingerprint;
+    uint64_t rounded_values;
+};
+
 /* ---- For the caller, who got it from engine_load_weights */
 
 /* True once the new weights serve. False, with ERROR_NONE, until the waker has been called. */
-bool update_take(struct update *update, struct fingerprint *fingerprint, struct error *err);
+bool update_take(struct update *update, struct update_result *result, struct error *err);
 
 /* Cancels it unless it has ended. Once this returns, the waker is not called again. */
 void update_release(struct update *update);
@@ -41,5 +47,5 @@ struct update_view {
 /* Whether one has been opened, and not yet settled. `view` may be NULL. */
 bool update_peek(struct update *update, struct update_view *view);
 
-/* Ends it with `failure`, or if that is NULL with the model's fingerprint. */
-void update_settle(struct update *update, const struct error *failure);
+/* Ends it with `failure`, or if that is NULL with `result`. */
+void update_settle(struct update *update, struct update_result result, const struct error *failure);

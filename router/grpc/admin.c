@@ -41,13 +41,14 @@ static void release(struct call *call)
 static void proceed(struct call *call)
 {
     struct admin_call *state = call->state;
-    struct fingerprint fingerprint;
-    const bool loaded = state->update && update_take(state->update, &fingerprint, &state->error);
+    struct update_result result;
+    const bool loaded = state->update && update_take(state->update, &result, &state->error);
     if (!loaded && state->error.kind == ERROR_NONE) return;
     release(call); /* Before the reply, which the next call may follow at once. */
     if (loaded) {
         Lockstep__V1__LoadWeightsResponse response = LOCKSTEP__V1__LOAD_WEIGHTS_RESPONSE__INIT;
-        response.fingerprint = message_bytes(span_of(fingerprint.text));
+        response.fingerprint = message_bytes(span_of(result.fingerprint.text));
+        response.rounded_values = result.rounded_values;
         call_write(call, pack_message(&response.base));
     }
     call_finish(call, loaded ? NULL : &state->error);

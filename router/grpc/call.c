@@ -6,6 +6,7 @@
 #include "common/clock.h"
 #include "common/memory.h"
 #include "common/message.h"
+#include "common/numbers.h"
 
 /* For health and reflection, which are read on the thread that sends every stream. */
 enum { MAX_INLINE_MESSAGE_BYTES = 16 << 10 };
@@ -42,7 +43,7 @@ static void destroy(struct call *call)
 {
     TAILQ_REMOVE(&call->context->calls, call, link);
     drop_message(call);
-    grpc_slice_unref(call->request_id_trailer.value);
+    for (size_t i = 0; i < call->trailer_count; i++) grpc_slice_unref(call->trailers[i].value);
     grpc_call_details_destroy(&call->details);
     grpc_metadata_array_destroy(&call->headers);
     if (call->handle) grpc_call_unref(call->handle);
@@ -118,21 +119,30 @@ void call_write(struct call *call, grpc_slice message)
                        CALL_WRITTEN);
 }
 
+void call_add_trailer(struct call *call, const char *key, const char *value)
+{
+    CHECK(call->trailer_count < COUNT_OF(call->trailers));
+    grpc_metadata *trailer = &call->trailers[call->trailer_count++];
+    *trailer = (grpc_metadata){.key = grpc_slice_from_static_string(key),
+                               .value = grpc_slice_from_copied_string(value)};
+    uint8_t *bytes = GRPC_SLICE_START_PTR(trailer->value);
+    for (size_t i = 0; value[i]; i++)
+        if (bytes[i] > '~') bytes[i] = '?';
+}
+
 static void finish_with_status(struct call *call, grpc_status_code code, const char *message)
 {
     CHECK(!call->finished);
     call->finished = true;
     grpc_slice details = grpc_slice_from_copied_string(message);
     /* As a header it would keep a refusal from being trailers alone, which is what proxies retry. */
-    call->request_id_trailer =
-        (grpc_metadata){.key = grpc_slice_from_static_string("x-request-id"),
-                        .value = grpc_slice_from_copied_string(call->origin.request_id)};
+    call_add_trailer(call, "x-request-id", call->origin.request_id);
     const grpc_op status = {
         .op = GRPC_OP_SEND_STATUS_FROM_SERVER,
         .data.send_status_from_server = {.status = code,
                                          .status_details = &details,
-                                         .trailing_metadata = &call->request_id_trailer,
-                                         .trailing_metadata_count = 1},
+                                         .trailing_metadata = call->trailers,
+                                         .trailing_metadata_count = call->trailer_count},
     };
     send_after_headers(call, status, CALL_FINISHED);
     grpc_slice_unref(details);

@@ -73,7 +73,8 @@ struct call {
     grpc_call *handle;
     grpc_call_details details;
     grpc_metadata_array headers;
-    grpc_metadata request_id_trailer;
+    grpc_metadata trailers[2];
+    size_t trailer_count;
     grpc_byte_buffer *received, *sending;
     struct claim claim;        /* For `received`. */
     double read_began_seconds; /* 0 unless a message is awaited. */
@@ -112,6 +113,9 @@ grpc_slice pack_message(const ProtobufCMessage *message);
 
 /* Takes over the slice. One write at a time: the next may follow in on_ready. */
 void call_write(struct call *call, grpc_slice message);
+
+/* One, before call_finish. `key` must be a constant. Bytes that are not ASCII become question marks. */
+void call_add_trailer(struct call *call, const char *key, const char *value);
 
 /* NULL is OK. It may follow a write at once. */
 void call_finish(struct call *call, const struct error *err);

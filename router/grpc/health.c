@@ -52,6 +52,8 @@ static void check(struct call *call)
     const bool ok = read_service(call, &err) &&
                     (health->known || error_set(&err, ERROR_NOT_FOUND, "service: no such service"));
     if (ok) send_status(call);
+    /* The response has no room for a reason. */
+    if (ok && !engine_model(call->context->engine, &err)) call_add_trailer(call, "x-reason", err.message);
     call_finish(call, ok ? NULL : &err);
 }
 

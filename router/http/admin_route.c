@@ -21,10 +21,11 @@ static bool prepare(struct exchange *exchange, struct json_object *body, struct 
 
 static void proceed(struct exchange *exchange)
 {
-    struct fingerprint fingerprint;
+    struct update_result result;
     struct error err;
-    if (update_take(exchange->state, &fingerprint, &err)) {
-        buffer_printf(&exchange->answer, "{\"system_fingerprint\":\"%s\"}", fingerprint.text);
+    if (update_take(exchange->state, &result, &err)) {
+        buffer_printf(&exchange->answer, "{\"system_fingerprint\":\"%s\",\"rounded_values\":%ju}",
+                      result.fingerprint.text, (uintmax_t)result.rounded_values);
         exchange_answer(exchange);
     } else if (err.kind != ERROR_NONE) {
         exchange_fail(exchange, &err);

@@ -15,6 +15,7 @@ static const struct {
     const char *help;
 } rows[METRIC_COUNT] = {
     [METRIC_READY] = {"lockstep_ready", GAUGE, "1 while new requests are taken."},
+    [METRIC_STRANDED] = {"lockstep_stranded", GAUGE, "1 while no workers can load the served weights."},
     [METRIC_WORKER_RESTARTS] = {"lockstep_worker_restarts_total", COUNTER,
                                 "Groups of workers that were lost while they served."},
     [METRIC_LOADING_WEIGHTS] = {"lockstep_loading_weights", GAUGE,

@@ -6,6 +6,7 @@
 /* metrics.c says what each one means. */
 enum metric {
     METRIC_READY,
+    METRIC_STRANDED,
     METRIC_WORKER_RESTARTS,
     METRIC_LOADING_WEIGHTS,
     METRIC_WEIGHT_LOADS,

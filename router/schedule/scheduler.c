@@ -199,6 +199,12 @@ void scheduler_restart(struct scheduler *scheduler, struct capacity capacity)
     take_capacity(scheduler, capacity);
 }
 
+void scheduler_set_worker_drafter(struct scheduler *scheduler, bool drafts, bool demanded)
+{
+    scheduler->drafts.worker_drafts = drafts;
+    scheduler->drafts.worker_demanded = demanded;
+}
+
 struct block_census scheduler_count_blocks(const struct scheduler *scheduler)
 {
     return block_pool_census(scheduler->pool);

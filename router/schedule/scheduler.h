@@ -73,6 +73,9 @@ void scheduler_blame_open_steps(struct scheduler *scheduler);
  * sequence goes on from its tokens. */
 void scheduler_restart(struct scheduler *scheduler, struct capacity capacity);
 
+/* New workers may have lost their drafter, or got it back. No step may be open. */
+void scheduler_set_worker_drafter(struct scheduler *scheduler, bool drafts, bool demanded);
+
 /* A job with new chunks in its reply, or that has ended; NULL if there is no more. The chunks are made
  * here, so send the next plan first. */
 struct job *scheduler_next_changed(struct scheduler *scheduler);

@@ -109,9 +109,10 @@ def test_a_release_installs_upgrades_and_selects_its_own_pods(cluster):
     cluster.helm("upgrade", "chat", CHART, values=EVERYTHING | {"service": {}})
     kinds = "deployment,service,poddisruptionbudget,horizontalpodautoscaler,servicemonitor"
     listed = cluster.kubectl("get", kinds, "-ojson", "--selector=app.kubernetes.io/instance=chat")
-    deployment, service, budget, autoscaler, monitor = json.loads(listed)["items"]
+    deployment, service, pods, budget, autoscaler, monitor = json.loads(listed)["items"]
     pod_labels = deployment["spec"]["template"]["metadata"]["labels"].items()
     assert service["spec"]["selector"].items() <= pod_labels
+    assert pods["spec"]["selector"] == service["spec"]["selector"]
     assert budget["spec"]["selector"]["matchLabels"].items() <= pod_labels
     assert monitor["spec"]["selector"]["matchLabels"].items() <= service["metadata"]["labels"].items()
     assert autoscaler["spec"]["scaleTargetRef"]["name"] == deployment["metadata"]["name"]
@@ -134,6 +135,16 @@ def test_only_the_workers_get_gpus_and_only_those_who_need_a_secret_get_it(offli
     assert pod["terminationGracePeriodSeconds"] > 605
     assert "replicas" not in objects["Deployment"]["spec"]
     assert [port["appProtocol"] for port in objects["Service"]["spec"]["ports"]] == ["tls", "https"]
+
+
+def test_a_trainer_finds_the_pods_that_are_not_ready_too(offline):
+    objects = offline.render(EVERYTHING)
+    pods = objects["Pods"]["spec"]
+    assert (pods["clusterIP"], pods["publishNotReadyAddresses"]) == ("None", True)
+    assert "publishNotReadyAddresses" not in objects["Service"]["spec"]
+    (scraped,) = objects["ServiceMonitor"]["spec"]["endpoints"]
+    assert scraped["port"] not in [port["name"] for port in pods["ports"]]
+    assert "Pods" not in offline.render({})
 
 
 def workers_of(objects):

@@ -1,6 +1,7 @@
 """The containers that the Helm chart renders, run to an answer and through a pod's life."""
 
 import contextlib
+import shutil
 import signal
 import threading
 
@@ -191,3 +192,22 @@ def test_new_weights_outlive_the_workers_container_but_not_the_routers(
         pod.wait_until_ready()
         with client_of(pod) as client:
             assert client.run(request) == serve(folder).run(request)
+
+
+def test_a_pod_whose_weights_have_gone_stays_alive_for_its_rescue(
+    make_pod, serve, tiny, model, tmp_path_factory
+):
+    own, newer = shutil.copytree(model, tmp_path_factory.mktemp("claim") / "model"), tiny(WIDE_MODEL, seed=1)
+    values = {"volume": {"persistentVolumeClaim": {"claimName": "newer"}}}
+    pod = make_pod({"newWeights": values}, {"model": own, "newer": newer})
+    pod.start_all()
+    (own / "model.safetensors").unlink()
+    kill(pod, "workers")
+    pod.start("workers")
+    wait_until(lambda: "cannot load its weights again" in pod.log("router"), "the router to say why")
+    assert [pod.probe(kind) for kind in PROBES] == [True, True, False]
+    request = endless_request(prompt_ids(5), 8)
+    with client_of(pod) as client:
+        rpc.AdminServiceStub(client.channel).LoadWeights(pb.LoadWeightsRequest(folder="/weights"), timeout=60)
+        pod.wait_until_ready()
+        assert client.run(request) == serve(newer).run(request)

@@ -133,7 +133,8 @@ def test_http_route_and_a_folder_of_weights_alone(start, tiny, new, tmp_path):
     server = start(tiny(OLD), weights_dir=tmp_path)
     fingerprint = new.get_model().fingerprint
     assert post(server, "/admin/weights", folder="step-1", drain_seconds=5) == {
-        "system_fingerprint": fingerprint
+        "system_fingerprint": fingerprint,
+        "rounded_values": 0,
     }
     assert exchange(server, "/v1/models")[1]["data"][0]["system_fingerprint"] == fingerprint
     body = {"prompt": "Hi", "seed": 1, "logprobs": 2}

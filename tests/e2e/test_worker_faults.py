@@ -52,14 +52,6 @@ def test_rank_dies_within_a_step(start_server, tiny, faults, expected, ranks, vi
     assert metrics(server.http_url)["worker_restarts_total"] == 1
 
 
-def test_workers_that_come_back_with_other_weights_end_the_server(start_server, tmp_path):
-    server = start_server(TinyModel().write(tmp_path), draft="none")
-    TinyModel(seed=1).write(tmp_path)
-    server.workers[0].kill()
-    assert server.process.wait(60) == 1
-    assert "the model's files or the device changed" in server.log
-
-
 def test_ranks_that_read_different_files_start_again(start_server, serve, tiny, faults, tmp_path):
     faults.stop_at("start", 1)
     server = start_server(TinyModel().write(tmp_path), wait=False, tensor_parallel=2, **faults.flags)

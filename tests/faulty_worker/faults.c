@@ -1,6 +1,7 @@
 /* The real worker, with faults that a test sets off by making files in the folder $FAULTS. The first thread
  * of rank R to pass a point takes a byte off POINT-R.crash and dies, or renames POINT-R.wait to
  * POINT-R.waiting and waits until that has gone. A request with POISON_SEED ends every worker that runs it.
+ * The size of the file free-memory, if there is one, is the machine's free memory.
  */
 #include <signal.h>
 #include <stdio.h>
@@ -10,6 +11,7 @@
 
 #include "common/file.h"
 #include "common/memory.h"
+#include "kernels/cpu/machine.h"
 #include "worker/staging.h"
 
 enum { POISON_SEED = 666 };
@@ -42,13 +44,23 @@ WRAP(checkpoint_hash);
 WRAP(stepper_run);
 WRAP(staging_start);
 WRAP(staging_apply);
+WRAP(machine_free_bytes);
 
-bool faulty_worker_start(struct worker *worker, const struct settings *settings, const char *folder,
-                         const char *served_types, void *context, struct error *err)
+uint64_t faulty_machine_free_bytes(const char *root)
+{
+    char *path = string_format("%s/free-memory", getenv("FAULTS"));
+    struct stat status;
+    const bool given = stat(path, &status) == 0;
+    free(path);
+    return given ? (uint64_t)status.st_size : real_machine_free_bytes(root);
+}
+
+bool faulty_worker_start(struct worker *worker, const struct settings *settings,
+                         const struct assignment *assignment, void *context, struct error *err)
 {
     rank = settings->rank;
     pass("start");
-    return real_worker_start(worker, settings, folder, served_types, context, err);
+    return real_worker_start(worker, settings, assignment, context, err);
 }
 
 /* Near the end of reading a folder, at the start or for new weights. */

@@ -37,6 +37,10 @@ class Faults:
     def crash_at(self, point: str, rank: int = 0, times: int = 1) -> None:
         (self._folder / f"{point}-{rank}.crash").write_bytes(bytes(times))
 
+    def set_free_memory(self, size_bytes: int) -> None:
+        with (self._folder / "free-memory").open("ab") as file:
+            file.truncate(size_bytes)
+
     def stop_at(self, point: str, rank: int = 0) -> None:
         (self._folder / f"{point}-{rank}.waiting").unlink(missing_ok=True)
         (self._folder / f"{point}-{rank}.wait").touch()

@@ -34,9 +34,12 @@ class Kubernetes:
         return output_of(tool("kubectl"), *arguments, input=stdin, env=self._env)
 
     def render(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        """The chart's objects by kind."""
+        """The chart's objects by kind. The Service for trainers is "Pods"."""
         text = self.helm("template", "lockstep", CHART, values=values)
-        return {each["kind"]: each for each in yaml.safe_load_all(text)}
+        return {
+            "Pods" if each["metadata"]["name"].endswith("-pods") else each["kind"]: each
+            for each in yaml.safe_load_all(text)
+        }
 
     def _is_ready(self, server: "subprocess.Popen[bytes]") -> bool:
         assert server.poll() is None, "kube-apiserver ended"

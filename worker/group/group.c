@@ -110,6 +110,14 @@ uint64_t group_id(const struct group *group)
     return group->id;
 }
 
+bool group_is_whole(struct group *group)
+{
+    struct error loss;
+    for (uint32_t rank = 0; rank < group->ranks; rank++)
+        if (rank != group->rank && !channel_check(group->channels[rank], &loss)) return false;
+    return true;
+}
+
 /* ---- As a collective */
 
 struct host_collective {

@@ -16,6 +16,9 @@ void group_leave(struct group *group);
 /* Drawn at random by rank 0. */
 uint64_t group_id(const struct group *group);
 
+/* Whether every other rank is still there. */
+bool group_is_whole(struct group *group);
+
 /* Replaces `bytes` with rank 0's. */
 bool group_broadcast(struct group *group, void *bytes, size_t size, struct error *err);
 

@@ -63,7 +63,7 @@ static void add_window(struct buffer *out, const struct model_spec *spec)
                       spec_window(spec, layer) ? "sliding" : "full");
 }
 
-static void describe(const struct model_config *config, struct buffer *out)
+void config_describe(const struct model_config *config, struct buffer *out)
 {
     const struct model_spec *spec = &config->spec;
     add_sizes(out, config);
@@ -99,6 +99,26 @@ static struct span rest_of_line(const char *text)
     return (struct span){text, strcspn(text, "\n")};
 }
 
+/* Where two families spell a setting differently, the served model's line is quoted whole. */
+static bool compare(const char *given, const char *wanted, struct error *err)
+{
+    size_t line = 0, same = 0;
+    for (; given[same] && given[same] == wanted[same]; same++)
+        if (given[same] == '\n') line = same + 1;
+    if (!given[same]) return true;
+    const size_t value = line + strcspn(given + line, " ") + 1;
+    return refuse(rest_of_line(given + line), rest_of_line(wanted + (value <= same ? value : line)), err);
+}
+
+bool config_fits_description(const struct model_config *config, const char *served, struct error *err)
+{
+    struct buffer given = {0};
+    config_describe(config, &given);
+    const bool fits = compare(given.data, served, err);
+    buffer_free(&given);
+    return fits;
+}
+
 bool config_agrees(const struct model_config *config, const struct model_config *served, struct error *err)
 {
     struct buffer given = {0}, wanted = {0};
@@ -109,13 +129,9 @@ bool config_agrees(const struct model_config *config, const struct model_config 
     struct model_config alike = *config; /* In what is no setting of the file, and in its spelling. */
     alike.keys = served->keys;
     alike.spec.stretched_positions = served->spec.stretched_positions;
-    describe(&alike, &given);
-    describe(served, &wanted);
-    size_t line = 0;
-    for (size_t i = 0; i < given.size && given.data[i] == wanted.data[i]; i++)
-        if (given.data[i] == '\n') line = i + 1;
-    const bool agrees = line == given.size || refuse(rest_of_line(given.data + line),
-                                                     rest_of_line(strchr(wanted.data + line, ' ') + 1), err);
+    config_describe(&alike, &given);
+    config_describe(served, &wanted);
+    const bool agrees = compare(given.data, wanted.data, err);
     buffer_free(&given);
     buffer_free(&wanted);
     return agrees;

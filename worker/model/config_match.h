@@ -5,3 +5,8 @@
 
 /* Names the first setting that differs as config.json spells it, with both values. */
 bool config_agrees(const struct model_config *config, const struct model_config *served, struct error *err);
+
+/* The same across processes, for which the served model's settings travel as text. It leaves out the family,
+ * which spec_describe has. */
+void config_describe(const struct model_config *config, struct buffer *out);
+bool config_fits_description(const struct model_config *config, const char *served, struct error *err);

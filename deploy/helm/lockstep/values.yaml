@@ -51,7 +51,8 @@ tls:
   probeSecret: ""
 
 newWeights:
-  # Mounted at /weights. Setting it lets a trainer load the folders below that.
+  # Mounted at /weights. Setting it lets a trainer load the folders below that, and adds the Service
+  # NAME-pods, which lists every pod, ready or not.
   volume: {}
   # A Secret with `keys`, for the calls that load weights. Required with apiKeysSecret.
   adminKeysSecret: ""

@@ -96,7 +96,8 @@ spec:
             - {name: grpc, containerPort: {{ int .listen.grpcPort }}}
             - {name: http, containerPort: {{ int .listen.httpPort }}}
           # Health fails while the workers load or restart, and the router then holds streams that will go on.
-          # So only readiness asks for health.
+          # It fails too while the workers cannot load their weights again. A new router would then serve other
+          # weights, or not start, and so could not be rescued. So only readiness asks for health.
           startupProbe:
             {{- include "lockstep.httpProbe" (list $ "/metrics") | nindent 12 }}
             periodSeconds: 2
