@@ -125,7 +125,8 @@ static void measure_costs(struct scheduler *scheduler, const struct step *step,
             paced.prompt_end = MAX(paced.prompt_end, work->first + work->count);
     }
     draft_policy_measure(&scheduler->drafts, timing);
-    pace_measure(&scheduler->pace, &scheduler->drafts.verify, paced);
+    if (step->paced || paced.prompt_end == 0)
+        pace_measure(&scheduler->pace, &scheduler->drafts.verify, paced);
 }
 
 void settle_result(struct scheduler *scheduler)

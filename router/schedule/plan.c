@@ -114,6 +114,35 @@ static const struct job *find_suspect(const struct scheduler *scheduler)
     return NULL;
 }
 
+/* Whether all that is left of it is a short end behind a long prefix. */
+static bool is_short_tail(const struct sequence *sequence)
+{
+    enum { MOST_TAIL_ROWS = 4 * TOKENS_PER_BLOCK };
+    return sequence_rows_left(sequence) <= MOST_TAIL_ROWS && sequence_run_start(sequence) >= MOST_TAIL_ROWS;
+}
+
+/* Whether the next step's streams are owed a steady pace beside the prompts. Nobody is owed one beside
+ * their own batch, and streams that have only just begun let those who came with them catch up. */
+static bool streams_need_pace(struct scheduler *scheduler, const struct job *only)
+{
+    enum { MOST_YOUNG_TOKENS = 16 };
+    const struct step *step = next_step(scheduler);
+    if (step->planned_count == 0) return false;
+    const struct party *sole = step->planned[0].sequence->job->party;
+    bool all_young = true;
+    const struct sequence *sequence;
+    for (uint32_t i = 0; i < step->planned_count; i++) {
+        sequence = step->planned[i].sequence;
+        if (sequence->job->party != sole) sole = NULL;
+        all_young &= sequence->tokens.count <= sequence->job->request->prompt.count + MOST_YOUNG_TOKENS;
+    }
+    TAILQ_FOREACH(sequence, &scheduler->running, link)
+        if (wants_work(scheduler, sequence, only) && !sequence_decodes(sequence) &&
+            sequence->job->party != sole && !(all_young && is_short_tail(sequence)))
+            return true;
+    return false;
+}
+
 static void choose_work(struct scheduler *scheduler)
 {
     const struct capacity *capacity = &scheduler->capacity;
@@ -129,7 +158,8 @@ static void choose_work(struct scheduler *scheduler)
     if (!prompt_waits) return;
 
     const uint32_t stream_rows = capacity->batch_rows - budget.rows;
-    if (stream_rows > 0)
+    next_step(scheduler)->paced = streams_need_pace(scheduler, only);
+    if (next_step(scheduler)->paced)
         budget.rows = MIN(budget.rows, pace_prompt_rows(&scheduler->pace, &scheduler->drafts.verify,
                                                         stream_rows, furthest_prefill(scheduler, only)));
     add_prefills(scheduler, only, &budget);

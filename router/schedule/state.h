@@ -29,6 +29,7 @@ struct step {
     struct planned *planned; /* [slots] */
     uint32_t planned_count;
     bool awaited; /* The next step is not planned before this one's result. */
+    bool paced;   /* Its prompts were held back for its streams' sake. */
 };
 
 /* What a step still has room for. */

@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from bench import footprint, latency, options, rates, router, scaling, speculation
+from bench import footprint, latency, options, rates, router, scaling, speculation, stalls
 from bench.harness import Bench, PeerOptions
 from bench.peer.compare import compare
 from bench.peer.loads import LOADS
@@ -29,6 +29,7 @@ PARTS: dict[str, Callable[[Bench], None]] = {
     "floor": speculation.floor,
     "scaling": scaling.scaling,
     "health": scaling.health,
+    "stalls": stalls.stalls,
     "peer": compare,
 }
 

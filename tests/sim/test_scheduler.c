@@ -257,7 +257,7 @@ START_TEST(requests_that_share_a_prefix_run_together)
     }
     const struct fake_totals totals = fake_worker_totals(sim.worker);
     ck_assert_uint_eq(totals.rows, SHARED + SHARERS * (PROMPT - SHARED + OUTPUT - 1));
-    ck_assert_uint_lt(totals.steps - steps_before, (uint64_t)2 * OUTPUT);
+    ck_assert_uint_lt(totals.steps - steps_before, OUTPUT + 6);
     sim_destroy(&sim);
 }
 END_TEST
