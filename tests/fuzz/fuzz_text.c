@@ -50,7 +50,8 @@ static void check_round_trip(struct span text)
 /* The template joins the messages of one role, so a token's spelling can arrive in two halves. */
 static void check_no_turn_is_forged(struct span first, struct span second)
 {
-    const struct chat_message messages[] = {{span_of("user"), first}, {span_of("user"), second}};
+    const struct chat_message messages[] = {{.role = span_of("user"), .content = first},
+                                            {.role = span_of("user"), .content = second}};
     struct id_list ids = {0};
     struct error err;
     CHECK(chat_template_encode(chat, &(struct conversation){.messages = messages, .message_count = 2}, &ids,
