@@ -101,8 +101,19 @@ static bool fetch_weights(struct snapshot *snapshot, struct error *err)
     return ok;
 }
 
+/* The loader refuses an adapter, where it would otherwise serve the base model in its place. */
+static bool fetch_adapter(struct snapshot *snapshot, struct error *err)
+{
+    if (!snapshot_fetch(snapshot, "adapter_config.json", err)) return false;
+    return !snapshot_has(snapshot, "adapter_config.json") ||
+           (snapshot_fetch(snapshot, "adapter_model.safetensors", err) &&
+            (snapshot_has(snapshot, "adapter_model.safetensors") ||
+             snapshot_fetch(snapshot, "adapter_model.bin", err)));
+}
+
 bool files_fetch(struct snapshot *snapshot, bool draft, struct error *err)
 {
     return require(snapshot, "config.json", err) && fetch_tokenizer(snapshot, draft, err) &&
-           snapshot_fetch(snapshot, "generation_config.json", err) && fetch_weights(snapshot, err);
+           snapshot_fetch(snapshot, "generation_config.json", err) &&
+           (draft || fetch_adapter(snapshot, err)) && fetch_weights(snapshot, err);
 }

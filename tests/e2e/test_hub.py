@@ -120,6 +120,12 @@ def test_a_draft_needs_no_tokenizer(lockstep, hub):
     assert "the model has no weights" in lockstep("pull", NAME).err
 
 
+def test_an_adapter_comes_along_so_that_the_loader_sees_it(lockstep, hub):
+    files = NEEDED | {"adapter_config.json": b"{}", "adapter_model.bin": b"adapter"}
+    hub.publish(NAME, files)
+    assert pulled(lockstep("pull", NAME)) == files
+
+
 def test_names_from_the_hub_stay_inside_the_cache(lockstep, hub, tmp_path):
     index = json.dumps({"weight_map": {"x": "../../../outside.safetensors"}}).encode()
     hub.publish(NAME, SMALL_FILES | {"model.safetensors.index.json": index})
