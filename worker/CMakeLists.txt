@@ -19,7 +19,7 @@ add_library(lockstep_worker STATIC
     group/group.c
     model/cast.c model/catalog.c model/checkpoint.c model/config.c model/config_match.c model/family.c
     model/folder.c model/rope_config.c model/safetensors.c model/served_types.c model/shards.c
-    model/stored_file.c model/strided.c model/window_config.c
+    model/stored_check.c model/stored_file.c model/strided.c model/window_config.c
     torch/pickle.c torch/saved_tensor.c torch/state_dict.c torch/zip.c)
 target_link_libraries(lockstep_worker
     PUBLIC lockstep_decoder lockstep_common lockstep_cpu lockstep_proto PkgConfig::xxhash PkgConfig::zmq)

@@ -1,6 +1,5 @@
 #include "worker/model/checkpoint.h"
 
-#include <inttypes.h>
 #include <xxhash.h>
 
 #include "common/check.h"
@@ -11,6 +10,7 @@
 #include "worker/model/cast.h"
 #include "worker/model/catalog.h"
 #include "worker/model/served_types.h"
+#include "worker/model/stored_check.h"
 #include "worker/model/strided.h"
 
 enum { SCAN_BYTES = 1 << 20 };
@@ -202,42 +202,6 @@ bool checkpoint_stamp(const struct checkpoint *checkpoint, uint64_t *stamp, stru
 
 /* ---- Finding */
 
-static const char *shape_advice(const struct stored_tensor *stored, struct tensor_shape shape, bool by_token)
-{
-    if (stored->bytes == 0 || (stored->dimensions == 1 && shape.columns))
-        return "gather the weights of FSDP or ZeRO before saving them";
-    if (by_token && stored->dimensions == 2 && stored->shape[1] == shape.columns)
-        return "if the embedding was resized, set vocab_size to its rows";
-    return "both files must be of one model";
-}
-
-/* `by_token`: it has a row for each token. */
-static bool check_shape(const struct stored_tensor *stored, struct tensor_shape shape, bool by_token,
-                        struct error *err)
-{
-    const uint64_t wanted[] = {shape.rows, shape.columns};
-    const uint32_t dimensions = shape.columns ? 2 : 1;
-    if (stored->dimensions == dimensions && memcmp(stored->shape, wanted, dimensions * sizeof *wanted) == 0)
-        return true;
-    struct buffer message = {0};
-    buffer_append_string(&message, "its shape is [");
-    for (uint32_t i = 0; i < stored->dimensions; i++)
-        buffer_printf(&message, "%s%" PRIu64, i ? ", " : "", stored->shape[i]);
-    buffer_append_string(&message, "], but config.json makes it [");
-    for (uint32_t i = 0; i < dimensions; i++) buffer_printf(&message, "%s%" PRIu64, i ? ", " : "", wanted[i]);
-    error_set(err, ERROR_INVALID, "%s]; %s", message.data, shape_advice(stored, shape, by_token));
-    buffer_free(&message);
-    return false;
-}
-
-static bool check_entry(const struct entry *entry, struct tensor_shape shape, bool by_token,
-                        struct error *err)
-{
-    if (entry->stored->usable) return check_shape(entry->stored, shape, by_token, err);
-    return error_set(err, ERROR_UNSUPPORTED, "dtype: %.40s is not supported, only BF16, F16, F32 and F64",
-                     entry->stored->type_name);
-}
-
 static bool explain_missing(const struct checkpoint *checkpoint, const char *name, struct error *err)
 {
     if (checkpoint->catalog.adapter_tensor)
@@ -258,7 +222,7 @@ bool checkpoint_read_integers(struct checkpoint *checkpoint, const char *name, u
     struct entry *entry = look_up(checkpoint, name);
     if (!entry) return explain_missing(checkpoint, name, err);
     const struct stored_tensor *stored = entry->stored;
-    if (!check_shape(stored, (struct tensor_shape){count, 0}, false, err))
+    if (!stored_check_shape(stored, (struct tensor_shape){count, 0}, false, err))
         return error_prefix(err, "%s: %s", entry->shard->path, name);
     if (strcmp(stored->type_name, "I64") != 0 || stored->bytes != count * sizeof *to || stored->strided)
         return error_set(err, ERROR_INVALID, "%s: %s: must hold 64-bit integers, one after another",
@@ -285,7 +249,7 @@ static bool find_tensor(struct tensor_source *source, const char *name, struct t
     if (!entry) return explain_missing(checkpoint, name, err);
     const bool by_token = checkpoint->head_name && (strcmp(name, checkpoint->head_name) == 0 ||
                                                     strcmp(name, checkpoint->embedding_name) == 0);
-    if (!check_entry(entry, tensor->shape, by_token, err))
+    if (!stored_check_weights(entry->stored, tensor->shape, by_token, err))
         return error_prefix(err, "%s: %s", entry->shard->path, entry->stored->name);
     if (!entry->found) adopt(checkpoint, entry, name, tensor->shape);
     tensor->type = entry->type;

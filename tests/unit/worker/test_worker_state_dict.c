@@ -84,7 +84,7 @@ static void assert_holds(struct tensor_source *source, const char *name, struct 
 {
     struct tensor tensor = {.shape = shape};
     struct error err;
-    float numbers[6];
+    float numbers[6] = {0};
     const size_t bytes = sizeof *numbers * shape.rows * (shape.columns ? shape.columns : 1);
     ck_assert_msg(source->find(source, name, &tensor, &err) &&
                       source->read(source, &tensor, 0, bytes, numbers, &err),

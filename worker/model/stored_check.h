@@ -1,0 +1,14 @@
+/* Whether a stored tensor is what the model needs, and if not the likely cause. The caller names the tensor.
+ */
+#pragma once
+
+#include "worker/model/safetensors.h"
+#include "worker/model/tensors.h"
+
+/* `by_token` says that it has a row for each token. */
+bool stored_check_shape(const struct stored_tensor *stored, struct tensor_shape shape, bool by_token,
+                        struct error *err);
+
+/* The same, and that its numbers are of a type that weights can have. */
+bool stored_check_weights(const struct stored_tensor *stored, struct tensor_shape shape, bool by_token,
+                          struct error *err);
