@@ -63,22 +63,28 @@ static bool is_array(struct span content)
     return take(&inside, "\"[") && parses_as_array(first_line(skip_spaces(content)));
 }
 
-/* A title or a comment may stand above the first record. */
-static bool ends_with_record(struct span content)
+static bool is_record(struct span line)
 {
-    const struct span line = last_line(content);
     struct error ignored;
     struct json_object *object =
         begins_as_object(line) ? json_parse_foreign(line, json_type_object, &ignored) : NULL;
-    const bool is_record = json_member(object, "text") || json_member(object, "completion");
+    const bool has_text = json_member(object, "text") || json_member(object, "completion");
     json_object_put(object);
-    return is_record;
+    return has_text;
+}
+
+/* A title, a comment or Markdown's fence may stand above the first record. */
+static bool has_later_record(struct span content)
+{
+    content = skip_spaces(content);
+    return is_record(first_line(span_from(content, first_line(content).size + 1))) ||
+           is_record(last_line(content));
 }
 
 bool format_is_json(const char *path, struct span content)
 {
     return has_ending(path, ".jsonl") || has_ending(path, ".ndjson") || has_ending(path, ".json") ||
-           begins_as_object(content) || is_array(content) || ends_with_record(content);
+           begins_as_object(content) || is_array(content) || has_later_record(content);
 }
 
 static bool is_word(struct span field, const char *word)

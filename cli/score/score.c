@@ -173,9 +173,11 @@ static bool read_records(const struct client_options *options, const char *path,
 {
     const bool guessing = options->score.format == FORMAT_AUTO && path;
     *json_lines = guessing ? format_is_json(path, content) : options->score.format == FORMAT_JSON_LINES;
-    if (*json_lines)
-        return records_parse(records, content, err) ||
-               (guessing && records->count == 0 && offer_plain_text(err));
+    if (*json_lines) {
+        if (records_parse(records, content, err)) return true;
+        /* A record with a wrong member is no sign that the guess was wrong. */
+        return guessing && records->count == 0 && strstr(err->message, "JSON") && offer_plain_text(err);
+    }
     records_add(records, (struct record){.line = 1, .text = content});
     return !guessing || format_check_not_table(path, content, err) || offer_plain_text(err);
 }

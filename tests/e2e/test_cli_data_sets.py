@@ -72,6 +72,7 @@ def test_a_pair_of_surrogates_is_a_character(score):
         ('["a", "b"]\n["c", "d"]', "a JSON array, not JSON Lines"),
         (json.dumps(ROWS[0], indent=2), "`jq -c .` puts each on one line"),
         ("\n".join(map(str, ROWS)), "line 1: not valid JSON: strings need double quotes"),
+        (f"```jsonl\n{LINES}```\n", "line 1: not valid JSON"),
         ("# Exported on Monday\n" + LINES, "line 1: not valid JSON"),
         ("id,text\n1,The cat sat.\n", "a table (CSV or TSV)"),
         ('"Prompt";"Completion"\n"a";"b"\n', "a table (CSV or TSV)"),
