@@ -36,8 +36,6 @@ struct guesser {
 void guess_sources_init(struct guess_sources *sources, const struct request *request, bool in_context)
 {
     *sources = (struct guess_sources){.request = request, .in_context = in_context};
-    text_index_init(&sources->prediction, request->prediction.count);
-    text_index_extend(&sources->prediction, request->prediction);
     if (!in_context) return;
     text_index_init(&sources->prompt, request->prompt.count);
     text_index_extend(&sources->prompt, request->prompt);
@@ -46,7 +44,6 @@ void guess_sources_init(struct guess_sources *sources, const struct request *req
 void guess_sources_free(struct guess_sources *sources)
 {
     text_index_free(&sources->prompt);
-    text_index_free(&sources->prediction);
 }
 
 struct guesser *guesser_create(const struct guess_sources *sources)
@@ -83,7 +80,7 @@ static struct ids text_of(const struct guesser *guesser, enum source source, str
 static const struct text_index *index_of(const struct guesser *guesser, enum source source)
 {
     if (source == FROM_OUTPUT) return &guesser->output;
-    return source == FROM_PROMPT ? &guesser->sources->prompt : &guesser->sources->prediction;
+    return source == FROM_PROMPT ? &guesser->sources->prompt : guesser->sources->request->prediction_index;
 }
 
 /* For the guess `ahead` tokens on. A copy that goes on after an edit is worth more than its short match. */
@@ -162,7 +159,7 @@ void guesser_prefetch(const struct guesser *guesser, struct ids history)
 void guesser_prefetch_search(const struct guesser *guesser, struct ids history)
 {
     if (guesser->sources->request->prediction.count > 0)
-        text_index_prefetch(&guesser->sources->prediction, history);
+        text_index_prefetch(guesser->sources->request->prediction_index, history);
     if (!guesser->sources->in_context) return;
     text_index_prefetch(&guesser->sources->prompt, history);
     /* The output's index also gets an entry for each new token. */

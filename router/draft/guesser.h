@@ -10,7 +10,7 @@
 struct guess_sources {
     const struct request *request;
     bool in_context; /* Whether to look in the prompt and the output. */
-    struct text_index prompt, prediction;
+    struct text_index prompt;
 };
 
 /* Takes time in proportion to the prompt. */

@@ -17,11 +17,26 @@ enum {
     SEARCH_PATIENCE = 48,
 };
 
+static uint32_t entry_count(uint32_t expected_tokens)
+{
+    uint32_t count = 16;
+    while (count < 4 * (uint64_t)expected_tokens && count < 1U << 20) count *= 2;
+    return count;
+}
+
 void text_index_init(struct text_index *index, uint32_t expected_tokens)
 {
-    uint32_t size = 16;
-    while (size < 4 * (uint64_t)expected_tokens && size < 1U << 20) size *= 2;
-    *index = (struct text_index){.ends = NEW_ARRAY(uint32_t, size), .mask = size - 1};
+    const uint32_t count = entry_count(expected_tokens);
+    *index = (struct text_index){.ends = NEW_ARRAY(uint32_t, count), .mask = count - 1};
+}
+
+const struct text_index *text_index_of(struct ids text, struct arena *arena)
+{
+    const uint32_t count = entry_count(text.count);
+    struct text_index *index = ARENA_NEW(arena, struct text_index);
+    *index = (struct text_index){.ends = ARENA_ARRAY(arena, uint32_t, count), .mask = count - 1};
+    text_index_extend(index, text);
+    return index;
 }
 
 void text_index_free(struct text_index *index)

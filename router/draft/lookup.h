@@ -13,6 +13,9 @@ struct text_index {
 void text_index_init(struct text_index *index, uint32_t expected_tokens);
 void text_index_free(struct text_index *index);
 
+/* The index of all of `text`, which the arena owns. */
+const struct text_index *text_index_of(struct ids text, struct arena *arena);
+
 /* Takes in the part of `text` that is new since the last call. */
 void text_index_extend(struct text_index *index, struct ids text);
 

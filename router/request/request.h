@@ -96,6 +96,7 @@ struct request {
 
     uint32_t max_draft_tokens;
     struct ids prediction;
+    const struct text_index *prediction_index; /* It is large, so a batch has just one. */
 };
 
 static inline bool ids_contain(struct ids list, uint32_t id)

@@ -8,6 +8,7 @@
 #include "common/memory.h"
 #include "common/message.h"
 #include "common/numbers.h"
+#include "router/draft/lookup.h"
 #include "router/request/choice_text.h"
 #include "router/request/fields.h"
 #include "router/request/reply.h"
@@ -138,9 +139,12 @@ static bool read_all_but_prompt(const struct served_model *model,
     if (!read_shared(model, SHARED_FIELDS(message), request, err)) return false;
     request->max_draft_tokens = MIN(
         message->max_draft_tokens_presence_case ? message->max_draft_tokens : UINT32_MAX, MAX_DRAFT_TOKENS);
-    return !message->prediction ||
-           read_continuation(model, message->prediction, MAX_PREDICTION_TOKENS, "prediction", &request->arena,
-                             &request->prediction, err);
+    if (!message->prediction) return true;
+    if (!read_continuation(model, message->prediction, MAX_PREDICTION_TOKENS, "prediction", &request->arena,
+                           &request->prediction, err))
+        return false;
+    request->prediction_index = text_index_of(request->prediction, &request->arena);
+    return true;
 }
 
 /* A double holds it exactly, so it survives JavaScript and every other reader of JSON. */

@@ -4,6 +4,7 @@ import contextlib
 import json
 import time
 import typing
+from pathlib import Path
 
 import numpy as np
 import openai
@@ -386,3 +387,15 @@ def test_full_server_says_when_to_try_again(start_server, tiny):
             with pytest.raises(openai.InternalServerError) as error:
                 openai_client(server).completions.create(model="", prompt=prompt)
             assert (error.value.status_code, error.value.response.headers["retry-after"]) == (503, "1")
+
+
+def test_batch_holds_its_prediction_once(start_server, tiny):
+    """A copy and an index for each prompt would take 10 GiB."""
+    server = start_server(tiny(), draft="none")
+    prediction = {"type": "content", "content": "x" * 250_000}
+    reply = post(
+        server, COMPLETIONS, prompt=["x"] * 2048, max_tokens=2, ignore_eos=True, prediction=prediction
+    )
+    assert reply["usage"]["completion_tokens"] == 4096
+    status = Path(f"/proc/{server.router.pid}/status").read_text()
+    assert server.is_sanitized or int(status.split("VmHWM:")[1].split()[0]) < 200 << 10

@@ -53,10 +53,12 @@ START_TEST(a_guess_finds_its_place_again_after_an_edit)
     }
     struct request request = {.prompt = {&question, 1}, .stop.max_tokens = 1000};
     *(in_prompt ? &request.prompt : &request.prediction) = (struct ids){file, FILE_TOKENS};
+    request.prediction_index = text_index_of(request.prediction, &request.arena);
     /* Each search may need a line's ambiguous beginning and two tokens more. */
     const uint32_t searches = in_prompt + (removed != inserted);
     for (uint32_t most = 0; most < MAX_DRAFT_TOKENS; most++)
         ck_assert_uint_le(count_misses(&request, in_prompt, &output, most), inserted + 5 * searches);
+    arena_free(&request.arena);
     id_list_free(&output);
 }
 END_TEST
