@@ -19,12 +19,37 @@ static struct value look_up(struct runtime *runtime, const struct scope *scope, 
                     : value_missing(variable->name);
 }
 
+static void spread_positional(struct runtime *runtime, struct value value, struct items *positional)
+{
+    const struct items items = value_iterate(runtime, value);
+    for (size_t i = 0; i < items.count && runtime_spend(runtime, 1); i++)
+        items_push(runtime, positional, items.at[i]);
+}
+
+static void spread_named(struct runtime *runtime, struct value value, struct dict *named)
+{
+    if (value.kind != VALUE_DICT) value_refuse(runtime, value, "**");
+    for (size_t i = 0; !runtime->failed && i < value.dict->keys.count; i++) {
+        const struct value name = value.dict->keys.at[i];
+        if (name.kind != VALUE_STRING)
+            value_refuse(runtime, name, "an argument's name");
+        else if (dict_find(runtime, named, name))
+            runtime_fail(runtime, "the argument '%.*s' is passed twice", SPAN_EXCERPT(name.text));
+        else
+            dict_add(runtime, named, name, value.dict->values.at[i]);
+    }
+}
+
 static struct arguments evaluate_each(struct runtime *runtime, struct scope *scope, const struct node *items)
 {
     struct arguments arguments = {0};
     for (const struct node *item = items; item; item = item->next) {
         if (item->kind == NODE_NAMED)
             dict_set(runtime, &arguments.named, name_of(item), evaluate(runtime, scope, item->operand));
+        else if (item->kind == NODE_SPREAD && span_is(item->name, "*"))
+            spread_positional(runtime, evaluate(runtime, scope, item->operand), &arguments.positional);
+        else if (item->kind == NODE_SPREAD)
+            spread_named(runtime, evaluate(runtime, scope, item->operand), &arguments.named);
         else
             items_push(runtime, &arguments.positional, evaluate(runtime, scope, item));
     }

@@ -72,9 +72,10 @@ struct node *parse_primary(struct parser *parser)
 static struct node *parse_argument(struct parser *parser)
 {
     if (lexeme_is(parser->next, "*") || lexeme_is(parser->next, "**")) {
-        struct node *lacking = parser_lacking(parser, "unpacking of arguments with", parser->next++->source);
-        parse_expression(parser);
-        return lacking;
+        struct node *spread = parser_node(parser, NODE_SPREAD, NULL);
+        spread->name = parser->next++->source;
+        spread->operand = parse_expression(parser);
+        return spread;
     }
     if (parser->next->kind != LEXEME_NAME || !lexeme_is(parser->next + 1, "="))
         return parse_expression(parser);

@@ -16,6 +16,7 @@ enum node_kind {
     NODE_CALL,        /* subject(items) */
     NODE_BUILTIN,     /* [subject] | builtin(items), or a test; without a subject, of a block's text */
     NODE_NAMED,       /* name=[operand]: an argument, or a parameter and its default */
+    NODE_SPREAD,      /* *operand or **operand, as an argument; name is the stars */
     NODE_SIGN,        /* -subject or +subject; value is -1 or 1 */
     NODE_NOT,         /* not subject */
     NODE_AND,         /* subject and operand */

@@ -11,7 +11,7 @@ static const char qwen2_pattern[] = "(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\\r\\n\\p{L}
 static const struct tokenizer_class classes[] = {
     {"GPT2Tokenizer", END_OF_TEXT, END_OF_TEXT, END_OF_TEXT, .is_byte_level = true},
     {"GPTNeoXTokenizer", END_OF_TEXT, END_OF_TEXT, END_OF_TEXT, "<|padding|>", .is_byte_level = true,
-     .composes = true},
+     .composes = true, .drops_post_processor = true},
     {"LlamaTokenizer", "<s>", "</s>", "<unk>", .is_byte_level = false},
     {"Qwen2Tokenizer", NULL, END_OF_TEXT, END_OF_TEXT, END_OF_TEXT, .is_byte_level = true, .composes = true,
      .pattern = qwen2_pattern, .resets_special_tokens = true},

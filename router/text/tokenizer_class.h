@@ -11,6 +11,7 @@ struct tokenizer_class {
     bool composes;                                             /* Its normalizer is NFC. */
     const char *pattern;                                       /* Of its Split; NULL if ByteLevel splits. */
     bool resets_special_tokens;                                /* They lose lstrip and their other flags. */
+    bool drops_post_processor;
 };
 
 /* NULL for a class that takes the file as it is, and for one that is unknown here. */

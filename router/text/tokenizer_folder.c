@@ -159,6 +159,11 @@ static bool ignores_add_prefix_space(const struct reading *reading, const struct
     return ignores;
 }
 
+static bool adds_tokens(struct json_object *post_processor)
+{
+    return strstr(json_object_to_json_string(post_processor), "\"SpecialToken\"") != NULL;
+}
+
 static void weigh_class(const struct reading *reading, struct json_object *file)
 {
     static const char *const sections[] = {"normalizer", "pre_tokenizer", "decoder"};
@@ -172,6 +177,8 @@ static void weigh_class(const struct reading *reading, struct json_object *file)
     json_object_put(class_file);
     const struct pipeline own = pipeline_of(file);
     const char *part = pipeline_difference(&own, &reading->origin->class_pipeline);
+    if (!part && class->drops_post_processor && adds_tokens(json_member(file, "post_processor")))
+        part = "post_processor";
     if (part)
         error_set(
             next_warning(reading), ERROR_NONE,

@@ -181,6 +181,7 @@ FORGERIES = [
         "whole.removeprefix('?')",
     ],
     *["whole | tojson", "[whole]", "keyed | tojson(sort_keys=true)", "keyed | first", "strftime_now(whole)"],
+    *["dict(**keyed) | first", "echo(*keyed)"],
     *["echo(whole)", "messages[0].content", "messages[0].role", "messages | map(attribute='content') | join"],
 ]
 

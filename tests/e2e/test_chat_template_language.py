@@ -33,6 +33,7 @@ data, {1: {'a': {}}}, data.z.1, data['a']['é'], data.nope, data.z[9], data.z[-1
 data.items() | list, data.keys() | list, data.values() | length, data.get('no'), data.get('no', 1), data.copy().z
 rows[1:], rows[:-2], rows[::-1][0], rows[5:], rows[-9:1], range(10)[7:1:-2] | list, (1, 2, 3)[::2], rows[2:1]
 'héllo🙂'[1], 'héllo🙂'[-1], 'héllo🙂'[1:-1], 'héllo🙂'[::-2], 'abc'[3], 'abc'[2:1], 'héllo🙂' | length, 'hé' | list
+range(1, *[7, 2]) | list, dict(rows[0], k=0, **{'n': 5, 'é': 1}), 'a b' | replace(*'ab', **{'count': 1})
 range(3) | list, range(1, 4) | list, range(5, 0, -2) | list, dict(a=1), dict([('a', 1)], b=2), dict(data).z
 ' a b\u3000\x1c' | trim, 'xxaxx' | trim('x'), 5 | trim, ' a '.lstrip(), ' a '.rstrip(), 'éaé'.strip('é'), 'a'.strip('')
 'a,b,,c'.split(','), ' a  b c '.split(), ' a  b c '.split(none, 1), ''.split(), ''.split(','), 'aaa'.split('aa')
@@ -107,6 +108,9 @@ FAILURES = {
     "{{ missing | tojson }}": "'missing' is undefined",
     "{{ 'a' | trim(1, 2) }}": "too many arguments",
     "{{ 'a' | replace('a') }}": "'new' is missing",
+    "{{ dict(a=1, **{'a': 2}) }}": "'a' is passed twice",
+    "{{ dict(**{1: 2}) }}": "name cannot take an integer",
+    "{{ dict(**rows) }}": "** cannot take a list",
     "{{ rows[::0] }}": "step is 0",
     "{{ range(100001) }}": "more than 100000",
     "{% for x in none %}{% endfor %}": "a loop cannot take none",
@@ -125,7 +129,6 @@ LACKING = {
     "{{ 'a'.zfill(3) }}": "the method 'zfill'",
     "{{ cycler(1) }}": "the function 'cycler'",
     "{{ '%s' % 1 }}": "the formatting operator '%'",
-    "{{ range(*[1]) }}": "unpacking",
     "{% for x in rows recursive %}{% endfor %}": "'recursive'",
     "{% macro f() %}{{ varargs }}{% endmacro %}{{ f() }}": "'varargs'",
 }

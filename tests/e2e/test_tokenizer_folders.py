@@ -128,10 +128,20 @@ AGREEING = {
     },
     "Qwen: additional, but not special": case("qwen", QWEN, additional_special_tokens=["<think>"]),
 }
+
+
+def neox_with_a_bos(folder):
+    processor = file_of("llama2")["post_processor"]
+    path = case("tiny", "GPTNeoXTokenizer")(folder) / "tokenizer.json"
+    edit_json(path, normalizer={"type": "NFC"}, post_processor=processor)
+    return folder
+
+
 WARNED = {
     "pre_tokenizer of tokenizer.json with GPT2Tokenizer's": case("llama3", GPT2),
     "pre_tokenizer of tokenizer.json with LlamaTokenizer's": case("mistral", LLAMA, legacy=True),
     "normalizer of tokenizer.json with Qwen2Tokenizer's": case("tiny", PLAIN, "qwen2"),
+    "post_processor of tokenizer.json": neox_with_a_bos,
     "forgets the added tokens": case("qwen", QWEN, added_tokens_decoder={}),
     "tokenizer_class CodeLlamaTokenizer": case("llama2", "CodeLlamaTokenizer"),
 }
