@@ -104,7 +104,12 @@ struct fingerprint served_model_fingerprint_with(const struct served_model *mode
     hash_part(&state, hello->architecture.data, hello->architecture.len);
     hash_part(&state, (const uint64_t[]){weights.low, weights.high}, 2 * sizeof(uint64_t));
     struct id_list eos_ids = {0};
-    list_eos_ids(model, hello, &eos_ids);
+    /* Later workers have checked that their folder has the same ids, but it may list them in another order.
+     */
+    if (model->eos_ids.count)
+        id_list_append(&eos_ids, model->eos_ids.ids, model->eos_ids.count);
+    else
+        list_eos_ids(model, hello, &eos_ids);
     hash_part(&state, eos_ids.ids, eos_ids.count * sizeof *eos_ids.ids);
     id_list_free(&eos_ids);
     hash_part(&state, tokenizer_digest(model->tokenizer), TOKENIZER_DIGEST_BYTES);

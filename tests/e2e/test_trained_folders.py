@@ -12,7 +12,7 @@ from support.api import pb, rpc
 from support.examples import draft_counts, endless_request
 from support.files import edit_json, read_json, read_tensors, write_json, write_tensors
 from support.tiny_model import FAMILIES, TinyModel
-from support.tiny_tokenizer import prompt_ids
+from support.tiny_tokenizer import EOS_ID, prompt_ids
 
 REQUEST = endless_request(prompt_ids(40), 4, logprobs={"prompt_from": 0})
 LLAMA, LLAMA3, GPT2 = TinyModel(), TinyModel("llama3"), TinyModel("gpt2")
@@ -147,6 +147,26 @@ def test_a_folder_is_refused_at_the_start_and_as_new_weights(
     with pytest.raises(grpc.RpcError) as refusal:
         load(serve(tiny(), weights_dir=tmp_path_factory.getbasetemp()), tmp_path)
     assert cause in refusal.value.details()
+
+
+def test_new_weights_may_have_the_special_ids_as_trainer_aligns_them(start_server, tmp_path):
+    def write(name, model, **ids):
+        edit_json(model.write(tmp_path / name) / "config.json", bos_token_id=None)
+        write_json(tmp_path / name / "generation_config.json", ids)
+        return tmp_path / name
+
+    old = write("old", LLAMA, bos_token_id=1, eos_token_id=[7, EOS_ID])
+    new = write("new", replace(LLAMA, seed=1), eos_token_id=[EOS_ID, 7, EOS_ID])
+    expected = start_server(write("same", replace(LLAMA, seed=1), bos_token_id=1, eos_token_id=[7, EOS_ID]))
+    server = start_server(old, weights_dir=tmp_path)
+    first = server.get_model().fingerprint
+    with pytest.raises(grpc.RpcError, match="bos_token_id: 5, but the served model has 1"):
+        load(server, write("other", LLAMA, bos_token_id=5, eos_token_id=[7, EOS_ID]))
+    load(server, new)
+    server.workers[0].kill()
+    assert server.run(REQUEST) == expected.run(REQUEST)
+    assert server.get_model().fingerprint == expected.get_model().fingerprint
+    assert load(server, old) == first
 
 
 def test_what_is_left_out_is_said(start_server, tmp_path):

@@ -1,5 +1,7 @@
 #include "worker/model/config_match.h"
 
+#include <stdlib.h>
+
 /* Each of these appends lines of the form "key: value". A line that only some models have comes after the
  * one that decides it, so the first lines that differ have the same key. */
 
@@ -63,6 +65,25 @@ static void add_window(struct buffer *out, const struct model_spec *spec)
                       spec_window(spec, layer) ? "sliding" : "full");
 }
 
+static int compare_ids(const void *left, const void *right)
+{
+    const uint32_t a = *(const uint32_t *)left, b = *(const uint32_t *)right;
+    return (a > b) - (a < b);
+}
+
+/* transformers' Trainer saves the end ids in another order, one of them twice, and drops a start id that the
+ * tokenizer lacks. So the former are a set here, and the latter is a last line that either side may lack. */
+static void add_special_ids(struct buffer *out, const struct model_config *config)
+{
+    struct special_ids eos = config->eos;
+    qsort(eos.items, eos.count, sizeof *eos.items, compare_ids);
+    uint32_t distinct = 0;
+    for (uint32_t i = 0; i < eos.count; i++)
+        if (distinct == 0 || eos.items[i] != eos.items[distinct - 1]) eos.items[distinct++] = eos.items[i];
+    add_ids(out, "eos_token_id", eos.items, distinct);
+    if (config->bos.count) add_count(out, "bos_token_id", config->bos.items[0]);
+}
+
 void config_describe(const struct model_config *config, struct buffer *out)
 {
     const struct model_spec *spec = &config->spec;
@@ -77,8 +98,7 @@ void config_describe(const struct model_config *config, struct buffer *out)
     add_switch(out, "attention_bias", spec->output_bias);
     add_switch(out, "mlp_bias", spec->mlp_bias);
     add_switch(out, "tie_word_embeddings", spec->tied_head);
-    add_ids(out, "bos_token_id", config->bos.items, config->bos.count != 0);
-    add_ids(out, "eos_token_id", config->eos.items, config->eos.count);
+    add_special_ids(out, config);
 }
 
 /* Families that compute the same, as Llama and a Mistral without a window do, may replace each other. */
@@ -105,7 +125,7 @@ static bool compare(const char *given, const char *wanted, struct error *err)
     size_t line = 0, same = 0;
     for (; given[same] && given[same] == wanted[same]; same++)
         if (given[same] == '\n') line = same + 1;
-    if (!given[same]) return true;
+    if (!given[same] || !wanted[same]) return true;
     const size_t value = line + strcspn(given + line, " ") + 1;
     return refuse(rest_of_line(given + line), rest_of_line(wanted + (value <= same ? value : line)), err);
 }
