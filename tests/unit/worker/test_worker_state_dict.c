@@ -84,12 +84,12 @@ static void assert_holds(struct tensor_source *source, const char *name, struct 
 {
     struct tensor tensor = {.shape = shape};
     struct error err;
-    float numbers[6] = {0};
+    float numbers[6];
     const size_t bytes = sizeof *numbers * shape.rows * (shape.columns ? shape.columns : 1);
     ck_assert_msg(source->find(source, name, &tensor, &err) &&
                       source->read(source, &tensor, 0, bytes, numbers, &err),
                   "%s", err.message);
-    ck_assert_mem_eq(numbers, expected, bytes);
+    ck_assert_msg(memcmp(numbers, expected, bytes) == 0, "%s", name);
 }
 
 /* torch saved these views in each of its formats. The first two share a storage of the doubles 0 to 15. */
