@@ -144,7 +144,7 @@ struct span chat_template_special_token(const struct chat_template *chat, const 
 static void write_as_jinja_reads(struct span source, struct buffer *out)
 {
     for (size_t at = 0; at < source.size; at++) {
-        buffer_append_byte(out, source.data[at] == '\r' ? (char)'\n' : source.data[at]);
+        buffer_append(out, source.data[at] == '\r' ? span_of("\n") : (struct span){source.data + at, 1});
         at += span_starts_with(span_from(source, at), span_of("\r\n"));
     }
     if (out->size > 0 && out->data[out->size - 1] == '\n') buffer_truncate(out, out->size - 1);

@@ -282,6 +282,16 @@ def test_the_tokenizers_eos_token_ends_an_output_too(start_server, tmp_path):
         assert reply.only.ids == [id_]
 
 
+def test_a_default_token_enters_the_fingerprint_only_if_the_template_reads_it(start_server, tmp_path):
+    def fingerprint(name, template):
+        folder = TinyModel(layers=1).write(tmp_path / f"{name}-{len(template)}")
+        edit_json(folder / "tokenizer_config.json", tokenizer_class=name, chat_template=template)
+        return start_server(folder, draft="none").get_model().fingerprint
+
+    for template, moves in [("{# unk_token #}a", False), ("{{ unk_token }}", True)]:
+        assert (fingerprint(PLAIN, template) != fingerprint(GPT2, template)) == moves
+
+
 def test_load_weights_takes_a_tokenizer_that_a_trainer_saved_again(start_server, tmp_path):
     served = TinyModel(layers=1).write(tmp_path / "served")
     digits = {"type": "Digits", "individual_digits": True}
