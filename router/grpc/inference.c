@@ -34,11 +34,16 @@ static void submit(struct call *call, struct request *request)
                                       (struct stream_waker){wake, call}, &state->error);
 }
 
+static bool count_more(struct call *call, size_t bytes)
+{
+    struct inference_call *state = call->state;
+    return reply_share_ask(&state->share, state->share.bytes + bytes, &state->error);
+}
+
 static void pack_answer(struct call *call, const ProtobufCMessage *answer)
 {
     struct inference_call *state = call->state;
-    if (check_not_cancelled(&state->error) &&
-        reply_share_ask(&state->share, protobuf_c_message_get_packed_size(answer), &state->error))
+    if (check_not_cancelled(&state->error) && count_more(call, protobuf_c_message_get_packed_size(answer)))
         state->answer = pack_message(answer);
 }
 
@@ -61,7 +66,8 @@ static void tokenize(struct call *call, const void *message, struct arena *arena
     struct inference_call *state = call->state;
     const Lockstep__V1__TokenizeRequest *request = message;
     struct tokenized tokens = {0};
-    if (answer_tokenize(state->model, request, &tokens, &state->error))
+    if (answer_tokenize(state->model, request, &tokens, &state->error) &&
+        count_more(call, request->pieces ? tokens.ids.count * sizeof(ProtobufCBinaryData) : 0))
         pack_answer(call, tokenize_response(state->model, &tokens, request->pieces, arena));
     id_list_free(&tokens.ids);
 }
@@ -100,6 +106,7 @@ static void prepare(struct call *call)
     const void *message = call_unpack(call, handler->type, &arena, &state->error);
     if (message) handler->handle(call, message, &arena);
     arena_free(&arena);
+    reply_share_set(&state->share, GRPC_SLICE_LENGTH(state->answer));
 }
 
 /* The engine counts those that get a stream. */

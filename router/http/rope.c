@@ -1,5 +1,7 @@
 #include "router/http/rope.h"
 
+#include <sys/mman.h>
+
 #include "common/check.h"
 #include "common/memory.h"
 #include "common/numbers.h"
@@ -18,11 +20,32 @@ static void free_block(const void *data, size_t size, void *context)
     free((void *)data);
 }
 
-/* Takes over the buffer, without its spare room. */
+static void unmap_block(const void *data, size_t size, void *context)
+{
+    (void)context;
+    munmap((void *)data, size);
+}
+
+/* A full block gets pages of its own, which go back to the system once it has been sent. malloc would keep
+ * them in the arena of the thread that spelled it, and the process could outgrow what is counted. */
+static bool add_mapped_copy(struct evbuffer *blocks, struct span bytes)
+{
+    void *pages =
+        mmap(NULL, bytes.size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE, -1, 0);
+    if (pages == MAP_FAILED) return false;
+    memcpy(pages, bytes.data, bytes.size);
+    CHECK(evbuffer_add_reference(blocks, pages, bytes.size, unmap_block, NULL) == 0);
+    return true;
+}
+
+/* Leaves the buffer empty. */
 static void add_block(struct evbuffer *blocks, struct buffer *buffer)
 {
-    if (buffer->size == 0) return;
-    char *data = realloc(buffer->data, buffer->size);
+    if (buffer->size == 0 || (buffer->size >= BLOCK_BYTES && add_mapped_copy(blocks, buffer_span(buffer)))) {
+        buffer_free(buffer);
+        return;
+    }
+    char *data = realloc(buffer->data, buffer->size); /* Without its spare room. */
     CHECK(data && evbuffer_add_reference(blocks, data, buffer->size, free_block, NULL) == 0);
     *buffer = (struct buffer){0};
 }

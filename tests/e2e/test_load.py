@@ -5,6 +5,7 @@ import http.client
 import json
 import re
 import ssl
+import time
 from http import HTTPStatus
 
 import grpc
@@ -80,7 +81,7 @@ def without_index(choice):
 
 
 def test_others_are_served_while_large_replies_are_built(server):
-    """More of them than any lane has threads, and each with minutes of work."""
+    """More of them than any lane has threads, and each of over 300 MB."""
     body = {"prompt": prompt_ids(10), "n": 4, "max_tokens": 4000, "ignore_eos": True, "logprobs": 1024}
     before = metric(server, CANCELLED)
     with contextlib.ExitStack() as stack:
@@ -229,6 +230,21 @@ def test_unread_replies_fill_the_budget_and_shut_out_no_small_request(tight):
         assert metric(tight, "reply_bytes") < counted["reply_bytes"] - 8 * MIB
 
 
+@pytest.mark.full
+def test_memory_of_unread_replies_is_what_is_counted_and_goes_back(start_server, tiny):
+    server = start_server(tiny(MODEL), draft="none")
+    with contextlib.ExitStack() as stack:
+        connections = [
+            stack.enter_context(send(server, WIDE | {"prompt": prompt_ids(100), "n": 128})) for _ in range(4)
+        ]
+        assert {stack.enter_context(each.getresponse()).status for each in connections} == {HTTPStatus.OK}
+        counted = metric(server, "reply_bytes")
+        assert counted > 1024 * MIB
+        assert server.is_sanitized or server.router.memory_info().rss < counted + 128 * MIB
+    wait_until_empty(server)
+    assert server.is_sanitized or server.router.memory_info().rss < 256 * MIB
+
+
 def test_unread_tokenize_reply_is_counted(tight):
     with send(tight, {"prompt": "\x7f" * 4_000_000}, "/tokenize") as connection:
         assert connection.getresponse().status == HTTPStatus.OK
@@ -317,21 +333,35 @@ def router_seconds(server):
     return sum(server.router.cpu_times()[:2])
 
 
-def slow_score():
-    """Its last item is wrong, so one that is validated to the end counts as invalid, not as cancelled."""
-    return score_request("x", *[SENTENCE * 100] * 4000, [MODEL.vocabulary])
+def wait_until_router_rests(server):
+    def rests():
+        before = router_seconds(server)
+        time.sleep(0.3)
+        return router_seconds(server) - before < 0.02
+
+    wait_until(rests, "the router to go idle")
 
 
-@pytest.mark.parametrize("calls", [1, 4], ids=["validated", "queued"])
-def test_cancelled_grpc_request_is_dropped_before_its_end(server, calls):
-    before = metrics(server.http_url)
-    request, began = slow_score(), router_seconds(server)
+def slow_score(items):
+    """Its last item is wrong, so that all its cost is that of tokenizing."""
+    return score_request("x", *[SENTENCE * 100] * items, [MODEL.vocabulary])
+
+
+@pytest.mark.parametrize("calls", [1, pytest.param(3, marks=pytest.mark.full)], ids=["validated", "queued"])
+def test_cancelled_grpc_request_is_not_validated_to_its_end(server, calls):
+    """Compares the router's processor time with that for a tenth of the request."""
+    began = router_seconds(server)
+    with pytest.raises(grpc.RpcError, match=r"items\[1400\]"):
+        server.run(slow_score(1400))
+    whole_seconds = 10 * calls * (router_seconds(server) - began)
+    request, before, began = slow_score(14000), metric(server, CANCELLED), router_seconds(server)
     streams = [server.start(request) for _ in range(calls)]
-    wait_until(lambda: router_seconds(server) > began + 0.3 * calls**0.5, "the validation")
-    complete_one(server)
+    wait_until(lambda: router_seconds(server) > began + whole_seconds / 5, "the validation")
     for stream in streams:
         stream.cancel()
-    wait_until(lambda: metric(server, CANCELLED) > before[CANCELLED], "the cancellation")
+    wait_until(lambda: metric(server, CANCELLED) > before, "the cancellation")
+    wait_until_router_rests(server)
+    assert router_seconds(server) - began < whole_seconds / 2
 
 
 def test_batch_whose_client_has_gone_is_not_read_to_its_end(server):
