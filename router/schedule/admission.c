@@ -88,6 +88,19 @@ static bool evict_later(struct scheduler *scheduler, const struct sequence *need
     return false;
 }
 
+/* One request may use every slot, but gives up to half of them to those who have none. */
+static bool evict_for_newcomer(struct scheduler *scheduler, const struct job *newcomer)
+{
+    if (scheduler->free_slots.count > 0 || newcomer->party->running_count > 0) return false;
+    struct sequence *sequence;
+    TAILQ_FOREACH_REVERSE(sequence, &scheduler->running, sequence_list, link) {
+        if (sequence->job->party->running_count <= DIVIDE_UP(scheduler->capacity.slots, 2)) continue;
+        evict_sequence(scheduler, sequence);
+        return true;
+    }
+    return false;
+}
+
 bool secure_blocks(struct scheduler *scheduler, struct sequence *sequence, uint32_t positions)
 {
     while (!prefix_grow(&sequence->prefix, scheduler->pool, positions))
@@ -182,7 +195,9 @@ void admit_sequences(struct scheduler *scheduler, double now_seconds)
     const double long_ago = now_seconds - PAUSE_GRACE_SECONDS;
     scheduler->round++;
     for (struct job *job = next_job(scheduler); job; job = next_job(scheduler)) {
-        if (try_admit(scheduler, job) || evict_paused(scheduler, long_ago)) continue;
+        if (try_admit(scheduler, job) || evict_paused(scheduler, long_ago) ||
+            evict_for_newcomer(scheduler, job))
+            continue;
         const bool lacks_blocks = scheduler->free_slots.count > 0;
         if (!lacks_blocks || !drop_stem(scheduler, TAILQ_EMPTY(&scheduler->running), long_ago)) return;
     }

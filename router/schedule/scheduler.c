@@ -57,11 +57,12 @@ void scheduler_destroy(struct scheduler *scheduler)
     free(scheduler);
 }
 
-/* The prompts of a batch have one time of arrival. */
+/* The prompts of a batch have one time of arrival, and are added in a row but for a few others between. */
 static struct party *party_of(struct scheduler *scheduler, const struct job *job)
 {
-    const struct job *other;
-    TAILQ_FOREACH_REVERSE(other, &scheduler->jobs, job_list, link)
+    enum { MOST_BETWEEN = 256 };
+    const struct job *other = TAILQ_LAST(&scheduler->jobs, job_list);
+    for (int i = 0; other && i <= MOST_BETWEEN; i++, other = TAILQ_PREV(other, job_list, link))
         if (other->arrived_seconds == job->arrived_seconds) return other->party;
     return NEW(struct party);
 }

@@ -306,7 +306,7 @@ START_TEST(a_short_prompt_does_not_wait_out_a_long_one_for_the_block_that_it_sha
 }
 END_TEST
 
-START_TEST(a_newcomer_does_not_wait_for_all_of_a_batch)
+START_TEST(a_newcomer_takes_a_slot_from_a_batch_that_has_them_all)
 {
     struct capacity capacity = AMPLE;
     capacity.slots = 2;
@@ -318,8 +318,11 @@ START_TEST(a_newcomer_does_not_wait_for_all_of_a_batch)
     sim_run(&sim, sim_plan(&sim));
     client_start(&newcomer, lone, sim.scheduler, false);
     sim_finish(&sim, &newcomer);
-    ck_assert(!batch[capacity.slots].complete);
-    for (size_t i = 0; i < COUNT_OF(batch); i++) sim_finish(&sim, &batch[i]);
+    ck_assert(!batch[0].complete);
+    for (size_t i = 0; i < COUNT_OF(batch); i++) {
+        sim_finish(&sim, &batch[i]);
+        require_solo_transcript(&batch[i]);
+    }
     sim_destroy(&sim);
     request_destroy(of_batch);
     request_destroy(lone);
@@ -460,7 +463,7 @@ void add_tests(TCase *tests)
     tcase_add_loop_test(tests, nobody_waits_for_the_prefix_of_one_who_stalls_or_leaves, 0, 2);
     tcase_add_test(tests,
                    a_short_prompt_does_not_wait_out_a_long_one_for_the_block_that_it_shares_with_another);
-    tcase_add_test(tests, a_newcomer_does_not_wait_for_all_of_a_batch);
+    tcase_add_test(tests, a_newcomer_takes_a_slot_from_a_batch_that_has_them_all);
     tcase_add_test(tests, a_stalled_reader_gives_up_its_slot_and_goes_on_later);
     tcase_add_loop_test(tests, a_request_that_keeps_crashing_workers_fails_alone, 0, 2);
     tcase_add_test(tests, planning_ahead_runs_no_row_past_max_tokens);
