@@ -8,10 +8,11 @@
 #include "worker/link.h"
 #include "worker/watchdog.h"
 
-/* Whether the failure may be only the echo of another rank's end. */
-static bool lost_a_rank(const struct worker *worker, const struct error *err)
+/* Whether the failure says nothing of the model: another rank has ended, or the ranks could not meet. */
+static bool is_of_the_group(const struct worker *worker, const struct error *err)
 {
-    return worker->group ? !group_is_whole(worker->group) : err->kind == ERROR_UNAVAILABLE;
+    if (worker->group) return !group_is_whole(worker->group);
+    return err->kind == ERROR_UNAVAILABLE || span_starts_with(span_of(err->message), span_of("--link-dir"));
 }
 
 static int load_and_serve(struct worker *worker, struct settings *settings, struct link *link,
@@ -31,7 +32,7 @@ static int load_and_serve(struct worker *worker, struct settings *settings, stru
     }
     if (!assigned && err->kind == ERROR_UNAVAILABLE) return EXIT_SUCCESS; /* The router has gone. */
     if (!assignment.again) return err->kind == ERROR_UNAVAILABLE ? EXIT_FAILED : EXIT_CANNOT_START;
-    return !lost_a_rank(worker, err) && link_report_unable(link, err) ? EXIT_SENT_AWAY : EXIT_FAILED;
+    return !is_of_the_group(worker, err) && link_report_unable(link, err) ? EXIT_SENT_AWAY : EXIT_FAILED;
 }
 
 static int run(struct settings *settings, struct watchdog *watchdog, void *context)

@@ -43,8 +43,9 @@ struct supervisor {
     double group_start_seconds; /* not before this time, and not while an old one holds its device. */
 };
 
-/* Then nothing tells when the router is ready. A worker that cannot start ends this process, for whatever
- * runs it to report and retry, and all other failures count as those of a server that has been ready. */
+/* Then nothing tells when the router is ready. A worker that fails a router's first start ends this process,
+ * for whatever runs it to report and retry, and all other failures count as those of a server that has been
+ * ready. */
 static bool runs_only_workers(const struct supervisor *supervisor)
 {
     return supervisor->settings.part == PART_WORKERS;
@@ -178,7 +179,7 @@ static bool on_worker_end(struct supervisor *supervisor, uint32_t rank, int stat
 {
     supervisor->workers[rank] = 0;
     const int exit_status = WIFEXITED(status) ? WEXITSTATUS(status) : -1;
-    if (exit_status == EXIT_CANNOT_START && !supervisor->was_ready)
+    if (exit_status == EXIT_CANNOT_START && !supervisor->was_ready && folder_is_whole(supervisor))
         return error_set(err, ERROR_INTERNAL, "worker %u could not start; its message is above", rank);
     if (supervisor->group_wanted || (supervisor->draining && exit_status == 0)) return true;
     if (exit_status == EXIT_SENT_AWAY) {

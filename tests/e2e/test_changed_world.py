@@ -112,7 +112,7 @@ def new(serve, tiny):
 # ---- The model's files
 
 
-@pytest.mark.parametrize("ranks", [full(1), 2])
+@pytest.mark.parametrize("ranks", [1, full(2)])
 def test_a_repointed_link_changes_nothing(start_server, copy, tiny, old, tmp_path, ranks):
     link = repoint(tmp_path / "current", copy(OLD, "a"))
     server = start_server(link, tensor_parallel=ranks)
@@ -226,6 +226,7 @@ def test_a_long_wait_fills_no_log_and_ends_no_server(start_server, copy, old):
     assert_serves(server, old)
 
 
+@pytest.mark.full
 def test_a_hub_cache_may_move_on(start_server, tiny, old, new, root, tmp_path):
     with Storage() as storage, MockHub(storage) as hub:
         hub.publish("maker/model", {path.name: path.read_bytes() for path in tiny(OLD).iterdir()})
@@ -256,7 +257,7 @@ def test_the_working_folder_may_go(start_server, copy, old, new, tmp_path):
 # ---- The drafter
 
 
-@pytest.mark.parametrize("ranks", [full(1), 2])
+@pytest.mark.parametrize("ranks", [1, full(2)])
 def test_workers_go_on_without_a_drafter_that_has_changed(start_server, copy, tiny, old, ranks):
     draft = copy(OLD.draft(), "draft")
     server = start_server(tiny(OLD), draft=draft, draft_tokens=3, draft_low_bit=True, tensor_parallel=ranks)
@@ -294,7 +295,7 @@ def remove_sockets(folder):
             path.unlink()
 
 
-@pytest.mark.parametrize("ranks", [full(1), 2])
+@pytest.mark.parametrize("ranks", [1, full(2)])
 def test_the_sockets_may_be_cleaned_away(start_server, tiny, old, new, root, tmp_path_factory, ranks):
     temporary = tmp_path_factory.mktemp("t")
     server = start_server(tiny(OLD), tensor_parallel=ranks, weights_dir=root, link_dir=temporary / "k")
@@ -376,6 +377,7 @@ def test_less_memory_shrinks_the_cache_but_never_the_context(start_server, tiny,
     assert_serves(server, old)
 
 
+@pytest.mark.full
 def test_a_drafter_gives_way_to_the_cache(start_server, tiny, faults, old):
     server = start_server(tiny(OLD), draft=tiny(OLD.draft()), kv_cache_tokens=OLD.context, **faults.flags)
     faults.set_free_memory(OLD.context * OLD.layers * 2 * OLD.kv_heads * OLD.head_size * 4 * 3 // 2)
@@ -465,6 +467,19 @@ def test_new_containers_load_what_the_router_serves(start_part, connect, copy, t
     end_part(router)
     assert_serves(connect(start_part("router", link, draft=draft)), old)
     assert workers.running
+
+
+@pytest.mark.full
+def test_workers_that_compute_differently_serve_nothing(start_part, connect, tiny, old):
+    router, workers = (start_part(part, tiny(OLD)) for part in ("router", "workers"))
+    client = connect(router)
+    end_part(workers)
+    workers = start_part("workers", tiny(OLD), kv_cache_type="f16")
+    wait_for_cause(client, "the device changed")
+    assert "the device changed" in failure_of(lambda: load(client, tiny(NEW)))[1]
+    end_part(workers)
+    start_part("workers", tiny(OLD))
+    assert_serves(client, old)
 
 
 def test_a_first_start_that_fails_ends_the_workers_part_beside_a_router(start_part, copy):
