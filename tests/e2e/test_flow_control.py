@@ -2,11 +2,14 @@
 
 import contextlib
 import itertools
+import json
 import os
+import random
 import shlex
 import shutil
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import pytest
@@ -15,6 +18,8 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from support.client import Client, score_request
 from support.examples import endless_request
 from support.http2 import BareCall
+from support.http_api import connect
+from support.observing import metrics
 from support.reply import gather
 from support.server import wait_until, wait_until_idle
 from support.tiny_model import TinyModel
@@ -93,6 +98,38 @@ def test_cancels_at_any_moment_leave_a_neighbour_alone(speculating, plain):
         stream.cancel()
     assert gather(neighbour) == plain.run(request)
     assert speculating.workers == workers
+
+
+def test_leaving_at_any_stage_of_a_large_reply_returns_all_its_memory(serve, tiny):
+    server = serve(tiny(), draft="none", max_open_mib=32)
+
+    def leave_http(choose):
+        body = {
+            "prompt": [prompt_ids(choose([2, 40]))] * choose([1, 20, 200]),
+            "n": choose([1, 8]),
+            "logprobs": choose([1, 400]),
+            "stream": choose([False, True]),
+            "echo": True,
+            "max_tokens": 2,
+        }
+        with contextlib.closing(connect(server)) as connection:
+            connection.request("POST", "/v1/completions", json.dumps(body))
+            connection.sock.settimeout(choose([0.001, 0.02, 0.2]))
+            with contextlib.suppress(TimeoutError), connection.getresponse() as response:
+                response.read(choose([1, 1 << 20]))
+
+    def leave_grpc(choose):
+        request = endless_request(prompt_ids(600), 50, n=4, logprobs={"top": 400, "prompt_from": 0})
+        with contextlib.suppress(grpc.RpcError):
+            list(server.start(request, timeout=choose([0.002, 0.02, 0.1])))
+
+    def visit(seed):
+        (leave_http if seed % 3 else leave_grpc)(random.Random(seed).choice)
+
+    with ThreadPoolExecutor(6) as visitors:
+        list(visitors.map(visit, range(150)))
+    wait_until(lambda: metrics(server.http_url)["memory_budget_used_bytes"] == 0, "the memory")
+    assert len(server.run(endless_request(prompt_ids(5), 3)).only.tokens) == 3
 
 
 @pytest.mark.parametrize("flags", [{}, {"max_sequences": 1, "kv_cache_tokens": 1024}], ids=["roomy", "tight"])
