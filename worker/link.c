@@ -196,6 +196,7 @@ bool link_ask(struct link *link, struct assignment *assignment, struct error *er
         .again = order->again,
         .without_drafter = order->without_drafter,
         .context_tokens = order->context_tokens,
+        .tokenizer_eos_id = order->tokenizer_eos_id,
         .served_types = arena_copy(&link->arena, message_span(order->served_types)).data,
         .configuration = arena_copy(&link->arena, message_span(order->configuration)).data,
     };

@@ -43,6 +43,8 @@ static bool open_folders(struct worker *worker, const struct assignment *assignm
         !sizing_context(settings, spec, &folders->context_tokens, err))
         return false;
     spec_set_context(spec, folders->context_tokens);
+    worker->config.other_eos =
+        (struct special_ids){{assignment->tokenizer_eos_id}, assignment->tokenizer_eos_id < spec->vocabulary};
     const struct checkpoint_options options = {.rank = settings->rank,
                                                .ranks = settings->tensor_parallel,
                                                .types = *types ? types : settings_dtype(settings)};

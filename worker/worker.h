@@ -23,7 +23,7 @@ struct worker {
 struct assignment {
     const char *folder; /* Takes the place of --model. */
     bool again, without_drafter;
-    uint32_t context_tokens;
+    uint32_t context_tokens, tokenizer_eos_id;
     /* An earlier worker's, or empty. The folder is then cast and judged as by its worker_open_weights. */
     const char *served_types, *configuration;
 };

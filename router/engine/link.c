@@ -246,6 +246,7 @@ static void start_waiting_ranks(struct link *link)
     order.again = link->start.again;
     order.without_drafter = link->start.without_drafter;
     order.context_tokens = link->start.context_tokens;
+    order.tokenizer_eos_id = link->start.tokenizer_eos_id;
     if (order.again) {
         order.served_types = message_bytes(span_of(link->start.served_types));
         order.configuration = message_bytes(span_of(link->start.configuration));

@@ -19,7 +19,7 @@ void link_wait(struct link *link, int descriptor, int milliseconds);
 struct link_start {
     const char *folder;
     bool again, without_drafter;
-    uint32_t context_tokens;
+    uint32_t context_tokens, tokenizer_eos_id;
     const char *served_types, *configuration; /* NULL at a first start. */
 };
 

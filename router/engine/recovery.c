@@ -77,11 +77,14 @@ static void start_group(struct engine *engine)
     struct recovery *recovery = &engine->recovery;
     recovery->starting = true;
     recovery->has_workers = false;
+    uint32_t eos_id;
+    if (!tokenizer_eos_id(engine->model->tokenizer, &eos_id)) eos_id = UINT32_MAX;
     link_start(engine->link, &(struct link_start){
                                  .folder = recovery->tried_folder,
                                  .again = engine->scheduler != NULL,
                                  .without_drafter = recovery->drafter_fault.kind != ERROR_NONE,
                                  .context_tokens = engine->model->context_tokens,
+                                 .tokenizer_eos_id = eos_id,
                                  .served_types = recovery->served_types,
                                  .configuration = recovery->configuration,
                              });

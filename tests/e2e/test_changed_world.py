@@ -25,7 +25,7 @@ from support.observing import metrics
 from support.reply import gather
 from support.server import wait_until
 from support.tiny_model import TinyModel
-from support.tiny_tokenizer import prompt_ids
+from support.tiny_tokenizer import EOS_ID, prompt_ids
 
 OLD, NEW = WIDE_MODEL, replace(WIDE_MODEL, seed=1)
 REQUEST = endless_request(prompt_ids(40), 6)
@@ -191,6 +191,20 @@ def test_a_call_rescues_a_server_whose_folder_has_gone(start_server, copy, tiny,
     server.workers[0].kill()
     assert load(server, latest).fingerprint == old.get_model().fingerprint
     assert_rides_out_a_restart(server, old)
+
+
+def test_a_trainer_may_add_the_tokenizer_s_end_id_to_the_configuration(start_server, copy, root):
+    folders = [copy(OLD, "model"), copy(OLD, "step")]
+    for folder, ids in zip(folders, [0, [EOS_ID, 0]], strict=True):
+        for name in "config.json", "generation_config.json":
+            edit_json(folder / name, eos_token_id=ids)
+    server = start_server(folders[0], weights_dir=root)
+    before = server.get_model()
+    assert before.eos_token_ids == [0, EOS_ID]
+    assert load(server, folders[1]).fingerprint == before.fingerprint
+    kill_workers(server)
+    wait_until(lambda: not health_message(server), "the server to be ready")
+    assert server.get_model() == before
 
 
 def test_a_rescue_outlives_its_workers_and_its_cancellation(start_server, copy, tiny, faults, new, root):

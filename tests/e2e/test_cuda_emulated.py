@@ -32,13 +32,13 @@ PLAIN = {"draft": "none", "no_prefix_cache": True, "no_cuda_graphs": True}
 REQUESTS = [
     endless_request(prompt_ids(1), 10, sampling=GREEDY, logprobs=None),
     endless_request(prompt_ids(17, seed=1), 12, sampling=SAMPLED, logprobs={"top": 20, "prompt_from": 9}),
+    endless_request(prompt_ids(3, seed=3), 12, sampling=RESTRICTED),
     endless_request(
         prompt_ids(35, seed=2) * 2,
         9,
         sampling=PENALISED,
         logprobs={"mode": pb.LOGPROB_MODE_PROCESSED_LOGPROBS, "selected_ids": [7, 300], "row": True},
     ),
-    endless_request(prompt_ids(3, seed=3), 12, sampling=RESTRICTED),
 ]
 
 

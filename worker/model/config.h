@@ -15,6 +15,8 @@ struct model_config {
     struct config_keys keys;
     struct model_spec spec;
     struct special_ids bos, eos; /* Only the first of `bos` counts. */
+    struct special_ids
+        other_eos; /* At most one, which the router adds from the tokenizer. No file sets it. */
 };
 
 /* Errors begin with the file's path. */

@@ -71,11 +71,14 @@ static int compare_ids(const void *left, const void *right)
     return (a > b) - (a < b);
 }
 
-/* transformers' Trainer saves the end ids in another order, one of them twice, and drops a start id that the
- * tokenizer lacks. So the former are a set here, and the latter is a last line that either side may lack. */
+/* transformers' Trainer saves the end ids in another order, adds the tokenizer's even if it is there, and
+ * drops a start id that the tokenizer lacks. So the former are a set here, and the latter is a last line that
+ * either side may lack. */
 static void add_special_ids(struct buffer *out, const struct model_config *config)
 {
     struct special_ids eos = config->eos;
+    if (config->other_eos.count && eos.count < MAX_EOS_IDS)
+        eos.items[eos.count++] = config->other_eos.items[0];
     qsort(eos.items, eos.count, sizeof *eos.items, compare_ids);
     uint32_t distinct = 0;
     for (uint32_t i = 0; i < eos.count; i++)
@@ -148,6 +151,7 @@ bool config_agrees(const struct model_config *config, const struct model_config 
     }
     struct model_config alike = *config; /* In what is no setting of the file, and in its spelling. */
     alike.keys = served->keys;
+    alike.other_eos = served->other_eos;
     alike.spec.stretched_positions = served->spec.stretched_positions;
     config_describe(&alike, &given);
     config_describe(served, &wanted);
