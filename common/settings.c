@@ -67,7 +67,7 @@ static const struct flag rows[] = {
      .help = "The memory of all open requests, and of replies that have not been read."},
     {FLAG("receive-seconds", FLAG_COUNT, receive_seconds), .value_name = "N", .fallback = "120", .least = 1,
      .most = 86400, .audience = ROUTER,
-     .help = "How long a request may take to arrive, and a connection may stay idle."},
+     .help = "How long a request may take to arrive, a connection may idle, and a reply may lie unread."},
     {FLAG("drain-seconds", FLAG_COUNT, drain_seconds), .value_name = "N", .fallback = "120", .most = 86400,
      .audience = ROUTER, .help = "How long open requests may go on after SIGTERM."},
     {FLAG("frozen-seconds", FLAG_COUNT, frozen_seconds), .value_name = "N", .fallback = "10", .least = 2,

@@ -114,6 +114,7 @@ void call_write(struct call *call, grpc_slice message)
     CHECK(!call->sending && !call->finished);
     call->sending = grpc_raw_byte_buffer_create(&message, 1);
     grpc_slice_unref(message);
+    call->write_began_seconds = clock_seconds();
     send_after_headers(call,
                        (grpc_op){.op = GRPC_OP_SEND_MESSAGE, .data.send_message.send_message = call->sending},
                        CALL_WRITTEN);
@@ -286,6 +287,21 @@ void call_expire_reads(struct call_context *context, double now_seconds)
     }
 }
 
+void call_expire_writes(struct call_context *context)
+{
+    const struct memory_budget *budget = engine_budget(context->engine);
+    struct call *call;
+    TAILQ_FOREACH(call, &context->calls, link) {
+        if (call->write_began_seconds == 0 ||
+            !memory_budget_reclaims(budget, call->write_began_seconds, context->receive_seconds))
+            continue;
+        call->write_began_seconds = 0;
+        /* A status sent in the usual way would wait behind the message. */
+        grpc_call_cancel_with_status(call->handle, GRPC_STATUS_UNAVAILABLE,
+                                     "the server is full, and this reply was not being read", NULL);
+    }
+}
+
 static void notify(struct call *call, enum call_event event)
 {
     if (!call->method || call->task) return;
@@ -305,6 +321,7 @@ void call_handle(struct call_tag *tag, bool succeeded)
     case CALL_WRITTEN:
         grpc_byte_buffer_destroy(call->sending);
         call->sending = NULL;
+        call->write_began_seconds = 0;
         call->finished |= !succeeded; /* The client is gone, and CALL_CLOSED follows. */
         break;
     case CALL_TASK_DONE:

@@ -76,8 +76,9 @@ struct call {
     grpc_metadata trailers[2];
     size_t trailer_count;
     grpc_byte_buffer *received, *sending;
-    struct claim claim;        /* For `received`. */
-    double read_began_seconds; /* 0 unless a message is awaited. */
+    struct claim claim;         /* For `received`. */
+    double read_began_seconds;  /* 0 unless a message is awaited. */
+    double write_began_seconds; /* 0 unless the client has one to read. */
     struct call_tag tags[CALL_EVENT_COUNT];
     atomic_int awaited; /* Events that have yet to come. The last one frees the call. */
     void (*task)(struct call *);
@@ -99,6 +100,9 @@ void call_handle(struct call_tag *tag, bool succeeded);
 
 /* Ends the calls whose message has taken too long. */
 void call_expire_reads(struct call_context *context, double now_seconds);
+
+/* Ends the calls whose unread replies keep others out of the memory budget. */
+void call_expire_writes(struct call_context *context);
 
 /* ---- For services */
 

@@ -65,6 +65,7 @@ static void tick(struct rpc_server *server, double now_seconds)
         grpc_server_cancel_all_calls(server->handle);
     health_update_watches(&server->context);
     call_expire_reads(&server->context, now_seconds);
+    call_expire_writes(&server->context);
     server->next_tick_seconds = now_seconds + TICK_MILLISECONDS * 1e-3;
 }
 

@@ -25,7 +25,7 @@ struct connection {
     struct bufferevent *socket;
     struct evhttp_connection *http;
     struct evbuffer_cb_entry *on_input;
-    struct event *alarm; /* Ends any stage but ANSWERING. */
+    struct event *alarm; /* Ends any stage; ANSWERING has no time limit. */
     enum stage stage;
     bool spare;
 
@@ -320,4 +320,9 @@ void connection_demand_reading(struct connection *connection, bool demanded)
 {
     const struct timeval patience = {.tv_sec = receive_seconds(connection)};
     bufferevent_set_timeouts(connection->socket, NULL, demanded ? &patience : NULL);
+}
+
+void connection_drop(struct connection *connection)
+{
+    event_active(connection->alarm, 0, 0);
 }

@@ -45,3 +45,6 @@ void connection_demand_reading(struct connection *connection, bool demanded);
 
 /* Fails with ERROR_INVALID, for the status 413. */
 bool check_body_size(uint64_t bytes, struct error *err);
+
+/* Closes it in the middle of a reply, in a later turn of the loop. */
+void connection_drop(struct connection *connection);

@@ -7,6 +7,8 @@
 /* The server's thread does only what a step gives an ordinary stream, which a task would delay. */
 enum { INLINE_WORK = 128, SHORT_TURN_WORK = 4096, LONG_TURN_WORK = 32768 };
 
+enum { PAUSED_LOOK_MICROSECONDS = 500 * 1000 };
+
 static bool has_failed(const struct exchange *exchange)
 {
     return exchange->error.kind != ERROR_NONE;
@@ -236,6 +238,16 @@ static void settle(struct exchange *exchange)
     }
 }
 
+/* A paused stream looks now and then whether others need its memory. */
+static void wait_for_reader(struct exchange *exchange)
+{
+    if (memory_budget_reclaims(exchange->share.budget, exchange->outlet.moved_seconds,
+                               exchange->context->settings->receive_seconds))
+        connection_drop(exchange->connection);
+    else
+        event_add(exchange->woken, &(struct timeval){.tv_usec = PAUSED_LOOK_MICROSECONDS});
+}
+
 static void on_woken(evutil_socket_t none, short what, void *context)
 {
     (void)none;
@@ -246,7 +258,9 @@ static void on_woken(evutil_socket_t none, short what, void *context)
         exchange->woken_meanwhile = true;
     } else if (exchange->route->proceed) {
         exchange->route->proceed(exchange);
-    } else if (!outlet_is_backed_up(&exchange->outlet)) {
+    } else if (outlet_is_backed_up(&exchange->outlet)) {
+        wait_for_reader(exchange);
+    } else {
         start_turn(exchange);
         if (!exchange->work) settle(exchange);
     }

@@ -5,6 +5,7 @@
 #include <strings.h>
 
 #include "common/check.h"
+#include "common/clock.h"
 #include "router/http/errors.h"
 
 static const char JSON_TYPE[] = "application/json";
@@ -70,6 +71,7 @@ static void send_piece(struct outlet *outlet)
     if (evbuffer_get_length(outlet->unsent) > 0 && socket_bytes(outlet) < PIECE_BYTES) {
         struct evbuffer *piece = evhttp_request_get_output_buffer(outlet->request);
         evbuffer_remove_buffer(outlet->unsent, piece, PIECE_BYTES);
+        outlet->moved_seconds = clock_seconds();
         evhttp_send_reply_chunk_with_cb(outlet->request, piece, on_drained, outlet);
     }
     reply_share_set(&outlet->share, unread_bytes(outlet));

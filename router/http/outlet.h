@@ -18,6 +18,7 @@ struct outlet {
     struct reply_share share;
     void (*on_room)(void *context); /* A stream's client has read all that there was. */
     void *context;
+    double moved_seconds; /* When the socket last took a piece. */
     bool begun, complete;
 };
 

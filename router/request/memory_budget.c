@@ -1,13 +1,17 @@
 #include "router/request/memory_budget.h"
 
+#include "common/clock.h"
+
 static bool take(struct memory_budget *budget, size_t bytes, size_t most_bytes, struct error *err)
 {
     size_t used = budget->used_bytes;
     do {
-        if (used + bytes > most_bytes)
+        if (used + bytes > most_bytes) {
+            budget->refused_seconds = clock_seconds();
             return error_set(err, ERROR_UNAVAILABLE,
                              "the server is full: its open requests and unread replies may take %zu MiB",
                              used >> 20);
+        }
     } while (!atomic_compare_exchange_weak(&budget->used_bytes, &used, used + bytes));
     return true;
 }
@@ -35,6 +39,12 @@ void memory_budget_return_request(struct memory_budget *budget, size_t bytes)
 size_t memory_budget_most_reply_bytes(const struct memory_budget *budget)
 {
     return budget->most_bytes - budget->most_bytes / 8;
+}
+
+bool memory_budget_reclaims(const struct memory_budget *budget, double stalled_seconds,
+                            uint32_t patience_seconds)
+{
+    return budget->refused_seconds >= stalled_seconds + patience_seconds;
 }
 
 bool reply_share_ask(struct reply_share *share, size_t bytes, struct error *err)

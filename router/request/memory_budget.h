@@ -4,12 +4,14 @@
 
 #include <stdatomic.h>
 #include <stddef.h>
+#include <stdint.h>
 
 #include "common/error.h"
 
 struct memory_budget {
     size_t most_bytes;
     atomic_size_t used_bytes, reply_bytes; /* The second is part of the first. */
+    _Atomic double refused_seconds;        /* When it last had no room for someone. */
 };
 
 /* Both ways of taking fail with ERROR_UNAVAILABLE, or with ERROR_INVALID if an empty server would too. */
@@ -19,6 +21,11 @@ void memory_budget_return_request(struct memory_budget *budget, size_t bytes);
 
 /* Replies leave an eighth of the budget, so that those which nobody reads shut out no small request. */
 size_t memory_budget_most_reply_bytes(const struct memory_budget *budget);
+
+/* Whether a reply that has not been read since `stalled_seconds` must be dropped: someone has been refused
+ * after `patience_seconds` of that. Until then a client may pause for as long as it likes. */
+bool memory_budget_reclaims(const struct memory_budget *budget, double stalled_seconds,
+                            uint32_t patience_seconds);
 
 /* One reply's part, which one thread uses at a time. */
 struct reply_share {

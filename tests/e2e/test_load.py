@@ -12,7 +12,7 @@ import grpc
 import numpy as np
 import pytest
 
-from support.api import pb
+from support.api import pb, rpc
 from support.certificates import make_identity
 from support.client import score_request
 from support.examples import endless_request
@@ -251,16 +251,25 @@ def test_unread_tokenize_reply_is_counted(tight):
         assert metric(tight, "reply_bytes") > 4 * MIB
 
 
-def test_unread_grpc_replies_are_counted_and_bounded(tight):
-    longest = max(range(500), key=lambda token: len(tight.detokenize([token])))
-    size = len(tight.detokenize([longest]))
-    request = pb.DetokenizeRequest(token_ids=[longest] * (20 * MIB // size))
+def detokenize_request(server, reply_bytes):
+    longest = max(range(500), key=lambda token: len(server.detokenize([token])))
+    return pb.DetokenizeRequest(token_ids=[longest] * (reply_bytes // len(server.detokenize([longest]))))
+
+
+def narrow_channel(server):
+    """It takes little more of a reply than has been asked for."""
     options = [
         ("grpc.enable_http_proxy", 0),
         ("grpc.http2.bdp_probe", 0),
+        ("grpc.max_receive_message_length", -1),
         ("grpc.use_local_subchannel_pool", 1),
     ]
-    with grpc.insecure_channel(tight.grpc_address, options) as channel:
+    return grpc.insecure_channel(server.grpc_address, options)
+
+
+def test_unread_grpc_replies_are_counted_and_bounded(tight):
+    request = detokenize_request(tight, 20 * MIB)
+    with narrow_channel(tight) as channel:
         # Called as a stream, its reply waits until it is asked for.
         detokenize = channel.unary_stream("/lockstep.v1.InferenceService/Detokenize")
         unread = [detokenize(request.SerializeToString()) for _ in range(2)]
@@ -271,6 +280,33 @@ def test_unread_grpc_replies_are_counted_and_bounded(tight):
         assert len(tight.generate("x", 1).only.tokens) == 1
         for call in unread:
             call.cancel()
+
+
+def test_unread_replies_may_wait_until_another_is_refused(start_server, tiny):
+    server = start_server(tiny(MODEL), draft="none", max_open_mib=BUDGET_MIB, receive_seconds=1)
+    rows = endless_request(prompt_ids(500), 1, logprobs={"top": 1024, "prompt_from": 0})
+    events = WIDE | {"prompt": prompt_ids(100), "n": 128, "stream": True}
+    large = {"prompt": [[2000] * 8000] * 7, "n": 128, "max_tokens": 0, "return_token_ids": True}  # 36 MB.
+    with narrow_channel(server) as channel, send(server, events) as connection:
+        detokenize = channel.unary_stream("/lockstep.v1.InferenceService/Detokenize")
+        unread = [detokenize(detokenize_request(server, 20 * MIB).SerializeToString())]
+        unread.append(rpc.InferenceServiceStub(channel).Generate(rows))
+        response = connection.getresponse()
+        wait_until(lambda: metric(server, "reply_bytes") > 22 * MIB, "the replies")
+        wait_until_router_rests(server)
+        time.sleep(1.5)
+        assert metric(server, "open_requests") == 2
+        assert metric(server, "reply_bytes") > 22 * MIB
+
+        assert refusal(server, large)[0] == HTTPStatus.SERVICE_UNAVAILABLE
+        wait_until_empty(server)
+        assert len(post(server, "/v1/completions", **large)["choices"]) == 7 * 128
+        for call in unread:
+            with pytest.raises(grpc.RpcError, match="was not being read") as failure:
+                list(call)
+            assert failure.value.code() == grpc.StatusCode.UNAVAILABLE
+        with pytest.raises(http.client.IncompleteRead):
+            response.read()
 
 
 def test_unread_grpc_stream_is_counted(tight):
