@@ -117,8 +117,10 @@ static const struct job *find_suspect(const struct scheduler *scheduler)
 /* Whether all that is left of it is a short end behind a long prefix. */
 static bool is_short_tail(const struct sequence *sequence)
 {
-    enum { MOST_TAIL_ROWS = 4 * TOKENS_PER_BLOCK };
-    return sequence_rows_left(sequence) <= MOST_TAIL_ROWS && sequence_run_start(sequence) >= MOST_TAIL_ROWS;
+    enum { SHORT_ROWS = 4 * TOKENS_PER_BLOCK, MOST_TAIL_ROWS = 16 * TOKENS_PER_BLOCK, PREFIX_PER_TAIL = 8 };
+    const uint32_t start = sequence_run_start(sequence);
+    const uint32_t tail_rows = MIN(MAX(start / PREFIX_PER_TAIL, SHORT_ROWS), MOST_TAIL_ROWS);
+    return start >= SHORT_ROWS && sequence_rows_left(sequence) <= tail_rows;
 }
 
 /* Whether the next step's streams are owed a steady pace beside the prompts. Nobody is owed one beside

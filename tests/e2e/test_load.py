@@ -19,6 +19,7 @@ from support.examples import endless_request
 from support.http2 import BareCall
 from support.http_api import connect, exchange, post
 from support.observing import metrics
+from support.reply import gather
 from support.server import wait_until, wait_until_idle
 from support.tiny_model import TinyModel
 from support.tiny_tokenizer import prompt_ids
@@ -348,6 +349,27 @@ def test_prompts_that_share_a_prefix_run_together(serve, tiny, cached):
             "choices"
         ]
         assert without_index(reply["choices"][index]) == without_index(alone)
+
+
+@pytest.mark.parametrize("tail", [8, 60])
+def test_separate_calls_that_share_a_prefix_run_together(serve, tiny, tail):
+    server = serve(tiny(MODEL), draft="none", kv_cache_tokens=4096, max_context=4096)
+    prefix = prompt_ids(2300, f"prefix {tail}")
+    requests = [endless_request(prefix + prompt_ids(tail, index), 16) for index in range(16)]
+    server.generate(prefix, 1)
+    before = metric(server, "steps_total")
+    (worker,) = server.workers
+    worker.suspend()  # So the first has a step to itself, and the others all come during that step.
+    try:
+        streams = [server.start(requests[0])]
+        wait_until(lambda: metric(server, "running_sequences") == 1, "the first call")
+        streams += [server.start(request) for request in requests[1:]]
+        wait_until(lambda: metric(server, "waiting_requests") == 15, "the other calls")
+    finally:
+        worker.resume()
+    replies = [gather(stream) for stream in streams]
+    assert metric(server, "steps_total") - before <= 24
+    assert replies[-1] == server.run(requests[-1])
 
 
 def test_newcomer_does_not_wait_for_all_of_a_batch(serve, tiny):
