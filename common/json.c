@@ -344,9 +344,34 @@ static void write_shortest(struct buffer *out, double value, bool single)
     if (!strpbrk(digits, ".e")) buffer_append_string(out, ".0");
 }
 
+/* The same text for the sizes that logprobs have, without the C library, which would take most of a large
+ * reply's time. With at most 11 decimals, a float times `scale` is exact in a double, and no decimal comes so
+ * near the midpoint of two floats that reading it through a double would round it another way. */
+static void write_moderate_float(struct buffer *out, float value)
+{
+    const double size = fabsf(value);
+    double scale = 1e8;
+    int decimals = 8;
+    for (; size * scale >= 1e6; decimals--) scale /= 10;
+    for (; (float)(rint(size * scale) / scale) != size; decimals++) scale *= 10;
+    uint64_t digits = (uint64_t)rint(size * scale);
+    for (; decimals > 1 && digits % 10 == 0; decimals--) digits /= 10;
+
+    char text[16], *start = text + sizeof text;
+    for (int place = 0; place <= decimals || digits > 0; place++, digits /= 10) {
+        if (place == decimals) *--start = '.';
+        *--start = (char)('0' + digits % 10);
+    }
+    if (value < 0) *--start = '-';
+    buffer_append(out, (struct span){start, (size_t)(text + sizeof text - start)});
+}
+
 void json_write_float(struct buffer *out, float value)
 {
-    write_shortest(out, value, true);
+    if (fabsf(value) >= 1e-3 && fabsf(value) < 1e5)
+        write_moderate_float(out, value);
+    else
+        write_shortest(out, value, true);
 }
 
 void json_write_double(struct buffer *out, double value)

@@ -1,4 +1,6 @@
 #include <float.h>
+#include <math.h>
+#include <stdio.h>
 
 #include "common/json.h"
 #include "common/numbers.h"
@@ -66,6 +68,38 @@ START_TEST(floats_are_written_as_numpy_writes_them)
 }
 END_TEST
 
+static void require_digits_of_printf(float value, struct buffer *text)
+{
+    char digits[32], expected[40];
+    for (int precision = 6; precision <= 9; precision++) {
+        snprintf(digits, sizeof digits, "%.*g", precision, value);
+        if (strtof(digits, NULL) == value && (float)strtod(digits, NULL) == value) break;
+    }
+    snprintf(expected, sizeof expected, "%s%s", digits, strpbrk(digits, ".e") ? "" : ".0");
+    buffer_truncate(text, 0);
+    json_write_float(text, value);
+    if (strcmp(text->data, expected) != 0) ck_abort_msg("%s is written as %s", expected, text->data);
+}
+
+START_TEST(floats_have_the_fewest_digits_of_printf_that_read_back)
+{
+    struct buffer text = {0};
+    for (int exponent = -14; exponent <= 20; exponent++) {
+        const float edges[] = {ldexpf(1, exponent), powf(10, (float)(exponent % 7))};
+        for (size_t i = 0; i < COUNT_OF(edges); i++) {
+            require_digits_of_printf(edges[i], &text);
+            require_digits_of_printf(nextafterf(edges[i], 0), &text);
+            require_digits_of_printf(nextafterf(edges[i], FLT_MAX), &text);
+        }
+        for (int step = 0; step < 1024; step++) {
+            require_digits_of_printf(ldexpf((float)(1024 + step), exponent - 10), &text); /* Ties. */
+            require_digits_of_printf(-ldexpf((float)((1 << 23) + 8191 * step), exponent - 23), &text);
+        }
+    }
+    buffer_free(&text);
+}
+END_TEST
+
 START_TEST(strings_are_escaped_and_repaired)
 {
     struct buffer text = {0};
@@ -81,5 +115,6 @@ void add_tests(TCase *tests)
     tcase_add_test(tests, values_keep_nul_and_all_64_bits);
     tcase_add_test(tests, nesting_has_a_limit);
     tcase_add_test(tests, floats_are_written_as_numpy_writes_them);
+    tcase_add_test(tests, floats_have_the_fewest_digits_of_printf_that_read_back);
     tcase_add_test(tests, strings_are_escaped_and_repaired);
 }
