@@ -4,6 +4,7 @@
 #include <limits.h>
 #include <math.h>
 #include <stdio.h>
+#include <sys/stat.h>
 
 #include "common/check.h"
 #include "common/file.h"
@@ -173,7 +174,10 @@ struct json_object *json_read_object(const char *folder, const char *name, struc
     char *path = string_format("%s/%s", folder, name);
     struct buffer text = {0};
     struct json_object *root = NULL;
-    if (file_read_text(path, MAX_FILE_BYTES, &text, err)) {
+    struct stat status;
+    if (stat(path, &status) == 0 && S_ISFIFO(status.st_mode)) { /* Opening it would wait for a writer. */
+        error_set(err, ERROR_INVALID, "%s: not a regular file", path);
+    } else if (file_read_text(path, MAX_FILE_BYTES, &text, err)) {
         root = parse(buffer_span(&text), json_type_object, DIALECT_PYTHON, err);
         if (!root) error_prefix(err, "%s", path);
     }

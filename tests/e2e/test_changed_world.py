@@ -287,6 +287,16 @@ def test_workers_go_on_without_a_drafter_that_has_changed(start_server, copy, ti
 
 
 @pytest.mark.full
+def test_a_pipe_in_a_folder_holds_up_no_restart(start_server, copy, old):
+    draft = copy(NEW, "draft")
+    server = start_server(copy(OLD, "a"), draft=draft)
+    (draft / "config.json").unlink()
+    os.mkfifo(draft / "config.json")
+    assert_rides_out_a_restart(server, old)
+    assert "config.json: not a regular file" in server.log
+
+
+@pytest.mark.full
 def test_another_model_in_the_drafters_folder_changes_no_bit(start_server, copy, tiny, old):
     draft = copy(OLD.draft(), "draft")
     server = start_server(tiny(OLD), draft=draft, draft_tokens=3)
