@@ -169,14 +169,24 @@ static bool is_unlisted(const struct snapshot *snapshot, const char *name)
     return unlisted;
 }
 
+static bool do_without(struct snapshot *snapshot, const char *name, bool recorded, const struct error *err)
+{
+    log_warning("%s: using the cached files, without %s: %s", snapshot->model, name, err->message);
+    snapshot->doubts_records = false;
+    if (!recorded) snapshot->asking = ASK_NEVER;
+    return true;
+}
+
 static bool fetch_url(struct snapshot *snapshot, const char *name, const char *url, bool recorded,
                       struct error *err)
 {
-    const bool may_fail = recorded || snapshot->asking == ASK_BRIEFLY;
+    const bool cache_would_do = snapshot->asking == ASK_BRIEFLY, may_fail = recorded || cache_would_do;
     struct remote_file file;
     if (describe(snapshot, url, name, may_fail, &file, err)) {
         snapshot->asking = ASK_PATIENTLY; /* The cache was not whole after all. */
-        return store(snapshot, name, url, &file, err);
+        /* A cache that many servers share is often mounted read-only. */
+        return store(snapshot, name, url, &file, err) ||
+               (cache_would_do && do_without(snapshot, name, false, err));
     }
     if (hub_lacks_file(snapshot)) {
         note_absent(snapshot, name, &file);
@@ -186,11 +196,7 @@ static bool fetch_url(struct snapshot *snapshot, const char *name, const char *u
         cache_note_unlisted(&snapshot->cache, name);
         return true;
     }
-    if (!may_fail) return false;
-    log_warning("%s: using the cached files, without %s: %s", snapshot->model, name, err->message);
-    snapshot->doubts_records = false;
-    if (!recorded) snapshot->asking = ASK_NEVER;
-    return true;
+    return may_fail && do_without(snapshot, name, recorded, err);
 }
 
 bool snapshot_fetch(struct snapshot *snapshot, const char *name, struct error *err)

@@ -6,7 +6,7 @@
 
 enum asking {
     ASK_NEVER,     /* What the cache lacks counts as absent. */
-    ASK_BRIEFLY,   /* The cache would do. A question that fails gives a warning, and is the last. */
+    ASK_BRIEFLY,   /* The cache would do. A request that fails gives a warning, and is the last. */
     ASK_PATIENTLY, /* With retries. */
 };
 

@@ -269,3 +269,17 @@ def test_serve_starts_from_the_cache_of_huggingface_hub_when_the_hub_is_down(
         hf_hub_download(NAME, name, cache_dir=cache, endpoint=hub.url, token=False)
     hub.answer = lambda exchange: None  # Hangs up.
     assert "using the cached files" in start_server(NAME, env=lockstep.env).log
+
+
+def test_serve_starts_from_a_whole_cache_that_cannot_take_a_further_file(
+    lockstep, hub, cache, start_server, tiny
+):
+    files = {path.name: path.read_bytes() for path in tiny().iterdir()}
+    further = {"added_tokens.json": b"{}"}
+    hub.publish(NAME, files | further)
+    for name in files:
+        hf_hub_download(NAME, name, cache_dir=cache, endpoint=hub.url, token=False)
+    (blobs,) = cache.glob("*/blobs")
+    (blobs / hashlib.sha1(b"blob 2\0{}").hexdigest()).mkdir()  # Unlike a mode, it stops root too.
+    assert "using the cached files, without added_tokens.json" in start_server(NAME, env=lockstep.env).log
+    assert lockstep("pull", NAME).status == 1
