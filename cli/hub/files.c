@@ -1,7 +1,11 @@
 #include "cli/hub/files.h"
 
+#include <fnmatch.h>
+
 #include "common/json.h"
 #include "common/numbers.h"
+
+enum { MAX_CONFIG_VERSIONS = 16 };
 
 static bool require(struct snapshot *snapshot, const char *name, struct error *err)
 {
@@ -23,6 +27,23 @@ static struct json_object *peek(const struct snapshot *snapshot, const char *nam
 {
     struct error ignored;
     return snapshot_read_json(snapshot, name, &ignored);
+}
+
+/* The loader may read one of the files that config.json lists in its place. */
+static bool fetch_config(struct snapshot *snapshot, struct error *err)
+{
+    if (!require(snapshot, "config.json", err)) return false;
+    struct json_object *config = peek(snapshot, "config.json");
+    const struct json_object *names = json_member(config, "configuration_files");
+    const size_t count = json_object_is_type(names, json_type_array) ? json_object_array_length(names) : 0;
+    bool ok = true;
+    for (size_t i = 0; ok && i < MIN(count, MAX_CONFIG_VERSIONS); i++) {
+        const struct span name = json_span(json_object_array_get_idx(names, i));
+        if (is_plain_path(name) && fnmatch("config.*.json", name.data, FNM_PATHNAME) == 0)
+            ok = snapshot_fetch(snapshot, name.data, err);
+    }
+    json_object_put(config);
+    return ok;
 }
 
 static bool fetch_vocabulary(struct snapshot *snapshot, bool draft, struct error *err)
@@ -113,7 +134,7 @@ static bool fetch_adapter(struct snapshot *snapshot, struct error *err)
 
 bool files_fetch(struct snapshot *snapshot, bool draft, struct error *err)
 {
-    return require(snapshot, "config.json", err) && fetch_tokenizer(snapshot, draft, err) &&
+    return fetch_config(snapshot, err) && fetch_tokenizer(snapshot, draft, err) &&
            snapshot_fetch(snapshot, "generation_config.json", err) &&
            (draft || fetch_adapter(snapshot, err)) && fetch_weights(snapshot, err);
 }

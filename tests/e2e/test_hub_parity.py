@@ -354,6 +354,10 @@ OLD_TOKENIZER = {"vocab.json": b"{ }", "merges.txt": b"a b"}
 ADDED_TOKENS = {"added_tokens.json": b'{"x": 1}'}
 SETTINGS = {"tokenizer_config.json": b'{"added_tokens_decoder": {}}'}
 TEMPLATES = {f"additional_chat_templates/{name}.jinja": name.encode() for name in ["rag", "tool use #2"]}
+VERSIONED = {
+    "config.json": b'{"configuration_files": ["config.4.0.0.json", "README.md", 1]}',
+    "config.4.0.0.json": b"{ }",
+}
 NAMED = {"config.json": b'{"transformers_weights": "ema/w.safetensors.index.json"}'}
 
 
@@ -375,8 +379,9 @@ NAMED = {"config.json": b'{"transformers_weights": "ema/w.safetensors.index.json
             {"config.json": b'{"transformers_weights": "b.safetensors"}', "b.safetensors": b"b"} | TOKENIZER,
             SAFETENSORS,
         ),
+        (FILES | VERSIONED, {"README.md": b"notes"}),
     ],
-    ids=["old_tokenizer", "new_tokenizer", "templates", "pickle", "pickles", "named_index", "named_file"],
+    ids=["old_tokenizer", "new_tokenizer", "templates", "pickle", "pickles", "index", "file", "versions"],
 )
 def test_further_files_come_only_where_they_are_needed(lockstep, hub, needed, unneeded):
     hub.publish(NAME, needed | unneeded)
