@@ -122,12 +122,15 @@ static void add_legacy(struct token_list *list, struct json_object *legacy_ids)
     json_object_put(extras);
 }
 
-/* A class's default that the model has no row for could only make a text fail. */
+/* A class's default that the model has no row for could only make a text fail. One of a class that the file
+ * overrules would give ids that neither of them gives. */
 static bool is_idle_default(const struct token_list *list, const char *name, struct json_object *token)
 {
     const struct json_object *rows = json_member(list->config->model, "vocab_size");
-    return json_member(list->config->defaults, name) && !find(list, token) &&
-           !id_in_vocabulary(list, token) && rows && list->next_id >= json_object_get_int64(rows);
+    if (!json_member(list->config->defaults, name)) return false;
+    if (list->config->class_is_overruled) return true;
+    return !find(list, token) && !id_in_vocabulary(list, token) && rows &&
+           list->next_id >= json_object_get_int64(rows);
 }
 
 static void add_special(struct token_list *list, struct json_object *token)

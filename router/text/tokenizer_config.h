@@ -8,6 +8,7 @@ struct tokenizer_config {
     struct json_object *settings, *token_map, *model; /* The three files; NULL for one that is missing. */
     struct span named_class, chosen_class;            /* By the folder, and by AutoTokenizer. */
     const struct tokenizer_class *class;              /* The chosen one, if it has steps of its own. */
+    bool class_is_overruled; /* Set by whoever reads tokenizer.json, if its steps differ. */
     struct json_object
         *named_tokens;            /* Under "bos_token" and its like, in the order in which they get ids. */
     struct json_object *defaults; /* Those of them that only the class names. */

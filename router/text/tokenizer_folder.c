@@ -164,7 +164,8 @@ static bool adds_tokens(struct json_object *post_processor)
     return strstr(json_object_to_json_string(post_processor), "\"SpecialToken\"") != NULL;
 }
 
-static void weigh_class(const struct reading *reading, struct json_object *file)
+/* Returns whether the class's steps and the file's now agree. */
+static bool weigh_class(const struct reading *reading, struct json_object *file)
 {
     static const char *const sections[] = {"normalizer", "pre_tokenizer", "decoder"};
     const struct tokenizer_class *class = reading->config.class;
@@ -185,6 +186,7 @@ static void weigh_class(const struct reading *reading, struct json_object *file)
             "AutoTokenizer replaces the %s of tokenizer.json with %s's, so its ids or text can differ from "
             "Lockstep's. Lockstep follows the file, and so does PreTrainedTokenizerFast.from_pretrained",
             part, class->name);
+    return !part;
 }
 
 static void add_tokens(const struct reading *reading, struct json_object *file)
@@ -245,12 +247,12 @@ static bool check_format(const char *folder, struct error *err)
     return true; /* Reading tokenizer.json says why it cannot be read. */
 }
 
-static struct json_object *read_folder(const struct reading *reading, bool is_split)
+static struct json_object *read_folder(struct reading *reading, bool is_split)
 {
     struct json_object *file = is_split ? read_vocabulary_and_merges(reading)
                                         : read_file(reading, "tokenizer.json", tokenizer_file_parse);
     if (!file) return NULL;
-    if (reading->config.class) weigh_class(reading, file);
+    reading->config.class_is_overruled = reading->config.class && !weigh_class(reading, file);
     add_tokens(reading, file);
     if (is_split) add_post_processor(reading, file);
     warn_of_settings(reading);

@@ -181,6 +181,12 @@ def test_where_the_class_overrules_the_file_we_follow_the_file_and_warn(driver, 
         assert driver.encode(folder, text=text).ids == plain.encode(text)
 
 
+@pytest.mark.parametrize("name", [GPT2, LLAMA])
+def test_a_class_that_the_file_overrules_adds_no_default_token(driver, tmp_path, name):
+    folder = case("llama3", name)(tmp_path)
+    assert_reads_as(driver, folder, chat_reference.load(folder))
+
+
 def test_settings_that_are_not_followed_are_named(driver, tmp_path):
     forced = "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"
     case("tiny", PLAIN, split_special_tokens=True, clean_up_tokenization_spaces=True, **{forced: True})(
