@@ -86,6 +86,7 @@ struct stream *mailbox_open(struct mailbox *mailbox, struct request *request, st
     struct stream *stream = NULL;
     pthread_mutex_lock(&mailbox->mutex);
     if (mailbox->open_count == MAX_OPEN_REQUESTS) {
+        memory_budget_note_refusal(mailbox->budget);
         error_set(err, ERROR_UNAVAILABLE, "the server is full: it has %d open requests", MAX_OPEN_REQUESTS);
     } else if (memory_budget_take_request(mailbox->budget, bound_bytes, err)) {
         stream = NEW(struct stream);

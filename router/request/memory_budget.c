@@ -7,7 +7,7 @@ static bool take(struct memory_budget *budget, size_t bytes, size_t most_bytes, 
     size_t used = budget->used_bytes;
     do {
         if (used + bytes > most_bytes) {
-            budget->refused_seconds = clock_seconds();
+            memory_budget_note_refusal(budget);
             return error_set(err, ERROR_UNAVAILABLE,
                              "the server is full: its open requests and unread replies may take %zu MiB",
                              used >> 20);
@@ -39,6 +39,11 @@ void memory_budget_return_request(struct memory_budget *budget, size_t bytes)
 size_t memory_budget_most_reply_bytes(const struct memory_budget *budget)
 {
     return budget->most_bytes - budget->most_bytes / 8;
+}
+
+void memory_budget_note_refusal(struct memory_budget *budget)
+{
+    budget->refused_seconds = clock_seconds();
 }
 
 bool memory_budget_reclaims(const struct memory_budget *budget, double stalled_seconds,

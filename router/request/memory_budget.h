@@ -22,6 +22,9 @@ void memory_budget_return_request(struct memory_budget *budget, size_t bytes);
 /* Replies leave an eighth of the budget, so that those which nobody reads shut out no small request. */
 size_t memory_budget_most_reply_bytes(const struct memory_budget *budget);
 
+/* For a refusal by another limit that unread replies count against. */
+void memory_budget_note_refusal(struct memory_budget *budget);
+
 /* Whether a reply that has not been read since `stalled_seconds` must be dropped: someone has been refused
  * after `patience_seconds` of that. Until then a client may pause for as long as it likes. */
 bool memory_budget_reclaims(const struct memory_budget *budget, double stalled_seconds,

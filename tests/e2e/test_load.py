@@ -310,6 +310,19 @@ def test_unread_replies_may_wait_until_another_is_refused(start_server, tiny):
             response.read()
 
 
+@pytest.mark.full
+def test_unread_batches_do_not_keep_every_open_request(start_server, tiny):
+    server = start_server(tiny(MODEL), draft="none", receive_seconds=1)
+    body = {"prompt": batch(2048, 20), "echo": True, "logprobs": 20, "max_tokens": 1, "stream": True}
+    with send(server, body), send(server, body):
+        wait_until(lambda: metric(server, "generated_tokens_total") == 4096, "both batches")
+        wait_until_router_rests(server)
+        time.sleep(1.5)
+        assert "4096 open requests" in refusal(server, {"prompt": "x"})[1]
+        wait_until_empty(server)
+        complete_one(server)
+
+
 def test_unread_grpc_stream_is_counted(tight):
     request = endless_request(prompt_ids(2000), 1, logprobs={"top": 1024, "prompt_from": 0})
     with contextlib.closing(BareCall(tight.grpc_address, "Generate", request)) as call:
