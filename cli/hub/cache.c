@@ -132,6 +132,21 @@ void cache_note_unlisted(const struct cache *cache, const char *name)
     note(cache, ".unlisted", name);
 }
 
+bool cache_is_pending(const struct cache *cache, const char *folder)
+{
+    return has_entry(cache, ".pending", folder);
+}
+
+void cache_set_pending(const struct cache *cache, const char *folder, bool pending)
+{
+    char *path = entry_path(cache, ".pending", folder);
+    if (pending)
+        note(cache, ".pending", folder);
+    else
+        unlink(path);
+    free(path);
+}
+
 /* Tells backup programs that the folder can be made again. */
 static void tag_as_cache(const struct cache *cache)
 {

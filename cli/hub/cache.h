@@ -4,6 +4,7 @@
  *     models--OWNER--NAME/snapshots/COMMIT/FILE    a link to them
  *     models--OWNER--NAME/.no_exist/COMMIT/FILE    empty; the commit has no such file
  *     models--OWNER--NAME/.unlisted/COMMIT/FILE    the same, by a mirror's listing; Lockstep's own
+ *     models--OWNER--NAME/.pending/COMMIT/FOLDER   empty; its files are still to be fetched; also our own
  *     models--OWNER--NAME/refs/REVISION            the commit of a branch or tag
  *     .locks/models--OWNER--NAME/ETAG.lock         held while that blob is written
  *
@@ -31,6 +32,10 @@ bool cache_knows_absent(const struct cache *cache, const char *name);
 /* These only save a request, so a cache that is read-only is no failure. */
 void cache_note_absent(const struct cache *cache, const char *name);
 void cache_note_unlisted(const struct cache *cache, const char *name);
+
+/* Whether a folder of the commit may have files that a busy or absent hub kept from us. */
+bool cache_is_pending(const struct cache *cache, const char *folder);
+void cache_set_pending(const struct cache *cache, const char *folder, bool pending);
 
 /* Makes the folders for a blob and its lock. */
 bool cache_prepare(const struct cache *cache, struct error *err);

@@ -56,15 +56,6 @@ static bool fetch_vocabulary(struct snapshot *snapshot, bool draft, struct error
                : snapshot_lacks(snapshot, "tokenizer.json, nor vocab.json with merges.txt", err);
 }
 
-/* The cache keeps no record of a listing. A whole one that has answered every question is taken to have these
- * too. */
-static bool fetch_chat_templates(struct snapshot *snapshot, struct error *err)
-{
-    if (!snapshot_fetch(snapshot, "chat_template.jinja", err)) return false;
-    if (snapshot->asking == ASK_BRIEFLY && !snapshot->has_asked) return true;
-    return snapshot_fetch_folder(snapshot, "additional_chat_templates", ".jinja", err);
-}
-
 static bool fetch_tokenizer(struct snapshot *snapshot, bool draft, struct error *err)
 {
     if (!fetch_vocabulary(snapshot, draft, err) || !snapshot_fetch(snapshot, "tokenizer_config.json", err) ||
@@ -73,7 +64,8 @@ static bool fetch_tokenizer(struct snapshot *snapshot, bool draft, struct error 
     struct json_object *settings = peek(snapshot, "tokenizer_config.json");
     const bool ok = (json_member(settings, "added_tokens_decoder") ||
                      snapshot_fetch(snapshot, "added_tokens.json", err)) &&
-                    fetch_chat_templates(snapshot, err);
+                    snapshot_fetch(snapshot, "chat_template.jinja", err) &&
+                    snapshot_fetch_folder(snapshot, "additional_chat_templates", ".jinja", err);
     json_object_put(settings);
     return ok;
 }

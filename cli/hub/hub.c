@@ -18,8 +18,10 @@ static bool fall_back_on_cache(const struct snapshot *snapshot, const struct err
 static bool fetch_newest(struct snapshot *snapshot, struct hub_request request, bool cached,
                          struct error *err)
 {
+    const struct cache before = snapshot->cache;
     if (!snapshot_move_to(snapshot, request.revision, cached, err))
         return cached && fall_back_on_cache(snapshot, err);
+    snapshot->is_whole = cached && strcmp(before.commit, snapshot->cache.commit) == 0;
     snapshot->doubts_records = request.newest;
     return files_fetch(snapshot, request.draft, err) &&
            cache_save_commit(&snapshot->cache, request.revision, err);

@@ -152,11 +152,16 @@ struct setback setback_of_status(CURL *curl, struct span page, const struct hub_
     return setback;
 }
 
+bool setback_may_pass(struct setback setback)
+{
+    return setback.kind == SETBACK_BUSY || setback.kind == SETBACK_BROKEN;
+}
+
 bool retries_wait(struct retries *retries, struct setback setback, struct error *err)
 {
     static const long back_off_seconds[] = {0, 1, 2, 4, 8, 8};
     enum { MAX_RETRIES = COUNT_OF(back_off_seconds) };
-    if (setback.kind != SETBACK_BUSY && setback.kind != SETBACK_BROKEN) return false;
+    if (!setback_may_pass(setback)) return false;
     if (retries->failures == MAX_RETRIES)
         return error_prefix(err, "gave up after %d attempts", MAX_RETRIES + 1);
     long seconds = back_off_seconds[retries->failures++];

@@ -18,6 +18,9 @@ struct setback {
     long wait_seconds; /* What the hub asks for; 0 if it does not say. */
 };
 
+/* Whether another attempt could succeed. */
+bool setback_may_pass(struct setback setback);
+
 /* Both fill `err`. `cause` is libcurl's account, and `page` the beginning of the response's body. */
 struct setback setback_of_transport(CURLcode result, const char *cause, struct error *err);
 struct setback setback_of_status(CURL *curl, struct span page, const struct hub_environment *environment,

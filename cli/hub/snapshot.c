@@ -196,7 +196,9 @@ static bool fetch_url(struct snapshot *snapshot, const char *name, const char *u
         cache_note_unlisted(&snapshot->cache, name);
         return true;
     }
-    return may_fail && do_without(snapshot, name, recorded, err);
+    const bool goes_on =
+        may_fail || (snapshot->is_whole && setback_may_pass(remote_setback(snapshot->remote)));
+    return goes_on && do_without(snapshot, name, recorded, err);
 }
 
 bool snapshot_fetch(struct snapshot *snapshot, const char *name, struct error *err)
@@ -231,11 +233,17 @@ bool snapshot_fetch_folder(struct snapshot *snapshot, const char *folder, const 
                            struct error *err)
 {
     if (snapshot->asking == ASK_NEVER) return true;
+    /* A whole cache that has answered every question is taken to have these files too. */
+    if (snapshot->asking == ASK_BRIEFLY && !snapshot->has_asked &&
+        !cache_is_pending(&snapshot->cache, folder))
+        return true;
     struct json_object *files = list_files(snapshot, folder, err);
+    const bool may_list_later = !files && setback_may_pass(remote_setback(snapshot->remote));
     if (!files && !hub_lacks_file(snapshot))
         log_warning("%s: cannot list %s/, so any files there are left out: %s", snapshot->model, folder,
                     err->message);
     const bool ok = !files || fetch_listed(snapshot, files, folder, ending, err);
+    cache_set_pending(&snapshot->cache, folder, may_list_later || !ok || snapshot->asking == ASK_NEVER);
     json_object_put(files);
     return ok;
 }

@@ -17,6 +17,7 @@ struct snapshot {
     struct cache cache;
     enum asking asking;
     bool doubts_records; /* Asks again about files that the cache knows as absent. */
+    bool is_whole;       /* The cache could serve this commit as it was, so the hub may stay busy. */
     bool has_asked;
 };
 
@@ -27,7 +28,8 @@ bool snapshot_move_to(struct snapshot *snapshot, const char *revision, bool once
 /* Succeeds also if the commit has no such file. `name` is a plain path. */
 bool snapshot_fetch(struct snapshot *snapshot, const char *name, struct error *err);
 
-/* Fetches the files of a folder whose names end in `ending`. A hub that cannot list them gives a warning. */
+/* Fetches the files of a folder whose names end in `ending`. A hub that cannot list them gives a warning,
+ * and if that may pass, the next run asks again. */
 bool snapshot_fetch_folder(struct snapshot *snapshot, const char *folder, const char *ending,
                            struct error *err);
 

@@ -396,6 +396,29 @@ def test_a_commit_whose_download_broke_off_gets_the_rest_of_its_templates(lockst
     assert pulled(lockstep(*pull)) == FILES | TEMPLATES
 
 
+def test_a_listing_that_the_hub_was_too_busy_for_is_asked_for_again(lockstep, hub):
+    commit = hub.publish(NAME, FILES | TEMPLATES)
+    hub.faults = [Fault("/tree/", 503)]
+    assert pulled(lockstep("pull", NAME)) == FILES
+    hub.faults = []
+    assert pulled(lockstep("pull", NAME, "--revision", commit)) == FILES | TEMPLATES
+    hub.seen.clear()
+    assert pulled(lockstep("pull", NAME, "--revision", commit)) == FILES | TEMPLATES
+    assert not hub.seen
+
+
+def test_a_hub_that_turns_busy_fails_a_pull_only_if_it_has_a_newer_commit(lockstep, hub, cache, theirs):
+    for name in FILES:
+        theirs(name, cache_dir=cache)
+    hub.faults = [Fault("HEAD .*/tokenizer_config.json", 429)]
+    result = lockstep("pull", NAME)
+    assert pulled(result) == FILES
+    assert "without tokenizer_config.json" in result.err
+    assert not absent(cache)
+    hub.publish(NAME, FILES | SETTINGS)
+    assert lockstep("pull", NAME).status == 3
+
+
 def test_the_mocks_listing_is_one_that_huggingface_hub_reads(hub):
     hub.publish(NAME, FILES | TEMPLATES)
     entries = huggingface_hub.HfApi(hub.url, token=False).list_repo_tree(NAME, "additional_chat_templates")
