@@ -92,6 +92,23 @@ def test_every_field_of_the_official_types(plain, path, name):
         )
 
 
+@pytest.mark.parametrize(
+    ("path", "name"),
+    [
+        (CHAT, "return_prompt_text"),
+        (CHAT, "return_token_offsets"),
+        (CHAT, "return_weight_versions"),
+        (CHAT, "use_beam_search"),
+        ("/tokenize", "return_token_strs"),
+    ],
+)
+def test_a_switch_of_vllm_that_we_lack_may_be_off(plain, path, name):
+    body = {"messages": MESSAGES} | ({"max_tokens": 1} if path == CHAT else {})
+    assert exchange(plain, path, body | {name: False})[0] == 200
+    status, reply = exchange(plain, path, body | {name: True})
+    assert (status, reply["error"]["param"]) == (400, name)
+
+
 def test_top_p_of_0_keeps_one_token(plain):
     narrow, greedy = (post(plain, COMPLETIONS, prompt="x", **{name: 0}) for name in ("top_p", "temperature"))
     assert narrow["choices"] == greedy["choices"]
