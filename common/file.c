@@ -5,7 +5,6 @@
 #include <stdio.h>
 #include <sys/stat.h>
 
-#include "common/numbers.h"
 #include "common/utf8.h"
 
 bool file_exists(const char *path)
@@ -67,19 +66,6 @@ static bool convert_utf16(struct buffer *text, struct error *err)
     return ok;
 }
 
-/* Data sets often come in these, and "save it as UTF-8" would be poor advice. Returns false. */
-static bool name_any_packing(struct span bytes, struct error *err)
-{
-    static const struct {
-        const char *start, *kind;
-    } kinds[] = {{"\x1f\x8b", "gzip"}, {"\x28\xb5\x2f\xfd", "zstd"}, {"\3757zXZ", "xz"}, {"BZh", "bzip2"},
-                 {"PK\3\4", "zip"},    {"PAR1", "Parquet"},          {"ARROW1", "Arrow"}};
-    for (size_t i = 0; i < COUNT_OF(kinds); i++)
-        if (span_starts_with(bytes, span_of(kinds[i].start)))
-            return error_set(err, ERROR_INVALID, "%s, not text; unpack or convert it first", kinds[i].kind);
-    return false;
-}
-
 static bool check_text(struct span text, struct error *err)
 {
     if (text.size > 2 && memchr(text.data, '\0', 2))
@@ -88,10 +74,10 @@ static bool check_text(struct span text, struct error *err)
     size_t line = 1;
     for (size_t at = 0, size; at < text.size; at += size) {
         const int32_t character = utf8_decode(span_from(text, at), &size);
-        if (character < 0) {
-            error_set(err, ERROR_INVALID, "line %zu is not UTF-8; save the file as UTF-8", line);
-            return name_any_packing(text, err);
-        }
+        if (character < 0)
+            return error_set(
+                err, ERROR_INVALID,
+                "line %zu is not UTF-8; save the file as UTF-8, or unpack it if it is compressed", line);
         line += character == '\n';
     }
     return file_check_not_lfs_pointer(text, err);

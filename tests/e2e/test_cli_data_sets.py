@@ -84,9 +84,9 @@ def test_a_pair_of_surrogates_is_a_character(score):
         ),
         (json.dumps({"text": "a", "text\0": "b"}), "line 1: a JSON key holds NUL"),
         (json.dumps({"text": float("nan")}), "line 1: text: must be a string"),
-        (gzip.compress(LINES.encode(), mtime=0), "gzip, not text"),
-        (bz2.compress(LINES.encode()), "bzip2, not text"),
-        (lzma.compress(LINES.encode()), "xz, not text"),
+        (gzip.compress(LINES.encode(), mtime=0), "unpack it if it is compressed"),
+        (bz2.compress(LINES.encode()), "unpack it if it is compressed"),
+        (lzma.compress(LINES.encode()), "unpack it if it is compressed"),
     ],
     ids=lambda value: ascii(value)[:30],
 )
