@@ -14,7 +14,8 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from support import published
-from support.api import pb, rpc
+from support.admin import load, start_load, status_of
+from support.api import pb
 from support.client import Client
 from support.examples import draft_counts, endless_request
 from support.faults import LONG_REQUEST, NOT_SERVING, WIDE_MODEL, begin
@@ -36,21 +37,6 @@ Code = grpc.StatusCode
 
 def full(*values):
     return pytest.param(*values, marks=pytest.mark.full)
-
-
-def start_load(server, folder):
-    request = pb.LoadWeightsRequest(folder=str(folder))
-    return rpc.AdminServiceStub(server.channel).LoadWeights.future(request, timeout=60)
-
-
-def load(server, folder):
-    return start_load(server, folder).result()
-
-
-def failure_of(call):
-    with pytest.raises(grpc.RpcError) as failure:
-        call()
-    return failure.value.code(), failure.value.details()
 
 
 def health_message(server):
@@ -151,8 +137,8 @@ def test_changed_files_are_named_and_served_again_once_they_are_back(
         assert str(folder) in message
         assert ("POST /admin/weights" if takes_weights else "would need --weights-dir") in message
         assert message in server.log
-        assert failure_of(lambda stream=stream: list(stream)) == (Code.UNAVAILABLE, message)
-        assert failure_of(lambda: server.run(REQUEST)) == (Code.UNAVAILABLE, message)
+        assert status_of(lambda stream=stream: list(stream)) == (Code.UNAVAILABLE, message)
+        assert status_of(lambda: server.run(REQUEST)) == (Code.UNAVAILABLE, message)
         response, call = health.Check.with_call(health_pb2.HealthCheckRequest(), timeout=60)
         assert (response.status, dict(call.trailing_metadata())["x-reason"]) == (NOT_SERVING, message)
         assert metrics(server.http_url)["stranded"] == 1
@@ -176,20 +162,20 @@ def test_a_call_rescues_a_server_whose_folder_has_gone(start_server, copy, tiny,
     write_tensors(unfinite, tensors | {DOWN: np.full_like(tensors[DOWN], np.nan)})
     edit_json(other / "config.json", max_position_embeddings=2048)
     for folder, cause in (damaged, "truncated"), (unfinite, "NaN"), (other, "max_position_embeddings: 2048"):
-        code, details = failure_of(lambda folder=folder: load(server, folder))
+        code, details = status_of(lambda folder=folder: load(server, folder))
         assert (code, details.startswith("folder: "), cause in details) == (Code.INVALID_ARGUMENT, True, True)
         assert health_message(server) == message
 
     step = copy(NEW, "step-1")
     latest = repoint(step.with_name("latest"), step)
-    assert load(server, latest).fingerprint == new.get_model().fingerprint
+    assert load(server, latest) == new.get_model().fingerprint
     repoint(latest, tiny(OLD))
     assert_rides_out_a_restart(server, new)
 
     # A trainer removes the last checkpoint, and calls while the workers are dying.
     shutil.rmtree(step)
     server.workers[0].kill()
-    assert load(server, latest).fingerprint == old.get_model().fingerprint
+    assert load(server, latest) == old.get_model().fingerprint
     assert_rides_out_a_restart(server, old)
 
 
@@ -201,7 +187,7 @@ def test_a_trainer_may_add_the_tokenizer_s_end_id_to_the_configuration(start_ser
     server = start_server(folders[0], weights_dir=root)
     before = server.get_model()
     assert before.eos_token_ids == [0, EOS_ID]
-    assert load(server, folders[1]).fingerprint == before.fingerprint
+    assert load(server, folders[1]) == before.fingerprint
     kill_workers(server)
     wait_until(lambda: not health_message(server), "the server to be ready")
     assert server.get_model() == before
@@ -355,7 +341,7 @@ def test_a_folder_that_cannot_be_made_again_is_named(start_server, tiny, old, ro
     shutil.rmtree(parent)
     parent.touch()
     kill_workers(server)
-    code, message = failure_of(lambda: load(server, tiny(NEW)))
+    code, message = status_of(lambda: load(server, tiny(NEW)))
     assert (code, message) == (Code.UNAVAILABLE, health_message(server))
     assert f"--link-dir: cannot make {parent}/k again" in message
     parent.unlink()
@@ -414,7 +400,7 @@ def test_workers_that_keep_dying_as_they_load_hold_up_no_call(start_server, tiny
     stream = begin(server)
     faults.crash_at("read", times=5)
     kill_workers(server)
-    code, message = failure_of(lambda: list(stream))
+    code, message = status_of(lambda: list(stream))
     assert (code, "keep ending while they load" in message) == (Code.UNAVAILABLE, True)
     load(server, tiny(NEW))
     assert_serves(server, new)
@@ -500,7 +486,7 @@ def test_workers_that_compute_differently_serve_nothing(start_part, connect, tin
     end_part(workers)
     workers = start_part("workers", tiny(OLD), kv_cache_type="f16")
     wait_for_cause(client, "the device changed")
-    assert "the device changed" in failure_of(lambda: load(client, tiny(NEW)))[1]
+    assert "the device changed" in status_of(lambda: load(client, tiny(NEW)))[1]
     end_part(workers)
     start_part("workers", tiny(OLD))
     assert_serves(client, old)
@@ -520,7 +506,7 @@ def test_a_call_does_not_wait_for_workers_that_never_come(start_part, connect, t
     client = connect(router)
     stream = begin(client)
     end_part(workers)
-    code, message = failure_of(lambda: load(client, tiny(NEW)))
+    code, message = status_of(lambda: load(client, tiny(NEW)))
     assert (code, message, "--part workers" in message) == (Code.UNAVAILABLE, health_message(client), True)
     start_part("workers", tiny(OLD))
     assert gather(stream) == old.run(LONG_REQUEST)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from support import published
-from support.api import pb, rpc
+from support.admin import load
 from support.examples import draft_counts, endless_request
 from support.files import read_tensors, write_tensors
 from support.tiny_model import TinyModel
@@ -27,11 +27,6 @@ def write(model, folder, edit):
 def with_edges(_, tensor):
     tensor.flat[: len(EDGES)] = EDGES
     return tensor
-
-
-def load(server, folder):
-    request = pb.LoadWeightsRequest(folder=str(folder))
-    return rpc.AdminServiceStub(server.channel).LoadWeights(request, timeout=300).fingerprint
 
 
 def assert_same(server, expected):

@@ -10,7 +10,7 @@ import grpc
 import numpy as np
 import pytest
 
-from support.api import pb, rpc
+from support.admin import load, start_load, status_of
 from support.examples import changed, draft_counts, endless_request, mixed_requests, refused
 from support.faults import LONG_REQUEST, NOT_SERVING, SERVING, WIDE_MODEL, begin, watch_health
 from support.files import drop_a_merge, edit_json, read_tensors, write_tensors
@@ -31,15 +31,6 @@ def full(*values):
     return pytest.param(*values, marks=pytest.mark.full)
 
 
-def start_load(server, folder, metadata=(), **fields):
-    request = pb.LoadWeightsRequest(folder=str(folder), **fields)
-    return rpc.AdminServiceStub(server.channel).LoadWeights.future(request, timeout=120, metadata=metadata)
-
-
-def load(server, folder, **fields):
-    return start_load(server, folder, **fields).result().fingerprint
-
-
 def start_held_load(server, folder, **fields):
     """Starts a load that something holds up, and waits until new requests wait for it."""
     call = start_load(server, folder, **fields)
@@ -58,12 +49,6 @@ def assert_same(reply, expected):
 def assert_serves(server, fresh):
     assert_same(server.run(REQUEST), fresh.run(REQUEST))
     assert server.get_model().fingerprint == fresh.get_model().fingerprint
-
-
-def status_of(call):
-    with pytest.raises(grpc.RpcError) as failure:
-        call()
-    return failure.value.code(), failure.value.details()
 
 
 @pytest.fixture

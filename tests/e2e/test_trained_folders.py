@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from golden import cases
-from support.api import pb, rpc
+from support.admin import load
 from support.examples import draft_counts, endless_request
 from support.files import edit_json, read_json, read_tensors, write_json, write_tensors
 from support.tiny_model import FAMILIES, TinyModel
@@ -21,11 +21,6 @@ ORIGINAL = "original_max_position_embeddings"
 SLIDING, FULL = "sliding_attention", "full_attention"
 LINEAR = {"rope_type": "linear", "factor": 4.0, "rope_theta": 10000.0}
 Q = "model.layers.0.self_attn.q_proj"
-
-
-def load(server, folder):
-    request = pb.LoadWeightsRequest(folder=str(folder))
-    return rpc.AdminServiceStub(server.channel).LoadWeights(request, timeout=120).fingerprint
 
 
 def assert_same(server, expected):
@@ -251,7 +246,7 @@ def with_attributes(torch, tensors):
     for number, name in enumerate(tensors):
         tensors[name] = torch.nn.Parameter(tensors[name]) if number % 2 else tensors[name]
         tensors[name].notes = {"shape": [1, 2], "rate": 0.5}
-    return tensors
+    return {"model.norm._extra_state": None} | tensors
 
 
 @pytest.mark.full

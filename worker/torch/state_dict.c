@@ -23,13 +23,14 @@ static bool list_tensors(struct reading *reading, const struct pickled *dict, st
     struct safetensors_header *header = reading->header;
     header->tensors = ARENA_ARRAY(reading->kept, struct stored_tensor, dict->count);
     reading->saved = ARENA_ARRAY(&reading->scratch, struct saved_tensor, dict->count);
-    for (const struct pickled_entry *entry = dict->entries; entry; entry = entry->next, header->count++) {
+    for (const struct pickled_entry *entry = dict->entries; entry; entry = entry->next) {
+        if (entry->value->kind == PICKLED_NONE) continue; /* As a module's _extra_state can be. */
         if (entry->key->kind != PICKLED_STRING || entry->key->text.size > STATE_DICT_MAX_NAME_BYTES)
             return error_set(err, ERROR_INVALID, "a tensor's name must be a string of at most %d bytes",
                              STATE_DICT_MAX_NAME_BYTES);
         struct stored_tensor *tensor = &header->tensors[header->count];
         tensor->name = arena_copy(reading->kept, entry->key->text).data;
-        if (!saved_tensor_parse(entry->value, &reading->saved[header->count], tensor, err))
+        if (!saved_tensor_parse(entry->value, &reading->saved[header->count++], tensor, err))
             return error_prefix(err, "%.200s", tensor->name);
     }
     return true;
