@@ -13,7 +13,7 @@ bool is_plain_path(struct span path)
     buffer_append_byte(&shown, '/');
     utf8_escape(&shown, path, false);
     buffer_append_byte(&shown, '/');
-    const bool plain = path.size <= MAX_NAME_BYTES && !strchr(shown.data, '\\') &&
+    const bool plain = path.size <= MAX_NAME_BYTES && !strpbrk(shown.data, "\\%") &&
                        !strstr(shown.data, "//") && !strstr(shown.data, "/./") && !strstr(shown.data, "/../");
     buffer_free(&shown);
     return plain;

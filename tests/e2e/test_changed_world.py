@@ -539,7 +539,9 @@ def test_the_served_types_outlive_restarts_and_rescues(start_server, copy, old, 
     kill_workers(server)
     wait_for_cause(server, str(exact))
     fingerprint = new.get_model().fingerprint
-    assert load(server, rounded) == pb.LoadWeightsResponse(fingerprint=fingerprint, rounded_values=count)
+    assert start_load(server, rounded).result() == pb.LoadWeightsResponse(
+        fingerprint=fingerprint, rounded_values=count
+    )
     assert_rides_out_a_restart(server, new)
     assert post(server, "/admin/weights", folder=str(rounded))["rounded_values"] == count
     assert f"{fingerprint}; rounding changed {count} values" in server.log

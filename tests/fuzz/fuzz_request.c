@@ -13,9 +13,11 @@
 #include "router/request/validate.h"
 #include "tests/fuzz/fuzz.h"
 
-enum { VOCABULARY = 272, CONTEXT_TOKENS = 128 };
+enum { VOCABULARY = 272, CONTEXT_TOKENS = 128, OPEN_MIB = 256 };
 
-static struct settings settings = {.model = MODEL_FOLDER, .model_name = "m", .draft = "none"};
+static struct settings settings = {
+    .model = MODEL_FOLDER, .model_name = "m", .draft = "none", .max_open_mib = OPEN_MIB};
+static struct memory_budget budget = {.most_bytes = OPEN_MIB << 20};
 static struct served_model *model;
 static struct http_context context = {.settings = &settings};
 
@@ -96,16 +98,29 @@ void ignore_batch(struct engine *engine)
 
 /* ---- The front ends. Each returns whether it took the request. */
 
+static void check_answer(struct exchange *exchange)
+{
+    struct error err;
+    CHECK(exchange_flush_answer(exchange, &err));
+    struct evbuffer *whole = evbuffer_new();
+    rope_hand_over(whole, &exchange->built);
+    const struct span text = {(const char *)evbuffer_pullup(whole, -1), evbuffer_get_length(whole)};
+    CHECK(json_object_put(json_parse_object(text, &err)));
+    evbuffer_free(whole);
+}
+
 static bool post(const struct route *route, struct span text, struct error *err)
 {
     struct json_object *body = json_parse_object(text, err);
     if (!body) return false;
-    struct exchange exchange = {.context = &context, .route = route, .model = model};
+    struct exchange exchange = {.context = &context, .route = route, .model = model, .share.budget = &budget};
     const bool ok = route->prepare(&exchange, body, err);
     json_object_put(body);
-    if (ok) CHECK(json_object_put(json_parse_object(buffer_span(&exchange.answer), err)));
+    if (ok) check_answer(&exchange);
     if (exchange.state) route->release(&exchange);
     buffer_free(&exchange.answer);
+    rope_free(&exchange.built);
+    reply_share_set(&exchange.share, 0);
     return ok;
 }
 
