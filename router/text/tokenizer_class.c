@@ -43,9 +43,8 @@ struct span tokenizer_class_choose(struct span model_type, struct span named)
         const char *model_type, *class;
         bool overrules; /* Many published folders of this type name a wrong class. */
     } usual[] = {
-        {"gpt2", "GPT2Tokenizer", false},
-        {"mistral", "TokenizersBackend", true},
-        {"qwen2", "Qwen2Tokenizer", true},
+        {"gpt2", "GPT2Tokenizer", false},       {"ministral", "TokenizersBackend", true},
+        {"mistral", "TokenizersBackend", true}, {"qwen2", "Qwen2Tokenizer", true},
         {"qwen3", "Qwen2Tokenizer", false},
     };
     for (size_t i = 0; i < COUNT_OF(usual); i++)

@@ -103,6 +103,10 @@ SAME_MODEL = {
         GPT2,
         config("n_embd", "n_positions", hidden_size=64, max_position_embeddings=1024, num_hidden_layers=2),
     ),
+    "Mistral saved as Ministral": (
+        TinyModel("mistral"),
+        config(model_type="ministral", architectures=["MinistralForCausalLM"], layer_types=[SLIDING] * 2),
+    ),
     "GPT-2's alias wins": (GPT2, config(n_head=2, num_attention_heads=4)),
     "GPT-2 has no key heads": (GPT2, config(num_key_value_heads=1, activation_function="gelu_fast")),
 }

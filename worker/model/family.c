@@ -42,7 +42,8 @@ static const struct family families[] = {
      {"MistralForCausalLM", "MistralModel"},
      &llama_keys,
      {LIKE_LLAMA, .vocabulary = 32000, .intermediate = 14336, .positions = 131072, .heads.keys = 8},
-     .window = WINDOW_EVERY_LAYER},
+     .window = WINDOW_EVERY_LAYER,
+     .other_model_type = "ministral"},
     {"qwen2",
      {"Qwen2ForCausalLM", "Qwen2Model"},
      &llama_keys,
@@ -94,11 +95,17 @@ static bool takes_class(const struct family *family, const struct json_object *j
     return false;
 }
 
+static bool has_type(const struct family *family, struct span type)
+{
+    return span_is(type, family->model_type) ||
+           (family->other_model_type && span_is(type, family->other_model_type));
+}
+
 const struct family *family_find(const struct json_object *config, struct error *err)
 {
     const struct span type = json_span(json_member(config, "model_type")), class = first_class(config);
     for (const struct family *family = families; family < families + COUNT_OF(families); family++) {
-        if (!span_is(type, family->model_type)) continue;
+        if (!has_type(family, type)) continue;
         if (takes_class(family, config, class)) return family;
         error_set(err, ERROR_UNSUPPORTED, "architectures: \"%.*s\" is not supported, only %s",
                   SPAN_EXCERPT(class), family->classes[0]);

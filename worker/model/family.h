@@ -19,6 +19,7 @@ struct family {
     struct model_spec defaults; /* Those of transformers. A size of 0 is derived. */
     bool reads_attention_bias, reads_mlp_bias;
     enum window_style window;
+    const char *other_model_type; /* Under which transformers saves some of its models; or NULL. */
 };
 
 /* Refuses another model_type, and a class that is no language model. */
