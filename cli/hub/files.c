@@ -51,9 +51,10 @@ static bool fetch_vocabulary(struct snapshot *snapshot, bool draft, struct error
     if (!snapshot_fetch(snapshot, "tokenizer.json", err)) return false;
     if (snapshot_has(snapshot, "tokenizer.json") || draft) return true;
     if (!snapshot_fetch(snapshot, "vocab.json", err)) return false;
-    return snapshot_has(snapshot, "vocab.json")
-               ? require(snapshot, "merges.txt", err)
-               : snapshot_lacks(snapshot, "tokenizer.json, nor vocab.json with merges.txt", err);
+    if (snapshot_has(snapshot, "vocab.json")) return require(snapshot, "merges.txt", err);
+    return snapshot_fetch(snapshot, "tokenizer.model", err) &&
+           (snapshot_has(snapshot, "tokenizer.model") ||
+            snapshot_lacks(snapshot, "tokenizer.json, vocab.json or tokenizer.model", err));
 }
 
 static bool fetch_tokenizer(struct snapshot *snapshot, bool draft, struct error *err)

@@ -141,10 +141,22 @@ static void add_special(struct token_list *list, struct json_object *token)
         add(list, token, true);
 }
 
+static void add_markers(struct token_list *list)
+{
+    for (size_t i = 0; i < json_object_array_length(list->config->markers); i++) {
+        struct json_object *marker = json_object_array_get_idx(list->config->markers, i);
+        if (!find(list, marker)) add(list, marker, flag(marker, "special"));
+    }
+}
+
 static void add_all_special(struct token_list *list)
 {
     json_object_object_foreach(list->config->named_tokens, name, token) {
         if (!is_idle_default(list, name, token)) add_special(list, token);
+    }
+    if (list->config->markers && list->config->extras_are_legacy) {
+        add_markers(list);
+        return;
     }
     for (size_t i = 0; i < json_object_array_length(list->config->extra_tokens); i++)
         add_special(list, json_object_array_get_idx(list->config->extra_tokens, i));

@@ -11,8 +11,8 @@ struct tokenizer;
 /* Whether the folder has tokenizer.json, or vocab.json and merges.txt. */
 bool tokenizer_exists(const char *folder);
 
-/* Reads those, and the tokens that the folder's other files add. The caller owns the result. Errors
- * name the file and the cause. */
+/* Reads those, or else tokenizer.model, and the tokens that the folder's other files add. The caller owns
+ * the result. Errors name the file and the cause. */
 struct tokenizer *tokenizer_load(const char *folder, struct error *err);
 struct tokenizer *tokenizer_parse(struct span json, struct error *err); /* A tokenizer.json alone. */
 void tokenizer_destroy(struct tokenizer *tokenizer);

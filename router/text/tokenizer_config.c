@@ -119,6 +119,14 @@ bool tokenizer_config_read(struct tokenizer_config *config, const char *folder, 
     return true;
 }
 
+void tokenizer_config_adopt_class(struct tokenizer_config *config, const struct tokenizer_class *class)
+{
+    config->class = class;
+    json_object_put(config->named_tokens);
+    config->named_tokens = new_object();
+    name_tokens(config);
+}
+
 void tokenizer_config_free(struct tokenizer_config *config)
 {
     json_object_put(config->settings);
@@ -127,4 +135,5 @@ void tokenizer_config_free(struct tokenizer_config *config)
     json_object_put(config->named_tokens);
     json_object_put(config->defaults);
     json_object_put(config->extra_tokens);
+    json_object_put(config->markers);
 }

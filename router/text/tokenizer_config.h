@@ -13,13 +13,17 @@ struct tokenizer_config {
         *named_tokens;            /* Under "bos_token" and its like, in the order in which they get ids. */
     struct json_object *defaults; /* Those of them that only the class names. */
     struct json_object *extra_tokens; /* A list of special tokens that have no name. */
-    bool extras_are_legacy; /* They come from the map's old key, and make no token of added_tokens.json
-                               special. */
+    bool extras_are_legacy;      /* They come from the map's old key, and make no token of added_tokens.json
+                                    special. */
+    struct json_object *markers; /* Set by whoever reads tokenizer.model. They replace legacy extras. */
 };
 
 /* Every file is optional. Call tokenizer_config_free even if this fails. */
 bool tokenizer_config_read(struct tokenizer_config *config, const char *folder, struct error *err);
 void tokenizer_config_free(struct tokenizer_config *config);
+
+/* Puts a class, with its default tokens, where AutoTokenizer chose none. */
+void tokenizer_config_adopt_class(struct tokenizer_config *config, const struct tokenizer_class *class);
 
 /* The string in a token, however it is written; NULL if there is none, or it is empty. */
 struct json_object *token_content(struct json_object *token);

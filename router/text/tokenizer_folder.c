@@ -9,6 +9,7 @@
 #include "common/numbers.h"
 #include "router/text/configured_tokens.h"
 #include "router/text/merges.h"
+#include "router/text/sentencepiece.h"
 #include "router/text/tokenizer.h"
 
 struct reading {
@@ -17,6 +18,10 @@ struct reading {
     struct tokenizer_origin *origin;
     struct error *err;
 };
+
+static const char how_to_convert[] =
+    "To write it, run AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER) in transformers, with "
+    "sentencepiece, protobuf and tiktoken installed";
 
 static bool has_file(const char *folder, const char *name)
 {
@@ -83,11 +88,21 @@ static struct json_object *read_file(const struct reading *reading, const char *
     return parsed;
 }
 
-static struct json_object *read_vocabulary_and_merges(const struct reading *reading)
+static struct json_object *read_whole_file(struct reading *reading)
+{
+    return read_file(reading, "tokenizer.json", tokenizer_file_parse);
+}
+
+/* The class whose steps serve a folder that has no tokenizer.json, or NULL. */
+static const struct tokenizer_class *class_for_steps(const struct tokenizer_config *config)
+{
+    return config->class ? config->class : tokenizer_class_find(config->named_class);
+}
+
+static struct json_object *read_vocabulary_and_merges(struct reading *reading)
 {
     const struct tokenizer_config *config = &reading->config;
-    const struct tokenizer_class *class =
-        config->class ? config->class : tokenizer_class_find(config->named_class);
+    const struct tokenizer_class *class = class_for_steps(config);
     if (!class || !class->is_byte_level) {
         error_set(
             reading->err, ERROR_UNSUPPORTED,
@@ -106,6 +121,33 @@ static struct json_object *read_vocabulary_and_merges(const struct reading *read
     set_member(json_member(file, "model"), "vocab", vocabulary);
     set_member(json_member(file, "model"), "merges", merges);
     return file;
+}
+
+static struct json_object *read_sentencepiece(struct reading *reading)
+{
+    struct tokenizer_config *config = &reading->config;
+    const struct tokenizer_class *class = class_for_steps(config);
+    if (!class || class->is_byte_level) {
+        error_set(reading->err, ERROR_UNSUPPORTED,
+                  "%s/tokenizer.json: missing, and Lockstep reads tokenizer.model only if tokenizer_class in "
+                  "tokenizer_config.json is LlamaTokenizer. %s",
+                  reading->folder, how_to_convert);
+        return NULL;
+    }
+    if (!config->class) {
+        error_set(next_warning(reading), ERROR_NONE,
+                  "AutoTokenizer reads this model's tokenizer.model without LlamaTokenizer, so its ids can "
+                  "differ from Lockstep's. Lockstep follows LlamaTokenizer.from_pretrained");
+        tokenizer_config_adopt_class(config, class);
+    }
+    char *path = string_format("%s/tokenizer.model", reading->folder);
+    struct json_object *file = tokenizer_class_file(class, config->settings);
+    config->markers = new_array();
+    const bool ok = sentencepiece_read(path, json_member(file, "model"), config->markers, reading->err);
+    free(path);
+    if (ok) return file;
+    json_object_put(file);
+    return NULL;
 }
 
 static void write_special_item(struct buffer *out, const char *name)
@@ -233,28 +275,36 @@ static void warn_of_settings(const struct reading *reading)
             "differ from Lockstep's");
 }
 
-static bool check_format(const char *folder, struct error *err)
+struct format {
+    const char *files;
+    struct json_object *(*read)(struct reading *);
+};
+
+static bool choose_format(const char *folder, struct format *format, struct error *err)
 {
-    static const char *const others[] = {"tokenizer.model", "tekken.json", "tiktoken.model"};
-    if (tokenizer_exists(folder)) return true;
-    for (size_t i = 0; i < COUNT_OF(others); i++)
-        if (has_file(folder, others[i]))
-            return error_set(err, ERROR_UNSUPPORTED,
-                             "%s/tokenizer.json: missing, and Lockstep does not read %s. To write it, run "
-                             "AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER) in transformers, "
-                             "with sentencepiece, protobuf and tiktoken installed",
-                             folder, others[i]);
-    return true; /* Reading tokenizer.json says why it cannot be read. */
+    static const char *const others[] = {"tekken.json", "tiktoken.model"};
+    *format = (struct format){"tokenizer.json", read_whole_file};
+    if (has_file(folder, "tokenizer.json")) return true;
+    if (tokenizer_exists(folder))
+        *format = (struct format){"vocab.json and merges.txt", read_vocabulary_and_merges};
+    else if (has_file(folder, "tokenizer.model"))
+        *format = (struct format){"tokenizer.model", read_sentencepiece};
+    else
+        for (size_t i = 0; i < COUNT_OF(others); i++)
+            if (has_file(folder, others[i]))
+                return error_set(err, ERROR_UNSUPPORTED,
+                                 "%s/tokenizer.json: missing, and Lockstep does not read %s. %s", folder,
+                                 others[i], how_to_convert);
+    return true; /* With none of them, reading tokenizer.json says why it cannot be read. */
 }
 
-static struct json_object *read_folder(struct reading *reading, bool is_split)
+static struct json_object *read_folder(struct reading *reading, struct format format)
 {
-    struct json_object *file = is_split ? read_vocabulary_and_merges(reading)
-                                        : read_file(reading, "tokenizer.json", tokenizer_file_parse);
+    struct json_object *file = format.read(reading);
     if (!file) return NULL;
     reading->config.class_is_overruled = reading->config.class && !weigh_class(reading, file);
     add_tokens(reading, file);
-    if (is_split) add_post_processor(reading, file);
+    if (format.read != read_whole_file) add_post_processor(reading, file);
     warn_of_settings(reading);
     return file;
 }
@@ -262,12 +312,12 @@ static struct json_object *read_folder(struct reading *reading, bool is_split)
 struct json_object *tokenizer_folder_read(const char *folder, struct tokenizer_origin *origin,
                                           const char **source, struct error *err)
 {
-    if (!check_format(folder, err)) return NULL;
-    const bool is_split = tokenizer_exists(folder) && !has_file(folder, "tokenizer.json");
-    *source = is_split ? "vocab.json and merges.txt" : "tokenizer.json";
+    struct format format;
+    if (!choose_format(folder, &format, err)) return NULL;
+    *source = format.files;
     struct reading reading = {.folder = folder, .origin = origin, .err = err};
     struct json_object *file =
-        tokenizer_config_read(&reading.config, folder, err) ? read_folder(&reading, is_split) : NULL;
+        tokenizer_config_read(&reading.config, folder, err) ? read_folder(&reading, format) : NULL;
     tokenizer_config_free(&reading.config);
     return file;
 }

@@ -351,6 +351,7 @@ def index(*shards):
 
 
 OLD_TOKENIZER = {"vocab.json": b"{ }", "merges.txt": b"a b"}
+SENTENCEPIECE = {"tokenizer.model": b"pieces"}
 ADDED_TOKENS = {"added_tokens.json": b'{"x": 1}'}
 SETTINGS = {"tokenizer_config.json": b'{"added_tokens_decoder": {}}'}
 TEMPLATES = {f"additional_chat_templates/{name}.jinja": name.encode() for name in ["rag", "tool use #2"]}
@@ -366,6 +367,8 @@ NAMED = {"config.json": b'{"transformers_weights": "ema/w.safetensors.index.json
     [
         (CONFIG | OLD_TOKENIZER | ADDED_TOKENS | SAFETENSORS, {"chat_template.json": b"{}"}),
         (CONFIG | {"tokenizer.json": b"[]"} | SETTINGS | SAFETENSORS, OLD_TOKENIZER | ADDED_TOKENS),
+        (CONFIG | SENTENCEPIECE | SAFETENSORS, {}),
+        (FILES, SENTENCEPIECE),
         (FILES | TEMPLATES, {"additional_chat_templates/README.md": b"notes"}),
         (CONFIG | TOKENIZER | {"pytorch_model.bin": b"old"}, {"training_args.bin": b"no"}),
         (CONFIG | TOKENIZER | {"pytorch_model.bin.index.json": index("a 1.bin"), "a 1.bin": b"a"}, {}),
@@ -381,7 +384,18 @@ NAMED = {"config.json": b'{"transformers_weights": "ema/w.safetensors.index.json
         ),
         (FILES | VERSIONED, {"README.md": b"notes"}),
     ],
-    ids=["old_tokenizer", "new_tokenizer", "templates", "pickle", "pickles", "index", "file", "versions"],
+    ids=[
+        "old_tokenizer",
+        "new_tokenizer",
+        "pieces",
+        "both",
+        "templates",
+        "pickle",
+        "pickles",
+        "index",
+        "file",
+        "versions",
+    ],
 )
 def test_further_files_come_only_where_they_are_needed(lockstep, hub, needed, unneeded):
     hub.publish(NAME, needed | unneeded)

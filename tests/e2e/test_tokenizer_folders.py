@@ -205,7 +205,10 @@ def test_a_vocabulary_that_cannot_be_read_says_what_to_do(driver, tmp_path):
     with pytest.raises(LoadError, match=r"vocab\.json and merges\.txt: model: merges\[0\]"):
         driver.ask(tmp_path, text="")
     (tmp_path / "merges.txt").rename(tmp_path / "tokenizer.model")
-    with pytest.raises(LoadError, match=r"does not read tokenizer\.model.*save_pretrained"):
+    with pytest.raises(LoadError, match=r"tokenizer\.model only if .* is LlamaTokenizer.*save_pretrained"):
+        driver.ask(tmp_path, text="")
+    (tmp_path / "tokenizer.model").rename(tmp_path / "tekken.json")
+    with pytest.raises(LoadError, match=r"does not read tekken\.json.*save_pretrained"):
         driver.ask(tmp_path, text="")
 
 
