@@ -34,12 +34,13 @@ END_TEST
 
 START_TEST(an_error_in_the_stream_is_a_failure)
 {
-    struct buffer pending = {0};
+    struct buffer pending = {0}, fingerprint = {0};
     struct error err;
     buffer_append_string(&pending, "data: {\"error\":{\"message\":\"out of memory\"}}\n\n");
-    ck_assert(!completions_read_events(&pending, 0, &(struct timeline){0}, &(struct buffer){0}, &err));
+    ck_assert(!completions_read_events(&pending, 0, &(struct timeline){0}, &fingerprint, &err));
     ck_assert_ptr_nonnull(strstr(err.message, "out of memory"));
     buffer_free(&pending);
+    buffer_free(&fingerprint);
 }
 END_TEST
 
