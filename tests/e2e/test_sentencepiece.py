@@ -65,14 +65,6 @@ def write(folder, model=None, model_type="llama", files=None, **settings):
     return folder
 
 
-def assert_reads_as(driver, folder, reference):
-    for text in TEXTS:
-        ids, reply = reference.encode(text), driver.ask(folder, text=text, parse_special_tokens=True)
-        assert reply["ids"] == ids, text
-        assert reply["text"] == reference.decode(ids), text
-        assert reply["without_special"] == reference.decode(ids, skip_special_tokens=True), text
-
-
 OLD_FILES = {
     "added_tokens.json": {"<pad>": PIECES},
     "special_tokens_map.json": {"pad_token": "<pad>", "additional_special_tokens": ["<a>"]},
@@ -104,7 +96,7 @@ def piece(spelling):
 @pytest.mark.parametrize("name", FOLDERS)
 def test_it_is_read_as_by_auto_tokenizer(driver, tmp_path, name):
     reference = AutoTokenizer.from_pretrained(write(tmp_path, **FOLDERS[name]()))
-    assert_reads_as(driver, tmp_path, reference)
+    driver.assert_reads_as(tmp_path, reference, TEXTS)
     reference.save_pretrained(tmp_path / "saved")
     shutil.copy(tmp_path / "config.json", tmp_path / "saved")
     assert driver.ask(tmp_path, compare_with=str(tmp_path / "saved"))["warnings"] == []
@@ -118,7 +110,7 @@ def test_plain_text_has_the_ids_of_sentencepiece(driver, tmp_path):
 
 def test_where_auto_tokenizer_passes_over_the_class_we_follow_the_class_and_warn(driver, tmp_path):
     write(tmp_path, model_type="mistral", add_bos_token=True)
-    assert_reads_as(driver, tmp_path, LlamaTokenizer.from_pretrained(tmp_path))
+    driver.assert_reads_as(tmp_path, LlamaTokenizer.from_pretrained(tmp_path), TEXTS)
     (only,) = driver.ask(tmp_path, text="")["warnings"]
     assert "Lockstep follows LlamaTokenizer.from_pretrained" in only
 

@@ -147,18 +147,10 @@ WARNED = {
 }
 
 
-def assert_reads_as(driver, folder, reference):
-    for text in TEXTS:
-        ids, reply = reference.encode(text), driver.ask(folder, text=text, parse_special_tokens=True)
-        assert reply["ids"] == ids, text
-        assert reply["text"] == reference.decode(ids), text
-        assert reply["without_special"] == reference.decode(ids, skip_special_tokens=True), text
-
-
 @pytest.mark.parametrize("name", AGREEING)
 def test_a_folder_is_read_as_by_auto_tokenizer(driver, tmp_path, name):
     reference = AutoTokenizer.from_pretrained(AGREEING[name](tmp_path))
-    assert_reads_as(driver, tmp_path, reference)
+    driver.assert_reads_as(tmp_path, reference, TEXTS)
     reply = driver.ask(tmp_path, messages=HELLO)
     rendered = chat_reference.render(reference, HELLO)
     assert reply["ids"] == reference.encode(rendered, add_special_tokens=False), rendered
@@ -184,7 +176,7 @@ def test_where_the_class_overrules_the_file_we_follow_the_file_and_warn(driver, 
 @pytest.mark.parametrize("name", [GPT2, LLAMA])
 def test_a_class_that_the_file_overrules_adds_no_default_token(driver, tmp_path, name):
     folder = case("llama3", name)(tmp_path)
-    assert_reads_as(driver, folder, chat_reference.load(folder))
+    driver.assert_reads_as(folder, chat_reference.load(folder), TEXTS)
 
 
 def test_settings_that_are_not_followed_are_named(driver, tmp_path):

@@ -39,6 +39,14 @@ class TextDriver:
         reply = self.ask(folder, **request)
         return Encoded(reply["ids"], reply["text"])
 
+    def assert_reads_as(self, folder: Path, reference: Any, texts: list[str]) -> None:
+        """`reference` is a tokenizer of transformers."""
+        for text in texts:
+            ids, reply = reference.encode(text), self.ask(folder, text=text, parse_special_tokens=True)
+            assert reply["ids"] == ids, text
+            assert reply["text"] == reference.decode(ids), text
+            assert reply["without_special"] == reference.decode(ids, skip_special_tokens=True), text
+
     def __enter__(self) -> Self:
         return self
 
