@@ -28,6 +28,13 @@ struct json_object *new_array(void)
     return array;
 }
 
+struct json_object *new_string(struct span text)
+{
+    struct json_object *string = json_object_new_string_len(text.data, (int)text.size);
+    CHECK(string != NULL);
+    return string;
+}
+
 void set_member(struct json_object *object, const char *key, struct json_object *value)
 {
     CHECK(json_object_object_add(object, key, value) == 0);

@@ -14,6 +14,7 @@ bool read_model_text(const char *path, struct buffer *out, struct error *err);
 /* For putting a file together. Each takes what it is given, and stops the process if memory runs out. */
 struct json_object *new_object(void);
 struct json_object *new_array(void);
+struct json_object *new_string(struct span text);
 void set_member(struct json_object *object, const char *key, struct json_object *value);
 void append_item(struct json_object *array, struct json_object *item);
 struct json_object *parse_own_json(struct buffer *text); /* It may have single quotes and last commas. */

@@ -1,6 +1,7 @@
 #include "router/text/sentencepiece.h"
 
 #include "common/file.h"
+#include "common/message.h"
 #include "common/utf8.h"
 #include "lockstep/sentencepiece/v1/outline.pb-c.h"
 #include "router/text/merges.h"
@@ -11,16 +12,6 @@ enum { MAX_FILE_BYTES = 16 << 20, MAX_PIECE_BYTES = 1024 };
 typedef Lockstep__Sentencepiece__V1__Model Model;
 typedef Lockstep__Sentencepiece__V1__Piece Piece;
 
-static struct span spelling_of(const Piece *piece)
-{
-    return (struct span){(const char *)piece->spelling.data, piece->spelling.len};
-}
-
-static struct json_object *new_string(struct span text)
-{
-    return json_object_new_string_len(text.data, (int)text.size);
-}
-
 static bool check_model(const Model *source, struct error *err)
 {
     if (!source || source->n_pieces == 0 || !source->training)
@@ -28,7 +19,7 @@ static bool check_model(const Model *source, struct error *err)
     if (source->training->algorithm != LOCKSTEP__SENTENCEPIECE__V1__TRAINING__ALGORITHM__ALGORITHM_BPE)
         return error_set(err, ERROR_UNSUPPORTED, "of SentencePiece's models, only BPE is supported");
     for (size_t id = 0; id < source->n_pieces; id++) {
-        const struct span spelling = spelling_of(source->pieces[id]);
+        const struct span spelling = message_span(source->pieces[id]->spelling);
         if (spelling.size == 0 || spelling.size > MAX_PIECE_BYTES || !utf8_valid(spelling))
             return error_set(err, ERROR_INVALID, "piece %zu must be 1 to %d bytes of UTF-8", id,
                              MAX_PIECE_BYTES);
@@ -42,7 +33,7 @@ static struct json_object *list_ids(const Model *source, struct error *err)
     struct buffer text = {0};
     for (size_t id = 0; id < source->n_pieces; id++) {
         buffer_append_byte(&text, id ? ',' : '{');
-        json_write_string(&text, spelling_of(source->pieces[id]));
+        json_write_string(&text, message_span(source->pieces[id]->spelling));
         buffer_printf(&text, ":%zu", id);
     }
     buffer_append_byte(&text, '}');
@@ -79,27 +70,25 @@ static void list_markers(const Model *source, struct json_object *markers)
         if (!is_control && piece->kind != LOCKSTEP__SENTENCEPIECE__V1__PIECE__KIND__KIND_USER_DEFINED)
             continue;
         struct json_object *token = new_object();
-        set_member(token, "content", new_string(spelling_of(piece)));
+        set_member(token, "content", new_string(message_span(piece->spelling)));
         set_member(token, "special", json_object_new_boolean(is_control));
         set_member(token, "normalized", json_object_new_boolean(false));
         append_item(markers, token);
     }
 }
 
-static bool convert(const Model *source, struct json_object *model, struct error *err)
+static bool convert(const Model *source, struct json_object *model, struct arena *arena, struct error *err)
 {
     struct json_object *ids = list_ids(source, err);
     if (!ids) return false;
     set_member(model, "vocab", ids);
-    struct arena arena = {0};
-    struct loading loading = {.arena = &arena, .err = err};
+    struct loading loading = {.arena = arena, .err = err};
     crypto_generichash_init(&loading.digest, NULL, 0, crypto_generichash_BYTES);
     struct vocabulary vocabulary = {0};
     const bool ok = vocabulary_load(&vocabulary, ids, &loading) &&
                     (vocabulary.token_count == source->n_pieces ||
                      error_set(err, ERROR_INVALID, "two pieces have the same spelling"));
     if (ok) set_member(model, "merges", list_merges(&vocabulary));
-    arena_free(&arena);
     return ok;
 }
 
@@ -107,10 +96,11 @@ static bool parse(struct span bytes, struct json_object *model, struct json_obje
                   struct error *err)
 {
     if (!file_check_not_lfs_pointer(bytes, err)) return false;
-    Model *source = lockstep__sentencepiece__v1__model__unpack(NULL, bytes.size, (const uint8_t *)bytes.data);
-    const bool ok = check_model(source, err) && convert(source, model, err);
+    struct arena arena = {0};
+    const Model *source = message_unpack(&lockstep__sentencepiece__v1__model__descriptor, bytes, &arena, err);
+    const bool ok = check_model(source, err) && convert(source, model, &arena, err);
     if (ok) list_markers(source, markers);
-    lockstep__sentencepiece__v1__model__free_unpacked(source, NULL);
+    arena_free(&arena);
     return ok;
 }
 

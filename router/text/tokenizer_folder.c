@@ -67,7 +67,7 @@ static struct json_object *parse_merges(struct span text, struct error *err)
         struct span line = {text.data, end ? (size_t)(end - text.data) : text.size};
         text = span_from(text, line.size + 1);
         if (line.size > 0 && line.data[line.size - 1] == '\r') line.size--;
-        if (line.size > 0) append_item(merges, json_object_new_string_len(line.data, (int)line.size));
+        if (line.size > 0) append_item(merges, new_string(line));
     }
     (void)err; /* Loading judges the lines, and their number. */
     return merges;

@@ -11,6 +11,7 @@ from support import ROOT
 from support.faults import Faults
 from support.pool import ServerPool
 from support.server import Server, ServerProcess, StartError, serve_arguments
+from support.text_driver import TextDriver
 from support.tiny_model import TinyModel
 
 
@@ -38,6 +39,12 @@ def emulated_dir(bin_dir):
     if not (folder / "lockstep").exists():
         pytest.skip("this build has no CUDA emulator")
     return folder
+
+
+@pytest.fixture(scope="module")
+def driver(bin_dir):
+    with TextDriver(bin_dir) as started:
+        yield started
 
 
 @pytest.fixture(scope="session")

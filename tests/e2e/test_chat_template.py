@@ -12,7 +12,7 @@ from support.chat_reference import TIME_UNIX_SECONDS, driver_request, turns
 from support.family_tokenizers import FAMILIES, family_json
 from support.files import edit_json, write_json
 from support.sample_texts import CODE, SCRIPTS
-from support.text_driver import EncodeError, LoadError, TextDriver
+from support.text_driver import EncodeError, LoadError
 from support.tiny_model import TinyModel
 from support.tiny_tokenizer import SPECIAL_TOKENS, write_tokenizer
 
@@ -55,12 +55,6 @@ OPTIONS = [
     {"continue_final_message": True},
     {"continue_final_message": True, "tools": TOOLS},
 ]
-
-
-@pytest.fixture(scope="module")
-def driver(bin_dir):
-    with TextDriver(bin_dir) as started:
-        yield started
 
 
 @pytest.fixture

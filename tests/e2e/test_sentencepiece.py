@@ -13,18 +13,12 @@ from transformers import AutoTokenizer, LlamaTokenizer
 from support.admin import load
 from support.files import edit_json, write_json
 from support.sample_texts import CODE, FIXED_TEXTS, PROSE, SCRIPTS, random_texts
-from support.text_driver import LoadError, TextDriver
+from support.text_driver import LoadError
 from support.tiny_model import TinyModel
 
 PIECES = 800
 SPELLINGS = ["<s>", "</s>", "<unk>", "[INST]", "[REF]", "<pad>", "<a>"]
 TEXTS = [*FIXED_TEXTS, " ".join(SPELLINGS), "a".join(SPELLINGS), *random_texts(1, 100, SPELLINGS)]
-
-
-@pytest.fixture(scope="module")
-def driver(bin_dir):
-    with TextDriver(bin_dir) as started:
-        yield started
 
 
 @functools.cache

@@ -10,13 +10,7 @@ from tokenizers import Tokenizer
 from support.family_tokenizers import FAMILIES, family_json
 from support.files import damage
 from support.sample_texts import FIXED_TEXTS, PROSE, random_texts
-from support.text_driver import EncodeError, LoadError, TextDriver
-
-
-@pytest.fixture(scope="module")
-def driver(bin_dir):
-    with TextDriver(bin_dir) as started:
-        yield started
+from support.text_driver import EncodeError, LoadError
 
 
 def split(pattern, behavior="Isolated", invert=False, kind="Regex"):

@@ -15,7 +15,7 @@ from support.chat_reference import turns
 from support.family_tokenizers import family_json
 from support.files import damage, drop_a_merge, edit_json, read_json, write_json
 from support.sample_texts import PROSE
-from support.text_driver import EncodeError, LoadError, TextDriver
+from support.text_driver import EncodeError, LoadError
 from support.tiny_model import TinyModel
 from support.tiny_tokenizer import EOS_ID, VOCABULARY, tokenizer_json
 
@@ -25,12 +25,6 @@ TEMPLATE = (
     "{{ [bos_token, eos_token, unk_token, pad_token, image_token, mine] | map('string') | join('/') }}\r\n"
 )
 HELLO = turns("user", "Hello")
-
-
-@pytest.fixture(scope="module")
-def driver(bin_dir):
-    with TextDriver(bin_dir) as started:
-        yield started
 
 
 def token(content, **flags):
