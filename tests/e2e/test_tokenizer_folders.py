@@ -113,6 +113,7 @@ AGREEING = {
     "Llama, converted lately": case("mistral", LLAMA, legacy=False),
     "Llama, converted lately, without a space": case("mistral", LLAMA, add_prefix_space=False),
     "Llama's class on Mistral": case("llama2", "LlamaTokenizerFast", "mistral", legacy=False),
+    "Llama's class on Ministral": case("llama2", "LlamaTokenizerFast", "ministral", legacy=False),
     "Llama's class on Qwen 2": case("qwen", "LlamaTokenizerFast", "qwen2"),
     "no class on Qwen 3": case("qwen", None, "qwen3"),
     "no class on Llama": case("llama3", None),
