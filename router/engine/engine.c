@@ -41,9 +41,9 @@ static void begin_step(struct engine *engine)
 /* Gives up on the open steps. The workers hold nothing that can be used any more. */
 static void lose_workers(struct engine *engine, enum engine_state state)
 {
-    if (engine->state == ENGINE_SERVING && state == ENGINE_RESTARTING)
+    /* The state changes first, so that whoever sees the count rise gets no stale answer from /health. */
+    if (atomic_exchange(&engine->state, state) == ENGINE_SERVING && state == ENGINE_RESTARTING)
         metrics_add(engine->metrics, METRIC_WORKER_RESTARTS, 1);
-    engine->state = state;
     engine->recovery.has_workers = false;
     if (engine->scheduler) {
         /* Reading new weights is the likelier cause, and has a limit of its own. */
