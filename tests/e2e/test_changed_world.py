@@ -18,7 +18,7 @@ from support.admin import load, start_load, status_of
 from support.api import pb
 from support.client import Client
 from support.examples import draft_counts, endless_request
-from support.faults import LONG_REQUEST, NOT_SERVING, WIDE_MODEL, begin
+from support.faults import LONG_REQUEST, NOT_SERVING, WIDE_MODEL, begin, kill_workers, wait_until_ready
 from support.files import edit_json, read_tensors, write_tensors
 from support.http_api import exchange, post
 from support.mock_hub import MockHub, Storage
@@ -44,20 +44,13 @@ def health_message(server):
     return "" if status == 200 else reply["error"]["message"]
 
 
-def kill_workers(server, supervisor=None):
-    """Returns once the router has noticed."""
-    restarts = metrics(server.http_url)["worker_restarts_total"]
-    (supervisor or server).workers[-1].kill()
-    wait_until(lambda: metrics(server.http_url)["worker_restarts_total"] > restarts, "the loss to be noticed")
-
-
 def wait_for_cause(server, cause):
     wait_until(lambda: cause in health_message(server), f"/health to say {cause}")
     return health_message(server)
 
 
 def assert_serves(server, reference):
-    wait_until(lambda: not health_message(server), "the server to be ready")
+    wait_until_ready(server)
     reply, expected = server.run(REQUEST), reference.run(REQUEST)
     assert (reply, reply.fingerprint) == (expected, expected.fingerprint)
 
@@ -189,7 +182,7 @@ def test_a_trainer_may_add_the_tokenizer_s_end_id_to_the_configuration(start_ser
     assert before.eos_token_ids == [0, EOS_ID]
     assert load(server, folders[1]) == before.fingerprint
     kill_workers(server)
-    wait_until(lambda: not health_message(server), "the server to be ready")
+    wait_until_ready(server)
     assert server.get_model() == before
 
 

@@ -10,6 +10,7 @@ import pytest
 from golden import cases
 from support.admin import load
 from support.examples import draft_counts, endless_request
+from support.faults import kill_workers, wait_until_ready
 from support.files import edit_json, read_json, read_tensors, write_json, write_tensors
 from support.tiny_model import FAMILIES, TinyModel
 from support.tiny_tokenizer import EOS_ID, prompt_ids
@@ -162,7 +163,8 @@ def test_new_weights_may_have_the_special_ids_as_trainer_aligns_them(start_serve
     with pytest.raises(grpc.RpcError, match="bos_token_id: 5, but the served model has 1"):
         load(server, write("other", LLAMA, bos_token_id=5, eos_token_id=[7, EOS_ID]))
     load(server, new)
-    server.workers[0].kill()
+    kill_workers(server)
+    wait_until_ready(server)
     assert server.run(REQUEST) == expected.run(REQUEST)
     assert server.get_model().fingerprint == expected.get_model().fingerprint
     assert load(server, old) == first

@@ -1,6 +1,7 @@
 """Sets off the faults of tests/faulty_worker, and watches what a server makes of them."""
 
 import ctypes
+import http
 import itertools
 import os
 import queue
@@ -15,7 +16,9 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from support.client import Client
 from support.examples import endless_request
-from support.server import wait_until
+from support.http_api import exchange
+from support.observing import metrics
+from support.server import Server, ServerProcess, wait_until
 from support.tiny_model import TinyModel
 from support.tiny_tokenizer import prompt_ids
 
@@ -77,6 +80,17 @@ def begin(client: Client, request: Any = LONG_REQUEST) -> Iterator[Any]:
     """Starts a stream, and waits for its first message."""
     stream = client.start(request)
     return itertools.chain([next(stream)], stream)
+
+
+def kill_workers(server: Server, supervisor: ServerProcess | None = None) -> None:
+    """Returns once the router has noticed. From then until it is ready, it refuses new requests."""
+    restarts = metrics(server.http_url)["worker_restarts_total"]
+    (supervisor or server).workers[-1].kill()
+    wait_until(lambda: metrics(server.http_url)["worker_restarts_total"] > restarts, "the loss to be noticed")
+
+
+def wait_until_ready(server: Server) -> None:
+    wait_until(lambda: exchange(server, "/health")[0] == http.HTTPStatus.OK, "the server to be ready")
 
 
 def watch_health(client: Client) -> Iterator[int]:
