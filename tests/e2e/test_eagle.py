@@ -17,7 +17,11 @@ from support.examples import (
     endless_request,
     mixed_requests,
 )
+from support.faults import steps_held
 from support.files import read_json
+from support.observing import metrics
+from support.reply import gather
+from support.server import wait_until
 from support.tiny_tokenizer import VOCABULARY, prompt_ids
 
 EXPECTED = read_json(eagle.EXPECTED_PATH)
@@ -58,7 +62,10 @@ def golden_request(known_tokens=0, **fields):
 def check_guesses(server, head, *requests, tolerance=TOLERANCE):
     """Runs golden requests, compares every guess that they cause with PyTorch's, and gives the replies."""
     log_start = len(server.log)
-    replies = server.run_together(requests)
+    with steps_held(server):
+        streams = [server.start(request) for request in requests]
+        wait_until(lambda: metrics(server.http_url)["open_requests"] >= len(requests), "the requests")
+    replies = [gather(stream) for stream in streams]
     depths = set()
     for position, depth, logits in re.findall(
         r"^guess (\d+) (\d+) (.*)$", server.log[log_start:], re.MULTILINE

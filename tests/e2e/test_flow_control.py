@@ -146,16 +146,17 @@ def test_client_that_stops_reading_pauses_only_its_own_stream(start_server, tiny
 
 
 def test_full_server_is_unavailable_until_requests_leave(narrow):
-    running = narrow.start(long_job())
-    next(running)
-    streams = [narrow.start(endless_request([5], None)) for _ in range(OPEN_REQUESTS)]
+    # The long jobs go first, so that no short one ends before the last has been sent.
+    streams = [narrow.start(long_job()) for _ in range(16)]
+    wait_until(lambda: metrics(narrow.http_url)["open_requests"] == 16, "the long jobs")
+    streams += [narrow.start(endless_request([5], None)) for _ in range(OPEN_REQUESTS + 1 - 16)]
 
     def statuses():
         return {stream.code() for stream in streams if stream.done()}
 
     wait_until(statuses, "a refusal")
     assert statuses() == {grpc.StatusCode.UNAVAILABLE}
-    for stream in [*streams, running]:
+    for stream in streams:
         stream.cancel()
     assert_all_is_released(narrow)
 

@@ -16,6 +16,7 @@ from support.api import pb, rpc
 from support.certificates import make_identity
 from support.client import score_request
 from support.examples import endless_request
+from support.faults import steps_held
 from support.http2 import BareCall
 from support.http_api import connect, exchange, post
 from support.observing import metrics
@@ -371,15 +372,11 @@ def test_separate_calls_that_share_a_prefix_run_together(serve, tiny, tail):
     requests = [endless_request(prefix + prompt_ids(tail, index), 16) for index in range(16)]
     server.generate(prefix, 1)
     before = metric(server, "steps_total")
-    (worker,) = server.workers
-    worker.suspend()  # So the first has a step to itself, and the others all come during that step.
-    try:
+    with steps_held(server):  # So the first has a step to itself, and the others all come during that step.
         streams = [server.start(requests[0])]
         wait_until(lambda: metric(server, "running_sequences") == 1, "the first call")
         streams += [server.start(request) for request in requests[1:]]
         wait_until(lambda: metric(server, "waiting_requests") == 15, "the other calls")
-    finally:
-        worker.resume()
     replies = [gather(stream) for stream in streams]
     assert metric(server, "steps_total") - before <= 24
     assert replies[-1] == server.run(requests[-1])

@@ -1,5 +1,6 @@
 """Sets off the faults of tests/faulty_worker, and watches what a server makes of them."""
 
+import contextlib
 import ctypes
 import http
 import itertools
@@ -80,6 +81,17 @@ def begin(client: Client, request: Any = LONG_REQUEST) -> Iterator[Any]:
     """Starts a stream, and waits for its first message."""
     stream = client.start(request)
     return itertools.chain([next(stream)], stream)
+
+
+@contextlib.contextmanager
+def steps_held(server: Server) -> Iterator[None]:
+    """No step ends within the block, so requests meet in the router however slowly they are sent."""
+    worker = server.workers[0]
+    worker.suspend()
+    try:
+        yield
+    finally:
+        worker.resume()
 
 
 def kill_workers(server: Server, supervisor: ServerProcess | None = None) -> None:
