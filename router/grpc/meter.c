@@ -13,9 +13,6 @@ enum { FRAME_DATA = 0, FRAME_HEADERS = 1, FRAME_RST_STREAM = 3, FRAME_GOAWAY = 7
 enum { END_STREAM = 1, END_HEADERS = 4 };
 static const char PREFACE[] = "PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
 
-/* gRPC would buffer a header of any length before it applied its own limit. */
-enum { MAX_HEADER_BLOCK_BYTES = 64 << 10 };
-
 enum {
     ASSURED_CALLS = 4,      /* A connection may have these even past MAX_CALLS, so probes are answered. */
     UNANSWERED_REFUSALS = 8 /* Of a connection. They cost gRPC as much memory as any call. */

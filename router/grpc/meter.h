@@ -16,6 +16,9 @@
 
 enum { MAX_CALLS = 10000, MAX_CONNECTION_CALLS = 5000 };
 
+/* gRPC would buffer a header of any length before it applied its own limit. */
+enum { MAX_HEADER_BLOCK_BYTES = 64 << 10 };
+
 #define TICKET_HEADER "lockstep-ticket"
 
 enum verdict {

@@ -7,6 +7,7 @@
 #include "common/clock.h"
 #include "common/memory.h"
 #include "common/numbers.h"
+#include "router/grpc/meter.h"
 #include "router/grpc/services.h"
 
 enum {
@@ -94,6 +95,8 @@ static grpc_server *create_handle(void)
         INTEGER_ARGUMENT(GRPC_ARG_MAX_RECEIVE_MESSAGE_LENGTH, MAX_TRANSPORT_BYTES),
         /* gRPC 1.51 applies that limit before it inflates a message, which could grow a thousandfold. */
         INTEGER_ARGUMENT(GRPC_COMPRESSION_CHANNEL_ENABLED_ALGORITHMS_BITSET, 1 << GRPC_COMPRESS_NONE),
+        /* Past this, gRPC 1.51 ends every call of the connection, which a proxy shares among callers. */
+        INTEGER_ARGUMENT(GRPC_ARG_MAX_METADATA_SIZE, MAX_HEADER_BLOCK_BYTES),
         INTEGER_ARGUMENT(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1),
         INTEGER_ARGUMENT(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS, LEAST_PING_MILLISECONDS),
     };

@@ -13,12 +13,14 @@ import psutil
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
+from support.admin import status_of
 from support.api import pb
 from support.certificates import make_identity
 from support.examples import endless_request
+from support.faults import LONG_REQUEST, WIDE_MODEL, begin
 from support.http_api import connect, exchange, post
 from support.observing import metrics
-from support.reply import Token
+from support.reply import Token, gather
 from support.server import serve_arguments, wait_until
 from support.tiny_model import TinyModel
 from support.uploads import (
@@ -342,9 +344,29 @@ def test_headers_are_limited(plain):
         with HttpUpload(plain) as upload:
             upload.send(b"POST /tokenize HTTP/1.1\r\n" + before + b"a:\r\n" * 256)
             assert upload.refusal() == (400, "the headers have more than 256 lines")
-    with pytest.raises(grpc.RpcError):
-        plain.stub.GetModel(pb.GetModelRequest(), metadata=[("x-long", "x" * 9000)])
+    own_connection = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
+    with grpc.insecure_channel(plain.grpc_address, own_connection) as channel, pytest.raises(grpc.RpcError):
+        channel.unary_unary(HEALTH_CHECK)(b"", metadata=[("x-long", "x" * 70000)])
     assert plain.get_model()
+
+
+def test_no_call_ends_the_others_of_its_connection(serve, tiny):
+    """A proxy sends the calls of many callers over one."""
+    server = serve(tiny(WIDE_MODEL), draft="none")
+    stream = begin(server)
+    tokenize = server.channel.unary_unary("/lockstep.v1.InferenceService/Tokenize")
+    expected = tokenize(SMALL_CALL)
+    for name in "x-long", "x-request-id", "traceparent", "authorization":
+        assert tokenize(SMALL_CALL, metadata=[(name, "x" * 60000)]) == expected
+    assert tokenize(SMALL_CALL, metadata=[(f"x-{index}", "x" * 500) for index in range(100)]) == expected
+    for code, call in {
+        "INVALID_ARGUMENT": lambda: tokenize(b"\xff"),
+        "RESOURCE_EXHAUSTED": lambda: tokenize(bytes(81 * MIB)),
+        "UNIMPLEMENTED": lambda: tokenize(SMALL_CALL * 1000, compression=grpc.Compression.Gzip),
+        "NOT_FOUND": lambda: server.get_model(model="\N{SNOWMAN}" * 60000),
+    }.items():
+        assert status_of(call)[0].name == code
+    assert gather(stream) == server.run(LONG_REQUEST)
 
 
 def test_json_may_have_64_levels(plain):
