@@ -39,14 +39,14 @@ static void keep_text(char **kept, struct span text)
 
 /* ---- Saying why */
 
-/* Returns whether that is news. */
-static bool set_obstacle(struct engine *engine, const struct error *obstacle)
+/* A new one is in the log before /health can show it. No other thread writes it. */
+static void set_obstacle(struct engine *engine, const struct error *obstacle)
 {
+    if (obstacle->kind != ERROR_NONE && strcmp(engine->obstacle.message, obstacle->message) != 0)
+        log_error("%s", obstacle->message);
     pthread_mutex_lock(&engine->obstacle_mutex);
-    const bool differs = strcmp(engine->obstacle.message, obstacle->message) != 0;
     engine->obstacle = *obstacle;
     pthread_mutex_unlock(&engine->obstacle_mutex);
-    return differs;
 }
 
 bool recovery_obstacle(struct engine *engine, struct error *err)
@@ -66,7 +66,7 @@ static void strand(struct engine *engine, const struct error *cause)
               cause->message,
               engine->settings->weights_dir ? "name other weights with LoadWeights (POST /admin/weights)"
                                             : "restart it; LoadWeights would need --weights-dir");
-    if (set_obstacle(engine, &obstacle)) log_error("%s", obstacle.message);
+    set_obstacle(engine, &obstacle);
     engine->state = ENGINE_STRANDED;
 }
 
@@ -253,7 +253,7 @@ static void miss_workers(struct engine *engine, double absent_seconds)
         link_trouble(engine->link, &trouble)
             ? trouble.message
             : "start `lockstep serve --part workers` if it runs apart, or see the log for why none starts");
-    if (set_obstacle(engine, &obstacle)) log_error("%s", obstacle.message);
+    set_obstacle(engine, &obstacle);
     switchover_fail(engine, &obstacle);
     if (absent_seconds > ABSENT_FOR_GOOD_SECONDS) engine->state = ENGINE_STRANDED;
 }
