@@ -22,7 +22,7 @@ from support.faults import LONG_REQUEST, NOT_SERVING, WIDE_MODEL, begin, kill_wo
 from support.files import edit_json, read_tensors, write_tensors
 from support.http_api import exchange, post
 from support.mock_hub import MockHub, Storage
-from support.observing import metrics
+from support.observing import metrics, wait_for_metric
 from support.reply import gather
 from support.server import wait_until
 from support.tiny_model import TinyModel
@@ -196,7 +196,7 @@ def test_a_rescue_outlives_its_workers_and_its_cancellation(start_server, copy, 
     call = start_load(server, tiny(replace(OLD, seed=2)))
     faults.wait_at("read")
     call.cancel()
-    wait_until(lambda: metrics(server.http_url)["failed_weight_loads_total"] == 1, "the cancellation")
+    wait_for_metric(server, "failed_weight_loads_total", 1)
     faults.crash_at("stage")
     call = start_load(server, tiny(NEW))
     assert health_message(server) == message

@@ -19,9 +19,8 @@ from support.examples import (
 )
 from support.faults import steps_held
 from support.files import read_json
-from support.observing import metrics
+from support.observing import wait_for_metric
 from support.reply import gather
-from support.server import wait_until
 from support.tiny_tokenizer import VOCABULARY, prompt_ids
 
 EXPECTED = read_json(eagle.EXPECTED_PATH)
@@ -64,7 +63,7 @@ def check_guesses(server, head, *requests, tolerance=TOLERANCE):
     log_start = len(server.log)
     with steps_held(server):
         streams = [server.start(request) for request in requests]
-        wait_until(lambda: metrics(server.http_url)["open_requests"] >= len(requests), "the requests")
+        wait_for_metric(server, "open_requests", len(requests))
     replies = [gather(stream) for stream in streams]
     depths = set()
     for position, depth, logits in re.findall(

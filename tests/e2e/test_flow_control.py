@@ -19,7 +19,7 @@ from support.client import Client, score_request
 from support.examples import endless_request
 from support.http2 import BareCall
 from support.http_api import connect
-from support.observing import metrics
+from support.observing import wait_for_metric
 from support.reply import gather
 from support.server import wait_until, wait_until_idle
 from support.tiny_model import TinyModel
@@ -128,7 +128,7 @@ def test_leaving_at_any_stage_of_a_large_reply_returns_all_its_memory(serve, tin
 
     with ThreadPoolExecutor(6) as visitors:
         list(visitors.map(visit, range(150)))
-    wait_until(lambda: metrics(server.http_url)["memory_budget_used_bytes"] == 0, "the memory")
+    wait_for_metric(server, "memory_budget_used_bytes", 0)
     assert len(server.run(endless_request(prompt_ids(5), 3)).only.tokens) == 3
 
 
@@ -148,7 +148,7 @@ def test_client_that_stops_reading_pauses_only_its_own_stream(start_server, tiny
 def test_full_server_is_unavailable_until_requests_leave(narrow):
     # The long jobs go first, so that no short one ends before the last has been sent.
     streams = [narrow.start(long_job()) for _ in range(16)]
-    wait_until(lambda: metrics(narrow.http_url)["open_requests"] == 16, "the long jobs")
+    wait_for_metric(narrow, "open_requests", 16)
     streams += [narrow.start(endless_request([5], None)) for _ in range(OPEN_REQUESTS + 1 - 16)]
 
     def statuses():

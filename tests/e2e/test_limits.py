@@ -19,7 +19,7 @@ from support.certificates import make_identity
 from support.examples import endless_request
 from support.faults import LONG_REQUEST, WIDE_MODEL, begin
 from support.http_api import connect, exchange, post
-from support.observing import metrics
+from support.observing import metrics, wait_for_metric
 from support.reply import Token, gather
 from support.server import serve_arguments, wait_until
 from support.tiny_model import TinyModel
@@ -423,11 +423,11 @@ def crowded(start_server, tiny):
 
 
 def assert_all_run(server):
-    wait_until(lambda: metrics(server.http_url)["running_sequences"] == STREAMS, "all streams to run")
+    wait_for_metric(server, "running_sequences", STREAMS)
 
 
 def assert_all_end(server):
-    wait_until(lambda: metrics(server.http_url)["open_requests"] == 0, "all streams to end")
+    wait_for_metric(server, "open_requests", 0)
 
 
 def test_a_thousand_grpc_streams_run_at_once(crowded):

@@ -19,7 +19,7 @@ from support.examples import endless_request
 from support.faults import steps_held
 from support.http2 import BareCall
 from support.http_api import connect, exchange, post
-from support.observing import metrics
+from support.observing import metrics, wait_for_metric
 from support.reply import gather
 from support.server import wait_until, wait_until_idle
 from support.tiny_model import TinyModel
@@ -52,7 +52,7 @@ def metric(server, name):
 
 
 def wait_until_empty(server):
-    wait_until(lambda: metric(server, "memory_budget_used_bytes") == 0, "the budget to be returned")
+    wait_for_metric(server, "memory_budget_used_bytes", 0)
     assert metric(server, "reply_bytes") == 0
 
 
@@ -89,12 +89,12 @@ def test_others_are_served_while_large_replies_are_built(server):
     with contextlib.ExitStack() as stack:
         for _ in range(6):
             stack.enter_context(send(server, body))
-        wait_until(lambda: metric(server, "open_requests") == 6, "the requests")
+        wait_for_metric(server, "open_requests", 6)
         complete_one(server)
         assert len(post(server, "/v1/completions", prompt=prompt_ids(20), **WIDE)["choices"]) == 1
         assert len(server.run(endless_request("x", 3, logprobs={"row": True})).only.tokens) == 3
         assert metric(server, "open_requests") >= 6
-    wait_until(lambda: metric(server, CANCELLED) == before + 6, "the cancellations")
+    wait_for_metric(server, CANCELLED, before + 6)
 
 
 def test_large_reply_has_the_choices_of_its_prompts_alone_streamed_or_not(server):
@@ -163,7 +163,7 @@ OVERSIZED = {
 
 @pytest.mark.parametrize("case", OVERSIZED)
 def test_reply_that_must_pass_the_limit_is_refused_before_any_step(server, case):
-    wait_until(lambda: metric(server, "running_sequences") == 0, "an idle server")
+    wait_for_metric(server, "running_sequences", 0)
     steps = metric(server, "steps_total")
     assert refusal(server, OVERSIZED[case]()) == (HTTPStatus.BAD_REQUEST, STREAM_IT)
     assert metric(server, "steps_total") == steps
@@ -316,7 +316,7 @@ def test_unread_batches_do_not_keep_every_open_request(start_server, tiny):
     server = start_server(tiny(MODEL), draft="none", receive_seconds=1)
     body = {"prompt": batch(2048, 20), "echo": True, "logprobs": 20, "max_tokens": 1, "stream": True}
     with send(server, body), send(server, body):
-        wait_until(lambda: metric(server, "generated_tokens_total") == 4096, "both batches")
+        wait_for_metric(server, "generated_tokens_total", 4096)
         wait_until_router_rests(server)
         time.sleep(1.5)
         assert "4096 open requests" in refusal(server, {"prompt": "x"})[1]
@@ -374,9 +374,9 @@ def test_separate_calls_that_share_a_prefix_run_together(serve, tiny, tail):
     before = metric(server, "steps_total")
     with steps_held(server):  # So the first has a step to itself, and the others all come during that step.
         streams = [server.start(requests[0])]
-        wait_until(lambda: metric(server, "running_sequences") == 1, "the first call")
+        wait_for_metric(server, "running_sequences", 1)
         streams += [server.start(request) for request in requests[1:]]
-        wait_until(lambda: metric(server, "waiting_requests") == 15, "the other calls")
+        wait_for_metric(server, "waiting_requests", 15)
     replies = [gather(stream) for stream in streams]
     assert metric(server, "steps_total") - before <= 24
     assert replies[-1] == server.run(requests[-1])
@@ -385,7 +385,7 @@ def test_separate_calls_that_share_a_prefix_run_together(serve, tiny, tail):
 def test_newcomer_does_not_wait_for_all_of_a_batch(serve, tiny):
     server = serve(tiny(MODEL), draft="none", max_sequences=2)
     with send(server, {"prompt": batch(2048, 4), "max_tokens": 200, "ignore_eos": True}):
-        wait_until(lambda: metric(server, "open_requests") == 2048, "the batch")
+        wait_for_metric(server, "open_requests", 2048)
         complete_one(server)
         assert metric(server, "waiting_requests") > 1024
     wait_until(

@@ -14,7 +14,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from support.client import Client, score_request
 from support.examples import endless_request
 from support.http_api import connect, exchange
-from support.observing import metrics
+from support.observing import metrics, wait_for_metric
 from support.reply import gather
 from support.server import wait_until
 from support.tiny_model import TinyModel
@@ -134,7 +134,7 @@ def test_clients_get_what_they_get_alone_through_a_restart_and_a_drain(start_ser
         try:
             await_turns()
             server.workers[0].kill()
-            wait_until(lambda: metrics(server.http_url)["worker_restarts_total"] == 1, "the restart")
+            wait_for_metric(server, "worker_restarts_total", 1)
             await_turns()
             held = server.start(endless_request("x", 1000, n=4, logprobs={"row": True}))
             first = next(held)  # It keeps the drain from ending while the others go on calling.

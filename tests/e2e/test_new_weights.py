@@ -15,7 +15,7 @@ from support.examples import changed, draft_counts, endless_request, mixed_reque
 from support.faults import LONG_REQUEST, NOT_SERVING, SERVING, WIDE_MODEL, begin, watch_health
 from support.files import drop_a_merge, edit_json, read_tensors, write_tensors
 from support.http_api import connect, exchange, post
-from support.observing import metrics
+from support.observing import metrics, wait_for_metric
 from support.reply import gather
 from support.server import wait_until, wait_until_idle
 from support.tiny_head import TinyHead
@@ -36,10 +36,6 @@ def start_held_load(server, folder, **fields):
     call = start_load(server, folder, **fields)
     wait_for_metric(server, "loading_weights", 1)
     return call
-
-
-def wait_for_metric(server, name, value):
-    wait_until(lambda: metrics(server.http_url)[name] == value, f"{name} to be {value}")
 
 
 def assert_same(reply, expected):

@@ -3,9 +3,8 @@
 import pytest
 
 from support.examples import REPETITIVE, endless_request, mixed_requests
-from support.observing import metrics
+from support.observing import metrics, wait_for_metric
 from support.reply import gather
-from support.server import wait_until
 from support.tiny_tokenizer import prompt_ids
 
 CHOICES = 4
@@ -39,7 +38,7 @@ def test_replies_equal_those_of_one_step_at_a_time(plain, start_server, tiny, fl
     server = start_server(tiny(), plan_ahead="always", **({"draft": "none"} | flags))
     assert server.run_together(requests) == expected
     assert metrics(server.http_url)["steps_planned_ahead_total"] > 0
-    wait_until(lambda: metrics(server.http_url)["kv_used_blocks"] == 0, "all blocks to be given back")
+    wait_for_metric(server, "kv_used_blocks", 0)
 
 
 def test_a_stream_outlives_a_cancelled_neighbour_and_a_lost_worker(plain, start_server, tiny):

@@ -20,7 +20,7 @@ from support.faults import (
     watch_health,
 )
 from support.http_api import exchange
-from support.observing import metrics
+from support.observing import metrics, wait_for_metric
 from support.reply import gather
 from support.server import wait_until, wait_until_idle
 from support.tiny_model import TinyModel
@@ -147,7 +147,7 @@ def test_request_that_keeps_crashing_workers_fails_alone(start_server, tiny, fau
     faults.stop_at("step")  # So that they all meet in the next step.
     others = [server.start(endless_request(prompt_ids(20), 100, logprobs={"row": True})) for _ in range(2)]
     poisoned = server.start(endless_request(prompt_ids(20), 8, seed=POISON_SEED))
-    wait_until(lambda: metrics(server.http_url)["open_requests"] == 4, "the requests to arrive")
+    wait_for_metric(server, "open_requests", 4)
     faults.wait_at("step")
     faults.go_on("step")
     with pytest.raises(grpc.RpcError) as failure:

@@ -6,7 +6,7 @@ from typing import Any
 
 from support.client import TIMEOUT_SECONDS
 from support.files import strict_json
-from support.server import Server
+from support.server import Server, wait_until
 
 
 def metrics_text(http_url: str) -> str:
@@ -23,6 +23,10 @@ def metrics(http_url: str) -> dict[str, float]:
     """The samples by their name and labels, without the `lockstep_` that all begin with."""
     samples = (line.split() for line in metrics_text(http_url).splitlines() if not line.startswith("#"))
     return {name.removeprefix("lockstep_"): float(value) for name, value in samples}
+
+
+def wait_for_metric(server: Server, name: str, value: float) -> None:
+    wait_until(lambda: metrics(server.http_url)[name] == value, f"{name} to be {value}")
 
 
 def log_records(server: Server) -> list[Any]:
