@@ -1,7 +1,7 @@
 # Needs only the C library, so that the kernels and the decoder build anywhere.
 add_library(lockstep_base STATIC
-    address.c arena.c buffer.c cancel.c check.c error.c file.c flags.c headway.c link_dir.c log.c memory.c
-    pulse.c request_fields.c settings.c utf8.c version.c)
+    address.c arena.c buffer.c cancel.c check.c error.c file.c flags.c progress.c link_dir.c log.c memory.c
+    heartbeat.c request_fields.c settings.c utf8.c version.c)
 set_source_files_properties(version.c PROPERTIES COMPILE_DEFINITIONS LOCKSTEP_VERSION="${PROJECT_VERSION}")
 target_link_libraries(lockstep_base PUBLIC Threads::Threads m)
 

@@ -13,8 +13,8 @@ enum report_mode {
     REPORT_TOKEN_ONLY, /* No number is wanted, so none is computed: only `token` and `valid` count. */
 };
 
-/* A row is this header, then 32-bit words: the top ids, their values, the selected ids' values, and
- * the whole vocabulary's. */
+/* A row is this header, then 32-bit words: the top ids, their values, the selected ids' values, the whole
+ * vocabulary's, and the routed experts. Those last are the worker's to write, and no kernel's. */
 struct report_row {
     uint32_t token; /* Within the vocabulary, even if the row is not valid. */
     uint32_t valid; /* 0 if a logit was NaN or infinite; the other fields then mean nothing. */
@@ -30,7 +30,8 @@ enum { REPORT_HEADER_WORDS = sizeof(struct report_row) / sizeof(uint32_t) };
 /* The lengths of a row's arrays. */
 struct report_shape {
     uint32_t top, selected;
-    uint32_t whole; /* 0, or the size of the vocabulary. */
+    uint32_t whole;  /* 0, or the size of the vocabulary. */
+    uint32_t routed; /* 0, or sparsity_report_words. */
 };
 
 #ifdef __CUDACC__
@@ -41,7 +42,7 @@ struct report_shape {
 
 REPORT_INLINE uint32_t report_words(struct report_shape shape)
 {
-    return REPORT_HEADER_WORDS + 2 * shape.top + shape.selected + shape.whole;
+    return REPORT_HEADER_WORDS + 2 * shape.top + shape.selected + shape.whole + shape.routed;
 }
 
 /* As with strchr, these may be written through if `row` may. */
@@ -64,4 +65,10 @@ REPORT_INLINE float *report_selected_values(const struct report_row *row, struct
 REPORT_INLINE float *report_whole_values(const struct report_row *row, struct report_shape shape)
 {
     return report_selected_values(row, shape) + shape.selected;
+}
+
+/* [layers with experts, top_k]: those that the row's own position picked, the best first. */
+REPORT_INLINE uint16_t *report_routed_experts(const struct report_row *row, struct report_shape shape)
+{
+    return (uint16_t *)(report_whole_values(row, shape) + shape.whole);
 }

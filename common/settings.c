@@ -72,7 +72,7 @@ static const struct flag rows[] = {
      .audience = ROUTER, .help = "How long open requests may go on after SIGTERM."},
     {FLAG("frozen-seconds", FLAG_COUNT, frozen_seconds), .value_name = "N", .fallback = "10", .least = 2,
      .most = 86400, .audience = WORKER,
-     .help = "Replace a worker that makes no headway for this long. A step may take longer."},
+     .help = "Replace a worker that makes no progress for this long. A step may take longer."},
     {FLAG("weights-dir", FLAG_TEXT, weights_dir), .value_name = "DIR",
      .help = "Allow the call that loads new weights, from this folder or one below it."},
     {FLAG("admin-key-file", FLAG_TEXT, admin_key_file), .value_name = "FILE", .audience = ROUTER,

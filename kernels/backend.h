@@ -15,13 +15,20 @@ static inline size_t number_bytes(enum number_type type)
     return type == NUMBER_F32 ? 4 : 2;
 }
 
-/* Weights of [outputs, inputs], in a layout of the back end's own. */
+/* How a matrix keeps its weights. */
+enum matrix_format {
+    MATRIX_PLAIN,   /* As the numbers that fill it, or as operands. */
+    MATRIX_LOW_BIT, /* In about 4 bits each: for drafters only, which may be approximate. */
+};
+
+/* Weights of [outputs, inputs], or a stack of such experts, in a layout of the back end's own. */
 struct matrix_shape {
     uint32_t outputs, inputs;
     uint32_t
         whole_outputs; /* Before the split among ranks. Unlike `outputs`, it may choose an order of sums. */
     enum number_type type; /* Of the numbers that fill it. */
-    bool low_bit;          /* Keeps about 4 bits a weight: for drafters only, which may be approximate. */
+    enum matrix_format format;
+    uint32_t experts; /* 0 for one matrix. Only `grouped_matmul` takes a stack, and it takes nothing else. */
 };
 
 /* The largest arguments that kernels will get, so that their scratch memory is sized once. */
@@ -30,7 +37,21 @@ struct backend_demand {
     uint32_t matmul_inputs, matmul_outputs;
     uint32_t query_heads, head_size, context_tokens;
     uint32_t vocabulary;
+    uint32_t picks, experts; /* Rows times top_k, and the experts of a stack. */
+    uint32_t expert_inputs, expert_outputs;
 };
+
+static inline struct backend_demand greater_demand(const struct backend_demand *a,
+                                                   const struct backend_demand *b)
+{
+    struct backend_demand most = *a;
+#define RAISE(field) most.field = a->field > b->field ? a->field : b->field
+    RAISE(rows), RAISE(sample_rows), RAISE(matmul_inputs), RAISE(matmul_outputs);
+    RAISE(query_heads), RAISE(head_size), RAISE(context_tokens), RAISE(vocabulary);
+    RAISE(picks), RAISE(experts), RAISE(expert_inputs), RAISE(expert_outputs);
+#undef RAISE
+    return most;
+}
 
 struct backend;
 
@@ -53,9 +74,10 @@ struct backend_ops {
 
     /* Refuses, by name, a shape that the kernels lack. */
     struct matrix *(*matrix_create)(struct backend *, const struct matrix_shape *, struct error *);
-    /* Sets `count` outputs from the host's [count, inputs], which may be reused at once. `first` is a
-     * multiple of MATRIX_FILL_UNIT, and so is `count` unless it reaches the last output. */
-    void (*matrix_fill)(struct backend *, struct matrix *, uint32_t first, uint32_t count,
+    /* Sets `count` outputs, of one expert if it is a stack, from the host's [count, inputs], which may be
+     * reused at once. `first` is a multiple of MATRIX_FILL_UNIT, and so is `count` unless it reaches the last
+     * output. */
+    void (*matrix_fill)(struct backend *, struct matrix *, uint32_t expert, uint32_t first, uint32_t count,
                         const void *numbers);
     void (*matrix_destroy)(struct backend *, struct matrix *);
     /* The bytes of one block of one layer; 0, with an error, for heads that the kernels lack. */
@@ -64,6 +86,10 @@ struct backend_ops {
     void (*embed)(struct backend *, const struct embed_args *);
     void (*norm)(struct backend *, const struct norm_args *);
     void (*matmul)(struct backend *, const struct matmul_args *);
+    void (*pointwise)(struct backend *, const struct pointwise_args *);
+    void (*route)(struct backend *, const struct route_args *);
+    void (*grouped_matmul)(struct backend *, const struct grouped_matmul_args *);
+    void (*combine)(struct backend *, const struct combine_args *);
     void (*store_kv)(struct backend *, const struct store_kv_args *);
     void (*attention)(struct backend *, const struct attention_args *);
     void (*sample)(struct backend *, const struct sample_args *);

@@ -73,19 +73,23 @@ struct embed_args {
 };
 
 enum norm_kind {
-    NORM_RMS,   /* out = in / sqrt(mean(in^2) + epsilon) * gain */
-    NORM_LAYER, /* out = (in - mean(in)) / sqrt(variance(in) + epsilon) * gain + bias */
+    NORM_RMS,   /* out = in / sqrt(mean(in^2) + epsilon) * weight */
+    NORM_LAYER, /* out = (in - mean(in)) / sqrt(variance(in) + epsilon) * weight + bias */
     NORM_NONE,  /* out = in, which only changes the format. */
 };
 
 struct norm_args {
-    void *out; /* [rows, width] operands, or floats if `float_out`. */
+    void *out; /* [rows, width] operands, or floats if `float_out`, and then it may be `in`. */
     uint32_t out_stride;
     bool float_out;
     const float *in; /* [any, width] */
     uint32_t in_stride;
-    const uint32_t *in_rows;  /* [rows]: the row of `in` for each row of `out`. NULL: the same row. */
-    const float *gain, *bias; /* [width] */
+    /* NULL, or [rows, width] without gaps. Then residual = residual + in * in_factor comes first, with the
+     * product rounded, and the norm is of that sum. `in_rows` is NULL. */
+    float *residual;
+    float in_factor;
+    const uint32_t *in_rows;    /* [rows]: the row of `in` for each row of `out`. NULL: the same row. */
+    const float *weight, *bias; /* [width] */
     uint32_t rows, width;
     enum norm_kind kind;
     float epsilon;
@@ -97,7 +101,14 @@ enum epilogue {
     EPILOGUE_ADD,    /* Floats: out = out + y, with y summed first. */
     EPILOGUE_GELU,   /* Operands: out = gelu(y), in its tanh form. */
     EPILOGUE_SWIGLU, /* Operands, half as many: out[i] = silu(y[2i]) * y[2i + 1]. */
+    EPILOGUE_GEGLU,  /* The same with gelu for silu. */
+    /* The same for gpt-oss: with g = min(y[2i], GLU_LIMIT), and u = y[2i + 1] clamped to within GLU_LIMIT of
+     * 0, out[i] = g * sigmoid(GLU_SLOPE * g) * (u + 1). NaN stays NaN. */
+    EPILOGUE_CLAMPED_SWIGLU,
 };
+
+#define GLU_LIMIT 7.0F
+#define GLU_SLOPE 1.702F
 
 struct matmul_args {
     void *out; /* [rows, outputs]; aligned to its elements and no more, as it may be a rank's columns. */
@@ -109,18 +120,104 @@ struct matmul_args {
     enum epilogue epilogue;
 };
 
+enum pointwise_kind {
+    POINTWISE_SCALE,    /* out = a * factor */
+    POINTWISE_SCALE_BY, /* out = a * b[0], the same number for every row. */
+    POINTWISE_ADD,      /* out = a + b * factor, with the product rounded. */
+    POINTWISE_SOFTCAP,  /* out = tanh(a / factor) * factor. What is not finite gives NaN. */
+    POINTWISE_SWIGLU,   /* Operands: out = silu(a) * b */
+    POINTWISE_GEGLU,    /* Operands: out = gelu(a) * b */
+};
+
+struct pointwise_args {
+    void *out;          /* [rows, width] floats, which may be `a`, or operands where the kind says so. */
+    const float *a, *b; /* [rows, width]. All three are aligned to their elements and no more. */
+    uint32_t out_stride, a_stride, b_stride;
+    uint32_t rows, width;
+    enum pointwise_kind kind;
+    float factor;
+};
+
+/* ---- Experts */
+
+enum { MAX_EXPERTS = 1024, MAX_TOP_K = 32 };
+
+#define EXPERT_NONE UINT32_MAX
+
+enum scoring {
+    SCORING_SOFTMAX, /* Over all experts. They are ranked by their logits. */
+    SCORING_SIGMOID, /* They are ranked by their scores plus `choice_bias`. */
+};
+
+/* How a row picks `top_k` experts and weighs them. Among equals, the lower expert or group ranks first. */
+struct routing {
+    uint32_t experts, top_k;
+    enum scoring scoring;
+    /* For SCORING_SIGMOID, unless `groups` is below 2: the experts form that many equal runs of two or more,
+     * ranked by the sum of their two best, and only the best `kept_groups`, which hold at least `top_k`
+     * experts, take part. */
+    uint32_t groups, kept_groups;
+    bool normalises; /* The picked scores are divided by their sum, to which sigmoids add 1e-20. */
+    float scale;     /* Then multiplies each. */
+};
+
+/* A pick is one of a row's experts. Its number is row * top_k + its rank among them. */
+struct picks {
+    uint32_t *experts;   /* [rows, top_k], the best first; EXPERT_NONE for padding. */
+    float *weights;      /* [rows, top_k] */
+    uint32_t *by_expert; /* The numbers of all picks but padding's, ordered by expert and then by number. */
+    uint32_t *starts; /* [experts + 1]: where each expert's begin in `by_expert`, and the last one's end. */
+    uint32_t rows, top_k;
+};
+
+/* Fills `picks`. A row with a logit that is not finite gets distinct experts still, and NaN for weights. */
+struct route_args {
+    struct picks picks;
+    const float *logits;        /* [rows, experts] */
+    const float *choice_bias;   /* [experts], or NULL. */
+    const float *expert_scales; /* [experts], or NULL. Multiplies the weights last. */
+    struct routing routing;
+    const struct batch_row *rows; /* Tells which are padding. */
+};
+
+/* A matmul with a row for each pick, which is multiplied by its own expert. Padding's are left alone. */
+struct grouped_matmul_args {
+    void *out; /* [rows * top_k, outputs], by the pick's number; as matmul_args.out. */
+    uint32_t out_stride;
+    const void *in; /* [rows, inputs] operands without gaps, or with `in_by_pick` [rows * top_k, inputs]. */
+    bool in_by_pick;
+    const struct matrix *weights; /* A stack. */
+    const float *bias;            /* [experts, outputs], or NULL. */
+    struct picks picks;
+    enum epilogue epilogue;
+};
+
+/* out = the sum of in * weight over a row's picks: one chain of fused multiply-adds from 0, by rank. */
+struct combine_args {
+    float *out; /* [rows, width]; aligned to its elements and no more. */
+    uint32_t out_stride;
+    const float *in; /* [rows * top_k, width], without gaps. */
+    uint32_t width;
+    struct picks picks;
+};
+
+/* ---- Attention */
+
 /* Splits each row into queries, keys and values. Norms and rotates each query and key head, in that
- * order, and stores the keys and values in the cache. */
+ * order, and stores the keys and values in the cache. With no key heads it only prepares the queries, and
+ * touches no cache. */
 struct store_kv_args {
     void *queries;    /* [rows, queries * size] operands. */
     const float *qkv; /* [rows, (queries + 2 * keys) * size] */
     struct kv_layer cache;
     struct head_shape heads;
-    const float *query_gain, *key_gain; /* [size], for an RMS norm; both NULL for none. */
+    const float *query_norm, *key_norm; /* [size], for an RMS norm; NULL for none. */
+    bool norms_values;                  /* An RMS norm without a weight, on each value head. */
     float epsilon;
-    /* [positions, size]: size / 2 cosines, then as many sines. Element i of a head pairs with element
-     * i + size / 2. NULL for none. */
-    const float *rotations;
+    /* [positions, rotary_size]: rotary_size / 2 cosines, then as many sines. Element i of a head pairs with
+     * element i + rotary_size / 2, and those from rotary_size on stay as they are. NULL for none. */
+    const float *rope_cache;
+    uint32_t rotary_size; /* Even, and at most the heads' size. 0 stands for that. */
     struct batch batch;
 };
 
@@ -132,7 +229,10 @@ struct attention_args {
     struct kv_layer cache;
     struct head_shape heads;
     float scale;
-    uint32_t window;    /* A row sees at most this many positions, ending with its own. 0: no limit. */
+    const float *sinks; /* [queries], or NULL: one more score for each head's softmax, whose value is 0. */
+    /* A row sees at most this many positions, ending with its own. 0: no limit. The table's entry for a block
+     * that no row of the sequence sees may name any block, whatever that holds. */
+    uint32_t window;
     uint32_t first_key; /* No row sees a position before this one, or lies before it. */
     struct batch batch;
 };

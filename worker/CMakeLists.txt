@@ -1,11 +1,11 @@
 # Needs only the C library, so that a benchmark can drive it on a machine without packages.
 add_library(lockstep_decoder STATIC
     device.c
-    draft/eagle_drafter.c draft/follower.c draft/guesser.c draft/model_drafter.c draft/self_drafter.c
+    draft/eagle_drafter.c draft/follower.c draft/proposer.c draft/model_drafter.c draft/self_drafter.c
     eagle/forward.c eagle/head.c
     group/gather.c group/split.c
-    model/decoder.c model/kv_cache.c model/loader.c model/model.c model/rotations.c model/spec.c
-    step/pass.c step/plan_check.c step/sequences.c step/stepper.c)
+    model/decoder.c model/kv_cache.c model/loader.c model/model.c model/rope_cache.c model/spec.c
+    step/pass.c step/plan_check.c step/sequences.c step/model_runner.c)
 target_link_libraries(lockstep_decoder PUBLIC lockstep_base)
 
 if(NOT LOCKSTEP_SERVER)

@@ -4,10 +4,10 @@
 #include <zmq.h>
 
 #include "common/clock.h"
-#include "common/headway.h"
+#include "common/heartbeat.h"
 #include "common/memory.h"
 #include "common/numbers.h"
-#include "common/pulse.h"
+#include "common/progress.h"
 
 struct channel {
     void *socket;
@@ -77,8 +77,8 @@ static bool poll_awake(zmq_pollitem_t *items, int count, int timeout_millisecond
 {
     const double deadline_seconds = clock_seconds() + timeout_milliseconds * 1e-3;
     for (;;) {
-        const int ready = zmq_poll(items, count, PULSE_MILLISECONDS);
-        headway_note();
+        const int ready = zmq_poll(items, count, HEARTBEAT_MILLISECONDS);
+        progress_note();
         if (ready < 0 && errno != EINTR) return false;
         if (ready > 0 || (timeout_milliseconds != CHANNEL_FOREVER && clock_seconds() > deadline_seconds))
             return true;

@@ -1,8 +1,8 @@
 #include "worker/device.h"
 
-#include "common/headway.h"
 #include "common/memory.h"
 #include "common/numbers.h"
+#include "common/progress.h"
 
 enum { STAGING_BYTES = 1 << 20, STAGING_ALIGNMENT = 64 };
 
@@ -56,14 +56,7 @@ static struct holding *add_holding(struct device *device)
 void device_reserve(struct device *device, struct backend_demand demand)
 {
     struct backend_demand *most = &device->demand;
-    most->rows = MAX(most->rows, demand.rows);
-    most->sample_rows = MAX(most->sample_rows, demand.sample_rows);
-    most->matmul_inputs = MAX(most->matmul_inputs, demand.matmul_inputs);
-    most->matmul_outputs = MAX(most->matmul_outputs, demand.matmul_outputs);
-    most->query_heads = MAX(most->query_heads, demand.query_heads);
-    most->head_size = MAX(most->head_size, demand.head_size);
-    most->context_tokens = MAX(most->context_tokens, demand.context_tokens);
-    most->vocabulary = MAX(most->vocabulary, demand.vocabulary);
+    *most = greater_demand(most, &demand);
     if (!has_failed(device)) device->ops->reserve(device->backend, most, &device->failure);
 }
 
@@ -99,7 +92,7 @@ static void wait_for_work(struct device *device)
     else
         device->ops->finish(device->backend, &device->failure);
     device->staging_used_bytes = 0;
-    headway_note();
+    progress_note();
 }
 
 static void send_through_staging(struct device *device, char *to, const char *from, size_t bytes)

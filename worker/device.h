@@ -1,4 +1,4 @@
-/* A rank's back end, with all that is built on it. Models, caches, drafters and steppers take their
+/* A rank's back end, with all that is built on it. Models, caches, drafters and model runners take their
  * memory from a device and live until it is destroyed, so none has a destructor. One thread.
  *
  * The first failure is kept, and `device_finish` reports it: a caller may make many allocations or
@@ -40,7 +40,7 @@ struct matrix *device_create_matrix(struct device *device, const struct matrix_s
 /* `from` may be reused at once. It waits for the device only if a megabyte is already on its way. */
 void device_send(struct device *device, void *to, const void *from, size_t bytes);
 
-/* Waits for the work that has been given, so that the thread shows headway. Not while recording. */
+/* Waits for the work that has been given, so that the thread shows progress. Not while recording. */
 void device_catch_up(struct device *device);
 
 /* Waits for all work. Once it has failed, it always fails. */

@@ -82,7 +82,7 @@ static void describe_model(struct link *link, Lockstep__Worker__V1__Hello *hello
 static bool send_hello(struct link *link, struct error *err)
 {
     const struct worker *worker = link->worker;
-    const struct step_limits *limits = stepper_limits(worker->stepper);
+    const struct step_limits *limits = model_runner_limits(worker->runner);
     Lockstep__Worker__V1__Hello hello = LOCKSTEP__WORKER__V1__HELLO__INIT;
     describe_model(link, &hello);
     hello.folder = message_bytes(span_of(link->folder));
@@ -134,7 +134,7 @@ static bool answer(struct link *link, struct span frame, struct error *err)
     struct plan plan;
     struct step_result result;
     if (plan_unpack(frame, &link->arena, &step, &plan, err) &&
-        stepper_run(link->worker->stepper, &plan, &result, err))
+        model_runner_run(link->worker->runner, &plan, &result, err))
         return send_result(link, step, &result, plan.work_count, err);
     return error_prefix(err, "step %ju", (uintmax_t)step);
 }
@@ -278,7 +278,7 @@ static bool switch_weights(struct link *link, struct error *err)
     if (!link->staging || link->reading) return error_set(err, ERROR_INTERNAL, "no weights to switch to");
     const bool ok = staging_apply(link->staging, err) || error_prefix(err, "switching the weights");
     drop_staging(link);
-    /* Ranks wait for each other here, where that counts as headway, and not in a device's collective. */
+    /* Ranks wait for each other here, where that counts as progress, and not in a device's collective. */
     return ok && group_least(link->worker->group, &(uint64_t){0}, err);
 }
 

@@ -1,4 +1,4 @@
-/* A Plan from the wire, as the stepper's plain structs. */
+/* A Plan from the wire, as the model runner's plain structs. */
 #pragma once
 
 #include "common/arena.h"

@@ -1,5 +1,5 @@
-/* A thread that keeps the rank's pulse (common/pulse.h) while the worker's thread makes headway
- * (common/headway.h), which waiting on a channel does too. It ends the process if the pulse stops or the
+/* A thread that keeps the rank's heartbeat (common/heartbeat.h) while the worker's thread makes progress
+ * (common/progress.h), which waiting on a channel does too. It ends the process if the heartbeat stops or the
  * router dismisses the group, so a rank that has been given up never comes back. If it is frozen too, the
  * supervisor does. Only the worker's thread calls these. */
 #pragma once

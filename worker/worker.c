@@ -76,7 +76,7 @@ static bool measure_resources(struct worker *worker, struct resources *resources
 static bool takes_low_bit_inputs(const struct device *device, uint32_t inputs)
 {
     const struct matrix_shape shape = {MATRIX_FILL_UNIT, inputs, MATRIX_FILL_UNIT, NUMBER_BF16,
-                                       .low_bit = true};
+                                       .format = MATRIX_LOW_BIT};
     struct error refusal;
     struct matrix *matrix = device->ops->matrix_create(device->backend, &shape, &refusal);
     if (matrix) device->ops->matrix_destroy(device->backend, matrix);
@@ -106,12 +106,12 @@ static bool load_target(struct worker *worker, const struct folders *folders, st
     const struct model *model =
         model_load(worker->device, &worker->config.spec, checkpoint_source(folders->target), options, err);
     if (!model || !checkpoint_hash(folders->target, &worker->weights_hash, err)) return false;
-    worker->stepper = stepper_create(worker->device, model, worker->settings->max_sequences,
-                                     sizing_batch_rows(worker->settings, resources), err);
-    if (worker->stepper && options.low_bit)
+    worker->runner = model_runner_create(worker->device, model, worker->settings->max_sequences,
+                                         sizing_batch_rows(worker->settings, resources), err);
+    if (worker->runner && options.low_bit)
         worker->drafter =
-            self_drafter_create(stepper_decoder(worker->stepper), stepper_limits(worker->stepper));
-    return worker->stepper != NULL;
+            self_drafter_create(model_runner_decoder(worker->runner), model_runner_limits(worker->runner));
+    return worker->runner != NULL;
 }
 
 static bool load_draft_model(struct worker *worker, const struct folders *folders, struct error *err)
@@ -127,35 +127,35 @@ static bool load_draft_model(struct worker *worker, const struct folders *folder
     if (model)
         worker->drafter =
             model_drafter_create(worker->device, model, low_bit ? PRECISION_LOW_BIT : PRECISION_EXACT,
-                                 stepper_limits(worker->stepper), err);
+                                 model_runner_limits(worker->runner), err);
     return worker->drafter || error_prefix(err, "--draft");
 }
 
 static bool load_head(struct worker *worker, const struct folders *folders, struct error *err)
 {
-    struct decoder *decoder = stepper_decoder(worker->stepper);
+    struct decoder *decoder = model_runner_decoder(worker->runner);
     const struct eagle_target target = {decoder->model, checkpoint_source(folders->target)};
     const struct eagle_head *head =
         eagle_head_load(worker->device, &folders->head.spec, checkpoint_source(folders->head.checkpoint),
                         target, worker->settings->draft_low_bit ? PRECISION_LOW_BIT : PRECISION_EXACT, err);
-    if (head) worker->drafter = eagle_drafter_create(decoder, head, stepper_limits(worker->stepper), err);
+    if (head) worker->drafter = eagle_drafter_create(decoder, head, model_runner_limits(worker->runner), err);
     return worker->drafter || error_prefix(err, "--draft");
 }
 
 static bool open_cache(struct worker *worker, uint32_t context_tokens, struct error *err)
 {
-    stepper_set_drafter(worker->stepper, worker->drafter);
+    model_runner_set_drafter(worker->runner, worker->drafter);
     struct resources resources;
     uint32_t own_blocks = 0;
     if (!device_finish(worker->device, err) || !measure_resources(worker, &resources, err) ||
-        !sizing_cache_blocks(worker->settings, context_tokens, stepper_block_bytes(worker->stepper),
+        !sizing_cache_blocks(worker->settings, context_tokens, model_runner_block_bytes(worker->runner),
                              resources, &own_blocks, err))
         return false;
     uint64_t blocks = own_blocks; /* Ranks with more heads have larger blocks. */
     if (!group_least(worker->group, &blocks, err) ||
-        !stepper_open_cache(worker->stepper, (uint32_t)blocks, err))
+        !model_runner_open_cache(worker->runner, (uint32_t)blocks, err))
         return false;
-    const uint32_t held_tokens = stepper_limits(worker->stepper)->context_tokens;
+    const uint32_t held_tokens = model_runner_limits(worker->runner)->context_tokens;
     if (held_tokens < context_tokens && worker->settings->rank == 0)
         log_warning("the context is %u tokens, not the model's %u, since the KV cache holds no more; see "
                     "--kv-cache-tokens",

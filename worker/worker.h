@@ -1,11 +1,11 @@
-/* One rank, from its flags to a stepper that is ready for plans. */
+/* One rank, from its flags to a model runner that is ready for plans. */
 #pragma once
 
 #include "common/settings.h"
 #include "worker/group/group.h"
 #include "worker/model/checkpoint.h"
 #include "worker/model/config.h"
-#include "worker/step/stepper.h"
+#include "worker/step/model_runner.h"
 
 struct worker {
     const struct settings *settings;
@@ -15,7 +15,7 @@ struct worker {
     struct weights_hash weights_hash;
     char *served_types; /* Such as "bf16". The same on every rank, and for as long as the worker lives. */
     const struct destination *destinations; /* All that was filled from the model's own tensors. */
-    struct stepper *stepper;
+    struct model_runner *runner;
     struct drafter *drafter; /* May be NULL. */
 };
 

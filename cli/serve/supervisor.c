@@ -14,17 +14,17 @@
 #include "cli/serve/restarts.h"
 #include "common/bounds.h"
 #include "common/clock.h"
+#include "common/heartbeat.h"
 #include "common/link_dir.h"
 #include "common/log.h"
 #include "common/memory.h"
 #include "common/numbers.h"
-#include "common/pulse.h"
 #include "common/span.h"
 #include "common/worker_exit.h"
 
 enum {
     MENDING_SECONDS = 1,  /* For the other part to notice that the link folder has gone, too. */
-    LAUNCH_SECONDS = 300, /* For a worker's program to load, and begin to keep its pulse. */
+    LAUNCH_SECONDS = 300, /* For a worker's program to load, and begin to keep its heartbeat. */
 };
 
 struct supervisor {
@@ -82,7 +82,7 @@ static bool start_router(struct supervisor *supervisor, struct error *err)
 static bool folder_is_whole(const struct supervisor *supervisor)
 {
     for (uint32_t rank = 0; rank < MAX_RANKS; rank++)
-        if (supervisor->workers[rank] && !pulse_exists(supervisor->folder.path, rank)) return false;
+        if (supervisor->workers[rank] && !heartbeat_exists(supervisor->folder.path, rank)) return false;
     return link_folder_holds(supervisor->folder.path, supervisor->claim);
 }
 
@@ -98,8 +98,8 @@ static bool rebuild_folder(struct supervisor *supervisor, struct error *err)
     }
     const double until_seconds = clock_seconds() + supervisor->settings.frozen_seconds;
     for (uint32_t rank = 0; rank < MAX_RANKS; rank++)
-        if (supervisor->workers[rank] && !pulse_exists(path, rank) &&
-            !pulse_begin(path, rank, until_seconds, err))
+        if (supervisor->workers[rank] && !heartbeat_exists(path, rank) &&
+            !heartbeat_begin(path, rank, until_seconds, err))
             return false;
     return true;
 }
@@ -111,7 +111,7 @@ static void tend_folder(struct supervisor *supervisor)
     if (!supervisor->folder_is_damaged) supervisor->damaged_seconds = now_seconds;
     supervisor->folder_is_damaged = !folder_is_whole(supervisor);
     if (!supervisor->folder_is_damaged ||
-        now_seconds < supervisor->damaged_seconds + PULSE_MILLISECONDS * 1e-3)
+        now_seconds < supervisor->damaged_seconds + HEARTBEAT_MILLISECONDS * 1e-3)
         return;
     struct error err;
     const bool mended = rebuild_folder(supervisor, &err);
@@ -129,7 +129,7 @@ static void tend_folder(struct supervisor *supervisor)
 static bool start_workers(struct supervisor *supervisor, struct error *err)
 {
     for (uint32_t rank = 0; rank < supervisor->settings.tensor_parallel; rank++)
-        if (!pulse_begin(supervisor->folder.path, rank, clock_seconds() + LAUNCH_SECONDS, err))
+        if (!heartbeat_begin(supervisor->folder.path, rank, clock_seconds() + LAUNCH_SECONDS, err))
             return !folder_is_whole(supervisor); /* It has just gone, and will be mended. */
     supervisor->group_wanted = false;
     for (uint32_t rank = 0; rank < supervisor->settings.tensor_parallel; rank++) {
@@ -258,7 +258,7 @@ static int milliseconds_until_group_start(const struct supervisor *supervisor)
 static bool replace_frozen_workers(struct supervisor *supervisor, struct error *err)
 {
     for (uint32_t rank = 0; rank < MAX_RANKS && !supervisor->group_wanted; rank++)
-        if (supervisor->workers[rank] && pulse_has_stopped(supervisor->settings.link_dir, rank))
+        if (supervisor->workers[rank] && heartbeat_has_stopped(supervisor->settings.link_dir, rank))
             return plan_restart(supervisor, rank, "is frozen", err);
     return true;
 }
@@ -269,7 +269,7 @@ static bool handle_next_event(struct supervisor *supervisor, struct error *err)
     if (!replace_frozen_workers(supervisor, err)) return false;
     int timeout_milliseconds = milliseconds_until_group_start(supervisor);
     if (timeout_milliseconds == 0) return start_workers(supervisor, err);
-    if (timeout_milliseconds < 0) timeout_milliseconds = PULSE_MILLISECONDS;
+    if (timeout_milliseconds < 0) timeout_milliseconds = HEARTBEAT_MILLISECONDS;
     struct pollfd sources[] = {{.fd = supervisor->router_output, .events = POLLIN},
                                {.fd = supervisor->signals, .events = POLLIN}};
     if (poll(sources, COUNT_OF(sources), timeout_milliseconds) < 0)

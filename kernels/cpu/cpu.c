@@ -48,18 +48,6 @@ static void release(struct backend *backend, void *memory)
     pages_release(&cpu_of(backend)->buffers, memory);
 }
 
-static struct backend_demand greater_demand(const struct backend_demand *a, const struct backend_demand *b)
-{
-    return (struct backend_demand){.rows = MAX(a->rows, b->rows),
-                                   .sample_rows = MAX(a->sample_rows, b->sample_rows),
-                                   .matmul_inputs = MAX(a->matmul_inputs, b->matmul_inputs),
-                                   .matmul_outputs = MAX(a->matmul_outputs, b->matmul_outputs),
-                                   .query_heads = MAX(a->query_heads, b->query_heads),
-                                   .head_size = MAX(a->head_size, b->head_size),
-                                   .context_tokens = MAX(a->context_tokens, b->context_tokens),
-                                   .vocabulary = MAX(a->vocabulary, b->vocabulary)};
-}
-
 static bool reserve(struct backend *backend, const struct backend_demand *demand, struct error *err)
 {
     struct cpu_context *context = &cpu_of(backend)->context;
@@ -104,9 +92,10 @@ static struct matrix *matrix_create(struct backend *backend, const struct matrix
     return matrix.panels ? memory_duplicate(&matrix, sizeof matrix) : NULL;
 }
 
-static void matrix_fill(struct backend *backend, struct matrix *matrix, uint32_t first, uint32_t count,
-                        const void *numbers)
+static void matrix_fill(struct backend *backend, struct matrix *matrix, uint32_t expert, uint32_t first,
+                        uint32_t count, const void *numbers)
 {
+    (void)expert;
     cpu_of(backend)->kernels->fill(&cpu_of(backend)->context, matrix, first, count, numbers);
 }
 

@@ -9,8 +9,8 @@
 
 #include "common/check.h"
 #include "common/clock.h"
-#include "common/headway.h"
 #include "common/memory.h"
+#include "common/progress.h"
 
 enum {
     APART_BYTES = 128, /* Two cache lines, since CPUs fetch them in pairs. */
@@ -115,7 +115,7 @@ static void work(struct pool *pool, uint32_t thread)
         struct member *member = &pool->members[(thread + i) % pool->threads];
         for (uint32_t task; take_task(member, i == 0, &task); done++) {
             pool->run(pool->job, task, thread);
-            headway_note();
+            progress_note();
         }
     }
     if (done && atomic_fetch_sub(&pool->unfinished_tasks, done) == done) signal_raise(&pool->jobs_finished);
@@ -167,7 +167,7 @@ void pool_run(struct pool *pool, uint32_t task_count, pool_task *run, const void
     if (task_count <= 1 || pool->threads == 1) {
         for (uint32_t task = 0; task < task_count; task++) {
             run(job, task, 0);
-            headway_note();
+            progress_note();
         }
         return;
     }

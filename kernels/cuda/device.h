@@ -65,8 +65,8 @@ size_t cuda_sample_scratch_bytes(const struct backend_demand *demand);
 
 struct matrix *cuda_matrix_create(struct backend *backend, const struct matrix_shape *shape,
                                   struct error *err);
-void cuda_matrix_fill(struct backend *backend, struct matrix *weights, uint32_t first, uint32_t count,
-                      const void *numbers);
+void cuda_matrix_fill(struct backend *backend, struct matrix *weights, uint32_t expert, uint32_t first,
+                      uint32_t count, const void *numbers);
 void cuda_matrix_destroy(struct backend *backend, struct matrix *weights);
 size_t cuda_kv_block_bytes(struct backend *backend, struct head_shape heads, struct error *err);
 

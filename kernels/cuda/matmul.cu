@@ -6,7 +6,7 @@ void cuda_matmul(backend *backend, const matmul_args *args)
     const product job = {*args, *args->weights};
     CHECK(is_aligned(args->in, sizeof(uint4)));
     if (args->rows == 0) return;
-    if (job.weights.shape.low_bit)
+    if (job.weights.shape.format == MATRIX_LOW_BIT)
         matmul_low_bit(device_of(backend), job);
     else if (!try_matmul_streamed(device_of(backend), job))
         matmul_tiled(device_of(backend), job);

@@ -141,8 +141,9 @@ bool shape_is_supported(const matrix_shape &shape, error *err)
 /* A matrix with few outputs has its inputs sliced, so that one row still gives every warp a share. */
 matrix lay_out(const matrix_shape &shape)
 {
-    const uint32_t padding_chunks = shape.low_bit ? LOW_BIT_CHUNKS : DENSE_PADDING_CHUNKS;
-    const uint32_t slice_warps = DIVIDE_UP(shape.whole_outputs, (shape.low_bit ? 2 : 1) * TILE_OUTPUTS);
+    const uint32_t padding_chunks = shape.format == MATRIX_LOW_BIT ? LOW_BIT_CHUNKS : DENSE_PADDING_CHUNKS;
+    const uint32_t slice_warps =
+        DIVIDE_UP(shape.whole_outputs, (shape.format == MATRIX_LOW_BIT ? 2 : 1) * TILE_OUTPUTS);
     uint32_t wanted_slices = 1;
     while (wanted_slices < MOST_SLICES && wanted_slices * slice_warps < STREAMING_WARPS) wanted_slices *= 2;
 
@@ -159,8 +160,8 @@ matrix lay_out(const matrix_shape &shape)
 size_t packed_bytes(const matrix &layout)
 {
     const size_t chunks = size_t{layout.tiles} * layout.chunks;
-    return layout.shape.low_bit ? chunks / LOW_BIT_CHUNKS * sizeof(low_bit_unit)
-                                : chunks * sizeof(dense_chunk);
+    return layout.shape.format == MATRIX_LOW_BIT ? chunks / LOW_BIT_CHUNKS * sizeof(low_bit_unit)
+                                                 : chunks * sizeof(dense_chunk);
 }
 
 size_t stored_output_bytes(const matrix_shape &shape)
@@ -190,8 +191,10 @@ matrix *cuda_matrix_create(backend *backend, const matrix_shape *shape, error *e
     return layout.weights ? static_cast<matrix *>(memory_duplicate(&layout, sizeof layout)) : nullptr;
 }
 
-void cuda_matrix_fill(backend *backend, matrix *weights, uint32_t first, uint32_t count, const void *numbers)
+void cuda_matrix_fill(backend *backend, matrix *weights, uint32_t expert, uint32_t first, uint32_t count,
+                      const void *numbers)
 {
+    (void)expert;
     cuda_device *device = device_of(backend);
     const matrix_shape &shape = weights->shape;
     CHECK(first % MATRIX_FILL_UNIT == 0 && first <= shape.outputs && count <= shape.outputs - first);
@@ -204,7 +207,8 @@ void cuda_matrix_fill(backend *backend, matrix *weights, uint32_t first, uint32_
                              static_cast<const char *>(numbers) + done * output_bytes,
                              piece.count * output_bytes);
         const dim3 grid(DIVIDE_UP(weights->chunks, PACK_WARPS), DIVIDE_UP(piece.count, TILE_OUTPUTS));
-        device_launch(device, "packing weights", shape.low_bit ? pack_low_bit_kernel : pack_dense_kernel,
+        device_launch(device, "packing weights",
+                      shape.format == MATRIX_LOW_BIT ? pack_low_bit_kernel : pack_dense_kernel,
                       {grid, PACK_WARPS * WARP_LANES}, piece);
     }
     /* The caller may reuse `numbers` at once, and matmuls read weights before their turn. */

@@ -76,7 +76,7 @@ DEVICE_INLINE float weight_at(const matrix &weights, uint32_t output, uint32_t i
     const uint32_t chunk = input / CHUNK_INPUTS, step = input % LANE_INPUTS / 4;
     const uint32_t lane = quad * QUAD_LANES + input % CHUNK_INPUTS / LANE_INPUTS;
     const uint32_t word = output % 2 + (input & 2), half = input % 2;
-    if (!weights.shape.low_bit)
+    if (weights.shape.format == MATRIX_PLAIN)
         return unpack_bf16(word_of(dense_tile(weights, tile)[chunk].steps[step].lanes[lane], word), half);
 
     const low_bit_unit &unit = low_bit_tile(weights, tile)[chunk / LOW_BIT_CHUNKS];

@@ -21,7 +21,7 @@ DEVICE_INLINE float block_sum(float value, float (&sums)[WARP_LANES])
 }
 
 struct element {
-    float number, gain, bias;
+    float number, weight, bias;
 };
 
 struct row_part {
@@ -31,7 +31,7 @@ struct row_part {
 
 DEVICE_INLINE element load_element(const norm_args &args, const float *in, uint32_t index)
 {
-    return {in[index], args.kind == NORM_NONE ? 1.0F : args.gain[index],
+    return {in[index], args.kind == NORM_NONE ? 1.0F : args.weight[index],
             args.kind == NORM_LAYER && args.bias ? args.bias[index] : 0.0F};
 }
 
@@ -77,7 +77,7 @@ __global__ void __launch_bounds__(MOST_THREADS) norm_kernel(norm_args args)
     const size_t row = size_t{blockIdx.x} * args.out_stride;
     each_element(args, part, [&](uint32_t index, element own) {
         const float result =
-            args.kind == NORM_NONE ? own.number : fmaf((own.number - mean) * scale, own.gain, own.bias);
+            args.kind == NORM_NONE ? own.number : fmaf((own.number - mean) * scale, own.weight, own.bias);
         if (args.float_out)
             static_cast<float *>(args.out)[row + index] = result;
         else

@@ -13,8 +13,8 @@ struct inputs {
     uint32_t tokens[PROBE_ROWS], blocks[PROBE_BLOCKS];
     struct batch_row rows[PROBE_ROWS];
     struct batch_run runs[DIVIDE_UP(PROBE_ROWS, RUN_MAX_ROWS)];
-    float gain[PROBE_WIDTH], bias[PROBE_WIDTH];
-    float rotations[PROBE_ROWS * PROBE_HEAD_ROOM]; /* Any numbers will do. */
+    float weight[PROBE_WIDTH], bias[PROBE_WIDTH];
+    float rope_cache[PROBE_ROWS * PROBE_HEAD_ROOM]; /* Any numbers will do. */
 };
 
 struct device_memory {
@@ -62,10 +62,11 @@ static void fill_inputs(struct inputs *inputs)
     }
     for (uint32_t block = 0; block < PROBE_BLOCKS; block++) inputs->blocks[block] = PROBE_BLOCKS - 1 - block;
     for (uint32_t i = 0; i < PROBE_WIDTH; i++) {
-        inputs->gain[i] = 1.5F + 0.25F * self_test_number(&state);
+        inputs->weight[i] = 1.5F + 0.25F * self_test_number(&state);
         inputs->bias[i] = 0.25F * self_test_number(&state);
     }
-    for (size_t i = 0; i < COUNT_OF(inputs->rotations); i++) inputs->rotations[i] = self_test_number(&state);
+    for (size_t i = 0; i < COUNT_OF(inputs->rope_cache); i++)
+        inputs->rope_cache[i] = self_test_number(&state);
 }
 
 static struct matrix *create_matrix(struct backend *backend, const struct matrix_shape *shape,
@@ -77,7 +78,7 @@ static struct matrix *create_matrix(struct backend *backend, const struct matrix
     uint16_t *numbers = NEW_ARRAY(uint16_t, count);
     uint32_t state = shape->outputs;
     for (size_t i = 0; i < count; i++) numbers[i] = bf16_from_float(0.125F * self_test_number(&state));
-    backend->ops->matrix_fill(backend, matrix, 0, shape->outputs, numbers);
+    backend->ops->matrix_fill(backend, matrix, 0, 0, shape->outputs, numbers);
     free(numbers);
     return matrix;
 }
@@ -86,12 +87,12 @@ static bool create_matrices(struct probe_layer *layer, struct error *err)
 {
     const uint32_t attended = PROBE_QUERY_HEADS * layer->heads.size, qkv = attended + 2 * layer->heads.size;
     const struct matrix_shape shapes[MATRIX_COUNT] = {
-        [TABLE] = {PROBE_VOCABULARY, PROBE_WIDTH, PROBE_VOCABULARY, NUMBER_BF16, false},
-        [QKV] = {qkv, PROBE_WIDTH, qkv, NUMBER_BF16, false},
-        [ATTENTION_OUT] = {PROBE_WIDTH, attended, PROBE_WIDTH, NUMBER_BF16, false},
+        [TABLE] = {PROBE_VOCABULARY, PROBE_WIDTH, PROBE_VOCABULARY, .type = NUMBER_BF16},
+        [QKV] = {qkv, PROBE_WIDTH, qkv, .type = NUMBER_BF16},
+        [ATTENTION_OUT] = {PROBE_WIDTH, attended, PROBE_WIDTH, .type = NUMBER_BF16},
         /* As a share of a matrix too wide to be sliced, which has a kernel of its own. */
-        [GATE_UP] = {2 * PROBE_INNER, PROBE_WIDTH, MAX_VOCABULARY, NUMBER_BF16, false},
-        [ACTIVATED] = {PROBE_LAST, PROBE_INNER, PROBE_LAST, NUMBER_BF16, false},
+        [GATE_UP] = {2 * PROBE_INNER, PROBE_WIDTH, MAX_VOCABULARY, .type = NUMBER_BF16},
+        [ACTIVATED] = {PROBE_LAST, PROBE_INNER, PROBE_LAST, .type = NUMBER_BF16},
         [DRAFTED] = {PROBE_LAST, PROBE_WIDTH, PROBE_LAST, NUMBER_BF16, true},
     };
     for (size_t i = 0; i < MATRIX_COUNT; i++) {
@@ -158,7 +159,7 @@ static void norm(const struct probe_layer *layer, uint16_t *out, const float *in
                                    .out_stride = PROBE_WIDTH,
                                    .in = in,
                                    .in_stride = PROBE_WIDTH,
-                                   .gain = layer->device->inputs.gain,
+                                   .weight = layer->device->inputs.weight,
                                    .bias = kind == NORM_LAYER ? layer->device->inputs.bias : NULL,
                                    .rows = layer->count,
                                    .width = PROBE_WIDTH,
@@ -187,10 +188,10 @@ static void attend(const struct probe_layer *layer, uint16_t *out, const float *
                                         .qkv = qkv,
                                         .cache = {layer->device->cache, BLOCK_BYTES},
                                         .heads = layer->heads,
-                                        .query_gain = layer->device->inputs.gain,
-                                        .key_gain = layer->device->inputs.gain,
+                                        .query_norm = layer->device->inputs.weight,
+                                        .key_norm = layer->device->inputs.weight,
                                         .epsilon = 1e-5F,
-                                        .rotations = layer->device->inputs.rotations,
+                                        .rope_cache = layer->device->inputs.rope_cache,
                                         .batch = running_batch(layer)};
     layer->backend->ops->store_kv(layer->backend, &store);
     const struct attention_args attention = {.out = out,

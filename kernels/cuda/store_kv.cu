@@ -26,21 +26,22 @@ template <uint32_t Size> DEVICE_INLINE void store_head(uint16_t *to, const head<
     for (uint32_t i = 0; i < from.count; i++) to[i * WARP_LANES + this_lane()] = to_operand(from.numbers[i]);
 }
 
-template <uint32_t Size> DEVICE_INLINE void norm_head(head<Size> &own, const head<Size> &gain, float epsilon)
+template <uint32_t Size>
+DEVICE_INLINE void norm_head(head<Size> &own, const head<Size> &weight, float epsilon)
 {
     float squares = 0.0F;
     for (const float number : own.numbers) squares = fmaf(number, number, squares);
     const float scale = 1.0F / sqrtf(lanes_sum<WARP_LANES>(squares) / Size + epsilon);
 #pragma unroll
-    for (uint32_t i = 0; i < own.count; i++) own.numbers[i] = own.numbers[i] * scale * gain.numbers[i];
+    for (uint32_t i = 0; i < own.count; i++) own.numbers[i] = own.numbers[i] * scale * weight.numbers[i];
 }
 
-template <uint32_t Size> DEVICE_INLINE void rotate_head(head<Size> &own, const head<Size> &rotations)
+template <uint32_t Size> DEVICE_INLINE void rotate_head(head<Size> &own, const head<Size> &rope_cache)
 {
     constexpr uint32_t half = head<Size>::count / 2;
 #pragma unroll
     for (uint32_t i = 0; i < half; i++) {
-        const float cosine = rotations.numbers[i], sine = rotations.numbers[i + half];
+        const float cosine = rope_cache.numbers[i], sine = rope_cache.numbers[i + half];
         const float low = own.numbers[i], high = own.numbers[i + half];
         own.numbers[i] = fmaf(low, cosine, -(high * sine));
         own.numbers[i + half] = fmaf(high, cosine, low * sine);
@@ -70,9 +71,9 @@ template <uint32_t Size> __global__ void store_kv_kernel(store_kv_args args)
 
     const float *source = args.qkv + (size_t{blockIdx.x} * (queries + 2 * keys) + index) * Size;
     head<Size> own = load_head<Size>(source);
-    const float *gain = index < queries ? args.query_gain : args.key_gain;
-    if (gain) norm_head(own, load_head<Size>(gain), args.epsilon);
-    if (args.rotations) rotate_head(own, load_head<Size>(args.rotations + size_t{row.position} * Size));
+    const float *weight = index < queries ? args.query_norm : args.key_norm;
+    if (weight) norm_head(own, load_head<Size>(weight), args.epsilon);
+    if (args.rope_cache) rotate_head(own, load_head<Size>(args.rope_cache + size_t{row.position} * Size));
     if (index < queries) {
         store_head(static_cast<uint16_t *>(args.queries) + (size_t{blockIdx.x} * queries + index) * Size,
                    own);

@@ -65,9 +65,10 @@ static struct matrix *matrix_create(struct backend *backend, const struct matrix
     return (struct matrix *)plain;
 }
 
-static void matrix_fill(struct backend *backend, struct matrix *matrix, uint32_t first, uint32_t count,
-                        const void *numbers)
+static void matrix_fill(struct backend *backend, struct matrix *matrix, uint32_t expert, uint32_t first,
+                        uint32_t count, const void *numbers)
 {
+    (void)expert;
     struct plain_matrix *plain = (struct plain_matrix *)matrix;
     CHECK(first % MATRIX_FILL_UNIT == 0 && first + count <= plain->shape.outputs);
     CHECK(count % MATRIX_FILL_UNIT == 0 || first + count == plain->shape.outputs);

@@ -2,8 +2,9 @@
  * the most tokens a second. It changes speed only. It does no I/O; it is told what steps cost. */
 #pragma once
 
-#include "router/draft/guesser.h"
+#include "common/sparsity.h"
 #include "router/draft/pass_cost.h"
+#include "router/draft/proposer.h"
 
 /* A fading count of the worker's draft tokens that were tried and accepted. */
 struct acceptance {
@@ -11,9 +12,11 @@ struct acceptance {
 };
 
 struct draft_policy {
-    uint32_t fixed_tokens; /* 0 adapts. */
-    bool worker_drafts;    /* The workers have a drafter. */
-    bool worker_demanded;  /* The user named it, so it drafts at least one token. */
+    uint32_t fixed_tokens;    /* 0 adapts. */
+    bool worker_drafts;       /* The workers have a drafter. */
+    bool worker_demanded;     /* The user named it, so it drafts at least one token. */
+    struct sparsity sparsity; /* Of the served model. */
+    bool drafts_with_self;    /* The drafter has those experts too. */
 
     struct pass_cost verify, draft;
     struct acceptance acceptance; /* Of all sequences. */

@@ -7,11 +7,11 @@
 #include "common/buffer.h"
 #include "common/check.h"
 #include "common/clock.h"
+#include "common/heartbeat.h"
 #include "common/log.h"
 #include "common/memory.h"
 #include "common/message.h"
 #include "common/numbers.h"
-#include "common/pulse.h"
 #include "common/version.h"
 #include "router/engine/link_socket.h"
 
@@ -49,7 +49,7 @@ struct link {
     struct error trouble;    /* With the socket's file. */
     struct link_start start; /* Its folder is NULL while ranks are kept waiting. */
     char *own_folder;
-    double next_pulse_seconds;
+    double next_heartbeat_seconds;
     struct staged staged;
     uint32_t rank_count;
     struct rank ranks[MAX_RANKS];
@@ -227,7 +227,7 @@ static enum link_event_kind lose_group(struct link *link)
 {
     const bool was_whole = is_whole(link);
     if (link->greeted_count > 0 && link_dir_restore(link->socket.folder, &link->trouble))
-        pulse_dismiss(link->settings->link_dir, link->group);
+        heartbeat_dismiss(link->settings->link_dir, link->group);
     forget_group(link);
     return was_whole ? LINK_GROUP_LOST : LINK_START_LOST;
 }
@@ -478,7 +478,7 @@ static bool lost_a_rank(struct link *link)
 static bool has_a_frozen_rank(struct link *link)
 {
     for (uint32_t rank = 0; rank < link->rank_count; rank++) {
-        if (link->ranks[rank].state != RANK_GREETED || !pulse_has_stopped(link->settings->link_dir, rank))
+        if (link->ranks[rank].state != RANK_GREETED || !heartbeat_has_stopped(link->settings->link_dir, rank))
             continue;
         log_warning("worker %u is frozen; waiting for new workers", rank);
         return true;
@@ -490,8 +490,8 @@ static bool has_a_frozen_rank(struct link *link)
 static bool look_at_folder(struct link *link)
 {
     const double now_seconds = clock_seconds();
-    if (now_seconds < link->next_pulse_seconds) return false;
-    link->next_pulse_seconds = now_seconds + PULSE_MILLISECONDS * 1e-3;
+    if (now_seconds < link->next_heartbeat_seconds) return false;
+    link->next_heartbeat_seconds = now_seconds + HEARTBEAT_MILLISECONDS * 1e-3;
     link->trouble.kind = ERROR_NONE;
     if (!is_whole(link)) link_socket_mend(&link->socket, link_has_ranks(link), &link->trouble);
     return has_a_frozen_rank(link);

@@ -10,7 +10,8 @@
 #include "common/memory.h"
 #include "common/numbers.h"
 
-/* ZeroMQ's own thread in a worker answers heartbeats. They watch the connection, and the pulse the work. */
+/* ZeroMQ's own thread in a worker answers heartbeats. They watch the connection, and the heartbeat the work.
+ */
 enum { HEARTBEAT_MILLISECONDS = 1000, SILENCE_MILLISECONDS = 12000 };
 
 static const char SCHEME[] = "ipc://", MONITOR_ENDPOINT[] = "inproc://disconnections";

@@ -166,8 +166,8 @@ bool read_logprobs(const struct served_model *model, const Lockstep__V1__Logprob
                   "logprobs.selected_ids", &request->arena, &selected, err))
         return false;
     options->selected_ids = selected.ids;
-    options->shape =
-        (struct report_shape){message->top, selected.count, message->row ? model->vocabulary_size : 0};
+    options->shape = (struct report_shape){message->top, selected.count,
+                                           message->row ? model->vocabulary_size : 0, .routed = 0};
     options->pieces = message->pieces;
     return read_mode(message->mode, &options->mode, err);
 }

@@ -54,6 +54,9 @@ struct logprob_options {
     const uint32_t *selected_ids; /* [shape.selected] */
     bool pieces;
     uint32_t prompt_from; /* The first prompt position to report; the prompt's length for none. */
+    /* No earlier than that: the first whose numbers are wanted. The rows between are valid, and hold only
+     * routed experts, so they need no logits. */
+    uint32_t numbers_from;
 };
 
 /* One continuation of the prompt: a choice to generate or an item to score. */

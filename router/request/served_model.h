@@ -4,6 +4,7 @@
 
 #include <stdatomic.h>
 
+#include "common/sparsity.h"
 #include "router/text/chat.h"
 #include "router/text/tokenizer.h"
 
@@ -32,6 +33,7 @@ struct served_model {
     uint32_t ranks;
 
     uint32_t vocabulary_size, context_tokens;
+    struct sparsity sparsity;
     bool has_bos;
     uint32_t bos_id;
     struct id_list eos_ids;

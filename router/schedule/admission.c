@@ -2,7 +2,7 @@
  *
  * A sequence is admitted when those of its known tokens that it shares with nobody would fit, and takes
  * blocks as it comes to them.
- * When outputs outgrow the cache, the latest sequence is evicted, to run again from its tokens. The
+ * When outputs outgrow the cache, the latest sequence is preempted, to run again from its tokens. The
  * earliest one can take everything, and nobody is admitted past one that waits for room, so nobody starves.
  */
 #include <math.h>
@@ -34,11 +34,11 @@ static void stop_running(struct scheduler *scheduler, struct sequence *sequence)
     sequence->job->party->running_count--;
 }
 
-void evict_sequence(struct scheduler *scheduler, struct sequence *sequence)
+void preempt_sequence(struct scheduler *scheduler, struct sequence *sequence)
 {
     stop_running(scheduler, sequence);
     sequence->counts_cached = false;
-    TAILQ_INSERT_HEAD(&sequence->job->evicted, sequence, link);
+    TAILQ_INSERT_HEAD(&sequence->job->preempted, sequence, link);
 }
 
 void retire_sequence(struct scheduler *scheduler, struct sequence *sequence)
@@ -52,13 +52,13 @@ static bool paused_since(const struct job *job, double seconds)
     return job->paused && job->paused_at_seconds <= seconds;
 }
 
-/* Evicts one sequence that has been paused since `seconds`. */
-static bool evict_paused(struct scheduler *scheduler, double seconds)
+/* Preempts one sequence that has been paused since `seconds`. */
+static bool preempt_paused(struct scheduler *scheduler, double seconds)
 {
     struct sequence *sequence;
     TAILQ_FOREACH_REVERSE(sequence, &scheduler->running, sequence_list, link) {
         if (!paused_since(sequence->job, seconds)) continue;
-        evict_sequence(scheduler, sequence);
+        preempt_sequence(scheduler, sequence);
         return true;
     }
     return false;
@@ -76,26 +76,26 @@ static bool drop_stem(struct scheduler *scheduler, bool any, double seconds)
     return false;
 }
 
-static bool evict_later(struct scheduler *scheduler, const struct sequence *needy)
+static bool preempt_later(struct scheduler *scheduler, const struct sequence *needy)
 {
     struct sequence *sequence;
     TAILQ_FOREACH_REVERSE(sequence, &scheduler->running, sequence_list, link) {
         if (sequence == needy) break;
         if (sequence->planned_step == scheduler->step) continue;
-        evict_sequence(scheduler, sequence);
+        preempt_sequence(scheduler, sequence);
         return true;
     }
     return false;
 }
 
 /* One request may use every slot, but gives up to half of them to those who have none. */
-static bool evict_for_newcomer(struct scheduler *scheduler, const struct job *newcomer)
+static bool preempt_for_newcomer(struct scheduler *scheduler, const struct job *newcomer)
 {
     if (scheduler->free_slots.count > 0 || newcomer->party->running_count > 0) return false;
     struct sequence *sequence;
     TAILQ_FOREACH_REVERSE(sequence, &scheduler->running, sequence_list, link) {
         if (sequence->job->party->running_count <= DIVIDE_UP(scheduler->capacity.slots, 2)) continue;
-        evict_sequence(scheduler, sequence);
+        preempt_sequence(scheduler, sequence);
         return true;
     }
     return false;
@@ -104,14 +104,14 @@ static bool evict_for_newcomer(struct scheduler *scheduler, const struct job *ne
 bool secure_blocks(struct scheduler *scheduler, struct sequence *sequence, uint32_t positions)
 {
     while (!prefix_grow(&sequence->prefix, scheduler->pool, positions))
-        if (!evict_paused(scheduler, INFINITY) && !evict_later(scheduler, sequence) &&
+        if (!preempt_paused(scheduler, INFINITY) && !preempt_later(scheduler, sequence) &&
             !drop_stem(scheduler, true, 0))
             return false;
     return true;
 }
 
 /* The blocks that nobody holds or counts on. Each running sequence counts on those for its known
- * tokens and one more, so that admitting a newcomer does not lead straight to evicting it. */
+ * tokens and one more, so that admitting a newcomer does not lead straight to preempting it. */
 static int64_t spare_blocks(const struct scheduler *scheduler)
 {
     const struct block_census census = block_pool_census(scheduler->pool);
@@ -127,7 +127,7 @@ static int64_t spare_blocks(const struct scheduler *scheduler)
 static bool can_start_sequence(const struct job *job)
 {
     if (job->paused) return false;
-    if (!TAILQ_EMPTY(&job->evicted)) return true;
+    if (!TAILQ_EMPTY(&job->preempted)) return true;
     if (job->started_count == job->sequence_count) return false;
     /* While a sibling computes the stem, the others wait for it. */
     return job->running_count == 0 || job->stem.computed == job_stem_length(job);
@@ -166,18 +166,18 @@ static struct prefix fork_stem(struct scheduler *scheduler, const struct job *jo
 static bool try_admit(struct scheduler *scheduler, struct job *job)
 {
     if (scheduler->free_slots.count == 0) return false;
-    if (TAILQ_EMPTY(&job->evicted)) {
+    if (TAILQ_EMPTY(&job->preempted)) {
         struct sequence *started = job_start_sequence(job);
         started->counts_cached = started->number == 0;
-        TAILQ_INSERT_HEAD(&job->evicted, started, link);
+        TAILQ_INSERT_HEAD(&job->preempted, started, link);
     }
-    struct sequence *sequence = TAILQ_FIRST(&job->evicted);
+    struct sequence *sequence = TAILQ_FIRST(&job->preempted);
     const uint32_t shared = job->stem.computed > 0 ? job->stem.computed / TOKENS_PER_BLOCK
                                                    : count_shared_blocks(scheduler, sequence);
     const uint32_t needed = DIVIDE_UP(sequence_run_end(sequence), TOKENS_PER_BLOCK) - shared;
     if (needed > spare_blocks(scheduler)) return false;
 
-    TAILQ_REMOVE(&job->evicted, sequence, link);
+    TAILQ_REMOVE(&job->preempted, sequence, link);
     TAILQ_INSERT_TAIL(&scheduler->running, sequence, link);
     job->running_count++;
     job->party->running_count++;
@@ -185,7 +185,7 @@ static bool try_admit(struct scheduler *scheduler, struct job *job)
     sequence->sent_tokens = sequence->sent_blocks = 0;
     sequence->prefix = fork_stem(scheduler, job);
     skip_cached(scheduler, sequence); /* At once, or it would count on blocks that it will never take. */
-    if (job->started_count == job->sequence_count && TAILQ_EMPTY(&job->evicted))
+    if (job->started_count == job->sequence_count && TAILQ_EMPTY(&job->preempted))
         prefix_release(&job->stem, scheduler->pool);
     return true;
 }
@@ -195,8 +195,8 @@ void admit_sequences(struct scheduler *scheduler, double now_seconds)
     const double long_ago = now_seconds - PAUSE_GRACE_SECONDS;
     scheduler->round++;
     for (struct job *job = next_job(scheduler); job; job = next_job(scheduler)) {
-        if (try_admit(scheduler, job) || evict_paused(scheduler, long_ago) ||
-            evict_for_newcomer(scheduler, job))
+        if (try_admit(scheduler, job) || preempt_paused(scheduler, long_ago) ||
+            preempt_for_newcomer(scheduler, job))
             continue;
         const bool lacks_blocks = scheduler->free_slots.count > 0;
         if (!lacks_blocks || !drop_stem(scheduler, TAILQ_EMPTY(&scheduler->running), long_ago)) return;

@@ -12,11 +12,11 @@ static void offer_to_draft(const struct scheduler *scheduler, struct sequence *s
     uint32_t most = MIN(request->max_draft_tokens, output_left - 1);
     if (scheduler->drafts.fixed_tokens > 0) most = MIN(most, scheduler->drafts.fixed_tokens);
     *choice = (struct draft_choice){.most_tokens = most, .acceptance = &sequence->acceptance};
-    if (sequence->guesser && most > 0)
-        guesser_guess(sequence->guesser, sequence_history(sequence), most, &choice->guess);
+    if (sequence->proposer && most > 0)
+        proposer_propose(sequence->proposer, sequence_history(sequence), most, &choice->guess);
 }
 
-/* A draft takes only what is to spare: it evicts nobody. */
+/* A draft takes only what is to spare: it preempts nobody. */
 static void add_draft(struct scheduler *scheduler, struct planned *work, const struct draft_choice *choice,
                       struct step_budget *budget)
 {
@@ -41,7 +41,7 @@ void add_drafts(struct scheduler *scheduler, bool prompt_waits, struct step_budg
     struct draft_choice *choices = scheduler->choices;
     for (uint32_t i = 0; i < count; i++) {
         const struct sequence *sequence = step->planned[i].sequence;
-        if (sequence->guesser) guesser_prefetch_search(sequence->guesser, sequence_history(sequence));
+        if (sequence->proposer) proposer_prefetch_search(sequence->proposer, sequence_history(sequence));
     }
     for (uint32_t i = 0; i < count; i++) offer_to_draft(scheduler, step->planned[i].sequence, &choices[i]);
     if (count > 0) draft_policy_choose(&scheduler->drafts, choices, count, prompt_waits);

@@ -18,7 +18,7 @@ struct job *job_create(const struct request *request, const struct served_model 
     job->salt = salt_key(request->cache_salt);
     job->prompt_keys = prompt_keys_create(job->salt, request->prompt);
     job->sequence_count = reply_needs_output(job->reply) ? request->branch_count : 1;
-    TAILQ_INIT(&job->evicted);
+    TAILQ_INIT(&job->preempted);
     guess_sources_init(&job->guess_sources, request,
                        look_up && generates(job) && request->max_draft_tokens > 0);
     return job;
@@ -46,14 +46,14 @@ struct sequence *job_start_sequence(struct job *job)
         id_list_append(&sequence->tokens, known.ids, known.count);
     }
     if (job->guess_sources.in_context || request->prediction.count > 0)
-        sequence->guesser = guesser_create(&job->guess_sources);
+        sequence->proposer = proposer_create(&job->guess_sources);
     return sequence;
 }
 
 void sequence_destroy(struct sequence *sequence)
 {
     CHECK(sequence->prefix.blocks.count == 0);
-    guesser_destroy(sequence->guesser);
+    proposer_destroy(sequence->proposer);
     id_list_free(&sequence->tokens);
     free(sequence);
 }

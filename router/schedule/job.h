@@ -8,14 +8,14 @@
 #include "router/request/reply.h"
 #include "router/schedule/prefix.h"
 
-/* One branch, from its first admission to its end. While it is evicted it keeps only its tokens. */
+/* One branch, from its first admission to its end. While it is preempted it keeps only its tokens. */
 struct sequence {
-    TAILQ_ENTRY(sequence) link; /* In the scheduler's `running`, or its job's `evicted`. */
+    TAILQ_ENTRY(sequence) link; /* In the scheduler's `running`, or its job's `preempted`. */
     struct job *job;
     uint32_t number;       /* Of its branch. */
     bool draws;            /* Its last position draws a token. Otherwise all its tokens are known. */
     struct id_list tokens; /* The prompt, then the output or the item. */
-    struct guesser *guesser;
+    struct proposer *proposer;
     struct acceptance acceptance;
 
     /* While it runs: */
@@ -51,7 +51,7 @@ struct job {
     struct party *party;     /* While it is scheduled. */
     uint32_t sequence_count; /* One for each branch, or one that only runs the prompt. */
     uint32_t started_count, running_count;
-    struct sequence_list evicted;
+    struct sequence_list preempted;
     /* All of the prompt but its last token, kept while branches wait to start from it. Each branch runs
      * that token itself, since its row is the branch's own. */
     struct prefix stem;

@@ -102,11 +102,11 @@ void end_job(struct scheduler *scheduler, struct job *job)
         next = TAILQ_NEXT(sequence, link);
         if (sequence->job == job) retire_sequence(scheduler, sequence);
     }
-    for (struct sequence *sequence = TAILQ_FIRST(&job->evicted), *next; sequence; sequence = next) {
+    for (struct sequence *sequence = TAILQ_FIRST(&job->preempted), *next; sequence; sequence = next) {
         next = TAILQ_NEXT(sequence, link);
         sequence_destroy(sequence);
     }
-    TAILQ_INIT(&job->evicted);
+    TAILQ_INIT(&job->preempted);
     prefix_release(&job->stem, scheduler->pool);
     TAILQ_REMOVE(&scheduler->jobs, job, link);
     if (--job->party->job_count == 0) free(job->party);
@@ -194,7 +194,7 @@ void scheduler_blame_open_steps(struct scheduler *scheduler)
 void scheduler_restart(struct scheduler *scheduler, struct capacity capacity)
 {
     while (!TAILQ_EMPTY(&scheduler->running))
-        evict_sequence(scheduler, TAILQ_LAST(&scheduler->running, sequence_list));
+        preempt_sequence(scheduler, TAILQ_LAST(&scheduler->running, sequence_list));
     struct job *job;
     TAILQ_FOREACH(job, &scheduler->jobs, link) prefix_release(&job->stem, scheduler->pool);
     take_capacity(scheduler, capacity);

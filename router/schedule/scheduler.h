@@ -1,4 +1,4 @@
-/* Decides what each step runs: admits sequences, gives them blocks, cuts prompts into chunks, evicts
+/* Decides what each step runs: admits sequences, gives them blocks, cuts prompts into chunks, preempts
  * when blocks run out, and turns results into replies. It does no I/O and is told the time, so that a
  * seeded simulation runs this very code. One thread.
  *

@@ -46,9 +46,10 @@ struct scheduler {
     struct draft_policy drafts;
     struct pace pace;
 
-    struct job_list jobs;         /* In order of arrival. */
-    struct job_list changed;      /* By changed_link. */
-    struct sequence_list running; /* In order of admission. The first is never evicted for another's sake. */
+    struct job_list jobs;    /* In order of arrival. */
+    struct job_list changed; /* By changed_link. */
+    struct sequence_list
+        running; /* In order of admission. The first is never preempted for another's sake. */
 
     struct step steps[MAX_OPEN_STEPS]; /* The open ones, oldest first, and then empty ones. */
     uint32_t open_steps;
@@ -87,10 +88,10 @@ void close_oldest_step(struct scheduler *scheduler);
 /* Starts waiting sequences while slots and blocks allow. */
 void admit_sequences(struct scheduler *scheduler, double now_seconds);
 
-/* Gives the sequence blocks for `positions`, evicting later ones with no work in this plan if it must. */
+/* Gives the sequence blocks for `positions`, preempting later ones with no work in this plan if it must. */
 bool secure_blocks(struct scheduler *scheduler, struct sequence *sequence, uint32_t positions);
 
-void evict_sequence(struct scheduler *scheduler, struct sequence *sequence);
+void preempt_sequence(struct scheduler *scheduler, struct sequence *sequence);
 
 /* Frees a running sequence's slot and blocks, and the sequence. */
 void retire_sequence(struct scheduler *scheduler, struct sequence *sequence);

@@ -23,7 +23,7 @@ static void prefetch_sequence(const struct sequence *sequence)
     reply_prefetch(job->reply, sequence->number);
     prefetch_end(&sequence->tokens);
     prefetch_end(&sequence->prefix.blocks);
-    if (sequence->guesser) guesser_prefetch(sequence->guesser, sequence_history(sequence));
+    if (sequence->proposer) proposer_prefetch(sequence->proposer, sequence_history(sequence));
 }
 
 uint32_t scheduler_keep_warm(const struct scheduler *scheduler)

@@ -316,7 +316,7 @@ def test_the_sockets_may_be_cleaned_away(start_server, tiny, old, new, root, tmp
     assert_serves(server, new)
 
 
-def test_a_frozen_rank_is_replaced_though_its_pulse_has_gone(start_server, tiny, old):
+def test_a_frozen_rank_is_replaced_though_its_heartbeat_has_gone(start_server, tiny, old):
     server = start_server(tiny(OLD), frozen_seconds=2)
     stream, folder = begin(server), link_dir_of(server.router)
     server.workers[0].suspend()

@@ -26,7 +26,7 @@ from support.tiny_tokenizer import prompt_ids
 # Two ranks share neither its key heads nor its vocabulary evenly.
 MODEL = TinyModel(hidden=64, heads=3, kv_heads=3, head_size=64, intermediate=96)
 FLAGS = {"device": "cuda", "max_context": 256, "kv_cache_tokens": 512, "max_sequences": 4}
-FLAGS["frozen_seconds"] = 600  # An emulated step is slow, and a GPU shows headway only at its end.
+FLAGS["frozen_seconds"] = 600  # An emulated step is slow, and a GPU shows progress only at its end.
 PLAIN = {"draft": "none", "no_prefix_cache": True, "no_cuda_graphs": True}
 
 REQUESTS = [

@@ -119,7 +119,7 @@ def test_logits_after_block_copies(spy, head, flags):
 
 
 @pytest.mark.parametrize("head", eagle.FITTED)
-def test_logits_after_an_eviction(spy, head):
+def test_logits_after_a_preemption(spy, head):
     server = spy(head, kv_cache_tokens=128, max_context=128, no_prefix_cache=True)
     requests = [golden_request()] * 4
     check_guesses(server, head, *requests)

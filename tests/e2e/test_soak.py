@@ -144,7 +144,7 @@ def test_soak(serve, start_server, tiny, tmp_path_factory):
         "max_sequences": 12,
         "kv_cache_tokens": 1024,
         "max_batch_tokens": 96,
-    }  # Requests wait and are evicted.
+    }  # Requests wait and are preempted.
     server = start_server(
         folders[0],
         draft=tiny(TinyModel().draft()),

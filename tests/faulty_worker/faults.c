@@ -41,7 +41,7 @@ static void pass(const char *point)
     __typeof__(name) real_##name __asm__("__real_" #name), faulty_##name __asm__("__wrap_" #name)
 WRAP(worker_start);
 WRAP(checkpoint_hash);
-WRAP(stepper_run);
+WRAP(model_runner_run);
 WRAP(staging_start);
 WRAP(staging_apply);
 WRAP(machine_free_bytes);
@@ -70,13 +70,13 @@ bool faulty_checkpoint_hash(struct checkpoint *checkpoint, struct weights_hash *
     return real_checkpoint_hash(checkpoint, hash, err);
 }
 
-bool faulty_stepper_run(struct stepper *stepper, const struct plan *plan, struct step_result *result,
-                        struct error *err)
+bool faulty_model_runner_run(struct model_runner *runner, const struct plan *plan, struct step_result *result,
+                             struct error *err)
 {
     pass("step");
     for (size_t i = 0; i < plan->work_count; i++)
         if (plan->work[i].open && plan->work[i].open->seed == POISON_SEED) raise(SIGKILL);
-    return real_stepper_run(stepper, plan, result, err);
+    return real_model_runner_run(runner, plan, result, err);
 }
 
 struct staging *faulty_staging_start(const struct worker *worker, const char *folder)

@@ -6,7 +6,7 @@
 
 enum { MAX_PLANS = 8, BATCH_ROWS = 24 };
 
-static void check_result(const struct stepper *stepper, const struct plan *plan,
+static void check_result(const struct model_runner *runner, const struct plan *plan,
                          const struct step_result *result)
 {
     size_t rows = 0;
@@ -16,11 +16,11 @@ static void check_result(const struct stepper *stepper, const struct plan *plan,
         rows += plan->work[i].reported + outcome.accepted;
     }
     CHECK(result->reports.count >= rows * REPORT_HEADER_WORDS);
-    CHECK(result->reports.count <= stepper_limits(stepper)->report_words);
+    CHECK(result->reports.count <= model_runner_limits(runner)->report_words);
     CHECK(rows == 0 || ((const struct report_row *)result->reports.items)->token < TINY_VOCABULARY);
 }
 
-static void reset_slots(struct stepper *stepper)
+static void reset_slots(struct model_runner *runner)
 {
     const struct sequence_settings settings = plain_settings(1);
     const struct word_list zero = {(const uint32_t[]){0}, 1};
@@ -30,11 +30,11 @@ static void reset_slots(struct stepper *stepper)
             (struct work){.slot = slot, .open = &settings, .tokens = zero, .blocks = zero, .count = 1};
     struct step_result result;
     struct error err;
-    CHECK(stepper_run(stepper, &(struct plan){.work = work, .work_count = TINY_SLOTS}, &result, &err));
+    CHECK(model_runner_run(runner, &(struct plan){.work = work, .work_count = TINY_SLOTS}, &result, &err));
 }
 
 /* Making a worker takes far longer than a step, so each is kept, and its slots are reset after each input. */
-static struct stepper *choose_stepper(uint8_t choice)
+static struct model_runner *choose_runner(uint8_t choice)
 {
     static const struct tiny_options options[] = {
         {BATCH_ROWS, .drafter = TINY_NO_DRAFTER},
@@ -46,15 +46,15 @@ static struct stepper *choose_stepper(uint8_t choice)
     choice %= COUNT_OF(options);
     if (!workers[choice].device) {
         workers[choice] = tiny_worker_create(options[choice]);
-        reset_slots(workers[choice].stepper);
+        reset_slots(workers[choice].runner);
     }
-    return workers[choice].stepper;
+    return workers[choice].runner;
 }
 
 void fuzz_one(struct span input)
 {
     if (input.size == 0) return;
-    struct stepper *stepper = choose_stepper((uint8_t)input.data[0]);
+    struct model_runner *runner = choose_runner((uint8_t)input.data[0]);
     bool has_run = false;
     input = span_from(input, 1);
     for (int i = 0; i < MAX_PLANS && input.size > 0; i++) {
@@ -64,13 +64,13 @@ void fuzz_one(struct span input)
         struct step_result result;
         struct error err = {0};
         if (plan_unpack(fuzz_take_part(&input), &arena, &step, &plan, &err) &&
-            stepper_run(stepper, &plan, &result, &err)) {
-            check_result(stepper, &plan, &result);
+            model_runner_run(runner, &plan, &result, &err)) {
+            check_result(runner, &plan, &result);
             has_run |= plan.work_count > 0;
         } else {
             fuzz_check_refusal(&err);
         }
         arena_free(&arena);
     }
-    if (has_run) reset_slots(stepper);
+    if (has_run) reset_slots(runner);
 }

@@ -117,7 +117,7 @@ const struct matrix *device_matrix(struct trial *trial, struct matrix_shape shap
         const size_t elements = (size_t)count * shape.inputs;
         void *numbers =
             numbers_from_floats(trial, shape.type, weights + (size_t)first * shape.inputs, elements);
-        backend->ops->matrix_fill(backend, matrix, first, count, numbers);
+        backend->ops->matrix_fill(backend, matrix, 0, first, count, numbers);
         memset(numbers, 0xff, elements * number_bytes(shape.type)); /* The caller may reuse it at once. */
         first += count;
     }

@@ -111,7 +111,8 @@ static struct slot *update_slot(struct fake_worker *worker, const struct work *w
         slot->seed = work->open->seed;
         slot->choice = work->open->choice;
         slot->allowed_mask = work->open->allowed_mask.count ? work->open->allowed_mask.items[0] : UINT32_MAX;
-        slot->shape = (struct report_shape){work->open->top, (uint32_t)work->open->selected_ids.count,
+        slot->shape = (struct report_shape){.top = work->open->top,
+                                            (uint32_t)work->open->selected_ids.count,
                                             work->open->whole_row ? FAKE_VOCABULARY : 0};
         worker->totals.openings++;
     }

@@ -17,14 +17,14 @@ static void open_cache(struct drafter *drafter, uint32_t block_count)
 {
     struct eagle_drafter *state = state_of(drafter);
     follower_open_cache(drafter, block_count);
-    state->eagle.features =
-        device_allocate(state->follower.guesser.device, block_count, TOKENS_PER_BLOCK * state->feature_bytes);
+    state->eagle.features = device_allocate(state->follower.proposer.device, block_count,
+                                            TOKENS_PER_BLOCK * state->feature_bytes);
 }
 
 static void copy_block(struct drafter *drafter, struct block_copy copy)
 {
     const struct eagle_drafter *state = state_of(drafter);
-    const struct device *device = state->follower.guesser.device;
+    const struct device *device = state->follower.proposer.device;
     const size_t row_bytes = state->feature_bytes;
     char *features = (char *)state->eagle.features;
     const struct copy_args args = {.to = features + row_bytes * TOKENS_PER_BLOCK * copy.to,
@@ -46,7 +46,7 @@ static uint32_t draft(struct drafter *drafter, const struct sequences *sequences
         if (request->first < request->position || request->position == 0) request->limit = 0;
         if (request->limit) follower_catch_up(follower, sequences, request->slot, request->position);
     }
-    const uint32_t passes = guesser_draft(&follower->guesser, sequences, requests, count);
+    const uint32_t passes = proposer_draft(&follower->proposer, sequences, requests, count);
     /* Only the first guess's row had the target's own feature. The others run again, accepted or not. */
     for (const struct draft_request *request = requests; request < requests + count; request++)
         if (request->drafted) follower_keep_guesses(follower, sequences, request, 1);

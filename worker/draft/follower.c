@@ -10,7 +10,7 @@ static struct follower *follower_of(struct drafter *drafter)
 void follower_open_cache(struct drafter *drafter, uint32_t block_count)
 {
     struct follower *follower = follower_of(drafter);
-    struct device *device = follower->guesser.device;
+    struct device *device = follower->proposer.device;
     kv_cache_open(&follower->cache, device, block_count);
     follower->filled_places = ARENA_ARRAY(&device->arena, uint8_t, block_count);
 }
@@ -20,7 +20,7 @@ void follower_copy_block(struct drafter *drafter, struct block_copy copy)
     struct follower *follower = follower_of(drafter);
     follower->filled_places[copy.to] = follower->filled_places[copy.from];
     if (follower->filled_places[copy.to])
-        kv_cache_copy_block(&follower->cache, follower->guesser.device, copy.from, copy.to);
+        kv_cache_copy_block(&follower->cache, follower->proposer.device, copy.from, copy.to);
 }
 
 /* How many places of a sequence's block lie before `position`. */
@@ -71,9 +71,9 @@ void follower_catch_up(struct follower *follower, const struct sequences *sequen
     uint32_t *full_blocks = &follower->full_blocks[slot];
     const uint32_t missing = first_missing(follower, sequence, *full_blocks, end);
     for (uint32_t first = MAX(missing, follower->model->spec.first_key), count; first < end; first += count) {
-        const uint32_t room = guesser_make_room(&follower->guesser, sequences);
+        const uint32_t room = proposer_make_room(&follower->proposer, sequences);
         count = MIN(end - first, room);
-        pass_add_rows(follower->guesser.pass, slot, first, count);
+        pass_add_rows(follower->proposer.pass, slot, first, count);
     }
     mark_filled(follower, sequence, *full_blocks, end);
     *full_blocks = end / TOKENS_PER_BLOCK;
@@ -90,7 +90,7 @@ bool follower_init(struct follower *follower, const struct decoder *decoder, con
                    struct error *err)
 {
     const struct model *model = decoder->model;
-    if (!kv_cache_lay_out(&follower->cache, decoder->device, model->split.heads, model->spec.layers, err))
+    if (!kv_cache_lay_out(&follower->cache, decoder->device, model->cache_layers, model->layer_count, err))
         return false;
     follower->drafter = (struct drafter){
         .block_bytes = follower->cache.block_stride_bytes,
@@ -100,7 +100,7 @@ bool follower_init(struct follower *follower, const struct decoder *decoder, con
     };
     follower->model = model;
     follower->full_blocks = ARENA_ARRAY(&decoder->device->arena, uint32_t, limits->slots);
-    guesser_init(&follower->guesser, decoder, limits);
-    follower->drafter.pass = follower->guesser.pass;
+    proposer_init(&follower->proposer, decoder, limits);
+    follower->drafter.pass = follower->proposer.pass;
     return true;
 }

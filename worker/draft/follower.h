@@ -3,11 +3,11 @@
  * shared or cached is shared or cached here too, and the router need not know. */
 #pragma once
 
-#include "worker/draft/guesser.h"
+#include "worker/draft/proposer.h"
 
 struct follower {
     struct drafter drafter;
-    struct guesser guesser;
+    struct proposer proposer;
     const struct model *model;
     struct kv_cache cache;
     uint8_t *filled_places; /* For each block. */
@@ -18,7 +18,7 @@ struct follower {
 bool follower_init(struct follower *follower, const struct decoder *decoder, const struct step_limits *limits,
                    struct error *err);
 
-/* Gives the guesser the rows before `end` that the cache lacks. */
+/* Gives the proposer the rows before `end` that the cache lacks. */
 void follower_catch_up(struct follower *follower, const struct sequences *sequences, uint32_t slot,
                        uint32_t end);
 

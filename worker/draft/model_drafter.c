@@ -13,7 +13,7 @@ static uint32_t draft(struct drafter *drafter, const struct sequences *sequences
         request->limit = MIN(request->limit, room);
         if (request->limit) follower_catch_up(follower, sequences, request->slot, request->position);
     }
-    const uint32_t passes = guesser_draft(&follower->guesser, sequences, requests, count);
+    const uint32_t passes = proposer_draft(&follower->proposer, sequences, requests, count);
     /* The places of rejected guesses count too: the target writes them again before anything reads them. */
     for (const struct draft_request *request = requests; request < requests + count; request++)
         if (request->drafted) follower_keep_guesses(follower, sequences, request, request->drafted);

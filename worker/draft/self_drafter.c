@@ -1,11 +1,11 @@
 #include "worker/draft/self_drafter.h"
 
 #include "common/numbers.h"
-#include "worker/draft/guesser.h"
+#include "worker/draft/proposer.h"
 
 struct self_drafter {
     struct drafter drafter;
-    struct guesser guesser;
+    struct proposer proposer;
 };
 
 static uint32_t draft(struct drafter *drafter, const struct sequences *sequences,
@@ -15,7 +15,7 @@ static uint32_t draft(struct drafter *drafter, const struct sequences *sequences
     /* At the end of a prompt the target has yet to store the keys that a guess would need. */
     for (uint32_t i = 0; i < count; i++)
         if (requests[i].first < requests[i].position) requests[i].limit = 0;
-    return guesser_draft(&self->guesser, sequences, requests, count);
+    return proposer_draft(&self->proposer, sequences, requests, count);
 }
 
 struct drafter *self_drafter_create(const struct decoder *target, const struct step_limits *limits)
@@ -23,7 +23,7 @@ struct drafter *self_drafter_create(const struct decoder *target, const struct s
     struct self_drafter *self = ARENA_NEW(&target->device->arena, struct self_drafter);
     const struct decoder *decoder = decoder_create(target->device, target->model, PRECISION_LOW_BIT,
                                                    target->cache, MIN(limits->slots, limits->batch_rows));
-    guesser_init(&self->guesser, decoder, limits);
-    self->drafter = (struct drafter){.kind = "self", .pass = self->guesser.pass, .draft = draft};
+    proposer_init(&self->proposer, decoder, limits);
+    self->drafter = (struct drafter){.kind = "self", .pass = self->proposer.pass, .draft = draft};
     return &self->drafter;
 }

@@ -32,7 +32,7 @@ static struct norm_args normed_by(struct norm_args args, const struct decoder *d
 {
     args.kind = decoder->model->spec.norm;
     args.epsilon = decoder->model->spec.epsilon;
-    args.gain = weights.gain;
+    args.weight = weights.weight;
     args.bias = weights.bias;
     return args;
 }

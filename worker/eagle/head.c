@@ -39,7 +39,7 @@ static void load_eagle_3(struct loader *loader, struct eagle_head *head, const s
 {
     const uint32_t hidden = spec->model.hidden, count = spec->draft_vocabulary;
     const struct recipe hidden_norm = whole_module("layers.0.hidden_norm", hidden, 0);
-    head->hidden_norm.gain = loader_load_vector(loader, &hidden_norm, "weight");
+    head->hidden_norm.weight = loader_load_vector(loader, &hidden_norm, "weight");
     head->lm_head = load_linear(loader, head, whole_module("lm_head", count, hidden));
     head->fc = load_linear(loader, head, whole_module("fc", hidden, EAGLE_3_TAPS * hidden));
     if (!spec->draft_ids) return;

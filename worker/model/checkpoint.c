@@ -3,10 +3,10 @@
 #include <xxhash.h>
 
 #include "common/check.h"
-#include "common/headway.h"
 #include "common/log.h"
 #include "common/memory.h"
 #include "common/numbers.h"
+#include "common/progress.h"
 #include "worker/model/cast.h"
 #include "worker/model/catalog.h"
 #include "worker/model/served_types.h"
@@ -101,7 +101,7 @@ static bool read_stored(struct checkpoint *checkpoint, const struct entry *entry
     if (entry->stored->strided)
         return strided_read(&checkpoint->strided, entry->shard, entry->stored, offset_bytes, bytes, to, err);
     if (!shard_read(entry->shard, entry->stored->offset_bytes + offset_bytes, bytes, to, err)) return false;
-    headway_note();
+    progress_note();
     return true;
 }
 

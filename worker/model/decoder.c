@@ -4,12 +4,12 @@
 
 #include "common/numbers.h"
 #include "worker/group/gather.h"
-#include "worker/model/rotations.h"
+#include "worker/model/rope_cache.h"
 
 /* What logits may take. A GPU needs many rows at once to keep its tensor cores busy. */
 enum { HOST_LOGITS_BYTES = 16 << 20, DEVICE_LOGITS_BYTES = 256 << 20 };
 
-/* A GPU shows headway only when it is waited for. A pass of more rows than this, which no default flag
+/* A GPU shows progress only when it is waited for. A pass of more rows than this, which no default flag
  * allows, could take longer than --frozen-seconds, so it waits after each layer. */
 enum { MOST_UNWATCHED_ROWS = 2048 };
 
@@ -157,7 +157,7 @@ static void normalise(const struct decoder *decoder, struct norm_weights weights
         .in = residual,
         .in_stride = spec->hidden,
         .in_rows = in_rows,
-        .gain = weights.gain,
+        .weight = weights.weight,
         .bias = weights.bias,
         .rows = rows,
         .width = spec->hidden,
@@ -187,6 +187,12 @@ static void project(const struct decoder *decoder, const struct linear *linear, 
     gather(decoder, out, rows);
 }
 
+static struct batch batch_for(const struct decoder *decoder, uint32_t layer, struct batch batch)
+{
+    batch.tables = kv_cache_tables(decoder->cache, layer, batch.tables);
+    return batch;
+}
+
 /* From `input` to `queries` and the cache. */
 static void store_keys_and_values(const struct decoder *decoder, uint32_t layer, const void *input,
                                   const struct batch *batch)
@@ -204,11 +210,11 @@ static void store_keys_and_values(const struct decoder *decoder, uint32_t layer,
         .qkv = decoder->qkv,
         .cache = kv_cache_layer(decoder->cache, layer),
         .heads = model->split.heads,
-        .query_gain = weights->query_gain,
-        .key_gain = weights->key_gain,
+        .query_norm = weights->query_norm,
+        .key_norm = weights->key_norm,
         .epsilon = model->spec.epsilon,
-        .rotations = model->rotations ? rotations_table(model->rotations) : NULL,
-        .batch = *batch,
+        .rope_cache = model->rope_cache ? rope_cache_table(model->rope_cache) : NULL,
+        .batch = batch_for(decoder, layer, *batch),
     };
     decoder->device->ops->store_kv(decoder->device->backend, &args);
 }
@@ -226,7 +232,7 @@ static void attend(const struct decoder *decoder, uint32_t layer, const struct b
         .scale = spec_attention_scale(&model->spec, layer),
         .window = spec_window(&model->spec, layer),
         .first_key = model->spec.first_key,
-        .batch = *batch,
+        .batch = batch_for(decoder, layer, *batch),
     };
     decoder->device->ops->attention(decoder->device->backend, &args);
     gather(decoder, attended_of(decoder), batch->row_count);
@@ -264,6 +270,11 @@ void decoder_run_layer(const struct decoder *decoder, uint32_t layer, const stru
     normalise(decoder, decoder->model->layers[layer].attention_norm, decoder->residual, NULL,
               batch->row_count);
     decoder_finish_layer(decoder, layer, decoder->normed, batch, wanted);
+}
+
+void decoder_cover(const struct decoder *decoder, uint32_t position_limit)
+{
+    if (decoder->model->rope_cache) rope_cache_cover(decoder->model->rope_cache, position_limit);
 }
 
 void decoder_run(const struct decoder *decoder, const struct batch *batch, struct share wanted)

@@ -34,6 +34,8 @@ struct decoder {
      * gets no `logits`. */
     float *residual, *qkv, *logits;
     void *normed, *queries, *attended, *activated, *parts;
+    /* [the model's layers with experts, rows, top_k]: what the last batch's wanted rows picked. */
+    uint32_t *routed_experts;
 };
 
 /* The device owns the result, and keeps any failure. `cache` need not be open yet. */
@@ -45,7 +47,10 @@ static inline struct share all_rows(const struct batch *batch)
     return (struct share){0, batch->row_count};
 }
 
-/* Runs the layers, which stores the rows' keys and values. Their rotations must be covered. Only the
+/* Makes the RoPE caches hold every position below the limit. Not while recording. */
+void decoder_cover(const struct decoder *decoder, uint32_t position_limit);
+
+/* Runs the layers, which stores the rows' keys and values. Their positions must be covered. Only the
  * `wanted` rows go through the rest of the last layer, so only they can have logits. */
 void decoder_run(const struct decoder *decoder, const struct batch *batch, struct share wanted);
 

@@ -1,9 +1,9 @@
 #include "worker/model/loader.h"
 
 #include "common/check.h"
-#include "common/headway.h"
 #include "common/memory.h"
 #include "common/numbers.h"
+#include "common/progress.h"
 #include "kernels/math/numbers.h"
 
 /* A small piece stays in a cache between reading, hashing and packing. A large one is for where each
@@ -163,7 +163,7 @@ static const void *assemble_piece(struct loader *loader, const struct assembly *
 static struct matrix *create_matrix(struct loader *loader, const struct assembly *assembly, bool low_bit)
 {
     struct matrix_shape shape = assembly->shape;
-    shape.low_bit = low_bit;
+    shape.format = low_bit ? MATRIX_LOW_BIT : MATRIX_PLAIN;
     struct matrix *matrix = device_create_matrix(loader->device, &shape);
     if (!matrix && !device_finish(loader->device, &loader->failure))
         error_prefix(&loader->failure, "%s", assembly->recipe.slices[0].module);
@@ -195,9 +195,9 @@ static void fill_piece(struct device *device, const struct destination *destinat
 {
     for (size_t i = 0; i < COUNT_OF(destination->matrices); i++)
         if (destination->matrices[i])
-            device->ops->matrix_fill(device->backend, destination->matrices[i], piece.first, piece.count,
+            device->ops->matrix_fill(device->backend, destination->matrices[i], 0, piece.first, piece.count,
                                      numbers);
-    headway_note();
+    progress_note();
 }
 
 void loader_load_matrix(struct loader *loader, const struct recipe *recipe, struct matrix **exact,

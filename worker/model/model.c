@@ -2,7 +2,7 @@
 
 #include "common/memory.h"
 #include "worker/model/loader.h"
-#include "worker/model/rotations.h"
+#include "worker/model/rope_cache.h"
 
 struct loading {
     struct loader loader;
@@ -40,7 +40,7 @@ static struct norm_weights load_norm(struct loading *loading, const char *module
 {
     if (!module) return (struct norm_weights){0};
     const struct recipe recipe = whole_module(loading, module, width);
-    struct norm_weights norm = {.gain = loader_load_vector(&loading->loader, &recipe, "weight")};
+    struct norm_weights norm = {.weight = loader_load_vector(&loading->loader, &recipe, "weight")};
     if (loading->model->spec.norm == NORM_LAYER)
         norm.bias = loader_load_vector(&loading->loader, &recipe, "bias");
     return norm;
@@ -113,8 +113,8 @@ static void load_layer(struct loading *loading, struct layer_weights *layer)
     layer->attention_norm = load_norm(loading, names->attention_norm, spec->hidden);
     layer->qkv = load_linear(loading, qkv_recipe(loading), options, spec->qkv_bias);
     if (spec->head_norms) {
-        layer->query_gain = load_norm(loading, names->query_norm, spec->heads.size).gain;
-        layer->key_gain = load_norm(loading, names->key_norm, spec->heads.size).gain;
+        layer->query_norm = load_norm(loading, names->query_norm, spec->heads.size).weight;
+        layer->key_norm = load_norm(loading, names->key_norm, spec->heads.size).weight;
     }
     layer->output =
         load_linear(loading, residual_recipe(loading, names->output, attended), options, spec->output_bias);
@@ -182,10 +182,14 @@ const struct model *model_load(struct device *device, const struct model_spec *s
     model->layers = ARENA_ARRAY(&device->arena, struct layer_weights, spec->layers);
     const uint32_t ranks = options.replicated ? 1 : device->ranks;
     if (!split_model(spec, device->rank % ranks, ranks, &model->split, err)) return NULL;
+    model->layer_count = spec->layers;
+    model->cache_layers = ARENA_ARRAY(&device->arena, struct cache_layer, spec->layers);
+    for (uint32_t layer = 0; layer < spec->layers; layer++)
+        model->cache_layers[layer] = (struct cache_layer){model->split.heads, spec_window(spec, layer)};
     /* Heads that the kernels lack are refused before the long wait for the weights. */
     if (!device->ops->kv_block_bytes(device->backend, model->split.heads, err)) return NULL;
     if (spec->rope.kind != ROPE_NONE)
-        model->rotations = rotations_create(device, spec, options.context_tokens);
+        model->rope_cache = rope_cache_create(device, spec, options.context_tokens);
 
     struct loading loading = {
         .loader = {.device = device, .source = source}, .model = model, .options = options};

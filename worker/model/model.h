@@ -1,8 +1,10 @@
 /* A rank's share of a model's weights, on its device. */
 #pragma once
 
+#include "common/sparsity.h"
 #include "worker/device.h"
 #include "worker/group/split.h"
+#include "worker/model/kv_cache.h"
 #include "worker/model/tensors.h"
 
 enum precision { PRECISION_EXACT, PRECISION_LOW_BIT, PRECISIONS };
@@ -13,12 +15,12 @@ struct linear {
 };
 
 struct norm_weights {
-    const float *gain, *bias;
+    const float *weight, *bias;
 };
 
 struct layer_weights {
     struct norm_weights attention_norm, mlp_norm;
-    const float *query_gain, *key_gain;
+    const float *query_norm, *key_norm;
     struct linear qkv, output;
     struct linear up, down; /* `up` holds the gate too, if there is one. */
 };
@@ -28,8 +30,11 @@ struct model {
     struct model_split split;
     uint32_t context_tokens;
     struct matrix *embedding, *positions; /* This rank's hidden columns. NULL if the spec names none. */
-    struct rotations *rotations;          /* NULL if there are `positions`. */
+    struct rope_cache *rope_cache;        /* NULL if there are `positions`. */
     struct layer_weights *layers;
+    struct cache_layer *cache_layers;
+    uint32_t layer_count;
+    struct sparsity sparsity;
     struct norm_weights final_norm;
     struct linear head;
 };

@@ -23,7 +23,7 @@ enum rope_kind { ROPE_NONE, ROPE_DEFAULT, ROPE_LINEAR, ROPE_LLAMA3 };
 
 /* Fields that the kind does not use are zero. */
 struct rope_spec {
-    enum rope_kind kind; /* A model without rotations has a table of positions. */
+    enum rope_kind kind; /* A model without rope_cache has a table of positions. */
     double theta, factor;
     double low_frequency_factor, high_frequency_factor;
     uint32_t original_positions;

@@ -1,9 +1,9 @@
 #include "worker/model/strided.h"
 
 #include "common/check.h"
-#include "common/headway.h"
 #include "common/memory.h"
 #include "common/numbers.h"
+#include "common/progress.h"
 
 enum { RUN_BYTES = 64 << 10 };
 
@@ -27,7 +27,7 @@ static bool gather_line(const struct shard *shard, uint64_t offset_bytes, struct
         for (uint64_t i = 0; i < count; i++)
             memcpy(to + (first + i) * axis.stride * element_bytes, run + i * step_bytes, element_bytes);
     }
-    headway_note();
+    progress_note();
     return true;
 }
 

@@ -2,7 +2,6 @@
 
 #include "common/check.h"
 #include "common/numbers.h"
-#include "worker/model/rotations.h"
 
 enum {
     MOST_REPLAYED_ROWS = 1024, /* Beyond this, launches are a small part of a pass. */
@@ -259,8 +258,7 @@ static void replay(struct pass *pass, uint32_t rows)
 bool pass_run(struct pass *pass, const struct sequences *sequences)
 {
     if (pass->sizes.rows == 0) return false;
-    struct rotations *rotations = pass->decoder->model->rotations;
-    if (rotations) rotations_cover(rotations, pass->sizes.position_limit);
+    decoder_cover(pass->decoder, pass->sizes.position_limit);
 
     pass->sequences = sequences;
     if (is_replayed(pass)) {

@@ -1,5 +1,5 @@
 /* One run of a decoder over some positions, with the sampling and accepting that follow it. The
- * stepper and the drafters each gather theirs here.
+ * model runner and the drafters each gather theirs here.
  *
  * Where the back end records work, a pass of short runs is padded to one of at most 17 row counts and
  * replayed: all that varies then lies in one buffer on the device, sent just before. */

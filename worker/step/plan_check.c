@@ -95,7 +95,8 @@ static struct prospect prospect_of(const struct checker *checker, const struct w
                                  work->blocks.count,
                                  open->prompt_tokens,
                                  open->mode,
-                                 {open->top, (uint32_t)open->selected_ids.count,
+                                 {.top = open->top,
+                                  (uint32_t)open->selected_ids.count,
                                   open->whole_row ? checker->limits->vocabulary : 0}};
     return (struct prospect){sequence->token_count + work->tokens.count,
                              sequence->block_count + work->blocks.count, sequence->sampler.prompt_tokens,

@@ -100,7 +100,8 @@ static void open_sequence(struct sequences *sequences, uint32_t slot,
         .choice = settings->choice,
         .sampling = settings->sampling,
         .mode = settings->mode,
-        .shape = {settings->top, (uint32_t)settings->selected_ids.count,
+        .shape = {.top = settings->top,
+                  (uint32_t)settings->selected_ids.count,
                   settings->whole_row ? sequences->vocabulary : 0},
     };
     struct id_list *lists = &sequences->slot_lists;

@@ -64,7 +64,7 @@ static void multiply_task(const void *argument, uint32_t task, uint32_t thread)
                               .outputs = job->task_outputs,
                               .rows = MIN(args->rows - first_row, job->block_rows)};
     memset(sums, 0, product.rows * sizeof *sums);
-    if (args->weights->shape.low_bit)
+    if (args->weights->shape.format == MATRIX_LOW_BIT)
         ISA(cpu_low_bit_product)(&product);
     else
         ISA(cpu_dense_product)(&product);
@@ -80,7 +80,7 @@ static void prepare_task(const void *argument, uint32_t task, uint32_t thread)
                    rows = MIN(job->args->rows - first_row, job->block_rows);
     const float *in = (const float *)job->args->in + (size_t)first_row * shape->inputs;
     void *out = job->prepared + first_row * job->prepared_row_bytes;
-    if (shape->low_bit)
+    if (shape->format == MATRIX_LOW_BIT)
         ISA(cpu_quantize_rows)(out, in, rows, shape->inputs);
     else
         ISA(cpu_pack_rows)(out, in, rows, shape->inputs);
@@ -105,7 +105,7 @@ static uint32_t task_outputs_for(const struct matmul_args *args, uint32_t block_
     const struct matrix_shape *shape = &args->weights->shape;
     const uint32_t blocks = DIVIDE_UP(args->rows, block_rows),
                    last_rows = args->rows - (blocks - 1) * block_rows;
-    const bool may_halve = !shape->low_bit && ISA(cpu_dense_product_may_halve)(last_rows);
+    const bool may_halve = shape->format == MATRIX_PLAIN && ISA(cpu_dense_product_may_halve)(last_rows);
     const bool few = blocks * DIVIDE_UP(shape->outputs, GROUP_OUTPUTS) < TASKS_PER_THREAD * threads;
     return may_halve && few ? GROUP_OUTPUTS / 2 : GROUP_OUTPUTS;
 }
@@ -125,7 +125,8 @@ void ISA(cpu_matmul)(const struct cpu_context *cpu, const struct matmul_args *ar
     const uint32_t task_outputs = task_outputs_for(args, block_rows, pool_threads(cpu->pool));
     const struct matmul_job job = {.args = args,
                                    .prepared = cpu->scratch,
-                                   .prepared_row_bytes = prepared_row_bytes(shape->inputs, shape->low_bit),
+                                   .prepared_row_bytes =
+                                       prepared_row_bytes(shape->inputs, shape->format == MATRIX_LOW_BIT),
                                    .block_rows = block_rows,
                                    .task_outputs = task_outputs,
                                    .tasks_per_block = DIVIDE_UP(shape->outputs, task_outputs)};

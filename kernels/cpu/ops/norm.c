@@ -15,8 +15,8 @@ static float mean_of(const float *in, uint32_t width)
     return floats_sum(sums) / (float)width;
 }
 
-/* out = (in - centre) / sqrt(mean((in - centre)^2) + epsilon) * gain */
-static void normalize(float *out, const float *in, const float *gain, uint32_t width, float centre,
+/* out = (in - centre) / sqrt(mean((in - centre)^2) + epsilon) * weight */
+static void normalize(float *out, const float *in, const float *weight, uint32_t width, float centre,
                       float epsilon)
 {
     struct floats squares = floats_splat(0);
@@ -26,12 +26,12 @@ static void normalize(float *out, const float *in, const float *gain, uint32_t w
         squares = floats_fma(x, x, squares);
     }
     const float factor = 1 / sqrtf(floats_sum(squares) / (float)width + epsilon);
-    for (size_t i = 0; i < width; i++) out[i] = (in[i] - centre) * factor * gain[i];
+    for (size_t i = 0; i < width; i++) out[i] = (in[i] - centre) * factor * weight[i];
 }
 
-void ISA(cpu_rms_norm_row)(float *out, const float *in, const float *gain, uint32_t width, float epsilon)
+void ISA(cpu_rms_norm_row)(float *out, const float *in, const float *weight, uint32_t width, float epsilon)
 {
-    normalize(out, in, gain, width, 0, epsilon);
+    normalize(out, in, weight, width, 0, epsilon);
 }
 
 static void norm_row(const struct norm_args *args, size_t row)
@@ -40,9 +40,9 @@ static void norm_row(const struct norm_args *args, size_t row)
     float *out = (float *)args->out + row * args->out_stride;
     switch (args->kind) {
     case NORM_NONE: memmove(out, in, args->width * sizeof *out); break;
-    case NORM_RMS: normalize(out, in, args->gain, args->width, 0, args->epsilon); break;
+    case NORM_RMS: normalize(out, in, args->weight, args->width, 0, args->epsilon); break;
     case NORM_LAYER:
-        normalize(out, in, args->gain, args->width, mean_of(in, args->width), args->epsilon);
+        normalize(out, in, args->weight, args->width, mean_of(in, args->width), args->epsilon);
         if (args->bias)
             for (size_t i = 0; i < args->width; i++) out[i] += args->bias[i];
         break;

@@ -15,4 +15,4 @@ size_t ISA(cpu_matmul_scratch_bytes)(const struct backend_demand *demand);
 size_t ISA(cpu_attention_scratch_bytes)(uint32_t threads);
 
 /* `out` may equal `in`. */
-void ISA(cpu_rms_norm_row)(float *out, const float *in, const float *gain, uint32_t width, float epsilon);
+void ISA(cpu_rms_norm_row)(float *out, const float *in, const float *weight, uint32_t width, float epsilon);

@@ -17,15 +17,15 @@ static void rotate(float *restrict head, const float *restrict rotation, size_t 
     }
 }
 
-static void prepare_head(const struct store_kv_args *args, float *out, const float *in, const float *gain,
+static void prepare_head(const struct store_kv_args *args, float *out, const float *in, const float *weight,
                          size_t position)
 {
     const uint32_t size = args->heads.size;
-    if (gain)
-        ISA(cpu_rms_norm_row)(out, in, gain, size, args->epsilon);
+    if (weight)
+        ISA(cpu_rms_norm_row)(out, in, weight, size, args->epsilon);
     else
         memcpy(out, in, size * sizeof *out);
-    if (args->rotations) rotate(out, args->rotations + position * size, size / 2);
+    if (args->rope_cache) rotate(out, args->rope_cache + position * size, size / 2);
 }
 
 static void store_key(void *panel, enum number_type type, uint32_t token, const float *key, uint32_t size)
@@ -60,13 +60,13 @@ static void store_row(const void *argument, uint32_t index, uint32_t thread)
     const float *keys = queries + query_width, *values = keys + key_width;
 
     for (size_t at = 0; at < query_width; at += size)
-        prepare_head(args, (float *)args->queries + index * query_width + at, queries + at, args->query_gain,
+        prepare_head(args, (float *)args->queries + index * query_width + at, queries + at, args->query_norm,
                      row.position);
     for (uint32_t h = 0; h < args->heads.keys; h++) {
         const struct kv_head head =
             kv_head_of(args->cache, &args->batch.tables, row.slot, h, kv_head_bytes(size, job->type));
         float key[MAX_HEAD_SIZE];
-        prepare_head(args, key, keys + h * size, args->key_gain, row.position);
+        prepare_head(args, key, keys + h * size, args->key_norm, row.position);
         store_key(kv_keys(&head, row.position), job->type, token, key, size);
         store_value(kv_values(&head, row.position), job->type, token, values + h * size, size);
     }

@@ -41,7 +41,7 @@ static void prepare(struct contest *contest, uint32_t most_rows)
         fill_with_weights(staged, copy, count);
         contest->packed[copy] = backend->ops->matrix_create(backend, &shape, &err);
         require_success(contest->packed[copy], &err);
-        backend->ops->matrix_fill(backend, contest->packed[copy], 0, shape.outputs, staged);
+        backend->ops->matrix_fill(backend, contest->packed[copy], 0, 0, shape.outputs, staged);
     }
     contest->in = bench_upload_random(bench, count, in_count);
     contest->ours = bench_allocate(bench, sizeof(float) * most_rows * shape.outputs);

@@ -1,4 +1,4 @@
-/* Whole steps of a model with random weights, through the worker's own stepper. Each time includes the
+/* Whole steps of a model with random weights, through the worker's own model runner. Each time includes the
  * step's host work, its transfers and its wait for the device. */
 #include <math.h>
 #include <stdio.h>
@@ -7,13 +7,13 @@
 #include "common/memory.h"
 #include "kernels/math/formats.h"
 #include "tests/bench/gpu/bench.h"
-#include "worker/step/stepper.h"
+#include "worker/step/model_runner.h"
 
 enum { VERIFIED_DRAFTS = 4 };
 
 struct session {
     const struct bench *bench;
-    struct stepper *stepper;
+    struct model_runner *runner;
     uint32_t *blocks;  /* 0, 1, 2 and so on. */
     uint32_t *tokens;  /* Random, until slot 0 draws its own. */
     struct work *work; /* One for each slot. */
@@ -41,7 +41,7 @@ static bool find_tensor(struct tensor_source *source, const char *name, struct t
     return true;
 }
 
-/* The only vectors are the gains of norms. */
+/* The only vectors are the weights of norms. */
 static bool read_tensor(struct tensor_source *source, const struct tensor *tensor, size_t offset_bytes,
                         size_t bytes, void *to, struct error *err)
 {
@@ -68,8 +68,8 @@ static struct session open_session(const struct bench *bench, struct device *dev
     struct session session = {.bench = bench};
     const uint32_t block_count = MAX(size->streams * blocks_for(size, short_prompt_tokens(size)),
                                      blocks_for(size, size->prompt_tokens));
-    session.stepper = stepper_create(device, model, size->streams, size->prompt_tokens, &err);
-    require_success(session.stepper && stepper_open_cache(session.stepper, block_count, &err), &err);
+    session.runner = model_runner_create(device, model, size->streams, size->prompt_tokens, &err);
+    require_success(session.runner && model_runner_open_cache(session.runner, block_count, &err), &err);
     session.blocks = NEW_ARRAY(uint32_t, block_count);
     session.tokens = NEW_ARRAY(uint32_t, options.context_tokens);
     session.work = NEW_ARRAY(struct work, size->streams);
@@ -86,7 +86,7 @@ static double run_step(struct session *session, const struct work *work, uint32_
     struct error err;
     const struct plan plan = {.work = work, .work_count = work_count};
     const double start = clock_seconds();
-    require_success(stepper_run(session->stepper, &plan, &session->result, &err), &err);
+    require_success(model_runner_run(session->runner, &plan, &session->result, &err), &err);
     return clock_seconds() - start;
 }
 

@@ -1,4 +1,4 @@
-/* Takes the place of stepper_run in a worker that is otherwise real, to time the router. It makes up
+/* Takes the place of model_runner_run in a worker that is otherwise real, to time the router. It makes up
  * tokens, and sleeps for IDLE_STEP_MICROSECONDS and IDLE_ROW_MICROSECONDS for each row, as if a device ran.
  * IDLE_COPIED_PERCENT of an output repeat its prompt, and the rest is random. Its own drafter guesses the
  * repeated tokens. Before each step it logs
@@ -13,7 +13,7 @@
 #include "common/clock.h"
 #include "common/memory.h"
 #include "common/numbers.h"
-#include "worker/step/stepper.h"
+#include "worker/step/model_runner.h"
 
 struct slot {
     struct report_shape shape;
@@ -87,9 +87,9 @@ static void sleep_until(uint64_t nanoseconds)
     while (clock_nanoseconds() < nanoseconds) clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &until, NULL);
 }
 
-__typeof__(stepper_run) idle_step __asm__("__wrap_stepper_run");
+__typeof__(model_runner_run) idle_step __asm__("__wrap_model_runner_run");
 
-bool idle_step(struct stepper *stepper, const struct plan *plan, struct step_result *result,
+bool idle_step(struct model_runner *runner, const struct plan *plan, struct step_result *result,
                struct error *err)
 {
     (void)err;
@@ -100,7 +100,7 @@ bool idle_step(struct stepper *stepper, const struct plan *plan, struct step_res
     uint32_t draft_passes = 0;
     reports.count = 0;
     for (size_t i = 0; i < plan->work_count; i++) {
-        outcomes[i] = answer_work(&plan->work[i], stepper_limits(stepper)->vocabulary, copied_percent);
+        outcomes[i] = answer_work(&plan->work[i], model_runner_limits(runner)->vocabulary, copied_percent);
         rows += plan->work[i].count;
         sum.drafted += outcomes[i].drafted;
         sum.accepted += outcomes[i].accepted;

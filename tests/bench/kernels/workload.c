@@ -71,11 +71,11 @@ static struct measurement create_matrices(struct workload *workload, enum number
     for (size_t i = 0; i < MATRICES; i++) {
         const struct projection *projection = &projections[i % COUNT_OF(projections)];
         const struct matrix_shape shape = {projection->outputs, projection->inputs, projection->outputs, type,
-                                           low_bit};
+                                           .format = low_bit ? MATRIX_LOW_BIT : MATRIX_PLAIN};
         struct error err;
         workload->matrices[i] = backend->ops->matrix_create(backend, &shape, &err);
         CHECK(workload->matrices[i]);
-        backend->ops->matrix_fill(backend, workload->matrices[i], 0, shape.outputs, numbers);
+        backend->ops->matrix_fill(backend, workload->matrices[i], 0, 0, shape.outputs, numbers);
         filling.bytes += (double)number_bytes(type) * shape.outputs * shape.inputs;
     }
     filling.seconds += clock_seconds();

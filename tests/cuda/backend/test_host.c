@@ -107,11 +107,11 @@ START_TEST(a_large_fill_keeps_every_piece)
 {
     struct backend *backend = open_backend(false);
     struct error err = {0};
-    const struct matrix_shape shape = {LARGE_OUTPUTS, LARGE_INPUTS, LARGE_OUTPUTS, NUMBER_F32, false};
+    const struct matrix_shape shape = {LARGE_OUTPUTS, LARGE_INPUTS, LARGE_OUTPUTS, .type = NUMBER_F32};
     struct matrix *table = backend->ops->matrix_create(backend, &shape, &err);
     float *numbers = NEW_ARRAY(float, (size_t)LARGE_OUTPUTS *LARGE_INPUTS);
     for (size_t i = 0; i < (size_t)LARGE_OUTPUTS * LARGE_INPUTS; i++) numbers[i] = (float)(i % 251);
-    backend->ops->matrix_fill(backend, table, 0, LARGE_OUTPUTS, numbers);
+    backend->ops->matrix_fill(backend, table, 0, 0, LARGE_OUTPUTS, numbers);
 
     static const uint32_t tokens[] = {0, 1023, 1024, LARGE_OUTPUTS - 1};
     for (size_t i = 0; i < COUNT_OF(tokens); i++) {

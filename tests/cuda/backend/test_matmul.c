@@ -29,7 +29,7 @@ static struct product product_create(struct matrix_shape shape, uint32_t most_ro
                               .weights = backend->ops->matrix_create(backend, &shape, &err)};
     uint16_t *weights = random_operands((size_t)shape.outputs * shape.inputs);
     uint16_t *in = random_operands((size_t)most_rows * shape.inputs);
-    backend->ops->matrix_fill(backend, product.weights, 0, shape.outputs, weights);
+    backend->ops->matrix_fill(backend, product.weights, 0, 0, shape.outputs, weights);
     product.args = (struct matmul_args){
         .out = backend->ops->allocate(backend, sizeof(float) * most_rows * shape.outputs, &err),
         .out_stride = shape.outputs,

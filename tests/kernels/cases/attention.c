@@ -212,7 +212,7 @@ static void check_later_nan(struct trial *trial, const struct scene *scene, stru
 }
 
 /* Any point on the unit circle will do, and this way to one needs no libm. */
-static const float *random_rotations(struct trial *trial, size_t positions, size_t size)
+static const float *random_rope_cache(struct trial *trial, size_t positions, size_t size)
 {
     float *table = TRIAL_ARRAY(trial, float, positions *size);
     for (size_t position = 0; position < positions; position++) {
@@ -235,10 +235,10 @@ static struct scene scene_create(struct trial *trial, const struct attention_sha
     struct scene scene = {.shape = *shape, .store.epsilon = 1e-2F};
     scene.tables = tables_create(trial, SLOTS, positions, 1);
     scene.qkv = random_floats(trial, place_of(&scene, SLOTS, 0) * qkv_width(shape->heads), 1);
-    if (shape->rotated) scene.store.rotations = random_rotations(trial, positions, size);
+    if (shape->rotated) scene.store.rope_cache = random_rope_cache(trial, positions, size);
     if (shape->normed) {
-        scene.store.query_gain = device_floats(trial, random_floats(trial, size, 1), size);
-        scene.store.key_gain = device_floats(trial, random_floats(trial, size, 1), size);
+        scene.store.query_norm = device_floats(trial, random_floats(trial, size, 1), size);
+        scene.store.key_norm = device_floats(trial, random_floats(trial, size, 1), size);
     }
     return scene;
 }

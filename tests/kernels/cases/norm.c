@@ -53,7 +53,7 @@ static void check_norm(struct trial *trial, const void *argument)
                              .width = shape->width,
                              .kind = shape->kind,
                              .epsilon = 1e-5F};
-    if (shape->kind != NORM_NONE) args.gain = device_floats(trial, random_floats(trial, width, 2), width);
+    if (shape->kind != NORM_NONE) args.weight = device_floats(trial, random_floats(trial, width, 2), width);
     if (shape->kind == NORM_LAYER) args.bias = device_floats(trial, random_floats(trial, width, 1), width);
 
     const float *all = normalise(trial, args, NULL, ROWS);

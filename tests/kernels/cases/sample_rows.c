@@ -95,7 +95,8 @@ static struct report_shape random_shape(struct trial *trial, uint32_t vocabulary
 {
     const uint32_t top = PICK(trial, uint32_t, 0, 1, 5, 20, 100, MAX_TOP_LOGPROBS);
     const uint32_t selected = PICK(trial, uint32_t, 0, 1, MOST_SELECTED_IDS);
-    return (struct report_shape){MIN(top, vocabulary), selected, PICK(trial, uint32_t, 0, 0, vocabulary)};
+    return (struct report_shape){MIN(top, vocabulary), selected,
+                                 .whole = PICK(trial, uint32_t, 0, 0, vocabulary)};
 }
 
 static void add_history(struct trial *trial, const struct sample_scene *scene, const struct sample_row *row,

@@ -36,7 +36,7 @@ static float *multiply(struct trial *trial, const float *weights, const float *i
 {
     device_reserve(trial,
                    (struct backend_demand){.rows = rows, .matmul_inputs = INPUTS, .matmul_outputs = OUTPUTS});
-    const struct matrix_shape shape = {OUTPUTS, INPUTS, OUTPUTS, NUMBER_F32, .low_bit = true};
+    const struct matrix_shape shape = {OUTPUTS, INPUTS, OUTPUTS, NUMBER_F32, .format = MATRIX_LOW_BIT};
     const struct grid out = grid_create(trial, (struct grid){.rows = rows, .width = OUTPUTS}, NULL);
     const struct matmul_args args = {.out = out.first,
                                      .out_stride = out.stride,
@@ -122,8 +122,9 @@ static void look_up_rows(struct trial *trial, const void *unused)
     const struct embed_args args = {
         .out = out.first,
         .out_stride = out.stride,
-        .table =
-            device_matrix(trial, (struct matrix_shape){OUTPUTS, INPUTS, OUTPUTS, NUMBER_F32, true}, weights),
+        .table = device_matrix(
+            trial, (struct matrix_shape){OUTPUTS, INPUTS, OUTPUTS, NUMBER_F32, .format = MATRIX_LOW_BIT},
+            weights),
         .batch = batch_create(trial, tables, &(struct piece){0, 0, ROWS}, 1, (struct batch_style){0})};
     trial->backend->ops->embed(trial->backend, &args);
     const float *rows = grid_read(trial, out);

@@ -62,7 +62,7 @@ static bool read_tensor(struct tensor_source *source, const struct tensor *tenso
 {
     (void)offset_bytes, (void)err;
     uint64_t *state = &((struct random_source *)source)->state;
-    const float middle = tensor->shape.columns ? 0 : 1; /* The vectors are gains. */
+    const float middle = tensor->shape.columns ? 0 : 1; /* The vectors are norms' weights. */
     for (size_t i = 0; i < bytes / sizeof(float); i++)
         ((float *)to)[i] = middle + ((float)random_below(state, 2001) - 1000) / 3000;
     return true;
@@ -153,10 +153,10 @@ static void make_like_a_gpu(struct backend *backend)
 
 static struct drafter *create_drafter(struct tiny_worker worker, struct tiny_options options)
 {
-    const struct step_limits *limits = stepper_limits(worker.stepper);
+    const struct step_limits *limits = model_runner_limits(worker.runner);
     if (options.drafter == TINY_NO_DRAFTER) return NULL;
     if (options.drafter == TINY_SELF_DRAFTER)
-        return self_drafter_create(stepper_decoder(worker.stepper), limits);
+        return self_drafter_create(model_runner_decoder(worker.runner), limits);
     const uint32_t context = options.twin_context ? options.twin_context : TINY_CONTEXT;
     const struct model *twin = tiny_model_load(worker.device, (struct model_options){context, .exact = true});
     struct error err;
@@ -174,11 +174,11 @@ struct tiny_worker tiny_worker_create(struct tiny_options options)
     struct tiny_worker worker = {.device = device_create(backend, NULL)};
     const struct model_options loading = {TINY_CONTEXT, .exact = true,
                                           .low_bit = options.drafter == TINY_SELF_DRAFTER};
-    worker.stepper = stepper_create(worker.device, tiny_model_load(worker.device, loading), TINY_SLOTS,
-                                    options.batch_rows, &err);
-    require(worker.stepper, &err);
-    stepper_set_drafter(worker.stepper, create_drafter(worker, options));
-    require(stepper_open_cache(worker.stepper, TINY_BLOCKS, &err), &err);
+    worker.runner = model_runner_create(worker.device, tiny_model_load(worker.device, loading), TINY_SLOTS,
+                                        options.batch_rows, &err);
+    require(worker.runner, &err);
+    model_runner_set_drafter(worker.runner, create_drafter(worker, options));
+    require(model_runner_open_cache(worker.runner, TINY_BLOCKS, &err), &err);
     return worker;
 }
 

@@ -1,7 +1,7 @@
 /* What the worker's tests share: a tiny model with random weights, and checks of errors. */
 #pragma once
 
-#include "worker/step/stepper.h"
+#include "worker/step/model_runner.h"
 
 enum { TINY_VOCABULARY = 101, TINY_CONTEXT = 96, TINY_SLOTS = 4, TINY_BLOCKS = 24 };
 
@@ -23,7 +23,7 @@ struct tiny_options {
 
 struct tiny_worker {
     struct device *device; /* Destroy it to release all. */
-    struct stepper *stepper;
+    struct model_runner *runner;
 };
 
 struct tiny_worker tiny_worker_create(struct tiny_options options);

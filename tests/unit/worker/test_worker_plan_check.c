@@ -75,7 +75,7 @@ static bool run_words(struct tiny_worker worker, const struct words *words, stru
     };
     const struct block_copy copy = {words->copy_from, words->copy_to};
     struct step_result result;
-    return stepper_run(worker.stepper, &(struct plan){&copy, work, 1, COUNT_OF(work)}, &result, err);
+    return model_runner_run(worker.runner, &(struct plan){&copy, work, 1, COUNT_OF(work)}, &result, err);
 }
 
 #define AT(field) offsetof(struct words, field)

@@ -4,7 +4,7 @@
 #include "worker/draft/drafter.h"
 #include "worker/step/pass.h"
 
-struct guesser {
+struct proposer {
     struct device *device;
     struct pass *pass; /* A drafter may add rows of its own, which run before or with the first guess. */
     uint32_t *reports;
@@ -12,16 +12,17 @@ struct guesser {
     /* A guess's surprise is minus the logarithm of the probability that the drafter gave it. */
     float *surprises; /* The sum over each request's guesses so far. */
     float mean_surprise;
-    uint32_t passes; /* Since the last guesser_draft. */
+    uint32_t passes; /* Since the last proposer_draft. */
 };
 
 /* The device keeps any failure. */
-void guesser_init(struct guesser *guesser, const struct decoder *decoder, const struct step_limits *limits);
+void proposer_init(struct proposer *proposer, const struct decoder *decoder,
+                   const struct step_limits *limits);
 
 /* Runs what the pass holds if it is full. Returns the rows that it can then take. */
-uint32_t guesser_make_room(struct guesser *guesser, const struct sequences *sequences);
+uint32_t proposer_make_room(struct proposer *proposer, const struct sequences *sequences);
 
 /* As drafter.draft, for a decoder whose cache holds all before each request's position. A request whose
  * limit is 0 is passed over. */
-uint32_t guesser_draft(struct guesser *guesser, const struct sequences *sequences,
-                       struct draft_request *requests, uint32_t count);
+uint32_t proposer_draft(struct proposer *proposer, const struct sequences *sequences,
+                        struct draft_request *requests, uint32_t count);

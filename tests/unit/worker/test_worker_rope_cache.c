@@ -3,7 +3,7 @@
 #include "common/numbers.h"
 #include "tests/unit/unit.h"
 #include "tests/unit/worker/support.h"
-#include "worker/model/rotations.h"
+#include "worker/model/rope_cache.h"
 
 /* So far out, a frequency that is rounded otherwise than in transformers is wrong in the third digit. */
 enum { POSITION = 20000, HEAD_SIZE = 64, PAIRS = 7 };
@@ -31,11 +31,11 @@ START_TEST(a_far_position_agrees_with_transformers)
 {
     struct device *device = tiny_worker_create((struct tiny_options){.batch_rows = 1}).device;
     const struct model_spec spec = {.heads.size = HEAD_SIZE, .rope = cases[_i].rope};
-    struct rotations *rotations = rotations_create(device, &spec, POSITION + 1);
-    rotations_cover(rotations, 5);
-    rotations_cover(rotations, POSITION + 1);
+    struct rope_cache *rope_cache = rope_cache_create(device, &spec, POSITION + 1);
+    rope_cache_cover(rope_cache, 5);
+    rope_cache_cover(rope_cache, POSITION + 1);
     float row[HEAD_SIZE];
-    device->ops->download(device->backend, row, rotations_table(rotations) + (size_t)POSITION * HEAD_SIZE,
+    device->ops->download(device->backend, row, rope_cache_table(rope_cache) + (size_t)POSITION * HEAD_SIZE,
                           sizeof row);
     for (size_t i = 0; i < PAIRS; i++) {
         ck_assert_float_eq_tol(row[pairs[i]], cases[_i].cosines[i], 1e-6F);

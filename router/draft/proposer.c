@@ -1,4 +1,4 @@
-#include "router/draft/guesser.h"
+#include "router/draft/proposer.h"
 
 #include "common/memory.h"
 #include "common/numbers.h"
@@ -25,7 +25,7 @@ struct record {
     float hits, trials;
 };
 
-struct guesser {
+struct proposer {
     const struct guess_sources *sources;
     struct text_index output;
     uint32_t seen_tokens; /* Of the history. */
@@ -46,41 +46,42 @@ void guess_sources_free(struct guess_sources *sources)
     text_index_free(&sources->prompt);
 }
 
-struct guesser *guesser_create(const struct guess_sources *sources)
+struct proposer *proposer_create(const struct guess_sources *sources)
 {
     const struct request *request = sources->request;
-    struct guesser *guesser = NEW(struct guesser);
-    guesser->sources = sources;
-    guesser->seen_tokens = request->prompt.count;
-    guesser->followers[FROM_PREDICTION].matched = PREDICTION_FIRST_MATCH;
+    struct proposer *proposer = NEW(struct proposer);
+    proposer->sources = sources;
+    proposer->seen_tokens = request->prompt.count;
+    proposer->followers[FROM_PREDICTION].matched = PREDICTION_FIRST_MATCH;
     if (sources->in_context) {
-        text_index_init(&guesser->output, MIN(request->stop.max_tokens, OUTPUT_INDEX_TOKENS));
-        follower_search(&guesser->followers[FROM_PROMPT], &sources->prompt, request->prompt, request->prompt);
+        text_index_init(&proposer->output, MIN(request->stop.max_tokens, OUTPUT_INDEX_TOKENS));
+        follower_search(&proposer->followers[FROM_PROMPT], &sources->prompt, request->prompt,
+                        request->prompt);
     }
-    return guesser;
+    return proposer;
 }
 
-void guesser_destroy(struct guesser *guesser)
+void proposer_destroy(struct proposer *proposer)
 {
-    if (!guesser) return;
-    text_index_free(&guesser->output);
-    free(guesser);
+    if (!proposer) return;
+    text_index_free(&proposer->output);
+    free(proposer);
 }
 
 /* Empty for a source that is not in use. */
-static struct ids text_of(const struct guesser *guesser, enum source source, struct ids history)
+static struct ids text_of(const struct proposer *proposer, enum source source, struct ids history)
 {
-    const struct request *request = guesser->sources->request;
+    const struct request *request = proposer->sources->request;
     if (source == FROM_PREDICTION) return request->prediction;
-    if (!guesser->sources->in_context) return (struct ids){0};
+    if (!proposer->sources->in_context) return (struct ids){0};
     if (source == FROM_PROMPT) return request->prompt;
     return (struct ids){history.ids + request->prompt.count, history.count - request->prompt.count};
 }
 
-static const struct text_index *index_of(const struct guesser *guesser, enum source source)
+static const struct text_index *index_of(const struct proposer *proposer, enum source source)
 {
-    if (source == FROM_OUTPUT) return &guesser->output;
-    return source == FROM_PROMPT ? &guesser->sources->prompt : guesser->sources->request->prediction_index;
+    if (source == FROM_OUTPUT) return &proposer->output;
+    return source == FROM_PROMPT ? &proposer->sources->prompt : proposer->sources->request->prediction_index;
 }
 
 /* For the guess `ahead` tokens on. A copy that goes on after an edit is worth more than its short match. */
@@ -91,21 +92,21 @@ static uint32_t strength_of(const struct follower *follower, uint32_t ahead)
     return STRENGTHS[MIN(matched, COUNT_OF(STRENGTHS) - 1)];
 }
 
-static float chance_of_hit(const struct guesser *guesser, enum source source, uint32_t ahead)
+static float chance_of_hit(const struct proposer *proposer, enum source source, uint32_t ahead)
 {
-    const uint32_t strength = strength_of(&guesser->followers[source], ahead);
+    const uint32_t strength = strength_of(&proposer->followers[source], ahead);
     const float prior = (source == FROM_PREDICTION ? PREDICTION_PRIORS : CONTEXT_PRIORS)[strength];
-    const struct record *record = &guesser->records[source][strength];
+    const struct record *record = &proposer->records[source][strength];
     return (record->hits + PRIOR_TRIALS * prior) / (record->trials + PRIOR_TRIALS);
 }
 
 /* Scores the source's guess for each token that is new in `history`, and then looks for a better place. */
-static void follow(struct guesser *guesser, enum source source, struct ids history)
+static void follow(struct proposer *proposer, enum source source, struct ids history)
 {
-    const struct ids whole = text_of(guesser, source, history);
-    struct follower *follower = &guesser->followers[source];
+    const struct ids whole = text_of(proposer, source, history);
+    struct follower *follower = &proposer->followers[source];
     if (whole.count == 0) return;
-    for (uint32_t at = guesser->seen_tokens; at < history.count; at++) {
+    for (uint32_t at = proposer->seen_tokens; at < history.count; at++) {
         struct ids text = whole;
         if (source == FROM_OUTPUT) {
             /* Its follower must stay behind the token, or it would read the token itself. */
@@ -113,33 +114,33 @@ static void follow(struct guesser *guesser, enum source source, struct ids histo
             if (follower->next + 1 >= text.count) follower->next = text.count;
         }
         if (follower->next < text.count) {
-            struct record *record = &guesser->records[source][strength_of(follower, 0)];
+            struct record *record = &proposer->records[source][strength_of(follower, 0)];
             record->hits = TRIAL_DECAY * record->hits + (float)(text.ids[follower->next] == history.ids[at]);
             record->trials = TRIAL_DECAY * record->trials + 1;
         }
         follower_advance(follower, text, history.ids[at]);
     }
-    follower_search(follower, index_of(guesser, source), whole, history);
+    follower_search(follower, index_of(proposer, source), whole, history);
 }
 
-static void catch_up(struct guesser *guesser, struct ids history)
+static void catch_up(struct proposer *proposer, struct ids history)
 {
-    if (guesser->seen_tokens == history.count) return;
-    if (guesser->sources->in_context)
-        text_index_extend(&guesser->output, text_of(guesser, FROM_OUTPUT, history));
-    for (enum source source = 0; source < SOURCE_COUNT; source++) follow(guesser, source, history);
-    guesser->seen_tokens = history.count;
+    if (proposer->seen_tokens == history.count) return;
+    if (proposer->sources->in_context)
+        text_index_extend(&proposer->output, text_of(proposer, FROM_OUTPUT, history));
+    for (enum source source = 0; source < SOURCE_COUNT; source++) follow(proposer, source, history);
+    proposer->seen_tokens = history.count;
 }
 
 /* The prediction wins while it has an even chance, since the client chose it. */
-static enum source likeliest_source(const struct guesser *guesser, struct ids history)
+static enum source likeliest_source(const struct proposer *proposer, struct ids history)
 {
     enum source best = SOURCE_COUNT;
     float best_chance = 0;
     for (enum source source = 0; source < SOURCE_COUNT; source++) {
-        const struct follower *follower = &guesser->followers[source];
-        if (follower->next >= text_of(guesser, source, history).count) continue;
-        const float chance = chance_of_hit(guesser, source, 0);
+        const struct follower *follower = &proposer->followers[source];
+        if (follower->next >= text_of(proposer, source, history).count) continue;
+        const float chance = chance_of_hit(proposer, source, 0);
         if (source == FROM_PREDICTION && chance >= 0.5F) return source;
         if (chance <= best_chance) continue;
         best = source;
@@ -148,41 +149,41 @@ static enum source likeliest_source(const struct guesser *guesser, struct ids hi
     return best;
 }
 
-void guesser_prefetch(const struct guesser *guesser, struct ids history)
+void proposer_prefetch(const struct proposer *proposer, struct ids history)
 {
-    prefetch(guesser, sizeof *guesser);
+    prefetch(proposer, sizeof *proposer);
     for (enum source source = 0; source < SOURCE_COUNT; source++)
-        follower_prefetch(&guesser->followers[source], text_of(guesser, source, history));
-    guesser_prefetch_search(guesser, history); /* Other entries than the next search's, but its pages. */
+        follower_prefetch(&proposer->followers[source], text_of(proposer, source, history));
+    proposer_prefetch_search(proposer, history); /* Other entries than the next search's, but its pages. */
 }
 
-void guesser_prefetch_search(const struct guesser *guesser, struct ids history)
+void proposer_prefetch_search(const struct proposer *proposer, struct ids history)
 {
-    if (guesser->sources->request->prediction.count > 0)
-        text_index_prefetch(guesser->sources->request->prediction_index, history);
-    if (!guesser->sources->in_context) return;
-    text_index_prefetch(&guesser->sources->prompt, history);
+    if (proposer->sources->request->prediction.count > 0)
+        text_index_prefetch(proposer->sources->request->prediction_index, history);
+    if (!proposer->sources->in_context) return;
+    text_index_prefetch(&proposer->sources->prompt, history);
     /* The output's index also gets an entry for each new token. */
-    const uint32_t unseen = MIN(history.count - guesser->seen_tokens, MAX_DRAFT_TOKENS + 1);
+    const uint32_t unseen = MIN(history.count - proposer->seen_tokens, MAX_DRAFT_TOKENS + 1);
     for (uint32_t end = history.count - unseen; end <= history.count; end++)
-        text_index_prefetch(&guesser->output, (struct ids){history.ids, end});
+        text_index_prefetch(&proposer->output, (struct ids){history.ids, end});
 }
 
-void guesser_guess(struct guesser *guesser, struct ids history, uint32_t most, struct guess *guess)
+void proposer_propose(struct proposer *proposer, struct ids history, uint32_t most, struct guess *guess)
 {
-    catch_up(guesser, history);
-    const enum source source = likeliest_source(guesser, history);
+    catch_up(proposer, history);
+    const enum source source = likeliest_source(proposer, history);
     guess->count = 0;
     guess->predicted = source == FROM_PREDICTION;
     if (source == SOURCE_COUNT) return;
-    const struct ids text = text_of(guesser, source, history);
-    const struct follower *follower = &guesser->followers[source];
+    const struct ids text = text_of(proposer, source, history);
+    const struct follower *follower = &proposer->followers[source];
     const uint32_t left = text.count - follower->next;
     /* An output that repeats itself runs on into the guess. */
     guess->count = source == FROM_OUTPUT ? most : MIN(most, left);
     float chance = 1;
     for (uint32_t i = 0; i < guess->count; i++) {
-        chance *= chance_of_hit(guesser, source, i);
+        chance *= chance_of_hit(proposer, source, i);
         guess->ids[i] = text.ids[follower->next + i % left];
         guess->chances[i] = chance;
     }

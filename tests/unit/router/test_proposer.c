@@ -1,5 +1,5 @@
 #include "common/numbers.h"
-#include "router/draft/guesser.h"
+#include "router/draft/proposer.h"
 #include "tests/unit/unit.h"
 
 enum { FILE_TOKENS = 200, EDIT_AT = 100 };
@@ -16,13 +16,14 @@ static uint32_t count_misses(const struct request *request, bool in_context, con
 {
     struct guess_sources sources;
     guess_sources_init(&sources, request, in_context);
-    struct guesser *guesser = guesser_create(&sources);
+    struct proposer *proposer = proposer_create(&sources);
     struct id_list history = {0};
     id_list_append(&history, request->prompt.ids, request->prompt.count);
     uint32_t misses = 0;
     for (size_t i = 0; i < output->count; i++) {
         struct guess guess;
-        guesser_guess(guesser, (struct ids){history.ids, (uint32_t)history.count}, MAX_DRAFT_TOKENS, &guess);
+        proposer_propose(proposer, (struct ids){history.ids, (uint32_t)history.count}, MAX_DRAFT_TOKENS,
+                         &guess);
         uint32_t taken = 0;
         for (; taken < MIN(most, guess.count) && i + 1 < output->count && guess.ids[taken] == output->ids[i];
              taken++)
@@ -31,7 +32,7 @@ static uint32_t count_misses(const struct request *request, bool in_context, con
         id_list_push(&history, output->ids[i]);
     }
     id_list_free(&history);
-    guesser_destroy(guesser);
+    proposer_destroy(proposer);
     guess_sources_free(&sources);
     return misses;
 }
@@ -69,12 +70,12 @@ START_TEST(an_output_that_loops_is_guessed_beyond_its_end)
     const struct request request = {.prompt = {history, 1}, .stop.max_tokens = 100};
     struct guess_sources sources;
     guess_sources_init(&sources, &request, true);
-    struct guesser *guesser = guesser_create(&sources);
+    struct proposer *proposer = proposer_create(&sources);
     struct guess guess;
-    guesser_guess(guesser, (struct ids){history, COUNT_OF(history)}, COUNT_OF(expected), &guess);
+    proposer_propose(proposer, (struct ids){history, COUNT_OF(history)}, COUNT_OF(expected), &guess);
     ck_assert_uint_eq(guess.count, COUNT_OF(expected));
     ck_assert_mem_eq(guess.ids, expected, sizeof expected);
-    guesser_destroy(guesser);
+    proposer_destroy(proposer);
     guess_sources_free(&sources);
 }
 END_TEST

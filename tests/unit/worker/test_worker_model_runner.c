@@ -49,7 +49,7 @@ static void run(struct tiny_worker worker, struct stream *streams, struct plan p
 {
     struct step_result result;
     struct error err;
-    ck_assert_msg(stepper_run(worker.stepper, &plan, &result, &err), "%s", err.message);
+    ck_assert_msg(model_runner_run(worker.runner, &plan, &result, &err), "%s", err.message);
     const struct report_row *row = (const struct report_row *)result.reports.items;
     for (size_t i = 0; i < plan.work_count; i++) {
         struct stream *stream = &streams[plan.work[i].slot - streams->slot];
@@ -74,7 +74,7 @@ static void run_one(struct tiny_worker worker, struct stream *stream, struct wor
 static void run_until(struct tiny_worker worker, struct stream *stream, uint32_t position,
                       uint32_t draft_limit)
 {
-    const uint32_t rows = stepper_limits(worker.stepper)->batch_rows;
+    const uint32_t rows = model_runner_limits(worker.runner)->batch_rows;
     while (stream->computed < position)
         run_one(worker, stream, next_work(stream, MIN(rows, position - stream->computed), draft_limit));
 }
@@ -101,7 +101,7 @@ static bool run_random_step(struct tiny_worker worker, struct stream *streams, u
 {
     struct work work[TINY_SLOTS];
     struct plan plan = {.work = work};
-    uint32_t room = stepper_limits(worker.stepper)->batch_rows;
+    uint32_t room = model_runner_limits(worker.runner)->batch_rows;
     bool unfinished = false;
     for (uint32_t slot = 0; slot < TINY_SLOTS; slot++) {
         if (streams[slot].computed == TINY_CONTEXT) continue;

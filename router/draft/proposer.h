@@ -25,15 +25,15 @@ struct guess {
 };
 
 /* One choice's. */
-struct guesser;
+struct proposer;
 
-struct guesser *guesser_create(const struct guess_sources *sources);
-void guesser_destroy(struct guesser *guesser);
+struct proposer *proposer_create(const struct guess_sources *sources);
+void proposer_destroy(struct proposer *proposer);
 
-/* Both only ask for memory that guesser_guess will read: the first before the new tokens are known, and the
- * second once `history` has them. */
-void guesser_prefetch(const struct guesser *guesser, struct ids history);
-void guesser_prefetch_search(const struct guesser *guesser, struct ids history);
+/* Both only ask for memory that proposer_propose will read: the first before the new tokens are known, and
+ * the second once `history` has them. */
+void proposer_prefetch(const struct proposer *proposer, struct ids history);
+void proposer_prefetch_search(const struct proposer *proposer, struct ids history);
 
 /* Guesses up to `most` tokens after `history`: the prompt and the output, which only grows. */
-void guesser_guess(struct guesser *guesser, struct ids history, uint32_t most, struct guess *guess);
+void proposer_propose(struct proposer *proposer, struct ids history, uint32_t most, struct guess *guess);

@@ -1,13 +1,13 @@
 /* Frequencies and angles are rounded to fp32 at the steps where transformers rounds them. At position
  * 100,000 one such rounding is a hundredth of a radian, and models were trained with it. */
-#include "worker/model/rotations.h"
+#include "worker/model/rope_cache.h"
 
 #include "common/numbers.h"
 #include "kernels/math/rotation.h"
 
 enum { POSITIONS_PER_FILL = 32 };
 
-struct rotations {
+struct rope_cache {
     struct device *device;
     float *table;
     float *piece; /* [POSITIONS_PER_FILL, head_size], on the host. */
@@ -50,43 +50,44 @@ static float pair_frequency(const struct rope_spec *rope, uint32_t pair, uint32_
     return rope->kind == ROPE_LLAMA3 ? llama3_frequency(rope, frequency) : frequency;
 }
 
-struct rotations *rotations_create(struct device *device, const struct model_spec *spec, uint32_t positions)
+struct rope_cache *rope_cache_create(struct device *device, const struct model_spec *spec, uint32_t positions)
 {
     const uint32_t head_size = spec->heads.size;
-    struct rotations *rotations = ARENA_NEW(&device->arena, struct rotations);
-    rotations->device = device;
-    rotations->head_size = head_size;
-    rotations->table =
+    struct rope_cache *rope_cache = ARENA_NEW(&device->arena, struct rope_cache);
+    rope_cache->device = device;
+    rope_cache->head_size = head_size;
+    rope_cache->table =
         device_allocate(device, ROUND_UP(positions, POSITIONS_PER_FILL), head_size * sizeof(float));
-    rotations->piece = ARENA_ARRAY(&device->arena, float, (size_t)head_size *POSITIONS_PER_FILL);
+    rope_cache->piece = ARENA_ARRAY(&device->arena, float, (size_t)head_size *POSITIONS_PER_FILL);
     for (uint32_t pair = 0; pair < head_size / 2; pair++)
-        rotations->frequencies[pair] = pair_frequency(&spec->rope, pair, head_size);
-    return rotations;
+        rope_cache->frequencies[pair] = pair_frequency(&spec->rope, pair, head_size);
+    return rope_cache;
 }
 
-static void compute_position(const struct rotations *rotations, uint32_t position, float *row)
+static void compute_position(const struct rope_cache *rope_cache, uint32_t position, float *row)
 {
-    const uint32_t pairs = rotations->head_size / 2;
+    const uint32_t pairs = rope_cache->head_size / 2;
     for (uint32_t pair = 0; pair < pairs; pair++) {
-        const struct rotation rotation = math_rotation((float)position * rotations->frequencies[pair]);
+        const struct rotation rotation = math_rotation((float)position * rope_cache->frequencies[pair]);
         row[pair] = rotation.cosine;
         row[pairs + pair] = rotation.sine;
     }
 }
 
-void rotations_cover(struct rotations *rotations, uint32_t position_limit)
+void rope_cache_cover(struct rope_cache *rope_cache, uint32_t position_limit)
 {
-    const size_t size = rotations->head_size;
-    for (; rotations->filled_positions < position_limit; rotations->filled_positions += POSITIONS_PER_FILL) {
-        const uint32_t first = rotations->filled_positions;
+    const size_t size = rope_cache->head_size;
+    for (; rope_cache->filled_positions < position_limit;
+         rope_cache->filled_positions += POSITIONS_PER_FILL) {
+        const uint32_t first = rope_cache->filled_positions;
         for (uint32_t i = 0; i < POSITIONS_PER_FILL; i++)
-            compute_position(rotations, first + i, rotations->piece + i * size);
-        device_send(rotations->device, rotations->table + first * size, rotations->piece,
+            compute_position(rope_cache, first + i, rope_cache->piece + i * size);
+        device_send(rope_cache->device, rope_cache->table + first * size, rope_cache->piece,
                     size * POSITIONS_PER_FILL * sizeof(float));
     }
 }
 
-const float *rotations_table(const struct rotations *rotations)
+const float *rope_cache_table(const struct rope_cache *rope_cache)
 {
-    return rotations->table;
+    return rope_cache->table;
 }

@@ -5,10 +5,10 @@
 #include <stdatomic.h>
 #include <stdbool.h>
 
-extern _Thread_local atomic_bool headway_made;
+extern _Thread_local atomic_bool progress_made;
 
 /* Call it after each piece of work that takes well under a second. It costs one store. */
-static inline void headway_note(void)
+static inline void progress_note(void)
 {
-    atomic_store_explicit(&headway_made, true, memory_order_relaxed);
+    atomic_store_explicit(&progress_made, true, memory_order_relaxed);
 }

@@ -5,13 +5,14 @@
 #include "worker/device.h"
 #include "worker/model/spec.h"
 
-struct rotations;
+struct rope_cache;
 
 /* For a model whose rope.kind is not ROPE_NONE. The device owns the result. */
-struct rotations *rotations_create(struct device *device, const struct model_spec *spec, uint32_t positions);
+struct rope_cache *rope_cache_create(struct device *device, const struct model_spec *spec,
+                                     uint32_t positions);
 
 /* Makes sure that the table holds every position below `position_limit`. */
-void rotations_cover(struct rotations *rotations, uint32_t position_limit);
+void rope_cache_cover(struct rope_cache *rope_cache, uint32_t position_limit);
 
-/* Device memory, as store_kv_args.rotations. */
-const float *rotations_table(const struct rotations *rotations);
+/* Device memory, as store_kv_args.rope_cache. */
+const float *rope_cache_table(const struct rope_cache *rope_cache);

@@ -1,3 +1,0 @@
-#include "common/headway.h"
-
-_Thread_local atomic_bool headway_made;

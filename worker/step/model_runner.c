@@ -1,0 +1,254 @@
+#include "worker/step/model_runner.h"
+
+#include "common/check.h"
+#include "common/clock.h"
+#include "common/numbers.h"
+#include "worker/step/pass.h"
+#include "worker/step/plan_check.h"
+
+enum { LEAST_REPORT_WORDS = 2 << 20 };
+
+/* Where a work's rows lie among the reports. */
+struct placement {
+    uint32_t first_word;
+    uint32_t reported_words; /* Of the rows that are sent whatever is accepted. */
+    uint32_t row_words;      /* Of the row that draws, and of each draft's. 0 if the work draws nothing. */
+};
+
+struct model_runner {
+    struct device *device;
+    struct step_limits limits;
+    struct kv_cache cache;
+    struct decoder *decoder;
+    struct sequences *sequences;
+    struct pass *pass;
+    struct drafter *drafter; /* May be NULL. */
+
+    /* A count of accepted tokens for each slot, then the reports, so that one download brings both. */
+    uint32_t *device_output, *output;
+
+    /* Each has room for every slot. */
+    struct draft_request *requests;
+    struct outcome *outcomes;
+    struct placement *placements;
+};
+
+/* Any one sequence can have its largest rows with the longest draft. */
+static uint32_t report_capacity(uint32_t vocabulary)
+{
+    const struct report_shape largest = {MAX_TOP_LOGPROBS, MAX_SELECTED_IDS, .whole = vocabulary};
+    return MAX(report_words(largest) * (MAX_DRAFT_TOKENS + 1), (uint32_t)LEAST_REPORT_WORDS);
+}
+
+static void allocate_output(struct model_runner *runner)
+{
+    struct device *device = runner->device;
+    const struct step_limits *limits = &runner->limits;
+    const size_t bytes = ((size_t)limits->slots + limits->report_words) * sizeof(uint32_t);
+    runner->device_output = device_allocate(device, bytes, 1);
+    runner->output = device_allocate_staging(device, bytes);
+    runner->requests = ARENA_ARRAY(&device->arena, struct draft_request, limits->slots);
+    runner->outcomes = ARENA_ARRAY(&device->arena, struct outcome, limits->slots);
+    runner->placements = ARENA_ARRAY(&device->arena, struct placement, limits->slots);
+}
+
+struct model_runner *model_runner_create(struct device *device, const struct model *model, uint32_t slots,
+                                         uint32_t batch_rows, struct error *err)
+{
+    CHECK(slots > 0 && slots <= MAX_SLOTS && batch_rows > 0);
+    const uint32_t vocabulary = model->spec.vocabulary;
+    struct model_runner *runner = ARENA_NEW(&device->arena, struct model_runner);
+    runner->device = device;
+    runner->limits = (struct step_limits){.vocabulary = vocabulary,
+                                          .context_tokens = model->context_tokens,
+                                          .slots = slots,
+                                          .batch_rows = batch_rows,
+                                          .report_words = report_capacity(vocabulary)};
+    if (!kv_cache_lay_out(&runner->cache, device, model->cache_layers, model->layer_count, err)) return NULL;
+    runner->decoder = decoder_create(device, model, PRECISION_EXACT, &runner->cache, batch_rows);
+    allocate_output(runner);
+    runner->sequences = sequences_create(device, &runner->limits, err);
+    if (!runner->sequences) return NULL;
+    const struct pass_output output = {.reports = runner->device_output + slots,
+                                       .accepted = runner->device_output,
+                                       .vocabulary = vocabulary};
+    runner->pass = pass_create(runner->decoder, slots, output);
+    return device_finish(device, err) ? runner : NULL;
+}
+
+const struct step_limits *model_runner_limits(const struct model_runner *runner)
+{
+    return &runner->limits;
+}
+
+struct decoder *model_runner_decoder(const struct model_runner *runner)
+{
+    return runner->decoder;
+}
+
+void model_runner_set_drafter(struct model_runner *runner, struct drafter *drafter)
+{
+    runner->drafter = drafter;
+}
+
+static bool drafter_has_cache(const struct model_runner *runner)
+{
+    return runner->drafter && runner->drafter->block_bytes > 0;
+}
+
+size_t model_runner_block_bytes(const struct model_runner *runner)
+{
+    return runner->cache.block_stride_bytes + (runner->drafter ? runner->drafter->block_bytes : 0);
+}
+
+bool model_runner_open_cache(struct model_runner *runner, uint32_t block_count, struct error *err)
+{
+    struct step_limits *limits = &runner->limits;
+    limits->kv_blocks = block_count;
+    limits->context_tokens = MIN(limits->context_tokens, block_count * TOKENS_PER_BLOCK);
+    kv_cache_open(&runner->cache, runner->device, block_count);
+    if (drafter_has_cache(runner)) runner->drafter->open_cache(runner->drafter, block_count);
+    if (!device_finish(runner->device, err)) return false;
+    pass_record(runner->pass, runner->sequences);
+    if (runner->drafter) pass_record(runner->drafter->pass, runner->sequences);
+    return device_finish(runner->device, err);
+}
+
+/* ---- Drafting */
+
+static void copy_blocks(struct model_runner *runner, const struct plan *plan)
+{
+    for (size_t i = 0; i < plan->copy_count; i++) {
+        kv_cache_copy_block(&runner->cache, runner->device, plan->copies[i].from, plan->copies[i].to);
+        if (drafter_has_cache(runner)) runner->drafter->copy_block(runner->drafter, plan->copies[i]);
+    }
+}
+
+static bool wants_draft(const struct model_runner *runner, const struct work *work)
+{
+    return runner->drafter && work->draft.count == 0 && work->draft_limit > 0;
+}
+
+/* Sets each outcome's `drafted`, and returns the drafter's passes. */
+static uint32_t draft(struct model_runner *runner, const struct plan *plan)
+{
+    struct drafter *drafter = runner->drafter;
+    uint32_t count = 0;
+    for (size_t i = 0; i < plan->work_count; i++) {
+        const struct work *work = &plan->work[i];
+        const uint32_t end = work->first + work->count;
+        if (drafter_has_cache(runner))
+            drafter->invalidate(drafter, runner->sequences, work, end + work_most_drafts(work));
+        if (wants_draft(runner, work))
+            runner->requests[count++] = (struct draft_request){.slot = work->slot,
+                                                               .first = work->first,
+                                                               .position = end - 1,
+                                                               .limit = work->draft_limit,
+                                                               .usual = work->draft_usual};
+    }
+    const uint32_t passes = count ? drafter->draft(drafter, runner->sequences, runner->requests, count) : 0;
+    const struct draft_request *request = runner->requests;
+    for (size_t i = 0; i < plan->work_count; i++) {
+        const struct work *work = &plan->work[i];
+        const uint32_t drafted =
+            wants_draft(runner, work) ? (request++)->drafted : (uint32_t)work->draft.count;
+        runner->outcomes[i] = (struct outcome){.drafted = drafted};
+    }
+    return passes;
+}
+
+/* ---- Verifying */
+
+/* Adds the work's rows to the pass. Its reports begin at `*words`, which moves past them. */
+static struct placement add_work(struct model_runner *runner, const struct work *work, uint32_t drafted,
+                                 uint32_t *words)
+{
+    const uint32_t end = work->first + work->count;
+    const uint32_t last_token = runner->sequences->slots[work->slot].token_count - 1;
+    struct placement placement = {.first_word = *words};
+    pass_add_rows(runner->pass, work->slot, work->first, work->count + drafted);
+    for (uint32_t i = 0; i < work->reported + drafted; i++) {
+        struct sample_row row = sequences_sample_row(runner->sequences, work->slot, end - work->reported + i);
+        if (work->selected_ids) sequences_select_ids(runner->sequences, &row, work->selected_ids[i]);
+        row.task = row.position < last_token ? SAMPLE_KNOWN : SAMPLE_DRAW;
+        row.report_first = *words;
+        pass_add_sample(runner->pass, &row);
+        if (row.position == last_token) {
+            placement.row_words = report_words(row.shape);
+            pass_add_span(runner->pass,
+                          (struct draft_span){row.slot, row.position, *words, placement.row_words, drafted});
+        }
+        *words += report_words(row.shape);
+        if (i < work->reported) placement.reported_words += report_words(row.shape);
+    }
+    return placement;
+}
+
+static bool verify(struct model_runner *runner, const struct plan *plan, struct error *err)
+{
+    uint32_t words = 0;
+    for (size_t i = 0; i < plan->work_count; i++)
+        runner->placements[i] = add_work(runner, &plan->work[i], runner->outcomes[i].drafted, &words);
+    sequences_send_selected_ids(runner->sequences);
+    pass_run(runner->pass, runner->sequences);
+    struct device *device = runner->device;
+    if (words)
+        device->ops->download(device->backend, runner->output, runner->device_output,
+                              ((size_t)runner->limits.slots + words) * sizeof(uint32_t));
+    return device_finish(device, err);
+}
+
+/* ---- Collecting */
+
+/* FNV-1a, a word at a time, over the tokens of some rows. */
+static uint64_t hash_tokens(uint64_t hash, const uint32_t *rows, uint32_t row_words, uint32_t count)
+{
+    for (size_t i = 0; i < count; i++)
+        hash = (hash ^ ((const struct report_row *)(rows + i * row_words))->token) * 0x100000001b3;
+    return hash;
+}
+
+/* Closes the gaps that the rows of rejected drafts leave, and counts the new tokens. */
+static void collect(struct model_runner *runner, const struct plan *plan, struct step_result *result)
+{
+    const uint32_t *accepted = runner->output;
+    uint32_t *reports = runner->output + runner->limits.slots;
+    size_t kept_words = 0;
+    result->token_hash = 0xcbf29ce484222325;
+    for (size_t i = 0; i < plan->work_count; i++) {
+        const struct placement place = runner->placements[i];
+        struct outcome *outcome = &runner->outcomes[i];
+        if (place.row_words) {
+            outcome->accepted = *accepted++;
+            CHECK(outcome->accepted <= outcome->drafted);
+            runner->sequences->slots[plan->work[i].slot].token_count += outcome->accepted + 1;
+            const uint32_t *drawn = reports + place.first_word + place.reported_words - place.row_words;
+            result->token_hash =
+                hash_tokens(result->token_hash, drawn, place.row_words, outcome->accepted + 1);
+        }
+        const size_t words = place.reported_words + outcome->accepted * place.row_words;
+        if (kept_words < place.first_word)
+            memmove(reports + kept_words, reports + place.first_word, words * sizeof *reports);
+        kept_words += words;
+    }
+    result->outcomes = runner->outcomes;
+    result->reports = (struct word_list){reports, kept_words};
+}
+
+bool model_runner_run(struct model_runner *runner, const struct plan *plan, struct step_result *result,
+                      struct error *err)
+{
+    if (!plan_check(plan, runner->sequences->slots, &runner->limits, err)) return false;
+    copy_blocks(runner, plan);
+    sequences_apply(runner->sequences, plan);
+
+    const uint64_t started = clock_nanoseconds();
+    result->draft_passes = draft(runner, plan);
+    const uint64_t drafted = clock_nanoseconds();
+    if (!verify(runner, plan, err)) return false;
+    collect(runner, plan, result);
+    const bool timed_apart = result->draft_passes && runner->device->backend->shares_host_memory;
+    result->draft_nanoseconds = timed_apart ? drafted - started : 0;
+    result->verify_nanoseconds = clock_nanoseconds() - started - result->draft_nanoseconds;
+    return true;
+}

@@ -1,0 +1,26 @@
+/* Runs plans: it drafts, runs the target once over all rows, samples and accepts. A step allocates
+ * nothing, and waits for the device once. */
+#pragma once
+
+#include "worker/draft/drafter.h"
+#include "worker/model/decoder.h"
+
+struct model_runner;
+
+/* The device owns the result. Give it a drafter if there is one, then open its cache. */
+struct model_runner *model_runner_create(struct device *device, const struct model *model, uint32_t slots,
+                                         uint32_t batch_rows, struct error *err);
+
+const struct step_limits *model_runner_limits(const struct model_runner *runner);
+struct decoder *model_runner_decoder(const struct model_runner *runner);
+void model_runner_set_drafter(struct model_runner *runner, struct drafter *drafter);
+
+/* What each block of the cache will take, with the drafter's part. */
+size_t model_runner_block_bytes(const struct model_runner *runner);
+
+/* The context shrinks if the blocks cannot hold it. Also records the passes, so all ranks must call it. */
+bool model_runner_open_cache(struct model_runner *runner, uint32_t block_count, struct error *err);
+
+/* The result is valid until the next call. A plan that is refused as ERROR_INVALID has changed nothing. */
+bool model_runner_run(struct model_runner *runner, const struct plan *plan, struct step_result *result,
+                      struct error *err);
