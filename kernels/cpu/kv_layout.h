@@ -8,7 +8,7 @@
 #include "common/bounds.h"
 #include "kernels/cpu/matrix.h"
 
-enum { MAX_HEAD_SIZE = 256 };
+enum { MAX_HEAD_SIZE = 512 };
 
 _Static_assert((int)TOKENS_PER_BLOCK == (int)PANEL_OUTPUTS, "a block's keys are one panel");
 

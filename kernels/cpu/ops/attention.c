@@ -3,7 +3,7 @@
  * Each segment of keys gives each query a partial result, and these are merged in ascending order.
  * A large batch gives a thread all the segments of a bundle of queries. A small one would leave
  * threads idle that way, so its segments are tasks of their own, merged afterwards: the same
- * operations, and so the same bits. */
+ * operations, and so the same bits. A sink belongs to no segment: it joins the merged total. */
 #include "kernels/cpu/ops/ops.h"
 #include "kernels/cpu/ops/segment.h"
 #include "kernels/math/elementary.h"
@@ -58,12 +58,15 @@ static size_t row_of(const struct attention_job *job, const struct bundle *bundl
     return bundle->run.first_row + (bundle->first_query + query) / job->group_heads;
 }
 
+static size_t head_of(const struct attention_job *job, const struct bundle *bundle, uint32_t query)
+{
+    return bundle->key_head * job->group_heads + (bundle->first_query + query) % job->group_heads;
+}
+
 /* Where the query's head begins in its row. */
 static size_t column_of(const struct attention_job *job, const struct bundle *bundle, uint32_t query)
 {
-    const size_t head =
-        bundle->key_head * job->group_heads + (bundle->first_query + query) % job->group_heads;
-    return head * job->args->heads.size;
+    return head_of(job, bundle, query) * job->args->heads.size;
 }
 
 static struct key_range visible_keys(const struct attention_job *job, const struct bundle *bundle,
@@ -184,7 +187,10 @@ static void write_results(const struct attention_job *job, const struct bundle *
         const struct partial *partial = partial_at(merged, q, args->heads.size);
         float *out =
             (float *)args->out + row_of(job, bundle, q) * args->out_stride + column_of(job, bundle, q);
-        const float factor = 1 / partial->total;
+        /* A sink so high that its weight is infinite gives zeros, as it should. */
+        const float sink_weight =
+            args->sinks ? math_exp(args->sinks[head_of(job, bundle, q)] - partial->highest) : 0;
+        const float factor = 1 / (partial->total + sink_weight);
         for (uint32_t i = 0; i < args->heads.size; i += LANES)
             floats_store_first(out + i, args->heads.size - i,
                                floats_scale(floats_load(partial->sums + i), factor));

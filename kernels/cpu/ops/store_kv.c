@@ -1,4 +1,5 @@
 /* Prepares each row's queries, and writes its keys and values into the cache. */
+#include "common/check.h"
 #include "kernels/cpu/kv_layout.h"
 #include "kernels/cpu/ops/ops.h"
 #include "kernels/cpu/ops/panel.h"
@@ -6,6 +7,8 @@
 struct store_job {
     const struct store_kv_args *args;
     enum number_type type;
+    uint32_t rotary_size;
+    const float *value_norm; /* All ones, or NULL. */
 };
 
 static void rotate(float *restrict head, const float *restrict rotation, size_t half)
@@ -17,15 +20,16 @@ static void rotate(float *restrict head, const float *restrict rotation, size_t 
     }
 }
 
-static void prepare_head(const struct store_kv_args *args, float *out, const float *in, const float *weight,
+static void prepare_head(const struct store_job *job, float *out, const float *in, const float *weight,
                          size_t position)
 {
+    const struct store_kv_args *args = job->args;
     const uint32_t size = args->heads.size;
     if (weight)
         ISA(cpu_rms_norm_row)(out, in, weight, size, args->epsilon);
     else
         memcpy(out, in, size * sizeof *out);
-    if (args->rope_cache) rotate(out, args->rope_cache + position * size, size / 2);
+    if (args->rope_cache) rotate(out, args->rope_cache + position * job->rotary_size, job->rotary_size / 2);
 }
 
 static void store_key(void *panel, enum number_type type, uint32_t token, const float *key, uint32_t size)
@@ -60,20 +64,29 @@ static void store_row(const void *argument, uint32_t index, uint32_t thread)
     const float *keys = queries + query_width, *values = keys + key_width;
 
     for (size_t at = 0; at < query_width; at += size)
-        prepare_head(args, (float *)args->queries + index * query_width + at, queries + at, args->query_norm,
+        prepare_head(job, (float *)args->queries + index * query_width + at, queries + at, args->query_norm,
                      row.position);
     for (uint32_t h = 0; h < args->heads.keys; h++) {
         const struct kv_head head =
             kv_head_of(args->cache, &args->batch.tables, row.slot, h, kv_head_bytes(size, job->type));
-        float key[MAX_HEAD_SIZE];
-        prepare_head(args, key, keys + h * size, args->key_norm, row.position);
+        float key[MAX_HEAD_SIZE], normed[MAX_HEAD_SIZE];
+        prepare_head(job, key, keys + h * size, args->key_norm, row.position);
         store_key(kv_keys(&head, row.position), job->type, token, key, size);
-        store_value(kv_values(&head, row.position), job->type, token, values + h * size, size);
+        const float *value = values + h * size;
+        if (job->value_norm) ISA(cpu_rms_norm_row)(normed, value, job->value_norm, size, args->epsilon);
+        store_value(kv_values(&head, row.position), job->type, token, job->value_norm ? normed : value, size);
     }
 }
 
 void ISA(cpu_store_kv)(const struct cpu_context *cpu, const struct store_kv_args *args)
 {
-    const struct store_job job = {args, cpu->kv_type};
+    const uint32_t size = args->heads.size;
+    CHECK(size <= MAX_HEAD_SIZE && args->rotary_size <= size && args->rotary_size % 2 == 0);
+    struct store_job job = {args, cpu->kv_type, args->rotary_size ? args->rotary_size : size, NULL};
+    float ones[MAX_HEAD_SIZE];
+    if (args->norms_values) {
+        for (uint32_t i = 0; i < size; i++) ones[i] = 1;
+        job.value_norm = ones;
+    }
     pool_run(cpu->pool, args->batch.row_count, store_row, &job);
 }

@@ -2,19 +2,29 @@
 #include <math.h>
 #include <string.h>
 
+#include "common/bounds.h"
 #include "common/numbers.h"
 #include "tests/kernels/batches.h"
 #include "tests/kernels/cases/cases.h"
 
 enum { SLOTS = 3, MARGIN = 64, BLOCK_ALIGNMENT_BYTES = 256 };
 
+enum { NORM_QUERIES = 1, NORM_KEYS = 2, NORM_VALUES = 4, NORM_BOTH = 3, NORM_ALL = 7 };
+
+/* What fills the blocks that follow the sequences' own. A maximum would pass over NaN alone. */
+static const float strange_numbers[] = {NAN, INFINITY, -1e30F};
+
 struct attention_shape {
     struct head_shape heads;
     uint32_t lengths[SLOTS]; /* The first is the greatest. */
     uint32_t attended;       /* Only this many of a sequence's last positions attend. */
     uint32_t window, first_key;
-    bool normed, rotated;
-    bool last_is_nan; /* As a rejected draft token's activations may be. */
+    uint32_t norms;
+    bool rotated;
+    uint32_t rotary_size;
+    float sink;             /* Unless it is 0, each head has a sink within 2 of it. */
+    uint32_t demanded_size; /* Of another layer's larger heads. */
+    bool last_is_nan;       /* As a rejected draft token's activations may be. */
 };
 
 /* Arrays here are [SLOTS, lengths[0], ...]. */
@@ -22,6 +32,7 @@ struct scene {
     struct attention_shape shape;
     float *qkv;
     struct store_kv_args store; /* All but the batch's own. */
+    const float *sinks;
     struct sequence_tables tables;
 };
 
@@ -33,6 +44,7 @@ struct results {
 struct schedule {
     uint32_t chunk; /* The most rows that a batch takes from one sequence. */
     bool alone;     /* One sequence a batch. */
+    bool forgets;   /* Blocks that have left the window are swapped for strange ones. */
     struct batch_style style;
 };
 
@@ -58,8 +70,32 @@ static struct kv_layer cache_create(struct trial *trial, const struct scene *sce
         trial->backend->ops->kv_block_bytes(trial->backend, scene->shape.heads, &trial->reason);
     if (bytes == 0) trial_skip(trial);
     const size_t stride_bytes = ROUND_UP(bytes, BLOCK_ALIGNMENT_BYTES) + BLOCK_ALIGNMENT_BYTES;
-    return (struct kv_layer){device_output(trial, NULL, stride_bytes * SLOTS * scene->tables.block_stride),
-                             stride_bytes};
+    const size_t own_blocks = (size_t)SLOTS * scene->tables.block_stride;
+    char *blocks = device_output(trial, NULL, stride_bytes * (own_blocks + COUNT_OF(strange_numbers)));
+
+    const enum number_type type = trial->backend->operand_type;
+    const size_t count = bytes / number_bytes(type);
+    float *floats = TRIAL_ARRAY(trial, float, count);
+    for (size_t block = 0; block < COUNT_OF(strange_numbers); block++) {
+        for (size_t i = 0; i < count; i++) floats[i] = strange_numbers[block];
+        device_write(trial, blocks + (own_blocks + block) * stride_bytes,
+                     numbers_from_floats(trial, type, floats, count), bytes);
+    }
+    return (struct kv_layer){blocks, stride_bytes};
+}
+
+/* A table in which every block that lies wholly before a piece's window is a strange one. */
+static const uint32_t *forget_blocks(struct trial *trial, const struct scene *scene,
+                                     const struct piece *pieces, uint32_t piece_count)
+{
+    const uint32_t stride = scene->tables.block_stride, count = SLOTS * stride, window = scene->shape.window;
+    uint32_t *blocks = device_read(trial, scene->tables.blocks, count * sizeof *blocks);
+    for (const struct piece *piece = pieces; piece < pieces + piece_count; piece++) {
+        const uint32_t first_seen = piece->first + 1 - MIN(window, piece->first + 1);
+        for (uint32_t i = 0; i < first_seen / TOKENS_PER_BLOCK; i++)
+            blocks[piece->slot * stride + i] = count + random_below(trial, COUNT_OF(strange_numbers));
+    }
+    return device_words(trial, blocks, count);
 }
 
 static const float *gather_qkv(struct trial *trial, const struct scene *scene, const struct piece *pieces,
@@ -109,6 +145,7 @@ static void run_batch(struct trial *trial, const struct scene *scene, const stru
         .cache = store.cache,
         .heads = heads,
         .scale = 6 / sqrtf((float)heads.size), /* Sharp enough that a single key can matter. */
+        .sinks = scene->sinks,
         .window = scene->shape.window,
         .first_key = scene->shape.first_key,
         .batch = store.batch,
@@ -145,6 +182,8 @@ static struct results play(struct trial *trial, struct scene scene, struct sched
             left[slot].count -= rows;
         }
         if (count == 0) return results;
+        if (schedule.forgets && scene.shape.window)
+            scene.tables.blocks = forget_blocks(trial, &scene, pieces, count);
         run_batch(trial, &scene, pieces, count, schedule.style, &results);
     }
 }
@@ -168,13 +207,14 @@ static void compare(struct trial *trial, const char *what, const struct scene *s
     }
 }
 
-/* The share of the rank that holds the last key head. */
-static struct scene last_share(struct trial *trial, const struct scene *scene)
+/* The share of the rank that holds the last key head, and the last `queries` of its query heads. */
+static struct scene last_share(struct trial *trial, const struct scene *scene, uint32_t queries)
 {
-    const struct head_shape all = scene->shape.heads, heads = {all.queries / all.keys, 1, all.size};
+    const struct head_shape all = scene->shape.heads, heads = {queries, 1, all.size};
     const size_t head_bytes = all.size * sizeof(float), places = place_of(scene, SLOTS, 0);
     struct scene share = *scene;
     share.shape.heads = heads;
+    if (share.sinks) share.sinks += all.queries - queries;
     share.qkv = TRIAL_ARRAY(trial, float, qkv_width(heads) * places);
     for (size_t place = 0; place < places; place++) {
         const float *keys = scene->qkv + place * qkv_width(all) + all.queries * all.size;
@@ -188,7 +228,8 @@ static struct scene last_share(struct trial *trial, const struct scene *scene)
 
 static void check_same_bits(struct trial *trial, const struct scene *scene, struct results whole)
 {
-    const struct schedule chunks = {.chunk = 23, .style = {.ragged_runs = true, .padded = true}};
+    const struct schedule chunks = {
+        .chunk = 23, .forgets = true, .style = {.ragged_runs = true, .padded = true}};
     compare(trial, "ragged chunks", scene, whole, scene, play(trial, *scene, chunks));
 
     struct scene ending = *scene;
@@ -196,10 +237,40 @@ static void check_same_bits(struct trial *trial, const struct scene *scene, stru
     compare(trial, "single rows", scene, whole, &ending,
             play(trial, ending, (struct schedule){.chunk = 1, .alone = true}));
     compare(trial, "a decode step", scene, whole, &ending,
-            play(trial, ending, (struct schedule){.chunk = 1, .style.padded = true}));
+            play(trial, ending, (struct schedule){.chunk = 1, .forgets = true, .style.padded = true}));
 
-    const struct scene share = last_share(trial, scene);
-    compare(trial, "a share of the heads", scene, whole, &share, play(trial, share, all_at_once));
+    const uint32_t group = scene->shape.heads.queries / scene->shape.heads.keys;
+    if (scene->shape.heads.keys > 1) {
+        const struct scene share = last_share(trial, scene, group);
+        compare(trial, "a share of the key heads", scene, whole, &share, play(trial, share, all_at_once));
+    }
+    if (group > 1) {
+        const struct scene share = last_share(trial, scene, DIVIDE_UP(group, 3));
+        compare(trial, "a share of a key head's queries", scene, whole, &share,
+                play(trial, share, all_at_once));
+    }
+}
+
+/* As a layer does that uses another's keys. It has no cache, and no table of blocks. */
+static void check_queries_alone(struct trial *trial, const struct scene *scene, struct results whole)
+{
+    const struct piece piece = attended_piece(&scene->shape, 0);
+    const uint32_t width = scene->shape.heads.queries * scene->shape.heads.size;
+    struct store_kv_args store = scene->store;
+    store.heads = (struct head_shape){scene->shape.heads.queries, 0, scene->shape.heads.size};
+    store.batch =
+        batch_create(trial, (struct sequence_tables){0}, &piece, 1, (struct batch_style){.padded = true});
+    float *in = TRIAL_ARRAY(trial, float, (size_t)store.batch.row_count *width);
+    for (size_t i = 0; i < piece.count; i++)
+        memcpy(in + i * width, scene->qkv + (piece.first + i) * qkv_width(scene->shape.heads),
+               width * sizeof *in);
+    store.qkv = device_floats(trial, in, (size_t)store.batch.row_count * width);
+    const struct grid queries = grid_create(
+        trial, (struct grid){trial->backend->operand_type, store.batch.row_count, .width = width}, NULL);
+    store.queries = queries.first;
+    trial->backend->ops->store_kv(trial->backend, &store);
+    expect_same(trial, "queries without keys", grid_read(trial, queries),
+                whole.queries + (size_t)piece.first * width, (size_t)piece.count * width);
 }
 
 static void check_later_nan(struct trial *trial, const struct scene *scene, struct results whole)
@@ -225,21 +296,36 @@ static const float *random_rope_cache(struct trial *trial, size_t positions, siz
     return device_floats(trial, table, positions * size);
 }
 
+static const float *random_weight(struct trial *trial, uint32_t size)
+{
+    return device_floats(trial, random_floats(trial, size, 1), size);
+}
+
+static const float *random_sinks(struct trial *trial, uint32_t heads, float centre)
+{
+    float *sinks = random_floats(trial, heads, 2);
+    for (uint32_t i = 0; i < heads; i++) sinks[i] += centre;
+    return device_floats(trial, sinks, heads);
+}
+
 static struct scene scene_create(struct trial *trial, const struct attention_shape *shape)
 {
     const uint32_t positions = shape->lengths[0], size = shape->heads.size;
     device_reserve(trial, (struct backend_demand){.rows = SLOTS * positions + PADDING_ROWS,
                                                   .query_heads = shape->heads.queries,
-                                                  .head_size = size,
+                                                  .head_size = MAX(size, shape->demanded_size),
                                                   .context_tokens = positions + PADDING_POSITIONS});
     struct scene scene = {.shape = *shape, .store.epsilon = 1e-2F};
     scene.tables = tables_create(trial, SLOTS, positions, 1);
     scene.qkv = random_floats(trial, place_of(&scene, SLOTS, 0) * qkv_width(shape->heads), 1);
-    if (shape->rotated) scene.store.rope_cache = random_rope_cache(trial, positions, size);
-    if (shape->normed) {
-        scene.store.query_norm = device_floats(trial, random_floats(trial, size, 1), size);
-        scene.store.key_norm = device_floats(trial, random_floats(trial, size, 1), size);
-    }
+    scene.store.rotary_size = shape->rotary_size;
+    if (shape->rotated || shape->rotary_size)
+        scene.store.rope_cache =
+            random_rope_cache(trial, positions, shape->rotary_size ? shape->rotary_size : size);
+    if (shape->norms & NORM_QUERIES) scene.store.query_norm = random_weight(trial, size);
+    if (shape->norms & NORM_KEYS) scene.store.key_norm = random_weight(trial, size);
+    scene.store.norms_values = shape->norms & NORM_VALUES;
+    if (shape->sink != 0) scene.sinks = random_sinks(trial, shape->heads.queries, shape->sink);
     return scene;
 }
 
@@ -253,6 +339,7 @@ static void check_attention(struct trial *trial, const void *shape)
     tolerance.absolute += tolerance.relative / 2;
     expect_close(trial, "attention", whole.out, result_count(&scene), tolerance);
     if (!trial->reference) return;
+    check_queries_alone(trial, &scene, whole);
     if (scene.shape.last_is_nan)
         check_later_nan(trial, &scene, whole);
     else
@@ -267,7 +354,7 @@ static void check_attention(struct trial *trial, const void *shape)
 const struct kernel_case attention_cases[] = {
     ATTENTION("plain", SIZE_SMALL, {2, 2, 64}, {70, 1, 16}, .attended = 70),
     ATTENTION("grouped", SIZE_SMALL, {9, 3, 64}, {49, 17, 31}, .attended = 49, .rotated = true),
-    ATTENTION("normed", SIZE_SMALL, {4, 2, 128}, {67, 33, 2}, .attended = 40, .normed = true,
+    ATTENTION("normed", SIZE_SMALL, {4, 2, 128}, {67, 33, 2}, .attended = 40, .norms = NORM_BOTH,
               .rotated = true),
     ATTENTION("one-key-head", SIZE_SMALL, {17, 1, 64}, {35, 5, 20}, .attended = 18, .rotated = true),
     ATTENTION("window", SIZE_SMALL, {2, 1, 64}, {150, 21, 40}, .attended = 150, .window = 21,
@@ -277,14 +364,39 @@ const struct kernel_case attention_cases[] = {
     ATTENTION("late-first-key", SIZE_SMALL, {2, 2, 64}, {330, 276, 300}, .attended = 60, .first_key = 275),
     ATTENTION("long", SIZE_SMALL, {2, 1, 64}, {1040, 515, 257}, .attended = 26, .rotated = true),
     ATTENTION("later-nan", SIZE_SMALL, {4, 2, 64}, {75, 2, 33}, .attended = 20, .last_is_nan = true),
+    ATTENTION("widest-group", SIZE_SMALL, {64, 1, 64}, {21, 2, 7}, .attended = 5, .sink = 2),
+    ATTENTION("normed-queries", SIZE_SMALL, {2, 1, 64}, {20, 9, 17}, .attended = 6, .norms = NORM_QUERIES),
+    ATTENTION("normed-keys", SIZE_SMALL, {2, 1, 64}, {20, 9, 17}, .attended = 6, .norms = NORM_KEYS),
+    ATTENTION("normed-values", SIZE_SMALL, {2, 2, 64}, {20, 9, 17}, .attended = 6, .norms = NORM_VALUES),
+    ATTENTION("rotary-2", SIZE_SMALL, {2, 1, 128}, {20, 9, 17}, .attended = 6, .rotary_size = 2),
+    ATTENTION("rotary-24", SIZE_SMALL, {2, 1, 128}, {20, 9, 17}, .attended = 6, .rotary_size = 24,
+              .norms = NORM_ALL),
+    ATTENTION("rotary-96", SIZE_SMALL, {2, 2, 128}, {20, 9, 17}, .attended = 6, .rotary_size = 96),
+    ATTENTION("sinks", SIZE_SMALL, {6, 2, 64}, {40, 1, 17}, .attended = 40, .sink = 3),
+    ATTENTION("sinks-long", SIZE_SMALL, {2, 1, 64}, {780, 260, 130}, .attended = 8, .sink = 8),
+    ATTENTION("sinks-window", SIZE_SMALL, {2, 1, 64}, {790, 290, 530}, .attended = 24, .window = 270,
+              .sink = 7),
+    ATTENTION("sinks-short-window", SIZE_SMALL, {2, 1, 64}, {530, 270, 9}, .attended = 24, .window = 8,
+              .sink = 5),
+    ATTENTION("sinks-far-above", SIZE_SMALL, {2, 1, 64}, {20, 1, 17}, .attended = 6, .sink = 200),
+    ATTENTION("sinks-far-below", SIZE_SMALL, {2, 1, 64}, {20, 1, 17}, .attended = 6, .sink = -200),
     ATTENTION("size-16", SIZE_SMALL, {4, 2, 16}, {40, 9, 17}, .attended = 40, .rotated = true),
-    ATTENTION("size-32", SIZE_SMALL, {3, 1, 32}, {40, 9, 17}, .attended = 40, .normed = true),
+    ATTENTION("size-32", SIZE_SMALL, {3, 1, 32}, {40, 9, 17}, .attended = 40, .norms = NORM_BOTH),
     ATTENTION("size-80", SIZE_SMALL, {2, 2, 80}, {40, 9, 17}, .attended = 40, .rotated = true),
     ATTENTION("size-96", SIZE_SMALL, {2, 1, 96}, {40, 9, 17}, .attended = 40, .rotated = true),
     ATTENTION("size-256", SIZE_SMALL, {2, 1, 256}, {40, 9, 17}, .attended = 20, .rotated = true),
+    ATTENTION("size-512", SIZE_SMALL, {3, 1, 512}, {40, 9, 17}, .attended = 18, .rotary_size = 128,
+              .norms = NORM_ALL),
+    ATTENTION("size-80-window", SIZE_SMALL, {2, 1, 80}, {280, 9, 140}, .attended = 5, .window = 150,
+              .rotary_size = 32, .norms = NORM_ALL, .sink = 4),
+    ATTENTION("size-256-window", SIZE_SMALL, {2, 1, 256}, {280, 9, 33}, .attended = 5, .window = 150,
+              .norms = NORM_ALL, .sink = 4, .demanded_size = 512),
+    ATTENTION("size-512-long", SIZE_SMALL, {2, 1, 512}, {270, 2, 33}, .attended = 3, .sink = 6),
     ATTENTION("prefill", SIZE_MEDIUM, {4, 2, 64}, {290, 100, 65}, .attended = 290, .rotated = true),
     ATTENTION("longer", SIZE_MEDIUM, {2, 1, 64}, {4200, 2050, 3}, .attended = 5, .rotated = true),
     ATTENTION("wide-prefill", SIZE_LARGE, {32, 8, 128}, {600, 130, 257}, .attended = 600, .rotated = true),
+    ATTENTION("widest-prefill", SIZE_LARGE, {16, 2, 512}, {600, 130, 257}, .attended = 300,
+              .rotary_size = 128, .norms = NORM_ALL),
     ATTENTION("longest", SIZE_LARGE, {4, 1, 128}, {33000, 8200, 1}, .attended = 20, .rotated = true),
     {0},
 };

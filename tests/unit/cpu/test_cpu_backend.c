@@ -39,8 +39,8 @@ START_TEST(refuses_by_name)
     ck_assert(strstr(err.message, "\"mmx\"") && strstr(err.message, "portable"));
 
     struct backend *backend = cpu_backend_create(&(struct cpu_options){0}, &err);
-    ck_assert_uint_eq(backend->ops->kv_block_bytes(backend, (struct head_shape){1, 1, 258}, &err), 0);
-    ck_assert_ptr_nonnull(strstr(err.message, "head size: 258"));
+    ck_assert_uint_eq(backend->ops->kv_block_bytes(backend, (struct head_shape){1, 1, 514}, &err), 0);
+    ck_assert_ptr_nonnull(strstr(err.message, "head size: 514"));
     ck_assert_ptr_null(backend->ops->allocate(backend, SIZE_MAX, &err));
     ck_assert_ptr_nonnull(strstr(err.message, "cannot allocate"));
     const struct matrix_shape vast = {.outputs = UINT32_MAX, .inputs = UINT32_MAX};
