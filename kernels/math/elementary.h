@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/math/formats.h"
+#include "kernels/operations.h"
 
 /* Between these, neither a result nor a step towards it is subnormal or infinite. */
 #define EXP_LOWEST (-87.0F)
@@ -91,4 +92,47 @@ MATH_INLINE float math_silu(float x)
 MATH_INLINE float math_gelu(float x)
 {
     return x / (1.0F + math_exp(x * fmaf(x * x, GELU_CUBIC, GELU_LINEAR)));
+}
+
+MATH_INLINE float math_sigmoid(float x)
+{
+    return 1.0F / (1.0F + math_exp(-x));
+}
+
+/* Below this, a quotient of exponentials would cancel. */
+#define TANH_SERIES_BELOW 0.5F
+
+/* The Taylor series of (tanh(x) / x - 1) / x^2, in powers of x^2; as EXP_SERIES. */
+#define TANH_SERIES(FIRST, NEXT)     \
+    FIRST(-929569.0F / 638512875.0F) \
+    NEXT(21844.0F / 6081075)         \
+    NEXT(-1382.0F / 155925) NEXT(62.0F / 2835) NEXT(-17.0F / 315) NEXT(2.0F / 15) NEXT(-1.0F / 3)
+
+/* Within 3 ulp, and never beyond 1. */
+MATH_INLINE float math_tanh(float x)
+{
+    const uint32_t sign = float_to_bits(x) & FLOAT_SIGN_BIT;
+    const float size = float_from_bits(float_to_bits(x) ^ sign), square = size * size;
+#define FIRST(coefficient) float sum = (coefficient);
+#define NEXT(coefficient) sum = fmaf(sum, square, coefficient);
+    TANH_SERIES(FIRST, NEXT)
+#undef FIRST
+#undef NEXT
+    const float result = size < TANH_SERIES_BELOW ? fmaf(sum * square, size, size)
+                                                  : 1.0F - 2.0F / (math_exp(size + size) + 1.0F);
+    return float_from_bits(float_to_bits(result) | sign);
+}
+
+/* What is not finite gives NaN, so that the cap hides no overflow. */
+MATH_INLINE float math_softcap(float x, float cap)
+{
+    return float_is_finite(x) ? math_tanh(x / cap) * cap : NAN;
+}
+
+/* EPILOGUE_CLAMPED_SWIGLU. The comparisons let NaN through. */
+MATH_INLINE float math_clamped_swiglu(float gate, float up)
+{
+    const float g = GLU_LIMIT < gate ? GLU_LIMIT : gate;
+    const float capped = GLU_LIMIT < up ? GLU_LIMIT : up, u = -GLU_LIMIT > capped ? -GLU_LIMIT : capped;
+    return g / (1.0F + math_exp(g * -GLU_SLOPE)) * (u + 1.0F);
 }
