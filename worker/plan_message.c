@@ -20,7 +20,9 @@ static const struct sequence_settings *convert_sequence(const Lockstep__Worker__
         .selected_ids = {message->selected_ids, message->n_selected_ids},
         .mode = message->mode,
         .top = message->top,
+        .numbers_from = message->numbers_from,
         .whole_row = message->whole_row,
+        .routed_experts = message->routed_experts,
     };
     memcpy(&settings->sampling, message->sampling.data, sizeof settings->sampling);
     return settings;

@@ -2,6 +2,7 @@
 #include "common/clock.h"
 #include "common/log.h"
 #include "common/memory.h"
+#include "common/message.h"
 #include "router/engine/model_description.h"
 #include "router/engine/state.h"
 
@@ -70,7 +71,8 @@ void engine_fit_to_workers(struct engine *engine, const Lockstep__Worker__V1__He
     const bool drafts = hello->drafter.len > 0;
     engine->capacity = capacity_of(hello);
     scheduler_restart(engine->scheduler, engine->capacity);
-    scheduler_set_worker_drafter(engine->scheduler, drafts, drafts && !draft_is(engine, "auto"));
+    scheduler_set_worker_drafter(engine->scheduler, drafts, drafts && !draft_is(engine, "auto"),
+                                 span_is(message_span(hello->drafter), "self"));
 }
 
 static void welcome_first_workers(struct engine *engine, const Lockstep__Worker__V1__Hello *hello,
@@ -82,6 +84,7 @@ static void welcome_first_workers(struct engine *engine, const Lockstep__Worker_
         .prefix_cache = !engine->settings->no_prefix_cache,
         .plan_ahead = engine->settings->plan_ahead,
         .draft_tokens = engine->settings->draft_tokens,
+        .sparsity = engine->model->sparsity,
     };
     engine->scheduler = scheduler_create(capacity_of(hello), options);
     recovery_welcome_first(engine, hello);

@@ -39,6 +39,8 @@ static Lockstep__Worker__V1__Sequence *describe_sequence(const struct sequence *
     open->n_selected_ids = request->logprobs.shape.selected;
     open->selected_ids = (uint32_t *)request->logprobs.selected_ids;
     open->whole_row = request->logprobs.shape.whole > 0;
+    open->routed_experts = request->logprobs.shape.routed > 0;
+    open->numbers_from = request->logprobs.numbers_from;
     return open;
 }
 

@@ -30,6 +30,7 @@ struct scheduler *scheduler_create(struct capacity capacity, struct scheduler_op
         .fixed_tokens = options.draft_tokens,
         .worker_drafts = options.worker_drafts,
         .worker_demanded = options.worker_demanded,
+        .sparsity = options.sparsity,
         .verify = pass_cost_unmeasured(),
         .draft = pass_cost_unmeasured(),
     };
@@ -200,10 +201,11 @@ void scheduler_restart(struct scheduler *scheduler, struct capacity capacity)
     take_capacity(scheduler, capacity);
 }
 
-void scheduler_set_worker_drafter(struct scheduler *scheduler, bool drafts, bool demanded)
+void scheduler_set_worker_drafter(struct scheduler *scheduler, bool drafts, bool demanded, bool with_self)
 {
     scheduler->drafts.worker_drafts = drafts;
     scheduler->drafts.worker_demanded = demanded;
+    scheduler->drafts.drafts_with_self = with_self;
 }
 
 struct block_census scheduler_count_blocks(const struct scheduler *scheduler)

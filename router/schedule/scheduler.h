@@ -22,6 +22,7 @@ struct scheduler_options {
     enum plan_ahead plan_ahead;
     uint32_t draft_tokens;               /* 0 adapts. */
     bool worker_drafts, worker_demanded; /* See struct draft_policy. */
+    struct sparsity sparsity;
 };
 
 struct scheduler;
@@ -74,7 +75,7 @@ void scheduler_blame_open_steps(struct scheduler *scheduler);
 void scheduler_restart(struct scheduler *scheduler, struct capacity capacity);
 
 /* New workers may have lost their drafter, or got it back. No step may be open. */
-void scheduler_set_worker_drafter(struct scheduler *scheduler, bool drafts, bool demanded);
+void scheduler_set_worker_drafter(struct scheduler *scheduler, bool drafts, bool demanded, bool with_self);
 
 /* A job with new chunks in its reply, or that has ended; NULL if there is no more. The chunks are made
  * here, so send the next plan first. */

@@ -129,6 +129,16 @@ static struct request *random_generate(struct random *random, Lockstep__V1__Prom
     return validate_generate(fake_model(), message, err);
 }
 
+static void ask_for_routed_experts(struct request *request, struct random *random)
+{
+    struct logprob_options *options = &request->logprobs;
+    options->shape.routed = FAKE_ROUTED_WORDS;
+    const bool resumes = !request->scoring && request->branches[0].known.count > 0;
+    if (resumes || options->prompt_from == 0) return;
+    options->numbers_from = options->prompt_from;
+    options->prompt_from = random_between(random, 1, options->prompt_from);
+}
+
 struct request *random_request(struct random *random)
 {
     struct arena arena = {0};
@@ -139,6 +149,7 @@ struct request *random_request(struct random *random)
     struct request *request =
         (one_in(random, 3) ? random_score : random_generate)(random, prompt, &arena, &err);
     if (!request) ck_abort_msg("%s", err.message);
+    if (request->logprobs.wanted && one_in(random, 5)) ask_for_routed_experts(request, random);
     arena_free(&arena);
     return request;
 }
@@ -203,6 +214,9 @@ static void receive_chunk(struct client *client, const struct chunk *chunk)
     transcript->any_branch |= !chunk->of_prompt;
     uint64_t *digest = chunk->of_prompt ? &transcript->prompt : &transcript->branches[chunk->index];
     for (size_t i = 0; i < chunk->token_count; i++) *digest = digest_token(*digest, &chunk->tokens[i]);
+    for (size_t i = 0; chunk->of_prompt && i < chunk->token_count; i++)
+        if (chunk->tokens[i].id != client->request->prompt.ids[chunk->tokens[i].position])
+            ck_abort_msg("a prompt's row has another token");
     for (size_t i = 0; i < chunk->text.size; i++)
         transcript->texts[chunk->index] = mix(transcript->texts[chunk->index], (uint8_t)chunk->text.data[i]);
     if (chunk->ends_branch)

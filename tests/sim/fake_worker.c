@@ -12,7 +12,7 @@
 struct slot {
     struct id_list tokens, blocks;
     uint64_t seed, last_step;
-    uint32_t choice, allowed_mask;
+    uint32_t choice, allowed_mask, numbers_from;
     struct report_shape shape;
 };
 
@@ -85,18 +85,21 @@ static uint32_t draw(const struct slot *slot, uint64_t state, uint32_t last_toke
     return token;
 }
 
-static void report(struct fake_worker *worker, const struct slot *slot, uint64_t state, uint32_t token,
+static void report(struct fake_worker *worker, const struct slot *slot, uint64_t state, uint32_t position,
                    const struct word_list *selected)
 {
+    const uint32_t token = slot->tokens.ids[position + 1];
+    const bool bare = position + 1 < slot->numbers_from;
     struct report_shape shape = slot->shape;
     if (selected) shape.selected = (uint32_t)selected->count;
     const struct report_row row = {
         .token = token, .valid = 1, .raw = -(float)(mix(state, token) % 4096) / 256, .rank = 1};
     uint32_t header[REPORT_HEADER_WORDS];
-    memcpy(header, &row, sizeof row);
+    memcpy(header, bare ? &(struct report_row){.valid = 1} : &row, sizeof row);
     id_list_append(&worker->report, header, REPORT_HEADER_WORDS);
     for (uint32_t i = REPORT_HEADER_WORDS; i < report_words(shape); i++)
-        id_list_push(&worker->report, (uint32_t)mix(state, i));
+        id_list_push(&worker->report,
+                     bare && i < report_words(shape) - shape.routed ? 0 : (uint32_t)mix(state, i));
     worker->step_words += report_words(shape);
 }
 
@@ -113,7 +116,10 @@ static struct slot *update_slot(struct fake_worker *worker, const struct work *w
         slot->allowed_mask = work->open->allowed_mask.count ? work->open->allowed_mask.items[0] : UINT32_MAX;
         slot->shape = (struct report_shape){.top = work->open->top,
                                             (uint32_t)work->open->selected_ids.count,
-                                            work->open->whole_row ? FAKE_VOCABULARY : 0};
+                                            work->open->whole_row ? FAKE_VOCABULARY : 0,
+                                            work->open->routed_experts ? FAKE_ROUTED_WORDS : 0};
+        slot->numbers_from = work->open->numbers_from;
+        REQUIRE(slot->numbers_from <= work->open->prompt_tokens);
         worker->totals.openings++;
     }
     id_list_append(&slot->tokens, work->tokens.items, work->tokens.count);
@@ -139,7 +145,7 @@ static void verify(struct fake_worker *worker, struct slot *slot, const struct w
         }
         outcome->accepted++;
         id_list_push(&slot->tokens, draw(slot, state, token));
-        report(worker, slot, state, slot->tokens.ids[slot->tokens.count - 1], NULL);
+        report(worker, slot, state, first + i, NULL);
     }
 }
 
@@ -157,8 +163,7 @@ static void run_work(struct fake_worker *worker, const struct work *work, uint64
         if (position + 1 == slot->tokens.count)
             id_list_push(&slot->tokens, draw(slot, state, slot->tokens.ids[position]));
         const uint32_t row = position - (end - work->reported);
-        report(worker, slot, state, slot->tokens.ids[position + 1],
-               work->selected_ids ? &work->selected_ids[row] : NULL);
+        report(worker, slot, state, position, work->selected_ids ? &work->selected_ids[row] : NULL);
     }
     verify(worker, slot, work, outcome);
 }

@@ -5,7 +5,7 @@
 
 #include "router/schedule/scheduler.h"
 
-enum { FAKE_VOCABULARY = 24, FAKE_EOS_ID = 0, FAKE_CONTEXT = 96 };
+enum { FAKE_VOCABULARY = 24, FAKE_EOS_ID = 0, FAKE_CONTEXT = 96, FAKE_ROUTED_WORDS = 3 };
 
 struct fake_worker;
 

@@ -5,6 +5,7 @@
 #include "common/numbers.h"
 #include "worker/step/pass.h"
 #include "worker/step/plan_check.h"
+#include "worker/step/routed.h"
 
 enum { LEAST_REPORT_WORDS = 2 << 20 };
 
@@ -12,6 +13,7 @@ enum { LEAST_REPORT_WORDS = 2 << 20 };
 struct placement {
     uint32_t first_word;
     uint32_t reported_words; /* Of the rows that are sent whatever is accepted. */
+    uint32_t bare_rows;      /* The first of those, which have no numbers. The host writes them. */
     uint32_t row_words;      /* Of the row that draws, and of each draft's. 0 if the work draws nothing. */
 };
 
@@ -22,6 +24,7 @@ struct model_runner {
     struct decoder *decoder;
     struct sequences *sequences;
     struct pass *pass;
+    struct routed *routed;
     struct drafter *drafter; /* May be NULL. */
 
     /* A count of accepted tokens for each slot, then the reports, so that one download brings both. */
@@ -33,11 +36,12 @@ struct model_runner {
     struct placement *placements;
 };
 
-/* Any one sequence can have its largest rows with the longest draft. */
-static uint32_t report_capacity(uint32_t vocabulary)
+/* Any one sequence can have its largest rows with the longest draft, and every row its experts besides. */
+static uint32_t report_capacity(const struct step_limits *limits)
 {
-    const struct report_shape largest = {MAX_TOP_LOGPROBS, MAX_SELECTED_IDS, .whole = vocabulary};
-    return MAX(report_words(largest) * (MAX_DRAFT_TOKENS + 1), (uint32_t)LEAST_REPORT_WORDS);
+    const struct report_shape largest = {MAX_TOP_LOGPROBS, MAX_SELECTED_IDS, .whole = limits->vocabulary};
+    return MAX(report_words(largest) * (MAX_DRAFT_TOKENS + 1), (uint32_t)LEAST_REPORT_WORDS) +
+           limits->batch_rows * limits->routed_words;
 }
 
 static void allocate_output(struct model_runner *runner)
@@ -63,9 +67,11 @@ struct model_runner *model_runner_create(struct device *device, const struct mod
                                           .context_tokens = model->context_tokens,
                                           .slots = slots,
                                           .batch_rows = batch_rows,
-                                          .report_words = report_capacity(vocabulary)};
+                                          .routed_words = sparsity_report_words(model->sparsity)};
+    runner->limits.report_words = report_capacity(&runner->limits);
     if (!kv_cache_lay_out(&runner->cache, device, model->cache_layers, model->layer_count, err)) return NULL;
     runner->decoder = decoder_create(device, model, PRECISION_EXACT, &runner->cache, batch_rows);
+    runner->routed = routed_create(runner->decoder);
     allocate_output(runner);
     runner->sequences = sequences_create(device, &runner->limits, err);
     if (!runner->sequences) return NULL;
@@ -164,7 +170,8 @@ static struct placement add_work(struct model_runner *runner, const struct work 
                                  uint32_t *words)
 {
     const uint32_t end = work->first + work->count;
-    const uint32_t last_token = runner->sequences->slots[work->slot].token_count - 1;
+    const struct sequence *sequence = &runner->sequences->slots[work->slot];
+    const uint32_t last_token = sequence->token_count - 1;
     struct placement placement = {.first_word = *words};
     pass_add_rows(runner->pass, work->slot, work->first, work->count + drafted);
     for (uint32_t i = 0; i < work->reported + drafted; i++) {
@@ -172,14 +179,21 @@ static struct placement add_work(struct model_runner *runner, const struct work 
         if (work->selected_ids) sequences_select_ids(runner->sequences, &row, work->selected_ids[i]);
         row.task = row.position < last_token ? SAMPLE_KNOWN : SAMPLE_DRAW;
         row.report_first = *words;
-        pass_add_sample(runner->pass, &row);
+        if (row.position + 1 < sequence->numbers_from)
+            placement.bare_rows++;
+        else
+            pass_add_sample(runner->pass, &row);
+        const uint32_t number_words = report_words(row.shape),
+                       row_words = number_words + sequence->shape.routed;
+        if (sequence->shape.routed)
+            routed_add(runner->routed, pass_want_row(runner->pass, row.position), *words + number_words);
         if (row.position == last_token) {
-            placement.row_words = report_words(row.shape);
+            placement.row_words = row_words;
             pass_add_span(runner->pass,
                           (struct draft_span){row.slot, row.position, *words, placement.row_words, drafted});
         }
-        *words += report_words(row.shape);
-        if (i < work->reported) placement.reported_words += report_words(row.shape);
+        *words += row_words;
+        if (i < work->reported) placement.reported_words += row_words;
     }
     return placement;
 }
@@ -195,10 +209,28 @@ static bool verify(struct model_runner *runner, const struct plan *plan, struct 
     if (words)
         device->ops->download(device->backend, runner->output, runner->device_output,
                               ((size_t)runner->limits.slots + words) * sizeof(uint32_t));
+    routed_download(runner->routed);
     return device_finish(device, err);
 }
 
 /* ---- Collecting */
+
+/* Writes what no kernel does: the rows without numbers, and the routed experts. */
+static void complete_reports(struct model_runner *runner, const struct plan *plan, uint32_t *reports)
+{
+    for (size_t i = 0; i < plan->work_count; i++) {
+        const struct work *work = &plan->work[i];
+        uint32_t *words = reports + runner->placements[i].first_word;
+        for (uint32_t row = 0; row < runner->placements[i].bare_rows; row++) {
+            struct report_shape shape = runner->sequences->slots[work->slot].shape;
+            if (work->selected_ids) shape.selected = (uint32_t)work->selected_ids[row].count;
+            memset(words, 0, report_words(shape) * sizeof *words);
+            ((struct report_row *)words)->valid = 1;
+            words += report_words(shape);
+        }
+    }
+    routed_write(runner->routed, reports);
+}
 
 /* FNV-1a, a word at a time, over the tokens of some rows. */
 static uint64_t hash_tokens(uint64_t hash, const uint32_t *rows, uint32_t row_words, uint32_t count)
@@ -213,6 +245,7 @@ static void collect(struct model_runner *runner, const struct plan *plan, struct
 {
     const uint32_t *accepted = runner->output;
     uint32_t *reports = runner->output + runner->limits.slots;
+    complete_reports(runner, plan, reports);
     size_t kept_words = 0;
     result->token_hash = 0xcbf29ce484222325;
     for (size_t i = 0; i < plan->work_count; i++) {

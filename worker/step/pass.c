@@ -29,6 +29,7 @@ struct pass {
     uint32_t slots, most_replayed_rows;
     struct pass_sizes sizes;
     bool has_long_run;
+    struct share wanted; /* The fewest neighbouring rows that hold all that are wanted. */
     struct pass_arrays added, sent;
     char *packed, *device_packed; /* The arrays without gaps, so that one transfer sends them. */
     const struct sequences *sequences;
@@ -84,12 +85,20 @@ void pass_add_rows(struct pass *pass, uint32_t slot, uint32_t first_position, ui
     pass->has_long_run |= count > RUN_MAX_ROWS;
 }
 
+uint32_t pass_want_row(struct pass *pass, uint32_t position)
+{
+    const uint32_t last_row = pass->sizes.rows - 1, last_position = pass->added.rows[last_row].position;
+    CHECK(position <= last_position);
+    const uint32_t row = last_row - (last_position - position);
+    const uint32_t first = pass->wanted.count ? MIN(pass->wanted.first, row) : row;
+    pass->wanted = (struct share){first, MAX(pass->wanted.first + pass->wanted.count, row + 1) - first};
+    return row;
+}
+
 void pass_add_sample(struct pass *pass, const struct sample_row *row)
 {
-    const uint32_t last_row = pass->sizes.rows - 1;
-    const struct batch_row last = pass->added.rows[last_row];
-    CHECK(row->slot == last.slot && row->position <= last.position);
-    pass->added.sampled_rows[pass->sizes.samples] = last_row - (last.position - row->position);
+    CHECK(row->slot == pass->added.rows[pass->sizes.rows - 1].slot);
+    pass->added.sampled_rows[pass->sizes.samples] = pass_want_row(pass, row->position);
     pass->added.samples[pass->sizes.samples++] = *row;
 }
 
@@ -215,17 +224,6 @@ static bool is_replayed(const struct pass *pass)
     return pass->sizes.rows <= pass->most_replayed_rows && pass->sizes.samples > 0 && !pass->has_long_run;
 }
 
-/* The fewest neighbouring rows that hold all that are sampled. */
-static struct share sampled_range(const struct pass *pass)
-{
-    uint32_t first = UINT32_MAX, end = 0;
-    for (uint32_t i = 0; i < pass->sizes.samples; i++) {
-        first = MIN(first, pass->added.sampled_rows[i]);
-        end = MAX(end, pass->added.sampled_rows[i] + 1);
-    }
-    return first < end ? (struct share){first, end - first} : (struct share){0};
-}
-
 static void launch(void *context)
 {
     const struct pass *pass = context;
@@ -239,7 +237,7 @@ static void launch(void *context)
     if (decoder->forward.run)
         decoder->forward.run(decoder->forward.context, &batch, places);
     else
-        decoder_run(decoder, &batch, is_replayed(pass) ? all_rows(&batch) : sampled_range(pass));
+        decoder_run(decoder, &batch, is_replayed(pass) ? all_rows(&batch) : pass->wanted);
     for (uint32_t first = 0; first < sizes->samples; first += decoder->logit_rows)
         sample_slice(pass, first, MIN(decoder->logit_rows, sizes->samples - first));
     const struct accept_args args = {pass->output.accepted, pass->sent.spans, sizes->spans,
@@ -269,6 +267,7 @@ bool pass_run(struct pass *pass, const struct sequences *sequences)
     }
     pass->sizes = (struct pass_sizes){0};
     pass->has_long_run = false;
+    pass->wanted = (struct share){0};
     return true;
 }
 

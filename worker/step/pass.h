@@ -28,6 +28,8 @@ void pass_record(struct pass *pass, const struct sequences *sequences);
 uint32_t pass_room(const struct pass *pass);
 
 void pass_add_rows(struct pass *pass, uint32_t slot, uint32_t first_position, uint32_t count);
+/* Takes one of the rows that were added last through all layers. Returns its index in the batch. */
+uint32_t pass_want_row(struct pass *pass, uint32_t position);
 /* Samples one of the rows that were added last. */
 void pass_add_sample(struct pass *pass, const struct sample_row *row);
 void pass_add_span(struct pass *pass, struct draft_span span);

@@ -21,7 +21,8 @@ struct sequence_settings {
     const float *bias_values; /* As many as bias_ids. */
     uint32_t mode;            /* enum report_mode */
     uint32_t top;
-    bool whole_row;
+    uint32_t numbers_from;
+    bool whole_row, routed_experts;
 };
 
 struct work {
@@ -52,7 +53,17 @@ struct plan {
 /* What a plan may ask for. */
 struct step_limits {
     uint32_t vocabulary, context_tokens, kv_blocks, slots, batch_rows, report_words;
+    uint32_t routed_words; /* Of a row that has routed experts. 0 for a dense model. */
 };
+
+static inline struct report_shape settings_shape(const struct sequence_settings *settings,
+                                                 const struct step_limits *limits)
+{
+    return (struct report_shape){.top = settings->top,
+                                 .selected = (uint32_t)settings->selected_ids.count,
+                                 .whole = settings->whole_row ? limits->vocabulary : 0,
+                                 .routed = settings->routed_experts ? limits->routed_words : 0};
+}
 
 struct outcome {
     uint32_t drafted, accepted;

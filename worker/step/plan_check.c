@@ -82,6 +82,10 @@ static bool check_settings(struct checker *checker, const struct sequence_settin
            check_ids(checker, "selected_ids", settings->selected_ids, MAX_SELECTED_IDS) &&
            require(checker, settings->top <= MIN((uint32_t)MAX_TOP_LOGPROBS, checker->limits->vocabulary),
                    "top: more than the limit or the vocabulary") &&
+           require(checker, !settings->routed_experts || checker->limits->routed_words > 0,
+                   "routed_experts: the model has none") &&
+           require(checker, settings->numbers_from <= settings->prompt_tokens,
+                   "numbers_from: past the prompt") &&
            require(checker, settings->mode <= REPORT_TOKEN_ONLY, "mode: unknown") &&
            require(checker, settings->mode != REPORT_TOKEN_ONLY || !has_arrays, "mode: reports no values");
 }
@@ -91,16 +95,11 @@ static struct prospect prospect_of(const struct checker *checker, const struct w
 {
     const struct sequence_settings *open = work->open;
     if (open)
-        return (struct prospect){work->tokens.count,
-                                 work->blocks.count,
-                                 open->prompt_tokens,
-                                 open->mode,
-                                 {.top = open->top,
-                                  (uint32_t)open->selected_ids.count,
-                                  open->whole_row ? checker->limits->vocabulary : 0}};
+        return (struct prospect){work->tokens.count, work->blocks.count, open->prompt_tokens, open->mode,
+                                 settings_shape(open, checker->limits)};
     return (struct prospect){sequence->token_count + work->tokens.count,
                              sequence->block_count + work->blocks.count, sequence->sampler.prompt_tokens,
-                             sequence->sampler.mode, sequence->sampler.shape};
+                             sequence->sampler.mode, sequence->shape};
 }
 
 static bool check_additions(struct checker *checker, const struct work *work, const struct prospect *prospect)

@@ -38,7 +38,7 @@ struct sequences *sequences_create(struct device *device, const struct step_limi
     struct arena *arena = &device->arena;
     struct sequences *sequences = ARENA_NEW(arena, struct sequences);
     sequences->device = device;
-    sequences->vocabulary = limits->vocabulary;
+    sequences->limits = limits;
     sequences->slot_count = limits->slots;
     sequences->slot_list_words = BOUNDED_LIST_WORDS + DIVIDE_UP(limits->vocabulary, MASK_WORD_IDS);
     if (!create_tables(sequences, limits, err)) return NULL;
@@ -92,6 +92,7 @@ void sequences_send_selected_ids(struct sequences *sequences)
 static void open_sequence(struct sequences *sequences, uint32_t slot,
                           const struct sequence_settings *settings)
 {
+    const struct report_shape shape = settings_shape(settings, sequences->limits);
     struct sample_row row = {
         .slot = slot,
         .prompt_tokens = settings->prompt_tokens,
@@ -100,9 +101,7 @@ static void open_sequence(struct sequences *sequences, uint32_t slot,
         .choice = settings->choice,
         .sampling = settings->sampling,
         .mode = settings->mode,
-        .shape = {.top = settings->top,
-                  (uint32_t)settings->selected_ids.count,
-                  settings->whole_row ? sequences->vocabulary : 0},
+        .shape = {.top = shape.top, .selected = shape.selected, .whole = shape.whole},
     };
     struct id_list *lists = &sequences->slot_lists;
     const uint32_t base = slot * sequences->slot_list_words;
@@ -115,7 +114,11 @@ static void open_sequence(struct sequences *sequences, uint32_t slot,
     send_lists(sequences, lists, base);
 
     struct sequence *sequence = &sequences->slots[slot];
-    *sequence = (struct sequence){.open = true, .blocks = sequence->blocks, .sampler = row};
+    *sequence = (struct sequence){.open = true,
+                                  .blocks = sequence->blocks,
+                                  .numbers_from = settings->numbers_from,
+                                  .shape = shape,
+                                  .sampler = row};
 }
 
 struct sample_row sequences_sample_row(const struct sequences *sequences, uint32_t slot, uint32_t position)

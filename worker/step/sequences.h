@@ -10,6 +10,8 @@ struct sequence {
     bool open;
     uint32_t token_count, block_count;
     uint32_t *blocks;
+    uint32_t numbers_from;
+    struct report_shape shape; /* The sampler's, with the routed experts. */
     struct sample_row sampler; /* All but the position, the task and the place of the report. */
 };
 
@@ -20,13 +22,14 @@ struct sequences {
 
     /* The rest is private. */
     struct device *device;
-    uint32_t vocabulary, slot_count, slot_list_words;
+    const struct step_limits *limits;
+    uint32_t slot_count, slot_list_words;
     struct word_update *updates, *device_updates;
     uint32_t update_count;
     struct id_list slot_lists, plan_lists; /* On their way to the device. They never grow. */
 };
 
-/* The device owns the result, and keeps any failure to allocate. */
+/* The device owns the result, and keeps any failure to allocate. `limits` must outlive it. */
 struct sequences *sequences_create(struct device *device, const struct step_limits *limits,
                                    struct error *err);
 
