@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "common/check.h"
 #include "common/memory.h"
 #include "kernels/cpu/bookkeeping.h"
 #include "kernels/cpu/kernels.h"
@@ -84,7 +85,7 @@ static struct matrix *matrix_create(struct backend *backend, const struct matrix
                                     struct error *err)
 {
     struct matrix matrix = {.shape = *shape, .panel_bytes = matrix_panel_bytes(shape)};
-    const size_t groups = DIVIDE_UP((size_t)shape->outputs, GROUP_OUTPUTS);
+    const size_t groups = DIVIDE_UP((size_t)shape->outputs, GROUP_OUTPUTS) * MAX(shape->experts, 1);
     size_t bytes;
     if (__builtin_mul_overflow(groups * GROUP_PANELS, matrix.panel_bytes, &bytes)) bytes = SIZE_MAX;
     matrix.plane_bytes = bytes / GROUP_PANELS;
@@ -95,8 +96,9 @@ static struct matrix *matrix_create(struct backend *backend, const struct matrix
 static void matrix_fill(struct backend *backend, struct matrix *matrix, uint32_t expert, uint32_t first,
                         uint32_t count, const void *numbers)
 {
-    (void)expert;
-    cpu_of(backend)->kernels->fill(&cpu_of(backend)->context, matrix, first, count, numbers);
+    CHECK(expert < MAX(matrix->shape.experts, 1));
+    struct matrix filled = matrix_expert(matrix, expert);
+    cpu_of(backend)->kernels->fill(&cpu_of(backend)->context, &filled, first, count, numbers);
 }
 
 static void matrix_destroy(struct backend *backend, struct matrix *matrix)
@@ -124,6 +126,10 @@ static size_t kv_block_bytes(struct backend *backend, struct head_shape heads, s
 FORWARD(embed)
 FORWARD(norm)
 FORWARD(matmul)
+FORWARD(pointwise)
+FORWARD(route)
+FORWARD(grouped_matmul)
+FORWARD(combine)
 FORWARD(store_kv)
 FORWARD(attention)
 FORWARD(sample)
@@ -146,6 +152,10 @@ static const struct backend_ops cpu_ops = {
     .embed = embed,
     .norm = norm,
     .matmul = matmul,
+    .pointwise = pointwise,
+    .route = route,
+    .grouped_matmul = grouped_matmul,
+    .combine = combine,
     .store_kv = store_kv,
     .attention = attention,
     .sample = sample,

@@ -12,6 +12,10 @@ struct cpu_kernels {
     void (*embed)(const struct cpu_context *, const struct embed_args *);
     void (*norm)(const struct cpu_context *, const struct norm_args *);
     void (*matmul)(const struct cpu_context *, const struct matmul_args *);
+    void (*pointwise)(const struct cpu_context *, const struct pointwise_args *);
+    void (*route)(const struct cpu_context *, const struct route_args *);
+    void (*grouped_matmul)(const struct cpu_context *, const struct grouped_matmul_args *);
+    void (*combine)(const struct cpu_context *, const struct combine_args *);
     void (*store_kv)(const struct cpu_context *, const struct store_kv_args *);
     void (*attention)(const struct cpu_context *, const struct attention_args *);
     void (*sample)(const struct cpu_context *, const struct sample_args *);

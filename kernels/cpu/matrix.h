@@ -2,7 +2,8 @@
  * ops/panel.h and struct low_bit_block say what is inside a panel.
  *
  * A core reads memory fastest as a few long streams. So a matrix is four planes, of which the first
- * holds each group's first panel, and so on: going from group to group reads each plane in order. */
+ * holds each group's first panel, and so on: going from group to group reads each plane in order.
+ * The experts of a stack follow one another in each plane, in whole groups. */
 #pragma once
 
 #include "common/numbers.h"
@@ -35,6 +36,15 @@ static inline size_t matrix_panel_bytes(const struct matrix_shape *shape)
     if (shape->format == MATRIX_LOW_BIT)
         return DIVIDE_UP(inputs, LOW_BIT_INPUTS) * sizeof(struct low_bit_block);
     return ROUND_UP(inputs, 2) * PANEL_OUTPUTS * number_bytes(shape->type);
+}
+
+/* One expert of a stack, as a matrix that borrows its panels. */
+static inline struct matrix matrix_expert(const struct matrix *stack, uint32_t expert)
+{
+    struct matrix matrix = *stack;
+    matrix.shape.experts = 0;
+    matrix.panels += (size_t)expert * DIVIDE_UP(stack->shape.outputs, GROUP_OUTPUTS) * stack->panel_bytes;
+    return matrix;
 }
 
 /* The panel that holds an output. */

@@ -38,3 +38,33 @@ INLINE struct floats floats_gelu(struct floats x)
         floats_fma(floats_multiply(x, x), floats_splat(GELU_CUBIC), floats_splat(GELU_LINEAR));
     return floats_divide(x, floats_add(floats_splat(1), floats_exp(floats_multiply(x, slope))));
 }
+
+INLINE struct floats floats_tanh(struct floats x)
+{
+    const struct floats size = floats_abs(x), square = floats_multiply(size, size), one = floats_splat(1);
+#define FIRST(coefficient) struct floats sum = floats_splat(coefficient);
+#define NEXT(coefficient) sum = floats_fma(sum, square, floats_splat(coefficient));
+    TANH_SERIES(FIRST, NEXT)
+#undef FIRST
+#undef NEXT
+    const struct floats near = floats_fma(floats_multiply(sum, square), size, size);
+    const struct floats far = floats_subtract(
+        one, floats_divide(floats_splat(2), floats_add(floats_exp(floats_add(size, size)), one)));
+    const struct floats result = floats_select(floats_less(size, floats_splat(TANH_SERIES_BELOW)), near, far);
+    return floats_from_bits(
+        words_or(floats_bits(result), words_and(floats_bits(x), words_splat(FLOAT_SIGN_BIT))));
+}
+
+INLINE struct floats floats_softcap(struct floats x, float cap)
+{
+    const struct floats capped = floats_scale(floats_tanh(floats_divide(x, floats_splat(cap))), cap);
+    return floats_select(floats_less(floats_abs(x), floats_splat(INFINITY)), capped, floats_splat(NAN));
+}
+
+INLINE struct floats floats_clamped_swiglu(struct floats gate, struct floats up)
+{
+    const struct floats limit = floats_splat(GLU_LIMIT), one = floats_splat(1), g = floats_min(limit, gate);
+    const struct floats u = floats_max(floats_splat(-GLU_LIMIT), floats_min(limit, up));
+    return floats_multiply(floats_divide(g, floats_add(one, floats_exp(floats_scale(g, -GLU_SLOPE)))),
+                           floats_add(u, one));
+}

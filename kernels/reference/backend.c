@@ -60,21 +60,21 @@ static struct matrix *matrix_create(struct backend *backend, const struct matrix
     (void)err;
     struct plain_matrix *plain = NEW(struct plain_matrix);
     plain->shape = *shape;
-    plain->operands =
-        memory_allocate((size_t)shape->outputs * shape->inputs, number_bytes(backend->operand_type));
+    plain->operands = memory_allocate((size_t)MAX(shape->experts, 1) * shape->outputs * shape->inputs,
+                                      number_bytes(backend->operand_type));
     return (struct matrix *)plain;
 }
 
 static void matrix_fill(struct backend *backend, struct matrix *matrix, uint32_t expert, uint32_t first,
                         uint32_t count, const void *numbers)
 {
-    (void)expert;
     struct plain_matrix *plain = (struct plain_matrix *)matrix;
     CHECK(first % MATRIX_FILL_UNIT == 0 && first + count <= plain->shape.outputs);
     CHECK(count % MATRIX_FILL_UNIT == 0 || first + count == plain->shape.outputs);
-    const size_t inputs = plain->shape.inputs;
+    CHECK(expert < MAX(plain->shape.experts, 1));
+    const size_t inputs = plain->shape.inputs, first_row = (size_t)expert * plain->shape.outputs + first;
     for (size_t i = 0; i < count * inputs; i++)
-        number_write(plain->operands, backend->operand_type, first * inputs + i,
+        number_write(plain->operands, backend->operand_type, first_row * inputs + i,
                      number_read(numbers, plain->shape.type, i));
 }
 
@@ -104,6 +104,10 @@ static const struct backend_ops reference_ops = {
     .embed = reference_embed,
     .norm = reference_norm,
     .matmul = reference_matmul,
+    .pointwise = reference_pointwise,
+    .route = reference_route,
+    .grouped_matmul = reference_grouped_matmul,
+    .combine = reference_combine,
     .store_kv = reference_store_kv,
     .attention = reference_attention,
     .sample = reference_sample,

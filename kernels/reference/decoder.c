@@ -1,6 +1,7 @@
 #include "common/check.h"
 #include "common/memory.h"
 #include "common/numbers.h"
+#include "kernels/math/epilogue.h"
 #include "kernels/math/numbers.h"
 #include "kernels/reference/kernels.h"
 #include "kernels/reference/sums.h"
@@ -37,11 +38,19 @@ static double mean(const float *in, uint32_t width)
     return sum / width;
 }
 
+static const float *add_to_residual(const struct norm_args *args, size_t row, const float *in)
+{
+    float *residual = args->residual + row * args->width;
+    for (uint32_t i = 0; i < args->width; i++) residual[i] += in[i] * args->in_factor;
+    return residual;
+}
+
 void reference_norm(struct backend *backend, const struct norm_args *args)
 {
     const enum number_type type = args->float_out ? NUMBER_F32 : backend->operand_type;
     for (uint32_t r = 0; r < args->rows; r++) {
         const float *in = args->in + (size_t)(args->in_rows ? args->in_rows[r] : r) * args->in_stride;
+        if (args->residual) in = add_to_residual(args, r, in);
         const double centre = args->kind == NORM_LAYER ? mean(in, args->width) : 0;
         const double spread = spread_around(centre, in, args->width, args->epsilon);
         for (uint32_t i = 0; i < args->width; i++) {
@@ -52,7 +61,7 @@ void reference_norm(struct backend *backend, const struct norm_args *args)
     }
 }
 
-/* ---- Matrix products */
+/* ---- Activations */
 
 static double gelu(double x)
 {
@@ -64,6 +73,39 @@ static double silu(double x)
     return x / (1 + exp(-x));
 }
 
+static double clamped_swiglu(double gate, double up)
+{
+    if (isnan(gate) || isnan(up)) return NAN;
+    const double g = fmin(gate, GLU_LIMIT), u = fmax(fmin(up, GLU_LIMIT), -GLU_LIMIT);
+    return g / (1 + exp(-GLU_SLOPE * g)) * (u + 1);
+}
+
+static double pointwise_result(const struct pointwise_args *args, size_t row, uint32_t column)
+{
+    const double a = args->a[row * args->a_stride + column];
+    const size_t b = row * args->b_stride + column;
+    switch (args->kind) {
+    case POINTWISE_SCALE: return a * args->factor;
+    case POINTWISE_SCALE_BY: return a * args->b[0];
+    case POINTWISE_ADD: return (float)a + args->b[b] * args->factor;
+    case POINTWISE_SOFTCAP: return isfinite(a) ? tanh(a / args->factor) * args->factor : NAN;
+    case POINTWISE_SWIGLU: return silu(a) * args->b[b];
+    case POINTWISE_GEGLU: return gelu(a) * args->b[b];
+    }
+    UNREACHABLE();
+}
+
+void reference_pointwise(struct backend *backend, const struct pointwise_args *args)
+{
+    const bool operands = args->kind == POINTWISE_SWIGLU || args->kind == POINTWISE_GEGLU;
+    for (size_t row = 0; row < args->rows; row++)
+        for (uint32_t i = 0; i < args->width; i++)
+            number_write(args->out, operands ? backend->operand_type : NUMBER_F32, row * args->out_stride + i,
+                         (float)pointwise_result(args, row, i));
+}
+
+/* ---- Matrix products */
+
 static double product(const struct matmul_args *args, enum number_type type, uint32_t row, uint32_t output)
 {
     const struct plain_matrix *weights = (const void *)args->weights;
@@ -72,31 +114,32 @@ static double product(const struct matmul_args *args, enum number_type type, uin
     return args->bias ? sum + args->bias[output] : sum;
 }
 
-static void multiply_one(const struct matmul_args *args, enum number_type type, uint32_t row, uint32_t column)
+static double matmul_result(const struct matmul_args *args, enum number_type type, uint32_t row,
+                            uint32_t column)
 {
-    const size_t index = (size_t)row * args->out_stride + column;
-    float *floats = args->out;
+    const bool gated = epilogue_is_gated(args->epilogue);
+    const double y = product(args, type, row, gated ? 2 * column : column);
+    const double up = gated ? product(args, type, row, 2 * column + 1) : 0;
     switch (args->epilogue) {
-    case EPILOGUE_STORE: floats[index] = (float)product(args, type, row, column); break;
-    case EPILOGUE_ADD: floats[index] = (float)(floats[index] + product(args, type, row, column)); break;
-    case EPILOGUE_GELU:
-        number_write(args->out, type, index, (float)gelu(product(args, type, row, column)));
-        break;
-    case EPILOGUE_GEGLU:
-    case EPILOGUE_CLAMPED_SWIGLU: UNREACHABLE();
-    case EPILOGUE_SWIGLU:
-        number_write(
-            args->out, type, index,
-            (float)(silu(product(args, type, row, 2 * column)) * product(args, type, row, 2 * column + 1)));
-        break;
+    case EPILOGUE_STORE: return y;
+    case EPILOGUE_ADD: return ((const float *)args->out)[(size_t)row * args->out_stride + column] + y;
+    case EPILOGUE_GELU: return gelu(y);
+    case EPILOGUE_SWIGLU: return silu(y) * up;
+    case EPILOGUE_GEGLU: return gelu(y) * up;
+    case EPILOGUE_CLAMPED_SWIGLU: return clamped_swiglu(y, up);
     }
+    UNREACHABLE();
 }
 
 void reference_matmul(struct backend *backend, const struct matmul_args *args)
 {
-    const uint32_t outputs = ((const struct plain_matrix *)args->weights)->shape.outputs;
-    const uint32_t columns = args->epilogue == EPILOGUE_SWIGLU ? outputs / 2 : outputs;
+    const struct matrix_shape *shape = &((const struct plain_matrix *)args->weights)->shape;
+    CHECK(shape->experts == 0);
+    const enum number_type type = backend->operand_type;
+    const enum number_type out_type = epilogue_gives_operands(args->epilogue) ? type : NUMBER_F32;
+    const uint32_t columns = epilogue_is_gated(args->epilogue) ? shape->outputs / 2 : shape->outputs;
     for (uint32_t row = 0; row < args->rows; row++)
         for (uint32_t column = 0; column < columns; column++)
-            multiply_one(args, backend->operand_type, row, column);
+            number_write(args->out, out_type, (size_t)row * args->out_stride + column,
+                         (float)matmul_result(args, type, row, column));
 }

@@ -6,7 +6,7 @@
 /* What the reference's `struct matrix` pointers point to. */
 struct plain_matrix {
     struct matrix_shape shape;
-    void *operands; /* [outputs, inputs] */
+    void *operands; /* [outputs, inputs], for each expert of a stack. */
 };
 
 /* A block holds operands of [TOKENS_PER_BLOCK, 2, heads.keys, heads.size]: keys, then values. */
@@ -15,6 +15,10 @@ size_t reference_kv_block_bytes(struct backend *backend, struct head_shape heads
 void reference_embed(struct backend *backend, const struct embed_args *args);
 void reference_norm(struct backend *backend, const struct norm_args *args);
 void reference_matmul(struct backend *backend, const struct matmul_args *args);
+void reference_pointwise(struct backend *backend, const struct pointwise_args *args);
+void reference_route(struct backend *backend, const struct route_args *args);
+void reference_grouped_matmul(struct backend *backend, const struct grouped_matmul_args *args);
+void reference_combine(struct backend *backend, const struct combine_args *args);
 void reference_store_kv(struct backend *backend, const struct store_kv_args *args);
 void reference_attention(struct backend *backend, const struct attention_args *args);
 void reference_sample(struct backend *backend, const struct sample_args *args);

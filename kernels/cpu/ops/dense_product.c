@@ -58,19 +58,21 @@ static size_t stretch_inputs(uint32_t rows, enum number_type type)
     return tile_shape_for((int)rows, type).panels == GROUP_PANELS ? 1024 : 32;
 }
 
-INLINE void pack_tile(int rows, float *restrict out, const float *restrict in, size_t inputs)
+INLINE void pack_tile(int rows, float *restrict out, const float *const *from, size_t inputs)
 {
+    const float *in[TILE_ROWS];
+    FOR_UNROLLED(r, rows) in[r] = from[r];
     for (size_t i = 0; i + 2 <= inputs; i += 2)
-        FOR_UNROLLED(r, rows) memcpy(out + packed_place(rows, r, i), in + r * inputs + i, sizeof(float[2]));
+        FOR_UNROLLED(r, rows) memcpy(out + packed_place(rows, r, i), in[r] + i, sizeof(float[2]));
     if (inputs % 2)
-        FOR_UNROLLED(r, rows) out[packed_place(rows, r, inputs - 1)] = in[(r + 1) * inputs - 1];
+        FOR_UNROLLED(r, rows) out[packed_place(rows, r, inputs - 1)] = in[r][inputs - 1];
 }
 
-void ISA(cpu_pack_rows)(float *out, const float *in, uint32_t count, size_t inputs)
+void ISA(cpu_pack_rows)(float *out, const float *const *in, uint32_t count, size_t inputs)
 {
     for (uint32_t row = 0; row < count;) {
         const uint32_t rows = next_tile_rows(count - row);
-        WITH_TILE_ROWS(rows, pack_tile, out + row * ROUND_UP(inputs, 2), in + row * inputs, inputs)
+        WITH_TILE_ROWS(rows, pack_tile, out + row * ROUND_UP(inputs, 2), in + row, inputs)
         row += rows;
     }
 }

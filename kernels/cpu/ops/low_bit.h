@@ -23,5 +23,6 @@ INLINE int nibble_shift(uint32_t input)
 
 /* `weights` has a vector for each input. */
 void ISA(cpu_quantize_weights)(struct low_bit_block *block, const struct floats weights[LOW_BIT_INPUTS]);
-/* From [count, inputs] to [count, stretches]. Zeros pad each row's last stretch. */
-void ISA(cpu_quantize_rows)(struct low_bit_inputs *out, const float *in, uint32_t count, uint32_t inputs);
+/* From `count` rows to [count, stretches]. Zeros pad each row's last stretch. */
+void ISA(cpu_quantize_rows)(struct low_bit_inputs *out, const float *const *in, uint32_t count,
+                            uint32_t inputs);

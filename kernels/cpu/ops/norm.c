@@ -34,9 +34,18 @@ void ISA(cpu_rms_norm_row)(float *out, const float *in, const float *weight, uin
     normalize(out, in, weight, width, 0, epsilon);
 }
 
+static const float *add_to_residual(const struct norm_args *args, size_t row, const float *in)
+{
+    float *residual = args->residual + row * args->width;
+    const float factor = args->in_factor;
+    for (size_t i = 0; i < args->width; i++) residual[i] += in[i] * factor;
+    return residual;
+}
+
 static void norm_row(const struct norm_args *args, size_t row)
 {
     const float *in = args->in + (args->in_rows ? args->in_rows[row] : row) * args->in_stride;
+    if (args->residual) in = add_to_residual(args, row, in);
     float *out = (float *)args->out + row * args->out_stride;
     switch (args->kind) {
     case NORM_NONE: memmove(out, in, args->width * sizeof *out); break;

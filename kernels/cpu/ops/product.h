@@ -15,8 +15,8 @@ struct product {
     uint32_t outputs; /* A group, or half of one. */
 };
 
-/* Lays out a product's rows, [count, inputs], as its tiles read them. Each takes an even number of floats. */
-void ISA(cpu_pack_rows)(float *out, const float *in, uint32_t count, size_t inputs);
+/* Lays out a product's rows as its tiles read them. Each takes an even number of floats. */
+void ISA(cpu_pack_rows)(float *out, const float *const *in, uint32_t count, size_t inputs);
 /* Whether a dense product of this many rows, or more, may have half a group. */
 bool ISA(cpu_dense_product_may_halve)(uint32_t rows);
 void ISA(cpu_dense_product)(const struct product *product);

@@ -101,8 +101,9 @@ static void quantize_row(struct low_bit_inputs *out, const float *in, uint32_t c
     }
 }
 
-void ISA(cpu_quantize_rows)(struct low_bit_inputs *out, const float *in, uint32_t count, uint32_t inputs)
+void ISA(cpu_quantize_rows)(struct low_bit_inputs *out, const float *const *in, uint32_t count,
+                            uint32_t inputs)
 {
     for (size_t row = 0; row < count; row++)
-        quantize_row(out + row * DIVIDE_UP(inputs, LOW_BIT_INPUTS), in + row * inputs, inputs);
+        quantize_row(out + row * DIVIDE_UP(inputs, LOW_BIT_INPUTS), in[row], inputs);
 }

@@ -7,9 +7,10 @@
 static size_t scratch_bytes(const struct backend_demand *demand, uint32_t threads)
 {
     const size_t matmul = ISA(cpu_matmul_scratch_bytes)(demand);
+    const size_t grouped = ISA(cpu_grouped_matmul_scratch_bytes)(demand, threads);
     const size_t attention = ISA(cpu_attention_scratch_bytes)(threads);
     const size_t sample = ISA(cpu_sample_scratch_bytes)(demand, threads);
-    return MAX(matmul, MAX(attention, sample));
+    return MAX(MAX(matmul, grouped), MAX(attention, sample));
 }
 
 const struct cpu_kernels ISA(cpu_kernels) = {
@@ -19,6 +20,10 @@ const struct cpu_kernels ISA(cpu_kernels) = {
     .embed = ISA(cpu_embed),
     .norm = ISA(cpu_norm),
     .matmul = ISA(cpu_matmul),
+    .pointwise = ISA(cpu_pointwise),
+    .route = ISA(cpu_route),
+    .grouped_matmul = ISA(cpu_grouped_matmul),
+    .combine = ISA(cpu_combine),
     .store_kv = ISA(cpu_store_kv),
     .attention = ISA(cpu_attention),
     .sample = ISA(cpu_sample),
