@@ -9,7 +9,7 @@ enum { OLDEST_CAPABILITY = 80 };
 enum { EARLY_START_CAPABILITY = 90, EARLY_START_DRIVER = 12030 };
 
 /* Raise it with any change to a kernel that changes a bit. */
-enum { ARITHMETIC_VERSION = 1 };
+enum { ARITHMETIC_VERSION = 2 };
 
 /* A runtime works with every driver of its major version. */
 #define DRIVER_REMEDY                                             \

@@ -24,6 +24,7 @@ struct element {
     float number, weight, bias;
 };
 
+/* Only one thread touches an element, so a norm may be made in place. */
 struct row_part {
     const float *in;
     element held[HELD];
@@ -47,6 +48,25 @@ DEVICE_INLINE void each_element(const norm_args &args, const row_part &part, Vis
     for (; index < args.width; index += blockDim.x) visit(index, load_element(args, part.in, index));
 }
 
+/* From here on, the thread's part is of the sum. */
+DEVICE_INLINE void add_to_residual(const norm_args &args, row_part &part)
+{
+    float *residual = args.residual + size_t{blockIdx.x} * args.width;
+    float before[HELD];
+#pragma unroll
+    for (uint32_t i = 0, index = threadIdx.x; i < HELD; i++, index += blockDim.x)
+        before[i] = index < args.width ? residual[index] : 0.0F;
+    uint32_t index = threadIdx.x;
+#pragma unroll
+    for (uint32_t i = 0; i < HELD; i++, index += blockDim.x) {
+        part.held[i].number = before[i] + part.held[i].number * args.in_factor;
+        if (index < args.width) residual[index] = part.held[i].number;
+    }
+#pragma unroll 1
+    for (; index < args.width; index += blockDim.x) residual[index] += part.in[index] * args.in_factor;
+    part.in = residual;
+}
+
 __global__ void __launch_bounds__(MOST_THREADS) norm_kernel(norm_args args)
 {
     take_turn();
@@ -58,6 +78,7 @@ __global__ void __launch_bounds__(MOST_THREADS) norm_kernel(norm_args args)
         const uint32_t index = i * blockDim.x + threadIdx.x;
         if (index < args.width) part.held[i] = load_element(args, part.in, index);
     }
+    if (args.residual) add_to_residual(args, part);
 
     warp_sums &sums = static_shared<warp_sums>();
     const auto width = static_cast<float>(args.width);
