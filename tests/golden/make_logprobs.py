@@ -26,11 +26,17 @@ GREEDY_AFTER = 20
 GREEDY_TOKENS = 16
 
 
-def load(folder: Path, dtype: str = "float32") -> Any:
+def load(folder: Path, dtype: str = "float32", exact: bool = False) -> Any:
+    """With `exact`, the folder must hold no tensor that the model leaves unused."""
     model, report = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=dtype, attn_implementation="eager", output_loading_info=True
+        folder,
+        dtype=dtype,
+        attn_implementation="eager",
+        experts_implementation="eager",
+        output_loading_info=True,
     )
     assert not report["missing_keys"], report
+    assert not (exact and report["unexpected_keys"]), report
     return model
 
 
