@@ -10,7 +10,8 @@
 #include "tests/kernels/cases/cases.h"
 
 static const struct kernel_case *const case_lists[] = {
-    transfer_cases, embed_cases, norm_cases, matmul_cases, attention_cases, sample_cases, accept_cases,
+    transfer_cases,       embed_cases,   norm_cases,      matmul_cases, pointwise_cases, route_cases,
+    grouped_matmul_cases, combine_cases, attention_cases, sample_cases, accept_cases,
 };
 
 struct options {

@@ -106,21 +106,28 @@ const void *device_operands(struct trial *trial, const float *floats, size_t cou
     return device_input(trial, numbers_from_floats(trial, type, floats, count), count * number_bytes(type));
 }
 
-const struct matrix *device_matrix(struct trial *trial, struct matrix_shape shape, const float *weights)
+static void fill_in_pieces(struct trial *trial, struct matrix *matrix, struct matrix_shape shape,
+                           uint32_t expert, const float *weights)
 {
-    struct backend *backend = trial->backend;
-    struct matrix *matrix = backend->ops->matrix_create(backend, &shape, &trial->reason);
-    if (!matrix) trial_skip(trial);
-    add_allocation(trial)->matrix = matrix;
     for (uint32_t first = 0, units = 1; first < shape.outputs; units++) {
         const uint32_t count = MIN(units * MATRIX_FILL_UNIT, shape.outputs - first);
         const size_t elements = (size_t)count * shape.inputs;
         void *numbers =
             numbers_from_floats(trial, shape.type, weights + (size_t)first * shape.inputs, elements);
-        backend->ops->matrix_fill(backend, matrix, 0, first, count, numbers);
+        trial->backend->ops->matrix_fill(trial->backend, matrix, expert, first, count, numbers);
         memset(numbers, 0xff, elements * number_bytes(shape.type)); /* The caller may reuse it at once. */
         first += count;
     }
+}
+
+const struct matrix *device_matrix(struct trial *trial, struct matrix_shape shape, const float *weights)
+{
+    struct matrix *matrix = trial->backend->ops->matrix_create(trial->backend, &shape, &trial->reason);
+    if (!matrix) trial_skip(trial);
+    add_allocation(trial)->matrix = matrix;
+    /* Backwards, so that an expert that spills into the next is noticed. */
+    for (uint32_t expert = MAX(shape.experts, 1); expert-- > 0;)
+        fill_in_pieces(trial, matrix, shape, expert, weights + (size_t)expert * shape.outputs * shape.inputs);
     return matrix;
 }
 

@@ -19,7 +19,7 @@ const float *device_floats(struct trial *trial, const float *floats, size_t coun
 const uint32_t *device_words(struct trial *trial, const uint32_t *words, size_t count);
 const void *device_operands(struct trial *trial, const float *floats, size_t count);
 
-/* Filled in several calls, from [outputs, inputs]. Skips the case if the shape is refused. */
+/* Filled in several calls, from [outputs, inputs] for each expert. Skips the case if the shape is refused. */
 const struct matrix *device_matrix(struct trial *trial, struct matrix_shape shape, const float *weights);
 
 /* Rows of numbers with poison before and between them. */

@@ -30,6 +30,47 @@ static void matmul_with_nan(struct backend *backend, const struct matmul_args *a
     *(float *)args->out = NAN;
 }
 
+static void norm_without_factor(struct backend *backend, const struct norm_args *args)
+{
+    struct norm_args changed = *args;
+    changed.in_factor = 1;
+    sound->norm(backend, &changed);
+}
+
+static void route_across_groups(struct backend *backend, const struct route_args *args)
+{
+    struct route_args changed = *args;
+    changed.routing.groups = 0;
+    sound->route(backend, &changed);
+}
+
+static void route_out_of_order(struct backend *backend, const struct route_args *args)
+{
+    sound->route(backend, args);
+    uint32_t *numbers = args->picks.by_expert, first = numbers[0];
+    numbers[0] = numbers[1];
+    numbers[1] = first;
+}
+
+static void grouped_by_company(struct backend *backend, const struct grouped_matmul_args *args)
+{
+    sound->grouped_matmul(backend, args);
+    if (args->picks.rows == 5) flip_last_bit(args->out);
+}
+
+static void grouped_into_padding(struct backend *backend, const struct grouped_matmul_args *args)
+{
+    sound->grouped_matmul(backend, args);
+    for (size_t i = 0; i < (size_t)args->picks.rows * args->picks.top_k; i++)
+        if (args->picks.experts[i] == EXPERT_NONE) ((float *)args->out)[i * args->out_stride] = 0;
+}
+
+static void combine_in_another_order(struct backend *backend, const struct combine_args *args)
+{
+    sound->combine(backend, args);
+    flip_last_bit(args->out + 1);
+}
+
 static void attention_one_key_short(struct backend *backend, const struct attention_args *args)
 {
     struct attention_args changed = *args;
@@ -73,6 +114,12 @@ static const struct fault {
     {"matmul/store/19", {.matmul = matmul_by_row_count}},
     {"matmul/store/19", {.matmul = matmul_before_its_columns}},
     {"matmul/store/1x", {.matmul = matmul_with_nan}},
+    {"norm/rms/576", {.norm = norm_without_factor}},
+    {"route/groups/63", {.route = route_across_groups}},
+    {"route/softmax/40", {.route = route_out_of_order}},
+    {"grouped/swiglu/19", {.grouped_matmul = grouped_by_company}},
+    {"grouped/swiglu/19", {.grouped_matmul = grouped_into_padding}},
+    {"combine/20", {.combine = combine_in_another_order}},
     {"attention/long-window", {.attention = attention_one_key_short}},
     {"attention/first-key", {.attention = attention_over_stale_keys}},
     {"attention/plain", {.attention = attention_by_position_limit}},
@@ -89,6 +136,10 @@ static struct backend *create(const void *replacements, struct error *err)
     sound = backend->ops;
     ops = *sound;
     if (planted->matmul) ops.matmul = planted->matmul;
+    if (planted->norm) ops.norm = planted->norm;
+    if (planted->route) ops.route = planted->route;
+    if (planted->grouped_matmul) ops.grouped_matmul = planted->grouped_matmul;
+    if (planted->combine) ops.combine = planted->combine;
     if (planted->attention) ops.attention = planted->attention;
     if (planted->sample) ops.sample = planted->sample;
     backend->ops = &ops;

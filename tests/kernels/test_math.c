@@ -6,6 +6,7 @@
 #include "kernels/math/logits.h"
 #include "kernels/math/noise.h"
 #include "kernels/math/rotation.h"
+#include "kernels/math/routing.h"
 #include "tests/unit/unit.h"
 
 /* A prime, so that a sweep of all bit patterns meets every exponent with many fractions. */
@@ -64,6 +65,39 @@ START_TEST(activations_are_accurate)
         EXPECT(fabs(math_gelu(x) - gelu) <= 3e-7 * fabs(gelu) + 3e-8, x);
     }
     ck_assert(isnan(math_silu(NAN)) && isnan(math_gelu(NAN)));
+}
+END_TEST
+
+START_TEST(tanh_is_accurate)
+{
+    sweep(math_tanh, tanh, -FLT_MAX, FLT_MAX, 3);
+    ck_assert(math_tanh(INFINITY) == 1 && math_tanh(-INFINITY) == -1 && isnan(math_tanh(NAN)));
+    ck_assert(math_softcap(FLT_MAX, 0.5F) == 0.5F && isnan(math_softcap(-INFINITY, 30)));
+}
+END_TEST
+
+START_TEST(the_clamped_gate_is_accurate)
+{
+    for (uint64_t bits = 0; bits <= UINT32_MAX; bits += SWEEP_STEP) {
+        const float x = float_from_bits((uint32_t)bits);
+        if (!isfinite(x)) continue;
+        const double gate = fmin(x, 7) / (1 + exp(-1.702 * fmin(x, 7))), up = fmax(fmin(x, 7), -7) + 1;
+        EXPECT(fabs(math_clamped_swiglu(x, 0) - gate) <= 3e-7 * fabs(gate) + 3e-8, x);
+        EXPECT(fabs(math_clamped_swiglu(1, x) - up / (1 + exp(-1.702))) <= 3e-7 * fabs(up), x);
+    }
+    ck_assert(isnan(math_clamped_swiglu(NAN, 1)) && isnan(math_clamped_swiglu(1, NAN)));
+}
+END_TEST
+
+START_TEST(routing_keys_order_by_merit_then_by_index)
+{
+    static const float rising[] = {NAN, -INFINITY, -1, -FLT_TRUE_MIN, 0, FLT_TRUE_MIN, 1, INFINITY};
+    for (size_t i = 0; i < COUNT_OF(rising); i++) {
+        const uint64_t key = routing_key(rising[i], MAX_EXPERTS - 1);
+        ck_assert(key > 0 && routing_key_index(key) == MAX_EXPERTS - 1 && routing_key(rising[i], 0) > key);
+        if (i > 0) ck_assert(key > routing_key(rising[i - 1], 0));
+    }
+    ck_assert(routing_key(-0.0F, 5) == routing_key(0, 5) && routing_key(-NAN, 5) == routing_key(NAN, 5));
 }
 END_TEST
 
@@ -188,6 +222,9 @@ void add_tests(TCase *tests)
     tcase_add_test(tests, exp_is_accurate);
     tcase_add_test(tests, logarithms_are_accurate);
     tcase_add_test(tests, activations_are_accurate);
+    tcase_add_test(tests, tanh_is_accurate);
+    tcase_add_test(tests, the_clamped_gate_is_accurate);
+    tcase_add_test(tests, routing_keys_order_by_merit_then_by_index);
     tcase_add_test(tests, rotations_are_accurate);
     tcase_add_loop_test(tests, halves_convert_exactly_and_round_to_even, 0, COUNT_OF(formats));
     tcase_add_test(tests, noise_is_philox_with_the_specified_counter);

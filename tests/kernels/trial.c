@@ -115,6 +115,19 @@ void expect_close(struct trial *trial, const char *what, const float *values, si
     }
 }
 
+void expect_close_or_nan(struct trial *trial, const char *what, const float *values, size_t count,
+                         struct tolerance tolerance)
+{
+    uint32_t *is_nan = TRIAL_ARRAY(trial, uint32_t, count);
+    float *numbers = TRIAL_ARRAY(trial, float, count);
+    for (size_t i = 0; i < count; i++) {
+        is_nan[i] = isnan(values[i]) != 0;
+        numbers[i] = is_nan[i] ? 0 : values[i];
+    }
+    expect_words(trial, "whether it is NaN", is_nan, count);
+    expect_close(trial, what, numbers, count, tolerance);
+}
+
 /* ---- Host memory and random numbers */
 
 /* The high half of Knuth's 64-bit linear congruential generator. */
@@ -150,6 +163,14 @@ uint32_t *random_permutation(struct trial *trial, uint32_t count)
         items[place] = i;
     }
     return items;
+}
+
+void *chosen_rows(struct trial *trial, const void *words, size_t width, const uint32_t *rows, uint32_t count)
+{
+    uint32_t *chosen = TRIAL_ARRAY(trial, uint32_t, width * count);
+    for (size_t i = 0; i < count; i++)
+        memcpy(chosen + i * width, (const uint32_t *)words + rows[i] * width, width * sizeof *chosen);
+    return chosen;
 }
 
 void *numbers_from_floats(struct trial *trial, enum number_type type, const float *floats, size_t count)

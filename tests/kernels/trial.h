@@ -54,6 +54,12 @@ __attribute__((noreturn, format(printf, 2, 3))) void trial_fail(struct trial *tr
 /* For the reason in trial->reason, which the back end gave for refusing a shape. */
 __attribute__((noreturn)) void trial_skip(struct trial *trial);
 
+/* Skips the case on a back end that lacks an operation. */
+#define TRIAL_NEEDS(trial, operation) \
+    ((trial)->backend->ops->operation \
+         ? (void)0                    \
+         : (error_set(&(trial)->reason, ERROR_UNSUPPORTED, "it has no " #operation), trial_skip(trial)))
+
 #define REQUIRE(trial, condition) \
     ((condition) ? (void)0 : trial_fail(trial, "%s:%d: %s", __FILE__, __LINE__, #condition))
 
@@ -65,9 +71,12 @@ struct tolerance {
 /* For numbers near 1 that were summed in fp32 and then rounded to `type`. */
 struct tolerance tolerance_of(enum number_type type);
 
-/* These two compare with the reference, and with the peer's bits. NaN never passes. */
+/* These compare with the reference, and with the peer's bits. NaN does not pass. */
 void expect_close(struct trial *trial, const char *what, const float *values, size_t count,
                   struct tolerance tolerance);
+/* Passes NaN just where the reference has it. */
+void expect_close_or_nan(struct trial *trial, const char *what, const float *values, size_t count,
+                         struct tolerance tolerance);
 void expect_words(struct trial *trial, const char *what, const uint32_t *words, size_t count);
 /* Compares two results of this trial, as 32-bit words. */
 void expect_same(struct trial *trial, const char *what, const void *actual, const void *expected,
@@ -83,4 +92,6 @@ uint32_t random_below(struct trial *trial, uint32_t limit);
 float random_float(struct trial *trial, float scale);
 float *random_floats(struct trial *trial, size_t count, float scale);
 uint32_t *random_permutation(struct trial *trial, uint32_t count);
+/* A copy of some rows of `width` 32-bit words, in the order given. */
+void *chosen_rows(struct trial *trial, const void *words, size_t width, const uint32_t *rows, uint32_t count);
 void *numbers_from_floats(struct trial *trial, enum number_type type, const float *floats, size_t count);

@@ -4,6 +4,7 @@
 #include "common/numbers.h"
 #include "tests/kernels/cases/cases.h"
 #include "tests/kernels/device.h"
+#include "tests/kernels/products.h"
 
 struct product_shape {
     uint32_t rows, inputs, outputs;
@@ -14,32 +15,23 @@ struct product_shape {
 
 struct product {
     struct product_shape shape;
-    float *in, *weights, *bias, *residual;
+    float *in, *weights, *bias;
 };
 
 struct range {
     uint32_t first, count;
 };
 
-static uint32_t columns_of(const struct product_shape *shape, uint32_t outputs)
-{
-    return shape->epilogue == EPILOGUE_SWIGLU ? outputs / 2 : outputs;
-}
-
-static enum number_type out_type(const struct trial *trial, const struct product_shape *shape)
-{
-    const bool floats = shape->epilogue == EPILOGUE_STORE || shape->epilogue == EPILOGUE_ADD;
-    return floats ? NUMBER_F32 : trial->backend->operand_type;
-}
-
 /* The part of a whole result that these rows and outputs give. */
 static float *cut_out(struct trial *trial, const struct product_shape *shape, const float *whole,
                       struct range rows, struct range outputs)
 {
-    const size_t stride = columns_of(shape, shape->outputs), width = columns_of(shape, outputs.count);
+    const size_t stride = product_columns(shape->epilogue, shape->outputs),
+                 width = product_columns(shape->epilogue, outputs.count);
     float *part = TRIAL_ARRAY(trial, float, width *rows.count);
     for (size_t row = 0; row < rows.count; row++)
-        memcpy(part + row * width, whole + (rows.first + row) * stride + columns_of(shape, outputs.first),
+        memcpy(part + row * width,
+               whole + (rows.first + row) * stride + product_columns(shape->epilogue, outputs.first),
                width * sizeof(float));
     return part;
 }
@@ -57,10 +49,11 @@ static float *multiply(struct trial *trial, const struct product *product, const
                        struct range rows, struct range outputs, uint32_t margin)
 {
     const struct product_shape *shape = &product->shape;
-    const struct grid out = grid_create(
-        trial,
-        (struct grid){out_type(trial, shape), rows.count, columns_of(shape, outputs.count), .margin = margin},
-        shape->epilogue == EPILOGUE_ADD ? cut_out(trial, shape, product->residual, rows, outputs) : NULL);
+    const struct grid out =
+        grid_create(trial,
+                    (struct grid){product_type(trial, shape->epilogue), rows.count,
+                                  product_columns(shape->epilogue, outputs.count), .margin = margin},
+                    NULL);
     const struct matmul_args args = {
         .out = out.first,
         .out_stride = out.stride,
@@ -86,7 +79,7 @@ static void check_part(struct trial *trial, const char *what, const struct produ
 {
     expect_same(trial, what, multiply(trial, product, share, rows, outputs, random_below(trial, 4)),
                 cut_out(trial, &product->shape, whole, rows, outputs),
-                (size_t)rows.count * columns_of(&product->shape, outputs.count));
+                (size_t)rows.count * product_columns(product->shape.epilogue, outputs.count));
 }
 
 /* Kernels choose their tiles by the row count, so these lie on both sides of the usual edges. */
@@ -124,40 +117,29 @@ static void check_nan_neighbour(struct trial *trial, struct product *product, co
     for (uint32_t i = 0; i < shape->inputs; i++) product->in[shape->inputs + i] = NAN;
     const float *out =
         multiply(trial, product, matrix, (struct range){0, 2}, (struct range){0, shape->outputs}, 0);
-    const uint32_t columns = columns_of(shape, shape->outputs);
+    const uint32_t columns = product_columns(shape->epilogue, shape->outputs);
     expect_same(trial, "a row before a row of NaN", out, whole, columns);
     for (uint32_t i = 0; i < columns; i++) REQUIRE(trial, isnan(out[columns + i]));
-}
-
-static struct tolerance product_tolerance(const struct trial *trial, const struct product_shape *shape)
-{
-    struct tolerance tolerance = tolerance_of(out_type(trial, shape));
-    if (shape->inputs > 1024) tolerance.absolute *= (float)shape->inputs / 1024;
-    if (shape->epilogue == EPILOGUE_SWIGLU) tolerance.absolute *= 2;
-    /* Sixteen levels leave an error of a fifteenth of the outputs' spread. This is six times that. */
-    if (shape->low_bit) tolerance.absolute = 0.4F;
-    return tolerance;
 }
 
 static void check_product(struct trial *trial, const void *argument)
 {
     const struct product_shape *shape = argument;
-    const size_t out_count = (size_t)shape->rows * columns_of(shape, shape->outputs);
+    if (shape->epilogue > EPILOGUE_SWIGLU) TRIAL_NEEDS(trial, pointwise);
+    const size_t out_count = (size_t)shape->rows * product_columns(shape->epilogue, shape->outputs);
     device_reserve(trial, (struct backend_demand){.rows = shape->rows,
                                                   .matmul_inputs = shape->inputs,
                                                   .matmul_outputs = shape->outputs});
     struct product product = {.shape = *shape};
     product.in = random_floats(trial, (size_t)shape->rows * shape->inputs, 1);
-    /* This scale gives the sums a variance of 1. */
-    product.weights =
-        random_floats(trial, (size_t)shape->outputs * shape->inputs, 3 / sqrtf((float)shape->inputs));
-    product.bias = random_floats(trial, shape->outputs, 1);
-    product.residual = random_floats(trial, out_count, 4);
+    product.weights = random_weights(trial, shape->outputs, shape->inputs);
+    product.bias = random_bias(trial, shape->outputs, shape->epilogue);
 
     const struct range rows = {0, shape->rows}, outputs = {0, shape->outputs};
     const struct matrix *matrix = share_create(trial, &product, outputs);
     const float *whole = multiply(trial, &product, matrix, rows, outputs, 0);
-    expect_close(trial, "product", whole, out_count, product_tolerance(trial, shape));
+    expect_close(trial, "product", whole, out_count,
+                 product_tolerance(trial, shape->epilogue, shape->inputs, shape->low_bit));
     if (!trial->reference || shape->low_bit) return;
     check_fewer_rows(trial, &product, whole, matrix);
     check_shares(trial, &product, whole);
@@ -176,22 +158,27 @@ const struct kernel_case matmul_cases[] = {
     PRODUCT("store-f16", SIZE_SMALL, 10, 96, 77, NUMBER_F16, EPILOGUE_STORE, .bias = true),
     PRODUCT("store-f32", SIZE_SMALL, 35, 64, 131, NUMBER_F32, EPILOGUE_STORE, .bias = true),
     PRODUCT("store-ragged", SIZE_SMALL, 7, 37, 50, NUMBER_BF16, EPILOGUE_STORE),
-    PRODUCT("add", SIZE_SMALL, 21, 128, 96, NUMBER_BF16, EPILOGUE_ADD, .bias = true),
-    PRODUCT("add-deep", SIZE_SMALL, 6, 4160, 40, NUMBER_BF16, EPILOGUE_ADD),
-    PRODUCT("add-tall", SIZE_SMALL, 150, 1088, 34, NUMBER_BF16, EPILOGUE_ADD, .bias = true),
+    PRODUCT("store", SIZE_SMALL, 21, 128, 96, NUMBER_BF16, EPILOGUE_STORE, .bias = true),
+    PRODUCT("store-deep", SIZE_SMALL, 6, 4160, 40, NUMBER_BF16, EPILOGUE_STORE),
+    PRODUCT("store-tall", SIZE_SMALL, 150, 1088, 34, NUMBER_BF16, EPILOGUE_STORE, .bias = true),
     PRODUCT("gelu", SIZE_SMALL, 18, 64, 150, NUMBER_F32, EPILOGUE_GELU, .bias = true),
     PRODUCT("swiglu", SIZE_SMALL, 70, 128, 182, NUMBER_BF16, EPILOGUE_SWIGLU),
     PRODUCT("swiglu-bias", SIZE_SMALL, 5, 320, 64, NUMBER_F16, EPILOGUE_SWIGLU, .bias = true),
+    PRODUCT("geglu", SIZE_SMALL, 20, 96, 134, NUMBER_BF16, EPILOGUE_GEGLU),
+    PRODUCT("clamped", SIZE_SMALL, 11, 64, 170, NUMBER_BF16, EPILOGUE_CLAMPED_SWIGLU, .bias = true),
     PRODUCT("low-bit", SIZE_SMALL, 1, 256, 150, NUMBER_BF16, EPILOGUE_STORE, .low_bit = true),
-    PRODUCT("low-bit-add", SIZE_SMALL, 19, 192, 70, NUMBER_F32, EPILOGUE_ADD, .bias = true, .low_bit = true),
+    PRODUCT("low-bit-added-bias", SIZE_SMALL, 19, 192, 70, NUMBER_F32, EPILOGUE_STORE, .bias = true,
+            .low_bit = true),
     PRODUCT("store", SIZE_MEDIUM, 3, 64, 50257, NUMBER_F32, EPILOGUE_STORE),
+    PRODUCT("geglu", SIZE_MEDIUM, 140, 128, 132, NUMBER_BF16, EPILOGUE_GEGLU),
+    PRODUCT("clamped", SIZE_MEDIUM, 140, 128, 132, NUMBER_BF16, EPILOGUE_CLAMPED_SWIGLU, .bias = true),
     PRODUCT("swiglu", SIZE_MEDIUM, 270, 192, 260, NUMBER_BF16, EPILOGUE_SWIGLU),
     PRODUCT("store-lone-last-row", SIZE_MEDIUM, 433, 64, 128, NUMBER_BF16, EPILOGUE_STORE),
-    PRODUCT("add", SIZE_MEDIUM, 10, 1536, 576, NUMBER_BF16, EPILOGUE_ADD),
+    PRODUCT("store", SIZE_MEDIUM, 10, 1536, 576, NUMBER_BF16, EPILOGUE_STORE),
     PRODUCT("store", SIZE_LARGE, 18, 576, 49152, NUMBER_BF16, EPILOGUE_STORE),
     PRODUCT("store", SIZE_LARGE, 530, 2048, 1536, NUMBER_BF16, EPILOGUE_STORE, .bias = true),
     PRODUCT("gelu", SIZE_LARGE, 300, 768, 3072, NUMBER_F32, EPILOGUE_GELU, .bias = true),
     PRODUCT("swiglu", SIZE_LARGE, 70, 2048, 16384, NUMBER_BF16, EPILOGUE_SWIGLU),
-    PRODUCT("add", SIZE_LARGE, 140, 14336, 1024, NUMBER_BF16, EPILOGUE_ADD),
+    PRODUCT("store", SIZE_LARGE, 140, 14336, 1024, NUMBER_BF16, EPILOGUE_STORE),
     {0},
 };

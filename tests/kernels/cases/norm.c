@@ -40,6 +40,34 @@ static float *random_rows(struct trial *trial, size_t width)
     return in;
 }
 
+/* The sum has the bits of two rounded operations, and the norm those of a norm of that sum alone. */
+static void check_residual(struct trial *trial, struct norm_args args, const float *in, uint32_t rows,
+                           float factor)
+{
+    const size_t count = (size_t)rows * args.width;
+    float *sums = random_floats(trial, count, 4);
+    struct norm_args adding = args;
+    adding.residual = device_output(trial, sums, count * sizeof *sums);
+    adding.in_factor = factor;
+    const float *out = normalise(trial, adding, NULL, rows);
+    for (size_t i = 0; i < count; i++) sums[i] += in[i] * factor;
+    expect_same(trial, "the residual", device_read(trial, adding.residual, count * sizeof *sums), sums,
+                count);
+
+    args.in = device_floats(trial, sums, count);
+    args.in_stride = args.width;
+    expect_same(trial, "the norm of the residual", out, normalise(trial, args, NULL, rows), count);
+}
+
+static void check_in_place(struct trial *trial, struct norm_args args, struct grid in, const float *expected)
+{
+    args.out = in.first;
+    args.out_stride = in.stride;
+    args.rows = in.rows;
+    trial->backend->ops->norm(trial->backend, &args);
+    expect_same(trial, "in place", grid_read(trial, in), expected, (size_t)in.rows * in.width);
+}
+
 static void check_norm(struct trial *trial, const void *argument)
 {
     const struct norm_shape *shape = argument;
@@ -67,6 +95,11 @@ static void check_norm(struct trial *trial, const void *argument)
         for (uint32_t row = 0; row < rows; row++)
             expect_same(trial, "a chosen row", some + row * width, all + order[row] * width, width);
     }
+    TRIAL_NEEDS(trial, pointwise);
+    const float *floats = grid_read(trial, in);
+    check_residual(trial, args, floats, ROWS, 1);
+    check_residual(trial, args, floats, 4, 0.22F);
+    if (shape->float_out) check_in_place(trial, args, in, all);
 }
 
 #define NORM(name, size, width, kind, float_out)                                                       \
@@ -82,6 +115,7 @@ const struct kernel_case norm_cases[] = {
     NORM("layer-floats", SIZE_SMALL, 1000, NORM_LAYER, true),
     NORM("layer-ragged", SIZE_SMALL, 53, NORM_LAYER, false),
     NORM("none", SIZE_SMALL, 72, NORM_NONE, false),
+    NORM("none-floats", SIZE_SMALL, 136, NORM_NONE, true),
     NORM("rms", SIZE_MEDIUM, 16384, NORM_RMS, false),
     {0},
 };

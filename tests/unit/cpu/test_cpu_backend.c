@@ -45,6 +45,8 @@ START_TEST(refuses_by_name)
     ck_assert_ptr_nonnull(strstr(err.message, "cannot allocate"));
     const struct matrix_shape vast = {.outputs = UINT32_MAX, .inputs = UINT32_MAX};
     ck_assert_ptr_null(backend->ops->matrix_create(backend, &vast, &err));
+    const struct matrix_shape vast_stack = {.outputs = 1U << 31, .inputs = 1U << 21, .experts = MAX_EXPERTS};
+    ck_assert_ptr_null(backend->ops->matrix_create(backend, &vast_stack, &err));
     backend->ops->destroy(backend);
 }
 END_TEST
