@@ -75,6 +75,26 @@ template <uint32_t Lanes> DEVICE_INLINE float lanes_sum(float value)
     return value;
 }
 
+/* The sum over the block, with the same bits in every thread. `sums` is shared memory. Holds a barrier. */
+DEVICE_INLINE float block_sum(float value, float (&sums)[WARP_LANES])
+{
+    value = lanes_sum<WARP_LANES>(value);
+    if (this_lane() == 0) sums[this_warp()] = value;
+    __syncthreads();
+    return lanes_sum<WARP_LANES>(this_lane() < blockDim.x / WARP_LANES ? sums[this_lane()] : 0.0F);
+}
+
+/* The sum of an integer over this lane and those before it. */
+template <class Integer> DEVICE_INLINE Integer sum_up_to_lane(Integer value)
+{
+#pragma unroll
+    for (uint32_t distance = 1; distance < WARP_LANES; distance *= 2) {
+        const Integer earlier = __shfl_up_sync(ALL_LANES, value, distance);
+        if (this_lane() >= distance) value += earlier;
+    }
+    return value;
+}
+
 /* Passes over NaN. */
 DEVICE_INLINE float quad_greatest(float value)
 {

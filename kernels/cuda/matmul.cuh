@@ -1,23 +1,18 @@
 /* What the matmul kernels share: fetching fragments, multiplying them, and the epilogues. */
 #pragma once
 
-#include "kernels/cuda/matrix.cuh"
+#include "kernels/cuda/matmul_work.cuh"
 #include "kernels/math/elementary.h"
 
-/* matmul_args, with the matrix where a kernel can read it. */
-struct product {
-    matmul_args args;
-    matrix weights;
-};
-
-constexpr uint32_t MOST_THREADS = MOST_SLICES * WARP_LANES; /* Of a block with a warp for each slice. */
+constexpr uint32_t MOST_THREADS = MOST_SPLITS * WARP_LANES; /* Of a block with a warp for each split. */
 
 /* Bound by memory: reads each weight once. Returns false, and does nothing, for a product with too many rows
  * or too few blocks for that. */
-bool try_matmul_streamed(cuda_device *device, const product &job);
+template <class Product> bool try_matmul_streamed(cuda_device *device, const Product &job);
 /* Takes any product, and gives the bits that the streamed kernel gives. */
 void matmul_tiled(cuda_device *device, const product &job);
-void matmul_low_bit(cuda_device *device, const product &job);
+void matmul_tiled(cuda_device *device, const grouped_product &job);
+template <class Product> void matmul_low_bit(cuda_device *device, const Product &job);
 
 /* ---- Fetching and multiplying */
 
@@ -27,12 +22,12 @@ struct lane_row {
     uint32_t chunks; /* Those from this one on lie past the inputs or the batch, and count as zeros. */
 };
 
-DEVICE_INLINE lane_row find_lane_row(const product &job, uint32_t first_row)
+DEVICE_INLINE lane_row find_lane_row(const block_work &work, uint32_t first_row)
 {
-    const uint32_t row = first_row + this_quad(), pieces = job.weights.shape.inputs / LANE_INPUTS;
-    const auto *in = static_cast<const uint4 *>(job.args.in);
-    if (row >= job.args.rows) return {in, 0};
-    return {in + size_t{row} * pieces + place_in_quad(),
+    const uint32_t row = first_row + this_quad(), pieces = work.weights.shape.inputs / LANE_INPUTS;
+    const auto *in = static_cast<const uint4 *>(work.args.in);
+    if (row >= work.end_row) return {in, 0};
+    return {in + size_t{in_row(work, row)} * pieces + place_in_quad(),
             (pieces + QUAD_LANES - 1 - place_in_quad()) / QUAD_LANES};
 }
 
@@ -91,55 +86,67 @@ constexpr float EMPTY_TOTAL = -0.0F;
 
 /* ---- Epilogues */
 
+constexpr uint32_t NO_ROW = UINT32_MAX;
+
 /* Calls visit(the row's offset in `out`, even sum, odd sum) for each of this lane's rows in the batch. */
 template <uint32_t Groups, class Visit>
-DEVICE_INLINE void each_row(const matmul_args &args, float (&sums)[Groups][4], uint32_t first_row,
-                            Visit visit)
+DEVICE_INLINE void each_row(const block_work &work, float (&sums)[Groups][4], uint32_t first_row, Visit visit)
 {
+    /* An expert's rows are looked up before the first store, which their loads could not pass. */
+    uint32_t rows[2 * Groups];
 #pragma unroll
     for (uint32_t i = 0; i < 2 * Groups; i++) {
         const uint32_t row = first_row + i / 2 * GROUP_ROWS + 2 * place_in_quad() + i % 2;
-        if (row < args.rows) visit(size_t{row} * args.out_stride, sums[i / 2][i % 2], sums[i / 2][i % 2 + 2]);
+        rows[i] = row < work.end_row ? out_row(work, row) : NO_ROW;
     }
+#pragma unroll
+    for (uint32_t i = 0; i < 2 * Groups; i++)
+        if (rows[i] != NO_ROW)
+            visit(size_t{rows[i]} * work.args.out_stride, sums[i / 2][i % 2], sums[i / 2][i % 2 + 2]);
 }
 
 /* Writes a warp's finished sums for one tile. */
 template <uint32_t Groups>
-DEVICE_INLINE void finish_tile(const product &job, float (&sums)[Groups][4], uint32_t tile,
+DEVICE_INLINE void finish_tile(const block_work &work, float (&sums)[Groups][4], uint32_t tile,
                                uint32_t first_row)
 {
-    const matmul_args &args = job.args;
+    const matmul_args &args = work.args;
     const uint32_t output = tile * TILE_OUTPUTS + 2 * this_quad();
-    if (output >= job.weights.shape.outputs) return;
-    const bool has_odd = output + 1 < job.weights.shape.outputs;
+    if (output >= work.weights.shape.outputs) return;
+    const bool has_odd = output + 1 < work.weights.shape.outputs;
     auto *floats = static_cast<float *>(args.out);
     auto *operands = static_cast<uint16_t *>(args.out);
 
     if (args.bias) {
         const float even_bias = args.bias[output], odd_bias = has_odd ? args.bias[output + 1] : 0.0F;
-        each_row(args, sums, first_row, [&](size_t, float &even, float &odd) {
-            even += even_bias;
-            odd += odd_bias;
-        });
+#pragma unroll
+        for (uint32_t i = 0; i < 4 * Groups; i++) sums[i / 4][i % 4] += i % 4 < 2 ? even_bias : odd_bias;
     }
     /* A pass of its own, so that no load has to wait behind a store. */
     if (args.epilogue == EPILOGUE_ADD)
-        each_row(args, sums, first_row, [&](size_t row, float &even, float &odd) {
+        each_row(work, sums, first_row, [&](size_t row, float &even, float &odd) {
             even += floats[row + output];
             if (has_odd) odd += floats[row + output + 1];
         });
 
-    if (args.epilogue == EPILOGUE_SWIGLU)
-        each_row(args, sums, first_row, [&](size_t row, float gate, float up) {
-            operands[row + output / 2] = to_operand(math_silu(gate) * up);
+    const auto store_gated = [&](auto gated) {
+        each_row(work, sums, first_row, [&](size_t row, float gate, float up) {
+            operands[row + output / 2] = to_operand(gated(gate, up));
         });
+    };
+    if (args.epilogue == EPILOGUE_SWIGLU)
+        store_gated([](float gate, float up) { return math_silu(gate) * up; });
+    else if (args.epilogue == EPILOGUE_GEGLU)
+        store_gated([](float gate, float up) { return math_gelu(gate) * up; });
+    else if (args.epilogue == EPILOGUE_CLAMPED_SWIGLU)
+        store_gated([](float gate, float up) { return math_clamped_swiglu(gate, up); });
     else if (args.epilogue == EPILOGUE_GELU)
-        each_row(args, sums, first_row, [&](size_t row, float even, float odd) {
+        each_row(work, sums, first_row, [&](size_t row, float even, float odd) {
             operands[row + output] = to_operand(math_gelu(even));
             if (has_odd) operands[row + output + 1] = to_operand(math_gelu(odd));
         });
     else
-        each_row(args, sums, first_row, [&](size_t row, float even, float odd) {
+        each_row(work, sums, first_row, [&](size_t row, float even, float odd) {
             floats[row + output] = even;
             if (has_odd) floats[row + output + 1] = odd;
         });
@@ -150,27 +157,28 @@ DEVICE_INLINE uint4 bits_of(const float (&sums)[4])
     return {float_to_bits(sums[0]), float_to_bits(sums[1]), float_to_bits(sums[2]), float_to_bits(sums[3])};
 }
 
-/* Adds the slices of one tile and group in order, and writes them. partial_of(slice) gives this lane's. */
+/* Adds the splits of one tile and group in order, and writes them. partial_of(split) gives this lane's. */
 template <class PartialOf>
-DEVICE_INLINE void fold_slices(const product &job, uint32_t tile, uint32_t first_row, PartialOf partial_of)
+DEVICE_INLINE void fold_splits(const block_work &work, uint32_t tile, uint32_t first_row,
+                               PartialOf partial_of)
 {
     /* All loads start before the first sum. */
-    uint4 partials[MOST_SLICES];
+    uint4 partials[MOST_SPLITS];
 #pragma unroll
-    for (uint32_t slice = 0; slice < MOST_SLICES; slice++)
-        partials[slice] = partial_of(MIN(slice, job.weights.slices - 1));
+    for (uint32_t split = 0; split < MOST_SPLITS; split++)
+        partials[split] = partial_of(MIN(split, work.weights.split_k - 1));
     float total[1][4] = {{EMPTY_TOTAL, EMPTY_TOTAL, EMPTY_TOTAL, EMPTY_TOTAL}};
 #pragma unroll
-    for (uint32_t i = 0; i < MOST_SLICES * 4; i++)
-        if (i / 4 < job.weights.slices) total[0][i % 4] += float_from_bits(word_of(partials[i / 4], i % 4));
-    finish_tile(job, total, tile, first_row);
+    for (uint32_t i = 0; i < MOST_SPLITS * 4; i++)
+        if (i / 4 < work.weights.split_k) total[0][i % 4] += float_from_bits(word_of(partials[i / 4], i % 4));
+    finish_tile(work, total, tile, first_row);
 }
 
-/* For a block with a warp for each slice: adds the warps' sums in order, and writes them. Each warp owns
+/* For a block with a warp for each split: adds the warps' sums in order, and writes them. Each warp owns
  * `warp_fragments` of the block's shared memory, and has no copy into them under way. */
 template <uint32_t Tiles, uint32_t Groups>
-DEVICE_INLINE void finish_slices(const product &job, const float (&sums)[Tiles][Groups][4],
-                                 uint32_t warp_fragments, uint32_t first_tile, uint32_t first_row)
+DEVICE_INLINE void finish_splits(const block_work &work, const float (&sums)[Tiles][Groups][4],
+                                 uint32_t warp_fragments)
 {
     fragment *partials = dynamic_shared<fragment>();
 #pragma unroll
@@ -179,7 +187,7 @@ DEVICE_INLINE void finish_slices(const product &job, const float (&sums)[Tiles][
     __syncthreads();
 
 #pragma unroll 1
-    for (uint32_t i = this_warp(); i < Tiles * Groups; i += job.weights.slices)
-        fold_slices(job, first_tile + i / Groups, first_row + i % Groups * GROUP_ROWS,
-                    [&](uint32_t slice) { return partials[slice * warp_fragments + i].lanes[this_lane()]; });
+    for (uint32_t i = this_warp(); i < Tiles * Groups; i += work.weights.split_k)
+        fold_splits(work, work.first_tile + i / Groups, work.first_row + i % Groups * GROUP_ROWS,
+                    [&](uint32_t split) { return partials[split * warp_fragments + i].lanes[this_lane()]; });
 }

@@ -22,11 +22,11 @@ struct stage {
     staged_unit tiles[WARP_TILES];
 };
 
-DEVICE_INLINE void fetch_stage(stage &to, const matrix &weights, uint32_t unit)
+DEVICE_INLINE void fetch_stage(stage &to, const block_work &work, uint32_t unit)
 {
 #pragma unroll
     for (uint32_t tile = 0; tile < WARP_TILES; tile++) {
-        const low_bit_unit &from = low_bit_tile(weights, blockIdx.y * WARP_TILES + tile)[unit];
+        const low_bit_unit &from = low_bit_tile(work.weights, work.first_tile + tile)[unit];
         fetch_fragment(to.tiles[tile].codes[0], from.codes[0]);
         fetch_fragment(to.tiles[tile].codes[1], from.codes[1]);
         cp_async_16(&to.tiles[tile].scales.lanes[this_lane()], &from.scales[this_quad()]);
@@ -81,26 +81,28 @@ DEVICE_INLINE void multiply_codes(float (&sums)[WARP_TILES][Groups][4], const st
     }
 }
 
-/* blockIdx.x counts rows, so that a large batch finds the weights in L2. `masks` is CODE_MASKS: masking
- * and merging are one instruction only if no more than one of their operands is a literal. */
-template <uint32_t Groups>
-__global__ void __launch_bounds__(MOST_THREADS, 1) low_bit_kernel(product job, uint32_t masks)
+/* `masks` is CODE_MASKS: masking and merging are one instruction only if no more than one of their operands
+ * is a literal. */
+template <uint32_t Groups, class Product>
+__global__ void __launch_bounds__(MOST_THREADS, 1) low_bit_kernel(Product job, uint32_t masks)
 {
     stage *ring = dynamic_shared<stage>() + this_warp() * STAGES;
-    const uint32_t slice_units = job.weights.slice_chunks / LOW_BIT_CHUNKS, first = this_warp() * slice_units;
-    const uint32_t count = MIN(slice_units, job.weights.chunks / LOW_BIT_CHUNKS - first);
+    const uint32_t split_units = job.weights.split_chunks / LOW_BIT_CHUNKS, first = this_warp() * split_units;
+    const uint32_t count = MIN(split_units, job.weights.chunks / LOW_BIT_CHUNKS - first);
+    block_work work;
     const auto start_stage = [&](uint32_t index) {
-        if (index < count) fetch_stage(ring[index % STAGES], job.weights, first + index);
+        if (index < count) fetch_stage(ring[index % STAGES], work, first + index);
         cp_async_commit();
     };
-    for (uint32_t i = 0; i < STAGES; i++) start_stage(i);
-    take_turn();
+    const auto fill_ring = [&] {
+        for (uint32_t i = 0; i < STAGES; i++) start_stage(i);
+    };
+    if (!begin_work(work, job, WARP_TILES, Groups * GROUP_ROWS, fill_ring)) return;
 
-    const uint32_t first_row = blockIdx.x * Groups * GROUP_ROWS;
     lane_row places[Groups];
 #pragma unroll
     for (uint32_t group = 0; group < Groups; group++)
-        places[group] = find_lane_row(job, first_row + group * GROUP_ROWS);
+        places[group] = find_lane_row(work, work.first_row + group * GROUP_ROWS);
 
     float sums[WARP_TILES][Groups][4] = {};
 #pragma unroll 1
@@ -113,29 +115,32 @@ __global__ void __launch_bounds__(MOST_THREADS, 1) low_bit_kernel(product job, u
             multiply_codes(sums, ring[i % STAGES], rows[chunk], chunk, masks);
         start_stage(i + STAGES);
     }
-    finish_slices(job, sums, STAGES * sizeof(stage) / sizeof(fragment), blockIdx.y * WARP_TILES, first_row);
+    finish_splits(work, sums, STAGES * sizeof(stage) / sizeof(fragment));
 }
 
-template <uint32_t Groups> void launch_low_bit(cuda_device *device, const product &job)
+template <uint32_t Groups, class Product> void launch_low_bit(cuda_device *device, const Product &job)
 {
     constexpr size_t ring_bytes = STAGES * sizeof(stage);
-    static_assert(MOST_SLICES * ring_bytes <= MOST_SHARED_BYTES);
+    static_assert(MOST_SPLITS * ring_bytes <= MOST_SHARED_BYTES);
     static_assert(ring_bytes >= WARP_TILES * Groups * sizeof(fragment),
                   "the ring ends up holding the warp's sums");
-    const dim3 grid(DIVIDE_UP(job.args.rows, Groups * GROUP_ROWS), DIVIDE_UP(job.weights.tiles, WARP_TILES));
-    const uint32_t slices = job.weights.slices;
-    device_launch(device, "low-bit matmul", low_bit_kernel<Groups>,
-                  {grid, slices * WARP_LANES, slices * ring_bytes}, job, CODE_MASKS);
+    const dim3 grid(block_count(job, WARP_TILES, Groups * GROUP_ROWS));
+    const uint32_t splits = job.weights.split_k;
+    device_launch(device, "low-bit matmul", low_bit_kernel<Groups, Product>,
+                  {grid, splits * WARP_LANES, splits * ring_bytes}, job, CODE_MASKS);
 }
 
 } // namespace
 
-void matmul_low_bit(cuda_device *device, const product &job)
+template <class Product> void matmul_low_bit(cuda_device *device, const Product &job)
 {
-    if (job.args.rows <= GROUP_ROWS)
+    if (expected_rows(job) <= GROUP_ROWS)
         launch_low_bit<1>(device, job);
-    else if (job.args.rows <= 2 * GROUP_ROWS)
+    else if (expected_rows(job) <= 2 * GROUP_ROWS)
         launch_low_bit<2>(device, job);
     else
         launch_low_bit<4>(device, job);
 }
+
+template void matmul_low_bit(cuda_device *, const product &);
+template void matmul_low_bit(cuda_device *, const grouped_product &);

@@ -1,8 +1,9 @@
 /* The matmul for many rows, whose speed is that of the tensor cores.
  *
  * A block's warps share a ring of stages, each with a chunk or two of the block's weights and rows. A
- * warp walks all the inputs itself, and folds its sums into a total wherever a slice ends. Where that would
- * give the card too few blocks, each slice gets blocks of its own, and a second kernel folds their sums. */
+ * warp walks all the inputs itself, and folds its sums into a total wherever a split ends. Where that would
+ * give the card too few blocks, each split gets blocks of its own, and a second kernel folds their sums.
+ * Experts make blocks enough without that. */
 #include "kernels/cuda/matmul.cuh"
 
 namespace
@@ -13,14 +14,15 @@ template <uint32_t Tiles, uint32_t Groups, uint32_t TileWarps, uint32_t GroupWar
           uint32_t Stages, bool Folds>
 struct tiling {
     static constexpr uint32_t warp_tiles = Tiles, warp_groups = Groups, tile_warps = TileWarps;
-    static constexpr uint32_t tiles = Tiles * TileWarps, groups = Groups * GroupWarps;
+    static constexpr uint32_t tiles = Tiles * TileWarps, groups = Groups * GroupWarps,
+                              rows = groups * GROUP_ROWS;
     static constexpr uint32_t warps = TileWarps * GroupWarps, threads = warps * WARP_LANES;
     static constexpr uint32_t stage_chunks = StageChunks, stages = Stages;
     static constexpr bool folds = Folds;
-    static_assert(DENSE_PADDING_CHUNKS % StageChunks == 0, "slices must end between stages");
+    static_assert(DENSE_PADDING_CHUNKS % StageChunks == 0, "splits must end between stages");
 };
 
-/* Outputs x rows. A block that does not fold takes one slice: the widest has no registers left for a total.
+/* Outputs x rows. A block that does not fold takes one split: the widest has no registers left for a total.
  */
 using tiling_256x128 = tiling<4, 8, 4, 2, 1, 4, false>;
 using tiling_128x128 = tiling<4, 4, 2, 4, 2, 3, true>;
@@ -28,19 +30,19 @@ using tiling_128x64 = tiling<4, 4, 2, 2, 2, 4, false>;
 using tiling_64x64 = tiling<2, 4, 2, 2, 2, 4, true>;
 using tiling_32x64 = tiling<2, 2, 1, 4, 2, 8, true>;
 
-/* The slices' sums pass through L2, which more than this would crowd. */
+/* The splits' sums pass through L2, which more than this would crowd. */
 constexpr size_t MOST_PARTIAL_BYTES = 16 << 20;
 
-/* A fragment of sums for each slice, tile and group of rows. */
+/* A fragment of sums for each split, tile and group of rows. */
 struct partial_sums {
-    fragment *fragments; /* NULL unless the slices are spread over blockIdx.z. */
+    fragment *fragments; /* NULL unless the splits are spread over blockIdx.z. */
     uint32_t groups;
 };
 
-DEVICE_INLINE uint4 &lane_partial(const product &job, const partial_sums &partials, uint32_t slice,
+DEVICE_INLINE uint4 &lane_partial(const block_work &work, const partial_sums &partials, uint32_t split,
                                   uint32_t tile, uint32_t group)
 {
-    return partials.fragments[(slice * job.weights.tiles + tile) * partials.groups + group]
+    return partials.fragments[(split * work.weights.tiles + tile) * partials.groups + group]
         .lanes[this_lane()];
 }
 
@@ -57,19 +59,20 @@ template <class Tiling> struct fetcher {
     lane_row groups[group_count];
 };
 
-template <class Tiling> DEVICE_INLINE fetcher<Tiling> make_fetcher(const product &job, uint32_t first_chunk)
+template <class Tiling>
+DEVICE_INLINE fetcher<Tiling> make_fetcher(const block_work &work, uint32_t first_chunk)
 {
     fetcher<Tiling> from;
 #pragma unroll
     for (uint32_t i = 0; i < from.step_count; i++) {
         const uint32_t step = i * Tiling::warps + this_warp();
-        from.steps[i] = &dense_tile(job.weights, blockIdx.y * Tiling::tiles + step / CHUNK_STEPS)[first_chunk]
+        from.steps[i] = &dense_tile(work.weights, work.first_tile + step / CHUNK_STEPS)[first_chunk]
                              .steps[step % CHUNK_STEPS];
     }
 #pragma unroll
     for (uint32_t i = 0; i < from.group_count; i++) {
         const lane_row row =
-            find_lane_row(job, (blockIdx.x * Tiling::groups + i * Tiling::warps + this_warp()) * GROUP_ROWS);
+            find_lane_row(work, work.first_row + (i * Tiling::warps + this_warp()) * GROUP_ROWS);
         from.groups[i] = {row.start + first_chunk * QUAD_LANES, row.chunks - MIN(row.chunks, first_chunk)};
     }
     return from;
@@ -128,12 +131,12 @@ DEVICE_INLINE auto load_half(const pipeline<Tiling> &line, uint32_t index, uint3
                                         &ready.groups[chunk][line.group + half * groups]);
 }
 
-template <class Tiling> DEVICE_INLINE pipeline<Tiling> start_pipeline(const product &job)
+template <class Tiling> DEVICE_INLINE pipeline<Tiling> start_pipeline(const block_work &work)
 {
-    const uint32_t first_chunk = blockIdx.z * job.weights.slice_chunks,
-                   chunks_left = job.weights.chunks - first_chunk;
-    const uint32_t chunks = gridDim.z > 1 ? MIN(job.weights.slice_chunks, chunks_left) : chunks_left;
-    pipeline<Tiling> line = {make_fetcher<Tiling>(job, first_chunk),
+    const uint32_t first_chunk = blockIdx.z * work.weights.split_chunks,
+                   chunks_left = work.weights.chunks - first_chunk;
+    const uint32_t chunks = gridDim.z > 1 ? MIN(work.weights.split_chunks, chunks_left) : chunks_left;
+    pipeline<Tiling> line = {make_fetcher<Tiling>(work, first_chunk),
                              chunks / Tiling::stage_chunks,
                              this_warp() % Tiling::tile_warps * Tiling::warp_tiles,
                              this_warp() / Tiling::tile_warps * Tiling::warp_groups,
@@ -172,21 +175,21 @@ DEVICE_INLINE void multiply_stage(Sums &sums, pipeline<Tiling> &line, uint32_t i
 }
 
 template <uint32_t Groups>
-DEVICE_INLINE void store_partials(const product &job, const partial_sums &partials,
+DEVICE_INLINE void store_partials(const block_work &work, const partial_sums &partials,
                                   const float (&sums)[Groups][4], uint32_t tile, uint32_t first_group)
 {
 #pragma unroll
     for (uint32_t i = 0; i < Groups; i++)
-        if (tile < job.weights.tiles && first_group + i < partials.groups)
-            lane_partial(job, partials, blockIdx.z, tile, first_group + i) = bits_of(sums[i]);
+        if (tile < work.weights.tiles && first_group + i < partials.groups)
+            lane_partial(work, partials, blockIdx.z, tile, first_group + i) = bits_of(sums[i]);
 }
 
-/* blockIdx.x counts rows, so that blocks which run together share their weights in L2. */
-template <class Tiling>
-__global__ void __launch_bounds__(Tiling::threads, 1) tiled_kernel(product job, partial_sums partials)
+template <class Tiling, class Product>
+__global__ void __launch_bounds__(Tiling::threads, 1) tiled_kernel(Product job, partial_sums partials)
 {
-    take_turn();
-    pipeline<Tiling> line = start_pipeline<Tiling>(job);
+    block_work work;
+    if (!begin_work(work, job, Tiling::tiles, Tiling::rows, [] {})) return;
+    pipeline<Tiling> line = start_pipeline<Tiling>(work);
     float sums[Tiling::warp_tiles][Tiling::warp_groups][4],
         totals[Tiling::warp_tiles][Tiling::warp_groups][4];
     each_sum(sums, totals, [](float &, float &total) { total = EMPTY_TOTAL; });
@@ -194,68 +197,67 @@ __global__ void __launch_bounds__(Tiling::threads, 1) tiled_kernel(product job, 
     uint32_t index = 0;
     do {
         each_sum(sums, totals, [](float &sum, float &) { sum = 0.0F; });
-        const uint32_t slice_end =
-            MIN(index + job.weights.slice_chunks / Tiling::stage_chunks, line.stage_count);
+        const uint32_t split_end =
+            MIN(index + job.weights.split_chunks / Tiling::stage_chunks, line.stage_count);
 #pragma unroll 1
-        for (; index < slice_end; index++) multiply_stage(sums, line, index);
+        for (; index < split_end; index++) multiply_stage(sums, line, index);
         each_sum(sums, totals, [](float sum, float &total) { total = Tiling::folds ? total + sum : sum; });
     } while (Tiling::folds && index < line.stage_count);
 
-    const uint32_t tile = blockIdx.y * Tiling::tiles + line.tile,
-                   group = blockIdx.x * Tiling::groups + line.group;
+    const uint32_t tile = work.first_tile + line.tile, row = work.first_row + line.group * GROUP_ROWS;
 #pragma unroll
     for (uint32_t i = 0; i < Tiling::warp_tiles; i++) {
-        if (partials.fragments)
-            store_partials(job, partials, totals[i], tile + i, group);
+        if (!Product::grouped && partials.fragments)
+            store_partials(work, partials, totals[i], tile + i, row / GROUP_ROWS);
         else
-            finish_tile(job, totals[i], tile + i, group * GROUP_ROWS);
+            finish_tile(work, totals[i], tile + i, row);
     }
 }
 
 constexpr uint32_t FOLDING_WARPS = 4;
 
-/* A warp has one tile, blockIdx.x, of one group of rows. */
+/* A warp has one tile of one group of rows. */
 __global__ void __launch_bounds__(FOLDING_WARPS *WARP_LANES) fold_kernel(product job, partial_sums partials)
 {
     take_turn();
-    const uint32_t group = blockIdx.y * FOLDING_WARPS + this_warp();
+    const block_work work = find_work(job, 1, FOLDING_WARPS * GROUP_ROWS);
+    const uint32_t group = work.first_row / GROUP_ROWS + this_warp();
     if (group >= partials.groups) return;
-    fold_slices(job, blockIdx.x, group * GROUP_ROWS,
-                [&](uint32_t slice) { return lane_partial(job, partials, slice, blockIdx.x, group); });
+    fold_splits(work, work.first_tile, group * GROUP_ROWS,
+                [&](uint32_t split) { return lane_partial(work, partials, split, work.first_tile, group); });
 }
 
-size_t partial_bytes(uint32_t slices, uint32_t tiles, uint32_t rows)
+size_t partial_bytes(uint32_t splits, uint32_t tiles, uint32_t rows)
 {
-    return size_t{slices} * tiles * DIVIDE_UP(rows, GROUP_ROWS) * sizeof(fragment);
+    return size_t{splits} * tiles * DIVIDE_UP(rows, GROUP_ROWS) * sizeof(fragment);
 }
 
-/* `spread` is the number of blocks along the inputs: 1, or one for each slice. */
-template <class Tiling> dim3 grid_for(const product &job, uint32_t spread)
+/* Whether the blocks would be more than half full, and enough for most of the multiprocessors. `spread` is
+ * the number of blocks along the inputs: 1, or one for each split. */
+template <class Tiling, class Product>
+bool suits(const cuda_device *device, const Product &job, uint32_t spread)
 {
-    return dim3(DIVIDE_UP(job.args.rows, Tiling::groups * GROUP_ROWS),
-                DIVIDE_UP(job.weights.tiles, Tiling::tiles), spread);
+    const size_t blocks = size_t{block_count(job, Tiling::tiles, Tiling::rows)} * spread;
+    return (Tiling::folds || spread == job.weights.split_k) && 2 * expected_rows(job) > Tiling::rows &&
+           4 * blocks >= size_t{3} * device->multiprocessors;
 }
 
-/* Whether the blocks would be more than half full, and enough for most of the multiprocessors. */
-template <class Tiling> bool suits(const cuda_device *device, const product &job, uint32_t spread)
-{
-    const dim3 grid = grid_for<Tiling>(job, spread);
-    return (Tiling::folds || spread == job.weights.slices) &&
-           2 * job.args.rows > Tiling::groups * GROUP_ROWS &&
-           size_t{4} * grid.x * grid.y * grid.z >= size_t{3} * device->multiprocessors;
-}
-
-template <class Tiling> void launch_tiled(cuda_device *device, const product &job, uint32_t spread)
+template <class Tiling, class Product>
+void launch_tiled(cuda_device *device, const Product &job, uint32_t spread)
 {
     constexpr size_t ring_bytes = Tiling::stages * sizeof(stage<Tiling>);
     static_assert(ring_bytes <= MOST_SHARED_BYTES);
     const partial_sums partials = {spread > 1 ? static_cast<fragment *>(device->scratch) : nullptr,
                                    DIVIDE_UP(job.args.rows, GROUP_ROWS)};
-    device_launch(device, "matmul", tiled_kernel<Tiling>,
-                  {grid_for<Tiling>(job, spread), Tiling::threads, ring_bytes}, job, partials);
-    if (spread == 1) return;
-    const dim3 grid(job.weights.tiles, DIVIDE_UP(partials.groups, FOLDING_WARPS));
-    device_launch(device, "folding a matmul", fold_kernel, {grid, FOLDING_WARPS * WARP_LANES}, job, partials);
+    const dim3 grid(block_count(job, Tiling::tiles, Tiling::rows), 1, spread);
+    device_launch(device, "matmul", tiled_kernel<Tiling, Product>, {grid, Tiling::threads, ring_bytes}, job,
+                  partials);
+    if constexpr (!Product::grouped) {
+        if (spread == 1) return;
+        const dim3 folding_grid(block_count(job, 1, FOLDING_WARPS * GROUP_ROWS));
+        device_launch(device, "folding a matmul", fold_kernel, {folding_grid, FOLDING_WARPS * WARP_LANES},
+                      job, partials);
+    }
 }
 
 } // namespace
@@ -263,13 +265,13 @@ template <class Tiling> void launch_tiled(cuda_device *device, const product &jo
 size_t cuda_matmul_scratch_bytes(const backend_demand *demand)
 {
     const uint32_t tiles = DIVIDE_UP(demand->matmul_outputs, TILE_OUTPUTS);
-    return MIN(partial_bytes(MOST_SLICES, tiles, demand->rows), MOST_PARTIAL_BYTES);
+    return MIN(partial_bytes(MOST_SPLITS, tiles, demand->rows), MOST_PARTIAL_BYTES);
 }
 
 void matmul_tiled(cuda_device *device, const product &job)
 {
-    const size_t bytes = partial_bytes(job.weights.slices, job.weights.tiles, job.args.rows);
-    const uint32_t spread = bytes <= MIN(device->scratch_bytes, MOST_PARTIAL_BYTES) ? job.weights.slices : 1;
+    const size_t bytes = partial_bytes(job.weights.split_k, job.weights.tiles, job.args.rows);
+    const uint32_t spread = bytes <= MIN(device->scratch_bytes, MOST_PARTIAL_BYTES) ? job.weights.split_k : 1;
     if (suits<tiling_256x128>(device, job, 1))
         launch_tiled<tiling_256x128>(device, job, 1);
     else if (suits<tiling_128x128>(device, job, 1))
@@ -280,4 +282,14 @@ void matmul_tiled(cuda_device *device, const product &job)
         launch_tiled<tiling_64x64>(device, job, spread);
     else
         launch_tiled<tiling_32x64>(device, job, spread);
+}
+
+void matmul_tiled(cuda_device *device, const grouped_product &job)
+{
+    if (suits<tiling_256x128>(device, job, 1))
+        launch_tiled<tiling_256x128>(device, job, 1);
+    else if (suits<tiling_128x128>(device, job, 1))
+        launch_tiled<tiling_128x128>(device, job, 1);
+    else
+        launch_tiled<tiling_64x64>(device, job, 1);
 }

@@ -138,30 +138,32 @@ bool shape_is_supported(const matrix_shape &shape, error *err)
     return true;
 }
 
-/* A matrix with few outputs has its inputs sliced, so that one row still gives every warp a share. */
+/* A matrix with few outputs has its inputs split, so that one row still gives every warp a share. In a stack,
+ * a row is taken to pick a quarter of the experts, and no more than 8. */
+uint32_t wanted_split_k(const matrix_shape &shape)
+{
+    const uint32_t warp_outputs = (shape.format == MATRIX_LOW_BIT ? 2 : 1) * TILE_OUTPUTS;
+    const uint32_t split_warps =
+        DIVIDE_UP(shape.whole_outputs, warp_outputs) * MIN(MAX(shape.experts / 4, 1), 8);
+    uint32_t split_k = 1;
+    while (split_k < MOST_SPLITS && split_k * split_warps < STREAMING_WARPS) split_k *= 2;
+    return split_k;
+}
+
 matrix lay_out(const matrix_shape &shape)
 {
-    const uint32_t padding_chunks = shape.format == MATRIX_LOW_BIT ? LOW_BIT_CHUNKS : DENSE_PADDING_CHUNKS;
-    const uint32_t slice_warps =
-        DIVIDE_UP(shape.whole_outputs, (shape.format == MATRIX_LOW_BIT ? 2 : 1) * TILE_OUTPUTS);
-    uint32_t wanted_slices = 1;
-    while (wanted_slices < MOST_SLICES && wanted_slices * slice_warps < STREAMING_WARPS) wanted_slices *= 2;
-
+    const bool low_bit = shape.format == MATRIX_LOW_BIT;
+    const uint32_t padding_chunks = low_bit ? LOW_BIT_CHUNKS : DENSE_PADDING_CHUNKS;
     matrix layout = {};
     layout.shape = shape;
     layout.tiles = DIVIDE_UP(shape.outputs, TILE_OUTPUTS);
     layout.chunks = ROUND_UP(DIVIDE_UP(shape.inputs, CHUNK_INPUTS), padding_chunks);
-    layout.slice_chunks = ROUND_UP(DIVIDE_UP(layout.chunks, wanted_slices), padding_chunks);
-    CHECK(layout.slice_chunks > 0);
-    layout.slices = DIVIDE_UP(layout.chunks, layout.slice_chunks);
-    return layout;
-}
-
-size_t packed_bytes(const matrix &layout)
-{
+    layout.split_chunks = ROUND_UP(DIVIDE_UP(layout.chunks, wanted_split_k(shape)), padding_chunks);
+    CHECK(layout.split_chunks > 0);
+    layout.split_k = DIVIDE_UP(layout.chunks, layout.split_chunks);
     const size_t chunks = size_t{layout.tiles} * layout.chunks;
-    return layout.shape.format == MATRIX_LOW_BIT ? chunks / LOW_BIT_CHUNKS * sizeof(low_bit_unit)
-                                                 : chunks * sizeof(dense_chunk);
+    layout.bytes = low_bit ? chunks / LOW_BIT_CHUNKS * sizeof(low_bit_unit) : chunks * sizeof(dense_chunk);
+    return layout;
 }
 
 size_t stored_output_bytes(const matrix_shape &shape)
@@ -187,21 +189,21 @@ matrix *cuda_matrix_create(backend *backend, const matrix_shape *shape, error *e
     if (!device_grow_scratch(device_of(backend), piece_bytes, err)) return nullptr;
 
     matrix layout = lay_out(*shape);
-    layout.weights = backend->ops->allocate(backend, packed_bytes(layout), err);
+    layout.weights = backend->ops->allocate(backend, MAX(shape->experts, 1) * layout.bytes, err);
     return layout.weights ? static_cast<matrix *>(memory_duplicate(&layout, sizeof layout)) : nullptr;
 }
 
 void cuda_matrix_fill(backend *backend, matrix *weights, uint32_t expert, uint32_t first, uint32_t count,
                       const void *numbers)
 {
-    (void)expert;
     cuda_device *device = device_of(backend);
     const matrix_shape &shape = weights->shape;
+    CHECK(expert < MAX(shape.experts, 1));
     CHECK(first % MATRIX_FILL_UNIT == 0 && first <= shape.outputs && count <= shape.outputs - first);
     const size_t output_bytes = stored_output_bytes(shape);
 
     for (uint32_t done = 0; done < count; done += piece_outputs(shape)) {
-        const fill_piece piece = {*weights, device->scratch, first + done,
+        const fill_piece piece = {expert_of(*weights, expert), device->scratch, first + done,
                                   MIN(count - done, piece_outputs(shape))};
         backend->ops->upload(backend, device->scratch,
                              static_cast<const char *>(numbers) + done * output_bytes,

@@ -35,20 +35,27 @@ struct low_bit_unit {
     uint4 scales[WARP_QUADS];
 };
 
-/* Inputs are padded with zeros to a whole number of these, and so is each slice. */
+/* Inputs are padded with zeros to a whole number of these, and so is each split. */
 constexpr uint32_t DENSE_PADDING_CHUNKS = 2;
-constexpr uint32_t MOST_SLICES = 8;
+constexpr uint32_t MOST_SPLITS = 8;
 
 /* Lives on the host; kernels get a copy.
  *
- * The order of every sum: a slice's steps go through the tensor core in ascending order, starting from
- * zero, and then the slices are added in ascending order. */
+ * The order of every sum: the inputs are cut into `split_k` splits. A split's steps go through the tensor
+ * core in ascending order, starting from zero, and then the splits are added in ascending order. */
 struct matrix {
     matrix_shape shape;
     void *weights; /* dense_chunk[tiles][chunks], or low_bit_unit[tiles][chunks / LOW_BIT_CHUNKS] */
+    size_t bytes;  /* Of that array. A stack has one after another, for each expert. */
     uint32_t tiles, chunks;
-    uint32_t slices, slice_chunks; /* Fixed by whole_outputs and inputs. The last slice may be short. */
+    uint32_t split_k, split_chunks; /* The same for every rank's share. The last split may be short. */
 };
+
+MATH_INLINE matrix expert_of(matrix stack, uint32_t expert)
+{
+    stack.weights = static_cast<char *>(stack.weights) + expert * stack.bytes;
+    return stack;
+}
 
 /* A tile past the last is the last, so that a block at the ragged edge needs no special case. */
 DEVICE_INLINE dense_chunk *dense_tile(const matrix &weights, uint32_t tile)

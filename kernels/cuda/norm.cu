@@ -12,14 +12,6 @@ struct warp_sums {
     float of_numbers[WARP_LANES], of_squares[WARP_LANES];
 };
 
-DEVICE_INLINE float block_sum(float value, float (&sums)[WARP_LANES])
-{
-    value = lanes_sum<WARP_LANES>(value);
-    if (this_lane() == 0) sums[this_warp()] = value;
-    __syncthreads();
-    return lanes_sum<WARP_LANES>(this_lane() < blockDim.x / WARP_LANES ? sums[this_lane()] : 0.0F);
-}
-
 struct element {
     float number, weight, bias;
 };

@@ -90,7 +90,7 @@ static bool create_matrices(struct probe_layer *layer, struct error *err)
         [TABLE] = {PROBE_VOCABULARY, PROBE_WIDTH, PROBE_VOCABULARY, .type = NUMBER_BF16},
         [QKV] = {qkv, PROBE_WIDTH, qkv, .type = NUMBER_BF16},
         [ATTENTION_OUT] = {PROBE_WIDTH, attended, PROBE_WIDTH, .type = NUMBER_BF16},
-        /* As a share of a matrix too wide to be sliced, which has a kernel of its own. */
+        /* As a share of a matrix too wide for split-K, which has a kernel of its own. */
         [GATE_UP] = {2 * PROBE_INNER, PROBE_WIDTH, MAX_VOCABULARY, .type = NUMBER_BF16},
         [ACTIVATED] = {PROBE_LAST, PROBE_INNER, PROBE_LAST, .type = NUMBER_BF16},
         [DRAFTED] = {PROBE_LAST, PROBE_WIDTH, PROBE_LAST, NUMBER_BF16, true},

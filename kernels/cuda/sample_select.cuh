@@ -100,12 +100,7 @@ DEVICE_INLINE mass total_before(mass own)
     struct warp_totals {
         mass of[SELECT_THREADS / WARP_LANES];
     } &totals = static_shared<warp_totals>();
-    mass through = own;
-#pragma unroll
-    for (uint32_t distance = 1; distance < WARP_LANES; distance *= 2) {
-        const mass earlier = __shfl_up_sync(ALL_LANES, through, distance);
-        if (this_lane() >= distance) through += earlier;
-    }
+    mass through = sum_up_to_lane(own);
     if (this_lane() == WARP_LANES - 1) totals.of[this_warp()] = through;
     __syncthreads();
     for (uint32_t warp = 0; warp < this_warp(); warp++) through += totals.of[warp];

@@ -66,8 +66,8 @@ static struct emulator_load multiply(struct product *product, uint32_t rows, uin
     return emulator_take_load();
 }
 
-/* The counts of multiprocessors reach each tile, with its slices spread and, without scratch memory, not.
- * The last slice is short. */
+/* The counts of multiprocessors reach each tile, with its splits spread and, without scratch memory, not.
+ * The last split is short. */
 START_TEST(any_tile_gives_the_same_bits_spread_or_not)
 {
     enum { ROWS = 70, OUTPUTS = 200 };
