@@ -85,7 +85,7 @@ DEVICE_INLINE void gather_listed(const row_view &row)
     });
 }
 
-/* Told of no least number of blocks, ptxas spills a few registers to fit one more. */
+/* The bounds are the survey's, for the same reason. */
 static __global__ void __launch_bounds__(SLICE_THREADS, 2) sample_draw_kernel(sample_job job)
 {
     take_turn();
@@ -194,7 +194,7 @@ DEVICE_INLINE void report_numbers(const sample_job &job, const row_view &row, to
 }
 
 /* The report of a row that is not valid stays as the first kernel left it: all zeros. The bounds are the
- * draw's, for the same reason. */
+ * survey's, for the same reason. */
 static __global__ void __launch_bounds__(SLICE_THREADS, 2) sample_report_kernel(sample_job job)
 {
     take_turn();

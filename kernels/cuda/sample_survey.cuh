@@ -86,7 +86,8 @@ DEVICE_INLINE void clear_totals(const row_view &row)
     }
 }
 
-static __global__ void __launch_bounds__(SLICE_THREADS) sample_survey_kernel(sample_job job)
+/* Told of no least number of blocks, ptxas spills a few registers to fit one more. */
+static __global__ void __launch_bounds__(SLICE_THREADS, 2) sample_survey_kernel(sample_job job)
 {
     take_turn();
     const row_view row = view_row(job);
