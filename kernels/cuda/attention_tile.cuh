@@ -1,17 +1,35 @@
-/* One step of attention: a warp's 16 queries meet a tile of 32 keys, and update a running softmax.
+/* One step of attention: a warp's 16 queries meet a tile of keys, and update a running softmax.
  *
  * A lane holds parts of two queries, its quad's number and that plus 8, called its two halves. Scores are
  * kept in units of log2, so a weight is one exp2f. A tile that a query does not see leaves its state as it
- * was, whatever the other queries see. */
+ * was, whatever the other queries see.
+ *
+ * A warp's registers hold at most 128 elements of a head, so a larger head is cut into parts, each with a
+ * warp of its own. These warps add up their scores, and each then weighs its own part of the values. */
 #pragma once
 
 #include <float.h>
 
 #include "kernels/cuda/cache.cuh"
 
-constexpr uint32_t TILE_KEYS = 32, WARP_QUERIES = 16;
+constexpr uint32_t WARP_QUERIES = 16, LARGEST_PART = 128;
 constexpr uint32_t ATTENTION_WARPS = 4, ATTENTION_THREADS = ATTENTION_WARPS * WARP_LANES;
 constexpr uint32_t PIECE_NUMBERS = sizeof(uint4) / sizeof(uint16_t);
+
+template <uint32_t Size> constexpr uint32_t PARTS = DIVIDE_UP(Size, LARGEST_PART);
+template <uint32_t Size> constexpr uint32_t PART_SIZE = Size / PARTS<Size>;
+template <uint32_t Size> constexpr uint32_t TILE_KEYS = PARTS<Size> == 1 ? 32 : 16;
+
+template <uint32_t Size> DEVICE_INLINE uint32_t this_part()
+{
+    return this_warp() % PARTS<Size>;
+}
+
+/* The first element of this warp's part. */
+template <uint32_t Size> DEVICE_INLINE uint32_t part_start()
+{
+    return this_part<Size>() * PART_SIZE<Size>;
+}
 
 /* The positions from `begin` up to, but without, `end`. */
 struct key_range {
@@ -23,14 +41,20 @@ DEVICE_INLINE bool contains(key_range range, uint32_t position)
     return position >= range.begin && position < range.end;
 }
 
+/* The eight rows of an ldmatrix must fall into distinct banks. Rows that span the banks a whole number of
+ * times are swizzled to that end, and the others are padded to an odd number of pieces. */
+constexpr uint32_t BANK_PIECES = 8;
+
 template <uint32_t Size> struct kv_tile {
-    uint4 keys[TILE_KEYS][Size / PIECE_NUMBERS], values[TILE_KEYS][Size / PIECE_NUMBERS];
+    static constexpr uint32_t pieces = Size / PIECE_NUMBERS;
+    static constexpr bool padded = pieces % BANK_PIECES != 0;
+    uint4 keys[TILE_KEYS<Size>][pieces + padded], values[TILE_KEYS<Size>][pieces + padded];
 };
 
-/* Where a key's piece lies in its row, so that the eight rows of an ldmatrix fall into distinct banks. */
-DEVICE_INLINE uint32_t swizzled(uint32_t key, uint32_t piece)
+/* Where a key's piece lies in its row. */
+template <uint32_t Size> DEVICE_INLINE uint32_t swizzled(uint32_t key, uint32_t piece)
 {
-    return piece ^ (key % 8);
+    return kv_tile<Size>::padded ? piece : piece ^ (key % BANK_PIECES);
 }
 
 /* The keys and values of one head of one sequence. */
@@ -45,26 +69,32 @@ struct kv_source {
 template <uint32_t Size>
 DEVICE_INLINE void fetch_tile(kv_tile<Size> &to, const kv_source &from, uint32_t first_key)
 {
-    constexpr uint32_t pieces = Size / PIECE_NUMBERS, keys_at_once = ATTENTION_THREADS / pieces;
-    const uint32_t piece = threadIdx.x % pieces;
-    const uint16_t *sources[TILE_KEYS / keys_at_once];
+    constexpr uint32_t key_threads = ROUND_UP(kv_tile<Size>::pieces, BANK_PIECES),
+                       keys_at_once = ATTENTION_THREADS / key_threads;
+    static_assert(ATTENTION_THREADS % key_threads == 0 && TOKENS_PER_BLOCK % keys_at_once == 0);
+    const uint32_t piece = threadIdx.x % key_threads, own_key = threadIdx.x / key_threads;
+    if (piece >= kv_tile<Size>::pieces) return;
+    const uint16_t *sources[TILE_KEYS<Size> / TOKENS_PER_BLOCK];
 #pragma unroll
-    for (uint32_t i = 0; i < TILE_KEYS / keys_at_once; i++) {
-        const uint32_t position = first_key + i * keys_at_once + threadIdx.x / pieces;
+    for (uint32_t block = 0; block < TILE_KEYS<Size> / TOKENS_PER_BLOCK; block++) {
+        const uint32_t position = first_key + block * TOKENS_PER_BLOCK;
         const uint32_t nearest = MIN(MAX(position, from.written.begin), from.written.end - 1);
-        sources[i] = cached_key<Size>(from.cache, from.blocks, from.head, nearest) + piece * PIECE_NUMBERS;
+        sources[block] =
+            cached_key<Size>(from.cache, from.blocks, from.head, nearest - nearest % TOKENS_PER_BLOCK) +
+            own_key * Size + piece * PIECE_NUMBERS;
     }
 #pragma unroll
-    for (uint32_t i = 0; i < TILE_KEYS / keys_at_once; i++) {
-        const uint32_t key = i * keys_at_once + threadIdx.x / pieces;
+    for (uint32_t first = 0; first < TILE_KEYS<Size>; first += keys_at_once) {
+        const uint32_t key = first + own_key, place = swizzled<Size>(key, piece);
+        const uint16_t *source = sources[first / TOKENS_PER_BLOCK] + first % TOKENS_PER_BLOCK * Size;
         const bool present = contains(from.written, first_key + key);
-        cp_async_16(&to.keys[key][swizzled(key, piece)], sources[i], present);
-        cp_async_16(&to.values[key][swizzled(key, piece)], sources[i] + VALUE_OFFSET<Size>, present);
+        cp_async_16(&to.keys[key][place], source, present);
+        cp_async_16(&to.values[key][place], source + VALUE_OFFSET<Size>, present);
     }
 }
 
 template <uint32_t Size> struct warp_queries {
-    uint32_t steps[Size / 16][4]; /* The `a` of each product with the keys. */
+    uint32_t steps[PART_SIZE<Size> / 16][4]; /* The `a` of each product with the keys. */
     key_range visible[2];
     float scale;
 };
@@ -75,7 +105,7 @@ constexpr float NO_SCORE = -FLT_MAX;
 /* Weights are relative to `top`. Within a split, `mass` covers only this lane's keys. */
 template <uint32_t Size> struct softmax {
     float top[2], mass[2];
-    float values[Size / 8][4];
+    float values[PART_SIZE<Size> / 8][4];
 };
 
 template <uint32_t Size> DEVICE_INLINE softmax<Size> empty_softmax()
@@ -83,33 +113,61 @@ template <uint32_t Size> DEVICE_INLINE softmax<Size> empty_softmax()
     return {{NO_SCORE, NO_SCORE}, {}, {}};
 }
 
-using tile_scores = float[TILE_KEYS / 8][4];
+template <uint32_t Size> using tile_scores = float[TILE_KEYS<Size> / 8][4];
 
+/* Over this warp's part of the head. */
 template <uint32_t Size>
-DEVICE_INLINE void score_keys(tile_scores &scores, const warp_queries<Size> &queries,
+DEVICE_INLINE void score_keys(tile_scores<Size> &scores, const warp_queries<Size> &queries,
                               const kv_tile<Size> &tile)
 {
+    const uint32_t first_piece = part_start<Size>() / PIECE_NUMBERS + this_lane() / 8 % 2;
 #pragma unroll
-    for (uint32_t step = 0; step < Size / 16; step += 2) {
+    for (uint32_t step = 0; step < PART_SIZE<Size> / 16; step++) {
 #pragma unroll
-        for (uint32_t group = 0; group < TILE_KEYS / 8; group++) {
-            const uint32_t key = 8 * group + this_lane() % 8;
+        for (uint32_t group = 0; group < TILE_KEYS<Size> / 8; group += 2) {
+            const uint32_t key = 8 * (group + this_lane() / 16) + this_lane() % 8;
             uint32_t b[4];
-            ldmatrix_x4(b, &tile.keys[key][swizzled(key, 2 * step + this_lane() / 8)]);
+            ldmatrix_x4(b, &tile.keys[key][swizzled<Size>(key, first_piece + 2 * step)]);
             mma_m16n8k16(scores[group], queries.steps[step], b[0], b[1]);
-            mma_m16n8k16(scores[group], queries.steps[step + 1], b[2], b[3]);
+            mma_m16n8k16(scores[group + 1], queries.steps[step], b[2], b[3]);
+        }
+    }
+}
+
+template <uint32_t Size> struct part_scores {
+    float4 of_warp[ATTENTION_WARPS][TILE_KEYS<Size> / 8][WARP_LANES];
+};
+
+/* Adds the parts' scores in ascending order, so that all their warps get the same bits. The whole block
+ * calls it, with a barrier between one call and the next. */
+template <uint32_t Size> DEVICE_INLINE void add_parts(tile_scores<Size> &scores, part_scores<Size> &shared)
+{
+#pragma unroll
+    for (uint32_t group = 0; group < TILE_KEYS<Size> / 8; group++) {
+        const float(&own)[4] = scores[group];
+        shared.of_warp[this_warp()][group][this_lane()] = {own[0], own[1], own[2], own[3]};
+    }
+    __syncthreads();
+#pragma unroll
+    for (uint32_t part = 0; part < PARTS<Size>; part++) {
+#pragma unroll
+        for (uint32_t group = 0; group < TILE_KEYS<Size> / 8; group++) {
+            const float4 next = shared.of_warp[this_warp() - this_part<Size>() + part][group][this_lane()];
+            const float terms[4] = {next.x, next.y, next.z, next.w};
+#pragma unroll
+            for (uint32_t i = 0; i < 4; i++) scores[group][i] = part ? scores[group][i] + terms[i] : terms[i];
         }
     }
 }
 
 /* Turns one half's scores into weights, and rescales its state to their new top. */
 template <uint32_t Size>
-DEVICE_INLINE void weigh_scores(tile_scores &scores, softmax<Size> &state, const warp_queries<Size> &queries,
-                                uint32_t first_key, uint32_t half)
+DEVICE_INLINE void weigh_scores(tile_scores<Size> &scores, softmax<Size> &state,
+                                const warp_queries<Size> &queries, uint32_t first_key, uint32_t half)
 {
     float top = state.top[half];
 #pragma unroll
-    for (uint32_t i = 0; i < TILE_KEYS / QUAD_LANES; i++) {
+    for (uint32_t i = 0; i < TILE_KEYS<Size> / QUAD_LANES; i++) {
         float &score = scores[i / 2][2 * half + i % 2];
         const uint32_t position = first_key + i / 2 * 8 + 2 * place_in_quad() + i % 2;
         score = contains(queries.visible[half], position) ? score * queries.scale : -INFINITY;
@@ -121,9 +179,10 @@ DEVICE_INLINE void weigh_scores(tile_scores &scores, softmax<Size> &state, const
     state.top[half] = top;
     state.mass[half] *= shrink;
 #pragma unroll
-    for (uint32_t i = 0; i < Size / QUAD_LANES; i++) state.values[i / 2][2 * half + i % 2] *= shrink;
+    for (uint32_t i = 0; i < PART_SIZE<Size> / QUAD_LANES; i++)
+        state.values[i / 2][2 * half + i % 2] *= shrink;
 #pragma unroll
-    for (uint32_t i = 0; i < TILE_KEYS / QUAD_LANES; i++) {
+    for (uint32_t i = 0; i < TILE_KEYS<Size> / QUAD_LANES; i++) {
         float &score = scores[i / 2][2 * half + i % 2];
         score = exp2f(score - top);
         state.mass[half] += score;
@@ -131,18 +190,20 @@ DEVICE_INLINE void weigh_scores(tile_scores &scores, softmax<Size> &state, const
 }
 
 template <uint32_t Size>
-DEVICE_INLINE void add_values(softmax<Size> &state, const tile_scores &weights, const kv_tile<Size> &tile)
+DEVICE_INLINE void add_values(softmax<Size> &state, const tile_scores<Size> &weights,
+                              const kv_tile<Size> &tile)
 {
+    const uint32_t first_piece = part_start<Size>() / PIECE_NUMBERS + this_lane() / 16;
 #pragma unroll
-    for (uint32_t step = 0; step < TILE_KEYS / 16; step++) {
+    for (uint32_t step = 0; step < TILE_KEYS<Size> / 16; step++) {
         const float(&low)[4] = weights[2 * step], (&high)[4] = weights[2 * step + 1];
         const uint32_t a[4] = {pack_bf16(low[0], low[1]), pack_bf16(low[2], low[3]),
                                pack_bf16(high[0], high[1]), pack_bf16(high[2], high[3])};
         const uint32_t key = 16 * step + this_lane() % 16;
 #pragma unroll
-        for (uint32_t piece = 0; piece < Size / PIECE_NUMBERS; piece += 2) {
+        for (uint32_t piece = 0; piece < PART_SIZE<Size> / PIECE_NUMBERS; piece += 2) {
             uint32_t b[4];
-            ldmatrix_x4_trans(b, &tile.values[key][swizzled(key, piece + this_lane() / 16)]);
+            ldmatrix_x4_trans(b, &tile.values[key][swizzled<Size>(key, first_piece + piece)]);
             mma_m16n8k16(state.values[piece], a, b[0], b[1]);
             mma_m16n8k16(state.values[piece + 1], a, b[2], b[3]);
         }
@@ -150,11 +211,10 @@ DEVICE_INLINE void add_values(softmax<Size> &state, const tile_scores &weights, 
 }
 
 template <uint32_t Size>
-DEVICE_INLINE void attend_tile(softmax<Size> &state, const warp_queries<Size> &queries,
-                               const kv_tile<Size> &tile, uint32_t first_key)
+DEVICE_INLINE void absorb_tile(softmax<Size> &state, tile_scores<Size> &scores,
+                               const warp_queries<Size> &queries, const kv_tile<Size> &tile,
+                               uint32_t first_key)
 {
-    tile_scores scores = {};
-    score_keys(scores, queries, tile);
     weigh_scores(scores, state, queries, first_key, 0);
     weigh_scores(scores, state, queries, first_key, 1);
     add_values(state, scores, tile);

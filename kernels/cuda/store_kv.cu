@@ -6,46 +6,77 @@ namespace
 
 constexpr uint32_t HEAD_WARPS = 4;
 
-/* Lane l has elements l, l + 32 and so on, and with them both halves of each pair that rotates. */
+/* Lane l has elements l, l + 32 and so on. Past the head's end they are zeros. */
 template <uint32_t Size> struct head {
-    static constexpr uint32_t count = Size / WARP_LANES;
+    static constexpr uint32_t count = DIVIDE_UP(Size, WARP_LANES);
     float numbers[count];
 };
 
-template <uint32_t Size> DEVICE_INLINE head<Size> load_head(const float *from)
+DEVICE_INLINE uint32_t own_element(uint32_t i)
+{
+    return i * WARP_LANES + this_lane();
+}
+
+/* A head in memory, and its norm. */
+struct head_source {
+    const float *numbers, *weight; /* The weight may be NULL. */
+    float scale;
+};
+
+DEVICE_INLINE float element_of(const head_source &from, uint32_t element)
+{
+    return from.numbers[element] * from.scale * (from.weight ? from.weight[element] : 1.0F);
+}
+
+template <uint32_t Size> DEVICE_INLINE head<Size> load_head(const head_source &from)
 {
     head<Size> loaded;
 #pragma unroll
-    for (uint32_t i = 0; i < loaded.count; i++) loaded.numbers[i] = from[i * WARP_LANES + this_lane()];
+    for (uint32_t i = 0; i < loaded.count; i++)
+        loaded.numbers[i] = own_element(i) < Size ? element_of(from, own_element(i)) : 0.0F;
     return loaded;
 }
 
 template <uint32_t Size> DEVICE_INLINE void store_head(uint16_t *to, const head<Size> &from)
 {
 #pragma unroll
-    for (uint32_t i = 0; i < from.count; i++) to[i * WARP_LANES + this_lane()] = to_operand(from.numbers[i]);
+    for (uint32_t i = 0; i < from.count; i++)
+        if (own_element(i) < Size) to[own_element(i)] = to_operand(from.numbers[i]);
+}
+
+template <uint32_t Size> DEVICE_INLINE float norm_scale(const float *numbers, float epsilon)
+{
+    const head<Size> own = load_head<Size>({numbers, nullptr, 1.0F});
+    float squares = 0.0F;
+    for (const float number : own.numbers) squares = fmaf(number, number, squares);
+    return 1.0F / sqrtf(lanes_sum<WARP_LANES>(squares) / Size + epsilon);
+}
+
+/* The other element of a pair may be any lane's, so it is read and normed again. */
+template <uint32_t Size>
+DEVICE_INLINE void rotate_head(head<Size> &own, const head_source &from, const float *rotation, uint32_t half)
+{
+#pragma unroll
+    for (uint32_t i = 0; i < own.count; i++) {
+        const uint32_t element = own_element(i);
+        const bool low = element < half, rotates = element < 2 * half;
+        const uint32_t pair = low ? element : rotates ? element - half : 0;
+        const float turned = element_of(from, low ? pair + half : pair) * rotation[half + pair];
+        const float rotated = fmaf(own.numbers[i], rotation[pair], low ? -turned : turned);
+        own.numbers[i] = rotates ? rotated : own.numbers[i];
+    }
 }
 
 template <uint32_t Size>
-DEVICE_INLINE void norm_head(head<Size> &own, const head<Size> &weight, float epsilon)
+DEVICE_INLINE head<Size> prepare_head(const store_kv_args &args, const float *numbers, const float *weight,
+                                      uint32_t position)
 {
-    float squares = 0.0F;
-    for (const float number : own.numbers) squares = fmaf(number, number, squares);
-    const float scale = 1.0F / sqrtf(lanes_sum<WARP_LANES>(squares) / Size + epsilon);
-#pragma unroll
-    for (uint32_t i = 0; i < own.count; i++) own.numbers[i] = own.numbers[i] * scale * weight.numbers[i];
-}
-
-template <uint32_t Size> DEVICE_INLINE void rotate_head(head<Size> &own, const head<Size> &rope_cache)
-{
-    constexpr uint32_t half = head<Size>::count / 2;
-#pragma unroll
-    for (uint32_t i = 0; i < half; i++) {
-        const float cosine = rope_cache.numbers[i], sine = rope_cache.numbers[i + half];
-        const float low = own.numbers[i], high = own.numbers[i + half];
-        own.numbers[i] = fmaf(low, cosine, -(high * sine));
-        own.numbers[i + half] = fmaf(high, cosine, low * sine);
-    }
+    const head_source from = {numbers, weight, weight ? norm_scale<Size>(numbers, args.epsilon) : 1.0F};
+    head<Size> own = load_head<Size>(from);
+    const uint32_t rotary_size = args.rotary_size ? args.rotary_size : Size;
+    if (args.rope_cache)
+        rotate_head(own, from, args.rope_cache + size_t{position} * rotary_size, rotary_size / 2);
+    return own;
 }
 
 /* Attention multiplies the values that a row must not see by zero, which does not hide a NaN or an
@@ -70,17 +101,17 @@ template <uint32_t Size> __global__ void store_kv_kernel(store_kv_args args)
     if (row.slot == SLOT_NONE || index >= queries + keys) return;
 
     const float *source = args.qkv + (size_t{blockIdx.x} * (queries + 2 * keys) + index) * Size;
-    head<Size> own = load_head<Size>(source);
-    const float *weight = index < queries ? args.query_norm : args.key_norm;
-    if (weight) norm_head(own, load_head<Size>(weight), args.epsilon);
-    if (args.rope_cache) rotate_head(own, load_head<Size>(args.rope_cache + size_t{row.position} * Size));
+    head<Size> own =
+        prepare_head<Size>(args, source, index < queries ? args.query_norm : args.key_norm, row.position);
     if (index < queries) {
         store_head(static_cast<uint16_t *>(args.queries) + (size_t{blockIdx.x} * queries + index) * Size,
                    own);
         return;
     }
 
-    head<Size> value = load_head<Size>(source + keys * Size);
+    const float *numbers = source + keys * Size;
+    head<Size> value = load_head<Size>(
+        {numbers, nullptr, args.norms_values ? norm_scale<Size>(numbers, args.epsilon) : 1.0F});
     move_faults_to_key(own, value);
     uint16_t *key =
         cached_key<Size>(args.cache, blocks_of(args.batch.tables, row.slot), index - queries, row.position);
@@ -92,18 +123,20 @@ template <uint32_t Size> __global__ void store_kv_kernel(store_kv_args args)
 
 size_t cuda_kv_block_bytes(backend *, head_shape heads, error *err)
 {
-    if (heads.size == 64 || heads.size == 128)
+    if (with_head_size(heads.size, [](auto) {}))
         return size_t{heads.keys} * 2 * TOKENS_PER_BLOCK * heads.size * sizeof(uint16_t);
-    error_set(err, ERROR_UNSUPPORTED, "head size %u: the CUDA kernels take 64 and 128; use --device cpu",
-              heads.size);
+    error_set(err, ERROR_UNSUPPORTED,
+              "head size %u: the CUDA kernels take " HEAD_SIZES_IN_WORDS "; use --device cpu", heads.size);
     return 0;
 }
 
 void cuda_store_kv(backend *backend, const store_kv_args *args)
 {
-    CHECK(args->heads.size == 64 || args->heads.size == 128);
+    CHECK(args->rotary_size % 2 == 0 && args->rotary_size <= args->heads.size);
     const dim3 grid(args->batch.row_count, DIVIDE_UP(args->heads.queries + args->heads.keys, HEAD_WARPS));
-    device_launch(device_of(backend), "store_kv",
-                  args->heads.size == 64 ? store_kv_kernel<64> : store_kv_kernel<128>,
-                  {grid, HEAD_WARPS * WARP_LANES}, *args);
+    const bool launched = with_head_size(args->heads.size, [&](auto size) {
+        device_launch(device_of(backend), "store_kv", store_kv_kernel<decltype(size)::value>,
+                      {grid, HEAD_WARPS * WARP_LANES}, *args);
+    });
+    CHECK(launched);
 }

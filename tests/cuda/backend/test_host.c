@@ -69,8 +69,8 @@ START_TEST(refusals_do_no_harm_but_a_failure_is_kept)
     const struct matrix_shape odd = {.outputs = 16, .inputs = 12, .whole_outputs = 16};
     ck_assert_ptr_null(backend->ops->matrix_create(backend, &odd, &err));
     expect_message(&err, "a matrix of 12 inputs");
-    ck_assert_uint_eq(backend->ops->kv_block_bytes(backend, (struct head_shape){1, 1, 80}, &err), 0);
-    expect_message(&err, "head size 80");
+    ck_assert_uint_eq(backend->ops->kv_block_bytes(backend, (struct head_shape){1, 1, 48}, &err), 0);
+    expect_message(&err, "head size 48");
     struct copier copier = {backend, copy_to_device(backend, (uint32_t[2]){0}, 2 * sizeof(uint32_t)), 0};
     copy_word(&copier);
     finish(backend);

@@ -25,6 +25,7 @@ struct attention_shape {
     float sink;             /* Unless it is 0, each head has a sink within 2 of it. */
     uint32_t demanded_size; /* Of another layer's larger heads. */
     bool last_is_nan;       /* As a rejected draft token's activations may be. */
+    bool played_once;       /* Where other schedules would reach nothing that other cases do not. */
 };
 
 /* Arrays here are [SLOTS, lengths[0], ...]. */
@@ -74,13 +75,11 @@ static struct kv_layer cache_create(struct trial *trial, const struct scene *sce
     char *blocks = device_output(trial, NULL, stride_bytes * (own_blocks + COUNT_OF(strange_numbers)));
 
     const enum number_type type = trial->backend->operand_type;
-    const size_t count = bytes / number_bytes(type);
+    const size_t per_block = stride_bytes / number_bytes(type), count = COUNT_OF(strange_numbers) * per_block;
     float *floats = TRIAL_ARRAY(trial, float, count);
-    for (size_t block = 0; block < COUNT_OF(strange_numbers); block++) {
-        for (size_t i = 0; i < count; i++) floats[i] = strange_numbers[block];
-        device_write(trial, blocks + (own_blocks + block) * stride_bytes,
-                     numbers_from_floats(trial, type, floats, count), bytes);
-    }
+    for (size_t i = 0; i < count; i++) floats[i] = strange_numbers[i / per_block];
+    device_write(trial, blocks + own_blocks * stride_bytes, numbers_from_floats(trial, type, floats, count),
+                 count * number_bytes(type));
     return (struct kv_layer){blocks, stride_bytes};
 }
 
@@ -340,6 +339,7 @@ static void check_attention(struct trial *trial, const void *shape)
     expect_close(trial, "attention", whole.out, result_count(&scene), tolerance);
     if (!trial->reference) return;
     check_queries_alone(trial, &scene, whole);
+    if (scene.shape.played_once) return;
     if (scene.shape.last_is_nan)
         check_later_nan(trial, &scene, whole);
     else
@@ -365,21 +365,28 @@ const struct kernel_case attention_cases[] = {
     ATTENTION("long", SIZE_SMALL, {2, 1, 64}, {1040, 515, 257}, .attended = 26, .rotated = true),
     ATTENTION("later-nan", SIZE_SMALL, {4, 2, 64}, {75, 2, 33}, .attended = 20, .last_is_nan = true),
     ATTENTION("widest-group", SIZE_SMALL, {64, 1, 64}, {21, 2, 7}, .attended = 5, .sink = 2),
-    ATTENTION("normed-queries", SIZE_SMALL, {2, 1, 64}, {20, 9, 17}, .attended = 6, .norms = NORM_QUERIES),
-    ATTENTION("normed-keys", SIZE_SMALL, {2, 1, 64}, {20, 9, 17}, .attended = 6, .norms = NORM_KEYS),
-    ATTENTION("normed-values", SIZE_SMALL, {2, 2, 64}, {20, 9, 17}, .attended = 6, .norms = NORM_VALUES),
-    ATTENTION("rotary-2", SIZE_SMALL, {2, 1, 128}, {20, 9, 17}, .attended = 6, .rotary_size = 2),
+    ATTENTION("normed-queries", SIZE_SMALL, {2, 1, 64}, {20, 9, 17}, .attended = 6, .norms = NORM_QUERIES,
+              .played_once = true),
+    ATTENTION("normed-keys", SIZE_SMALL, {2, 1, 64}, {20, 9, 17}, .attended = 6, .norms = NORM_KEYS,
+              .played_once = true),
+    ATTENTION("normed-values", SIZE_SMALL, {2, 2, 64}, {20, 9, 17}, .attended = 6, .norms = NORM_VALUES,
+              .played_once = true),
+    ATTENTION("rotary-2", SIZE_SMALL, {2, 1, 128}, {20, 9, 17}, .attended = 6, .rotary_size = 2,
+              .played_once = true),
     ATTENTION("rotary-24", SIZE_SMALL, {2, 1, 128}, {20, 9, 17}, .attended = 6, .rotary_size = 24,
               .norms = NORM_ALL),
-    ATTENTION("rotary-96", SIZE_SMALL, {2, 2, 128}, {20, 9, 17}, .attended = 6, .rotary_size = 96),
+    ATTENTION("rotary-96", SIZE_SMALL, {2, 2, 128}, {20, 9, 17}, .attended = 6, .rotary_size = 96,
+              .played_once = true),
     ATTENTION("sinks", SIZE_SMALL, {6, 2, 64}, {40, 1, 17}, .attended = 40, .sink = 3),
     ATTENTION("sinks-long", SIZE_SMALL, {2, 1, 64}, {780, 260, 130}, .attended = 8, .sink = 8),
     ATTENTION("sinks-window", SIZE_SMALL, {2, 1, 64}, {790, 290, 530}, .attended = 24, .window = 270,
               .sink = 7),
     ATTENTION("sinks-short-window", SIZE_SMALL, {2, 1, 64}, {530, 270, 9}, .attended = 24, .window = 8,
               .sink = 5),
-    ATTENTION("sinks-far-above", SIZE_SMALL, {2, 1, 64}, {20, 1, 17}, .attended = 6, .sink = 200),
-    ATTENTION("sinks-far-below", SIZE_SMALL, {2, 1, 64}, {20, 1, 17}, .attended = 6, .sink = -200),
+    ATTENTION("sinks-far-above", SIZE_SMALL, {2, 1, 64}, {20, 1, 17}, .attended = 6, .sink = 200,
+              .played_once = true),
+    ATTENTION("sinks-far-below", SIZE_SMALL, {2, 1, 64}, {20, 1, 17}, .attended = 6, .sink = -200,
+              .played_once = true),
     ATTENTION("size-16", SIZE_SMALL, {4, 2, 16}, {40, 9, 17}, .attended = 40, .rotated = true),
     ATTENTION("size-32", SIZE_SMALL, {3, 1, 32}, {40, 9, 17}, .attended = 40, .norms = NORM_BOTH),
     ATTENTION("size-80", SIZE_SMALL, {2, 2, 80}, {40, 9, 17}, .attended = 40, .rotated = true),
