@@ -9,9 +9,18 @@ bool cuda_self_test(struct backend *backend, struct error *err);
 
 /* ---- Its parts */
 
-/* One decoder layer: against the reference, then in smaller batches and from a graph, bit for bit. */
-bool self_test_layer(struct backend *backend, struct backend *reference, uint32_t head_size,
-                     struct error *err);
+struct probe_plan;
+
+/* A batch of a probe's rows. Tiles are chosen by the count of multiprocessors, so pretending to have one, or
+ * a great many, reaches every kernel with a small case on any card. */
+struct probe_trial {
+    uint32_t first, count, multiprocessors;
+    bool replayed;
+};
+
+/* All rows against the reference, and then `trials`, up to one without rows, against those, bit for bit. */
+bool self_test_probe(struct backend *backend, struct backend *reference, const struct probe_plan *plan,
+                     const struct probe_trial *trials, struct error *err);
 /* Sampling, acceptance and the kernels around them, against the reference. */
 bool self_test_tokens(struct backend *backend, struct backend *reference, struct error *err);
 

@@ -9,6 +9,41 @@ static void attention_with_wider_window(struct backend *backend, const struct at
     cuda_attention(backend, &wrong);
 }
 
+static void attention_without_sinks(struct backend *backend, const struct attention_args *args)
+{
+    struct attention_args wrong = *args;
+    wrong.sinks = NULL;
+    cuda_attention(backend, &wrong);
+}
+
+static void store_kv_with_plain_wide_values(struct backend *backend, const struct store_kv_args *args)
+{
+    struct store_kv_args wrong = *args;
+    wrong.norms_values &= args->heads.size < 512;
+    cuda_store_kv(backend, &wrong);
+}
+
+static void norm_without_factor(struct backend *backend, const struct norm_args *args)
+{
+    struct norm_args wrong = *args;
+    wrong.in_factor = 1;
+    cuda_norm(backend, &wrong);
+}
+
+static void route_without_groups(struct backend *backend, const struct route_args *args)
+{
+    struct route_args wrong = *args;
+    wrong.routing.groups = 0;
+    cuda_route(backend, &wrong);
+}
+
+static void grouped_matmul_without_bias(struct backend *backend, const struct grouped_matmul_args *args)
+{
+    struct grouped_matmul_args wrong = *args;
+    if (args->in_by_pick) wrong.bias = NULL;
+    cuda_grouped_matmul(backend, &wrong);
+}
+
 static void matmul_without_last_row(struct backend *backend, const struct matmul_args *args)
 {
     struct matmul_args wrong = *args;
@@ -27,10 +62,10 @@ static void attention_that_drifts_alone(struct backend *backend, const struct at
 /* Right when it records, and wrong when it replays. */
 static void replay_only_once(struct backend *backend, uint64_t key, void (*work)(void *), void *context)
 {
-    static uint64_t last_key;
-    (void)backend;
-    if (key != last_key) work(context);
-    last_key = key;
+    static bool has_recorded;
+    (void)backend, (void)key;
+    if (!has_recorded) work(context);
+    has_recorded = true;
 }
 
 static void sample_from_fewer_ids(struct backend *backend, const struct sample_args *args)
@@ -49,7 +84,12 @@ static const struct {
     struct backend_ops planted;
     const char *message;
 } FAULTS[] = {
-    {{.attention = attention_with_wider_window}, "attention: row 100 differs from the reference"},
+    {{.attention = attention_with_wider_window}, "attention: row 101 differs from the reference"},
+    {{.attention = attention_without_sinks}, "with heads of 64: attention: row 0 differs"},
+    {{.store_kv = store_kv_with_plain_wide_values}, "with heads of 512: attention: row 0 differs"},
+    {{.norm = norm_without_factor}, "residual sum: row 0 differs"},
+    {{.route = route_without_groups}, "routing in groups: row"},
+    {{.grouped_matmul = grouped_matmul_without_bias}, "grouped matmul: row 0 differs"},
     {{.matmul = matmul_without_last_row}, "matmul: row 143 differs from the reference by"},
     {{.attention = attention_that_drifts_alone}, "has other bits in a batch of 1 than in a batch of 144"},
     {{.replay = replay_only_once}, "replayed from a graph"},
@@ -60,6 +100,10 @@ static const struct {
 static void plant(struct backend_ops *operations, const struct backend_ops *planted)
 {
     if (planted->attention) operations->attention = planted->attention;
+    if (planted->store_kv) operations->store_kv = planted->store_kv;
+    if (planted->norm) operations->norm = planted->norm;
+    if (planted->route) operations->route = planted->route;
+    if (planted->grouped_matmul) operations->grouped_matmul = planted->grouped_matmul;
     if (planted->matmul) operations->matmul = planted->matmul;
     if (planted->replay) operations->replay = planted->replay;
     if (planted->sample) operations->sample = planted->sample;

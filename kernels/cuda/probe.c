@@ -1,0 +1,151 @@
+#include "kernels/cuda/probe.h"
+
+#include "common/memory.h"
+#include "kernels/cuda/self_test.h"
+#include "kernels/math/formats.h"
+
+size_t probe_offset_bytes(const struct probe_plan *plan, uint32_t stage, uint32_t row)
+{
+    size_t offset = 0;
+    for (uint32_t i = 0; i <= stage; i++)
+        offset += (i < stage ? PROBE_ROWS : row) * number_bytes(plan->stages[i].type) * plan->stages[i].width;
+    return offset;
+}
+
+size_t probe_output_bytes(const struct probe_plan *plan)
+{
+    return probe_offset_bytes(plan, PROBE_MOST_STAGES, 0);
+}
+
+/* ---- Setting up */
+
+static void fill_inputs(struct probe_inputs *inputs)
+{
+    uint32_t state = 1;
+    for (uint32_t row = 0; row < PROBE_ROWS; row++) {
+        inputs->tokens[row] = row * 7 % PROBE_VOCABULARY;
+        inputs->rows[row] = (struct batch_row){.slot = 0, .position = row};
+    }
+    for (uint32_t block = 0; block < PROBE_BLOCKS; block++) inputs->blocks[block] = PROBE_BLOCKS - 1 - block;
+    for (uint32_t i = 0; i < PROBE_NORM_ROOM; i++)
+        inputs->norm_weight[i] = 1.5F + 0.25F * self_test_number(&state);
+    for (size_t i = 0; i < COUNT_OF(inputs->numbers); i++) inputs->numbers[i] = self_test_number(&state);
+}
+
+static bool upload_inputs(const struct probe *probe, struct error *err)
+{
+    struct backend *backend = probe->backend;
+    struct probe_inputs *inputs = NEW(struct probe_inputs);
+    fill_inputs(inputs);
+    backend->ops->upload(backend, probe->inputs, inputs, sizeof *inputs);
+    const bool uploaded = backend->ops->finish(backend, err);
+    free(inputs);
+    return uploaded;
+}
+
+static struct matrix *create_matrix(struct backend *backend, const struct matrix_shape *shape,
+                                    struct error *err)
+{
+    struct matrix *matrix = backend->ops->matrix_create(backend, shape, err);
+    if (!matrix) return NULL;
+    const size_t count = (size_t)shape->outputs * shape->inputs;
+    uint16_t *numbers = NEW_ARRAY(uint16_t, count);
+    uint32_t state = shape->outputs;
+    for (uint32_t expert = 0; expert < MAX(shape->experts, 1); expert++) {
+        for (size_t i = 0; i < count; i++) numbers[i] = bf16_from_float(0.125F * self_test_number(&state));
+        backend->ops->matrix_fill(backend, matrix, expert, 0, shape->outputs, numbers);
+    }
+    free(numbers);
+    return matrix;
+}
+
+static bool set_up(struct probe *probe, struct error *err)
+{
+    struct backend *backend = probe->backend;
+    const struct probe_plan *plan = probe->plan;
+    if (!backend->ops->reserve(backend, &plan->demand, err)) return false;
+    for (size_t i = 0; plan->matrices[i].outputs; i++) {
+        probe->matrices[i] = create_matrix(backend, &plan->matrices[i], err);
+        if (!probe->matrices[i]) return false;
+    }
+    probe->inputs = backend->ops->allocate(backend, sizeof *probe->inputs, err);
+    probe->outputs = backend->ops->allocate(backend, probe_output_bytes(plan), err);
+    probe->state = backend->ops->allocate(backend, MAX(plan->state_bytes, 1), err);
+    return probe->inputs && probe->outputs && probe->state && upload_inputs(probe, err);
+}
+
+struct probe *probe_create(struct backend *backend, const struct probe_plan *plan, struct error *err)
+{
+    struct probe *probe = NEW(struct probe);
+    probe->backend = backend;
+    probe->plan = plan;
+    if (set_up(probe, err)) return probe;
+    probe_destroy(probe);
+    return NULL;
+}
+
+void probe_destroy(struct probe *probe)
+{
+    struct backend *backend = probe->backend;
+    for (size_t i = 0; i < PROBE_MOST_MATRICES; i++)
+        if (probe->matrices[i]) backend->ops->matrix_destroy(backend, probe->matrices[i]);
+    void *const memory[] = {probe->inputs, probe->outputs, probe->state};
+    for (size_t i = 0; i < COUNT_OF(memory); i++)
+        if (memory[i]) backend->ops->release(backend, memory[i]);
+    free(probe);
+}
+
+/* ---- Running */
+
+struct batch probe_batch(const struct probe *probe)
+{
+    struct probe_inputs *inputs = probe->inputs;
+    return (struct batch){.rows = inputs->rows + probe->first,
+                          .runs = inputs->runs,
+                          .row_count = probe->count,
+                          .run_count = DIVIDE_UP(probe->count, RUN_MAX_ROWS),
+                          .position_limit = PROBE_ROWS,
+                          .tables = {inputs->tokens, inputs->blocks, PROBE_ROWS, PROBE_BLOCKS}};
+}
+
+struct norm_args probe_norm(const struct probe *probe, uint32_t stage, const float *in, enum norm_kind kind)
+{
+    const uint32_t width = probe_width(probe, stage);
+    return (struct norm_args){.out = probe_rows(probe, stage),
+                              .out_stride = width,
+                              .in = in,
+                              .in_stride = width,
+                              .weight = probe->inputs->norm_weight,
+                              .bias = kind == NORM_LAYER ? probe->inputs->numbers : NULL,
+                              .rows = probe->count,
+                              .width = width,
+                              .kind = kind,
+                              .epsilon = 1e-5F};
+}
+
+static void run_kernels(void *context)
+{
+    const struct probe *probe = context;
+    probe->plan->run(probe);
+}
+
+bool probe_run(struct probe *probe, uint32_t first, uint32_t count, bool replayed, void *outputs,
+               struct error *err)
+{
+    struct backend *backend = probe->backend;
+    const size_t bytes = probe_output_bytes(probe->plan);
+    probe->first = first;
+    probe->count = count;
+    struct batch_run runs[COUNT_OF(probe->inputs->runs)] = {0};
+    for (uint32_t row = 0; row < count; row += RUN_MAX_ROWS)
+        runs[row / RUN_MAX_ROWS] = (struct batch_run){row, MIN(count - row, RUN_MAX_ROWS)};
+    memset(outputs, 0xff, bytes);
+    backend->ops->upload(backend, probe->inputs->runs, runs, sizeof runs);
+    backend->ops->upload(backend, probe->outputs, outputs, bytes);
+    if (replayed)
+        backend->ops->replay(backend, 0, run_kernels, probe);
+    else
+        run_kernels(probe);
+    backend->ops->download(backend, outputs, probe->outputs, bytes);
+    return backend->ops->finish(backend, err);
+}
