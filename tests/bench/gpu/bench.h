@@ -38,6 +38,8 @@ bool bench_matmuls(const struct bench *bench);
 bool bench_model(const struct bench *bench);
 /* `load` spells groups of sequences, as in 128x1x256+1x1x32768: how many, their rows, and their keys. */
 bool bench_attention(const struct bench *bench, const char *load, struct error *err);
+/* The mixtures that are about as wide as the size's model. bench_matmuls ends with it. */
+void bench_experts(const struct bench *bench);
 void bench_sampler(const struct bench *bench);
 
 /* ---- Support. A benchmark cannot go on after a failure, so these stop the process. */

@@ -158,5 +158,7 @@ bool bench_matmuls(const struct bench *bench)
         puts("{\"check\": \"matmuls beside cuBLASLt\", \"verdict\": \"skipped\", \"note\": \"it cannot be "
              "loaded\"}");
     const bool whole_agree = measure_model(bench, 1, compared);
-    return measure_model(bench, MOST_RANKS, compared) && whole_agree;
+    const bool shares_agree = measure_model(bench, MOST_RANKS, compared);
+    bench_experts(bench);
+    return whole_agree && shares_agree;
 }

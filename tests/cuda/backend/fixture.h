@@ -3,7 +3,9 @@
 
 #include <string.h>
 
-#include "kernels/cuda/device.h"
+#include "common/memory.h"
+#include "kernels/cuda/self_test.h"
+#include "kernels/math/formats.h"
 #include "tests/cuda/emulator/emulator.h"
 #include "tests/unit/unit.h"
 
@@ -37,6 +39,15 @@ static inline void copy_to_host(struct backend *backend, void *host, const void 
 {
     backend->ops->download(backend, host, memory, bytes);
     finish(backend);
+}
+
+/* On the host. The caller frees them. */
+static inline uint16_t *random_operands(size_t count)
+{
+    uint16_t *numbers = NEW_ARRAY(uint16_t, count);
+    uint32_t state = (uint32_t)count;
+    for (size_t i = 0; i < count; i++) numbers[i] = bf16_from_float(self_test_number(&state));
+    return numbers;
 }
 
 static inline void expect_message(const struct error *err, const char *part)

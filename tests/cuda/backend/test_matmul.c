@@ -1,7 +1,4 @@
 /* How a matmul's work is shared out on a large card, and that no way of sharing it changes a bit. */
-#include "common/memory.h"
-#include "kernels/cuda/self_test.h"
-#include "kernels/math/formats.h"
 #include "tests/cuda/backend/fixture.h"
 
 struct product {
@@ -9,14 +6,6 @@ struct product {
     struct matrix *weights;
     struct matmul_args args;
 };
-
-static uint16_t *random_operands(size_t count)
-{
-    uint16_t *numbers = NEW_ARRAY(uint16_t, count);
-    uint32_t state = (uint32_t)count;
-    for (size_t i = 0; i < count; i++) numbers[i] = bf16_from_float(self_test_number(&state));
-    return numbers;
-}
 
 static struct product product_create(struct matrix_shape shape, uint32_t most_rows)
 {
