@@ -77,11 +77,8 @@ static void describe_model(struct link *link, Lockstep__Worker__V1__Hello *hello
     hello->bos_id = config->bos.items[0];
     hello->eos_ids = (uint32_t *)config->eos.items;
     hello->n_eos_ids = config->eos.count;
-    const struct sparsity sparsity = model_runner_decoder(worker->runner)->model->sparsity;
-    hello->expert_layers = sparsity.layers;
-    hello->experts = sparsity.experts;
-    hello->experts_per_token = sparsity.top_k;
-    hello->routed_share = sparsity.routed_share;
+    const struct sparsity *sparsity = &model_runner_decoder(worker->runner)->model->sparsity;
+    hello->sparsity = message_bytes((struct span){(const char *)sparsity, sizeof *sparsity});
 }
 
 static bool send_hello(struct link *link, struct error *err)

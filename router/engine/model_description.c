@@ -177,8 +177,8 @@ void served_model_complete(struct served_model *model, const Lockstep__Worker__V
     snprintf(model->device, sizeof model->device, "%.*s", (int)device.size, device.data);
     model->vocabulary_size = hello->vocabulary_size;
     model->context_tokens = hello->context_tokens;
-    model->sparsity = (struct sparsity){hello->expert_layers, hello->experts, hello->experts_per_token,
-                                        hello->routed_share};
+    if (hello->sparsity.len == sizeof model->sparsity)
+        memcpy(&model->sparsity, hello->sparsity.data, sizeof model->sparsity);
     model->has_bos = hello->bos_id_presence_case != 0;
     model->bos_id = hello->bos_id;
     list_eos_ids(model, hello, &model->eos_ids);
