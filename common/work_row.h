@@ -26,8 +26,9 @@ struct work_row {
 
     /* Appended to the sequence. The tokens that a Result draws are appended without being sent back. */
     uint32_t token_count;
-    /* Appended to the sequence's KV blocks, which must then cover every position run, drafts too. */
-    uint32_t block_count;
+    /* The pages of the blocks that are appended to the sequence's, which must then cover every position run,
+     * drafts too. Each block has its full pages, and then its sliding ones unless `first` has passed it. */
+    uint32_t page_count;
     /* The router's guess at what follows. Only for work that draws. */
     uint8_t draft_count;
 

@@ -5,7 +5,7 @@ add_library(lockstep_decoder STATIC
     eagle/forward.c eagle/head.c
     group/gather.c group/split.c
     model/decoder.c model/kv_cache.c model/loader.c model/model.c model/rope_cache.c model/spec.c
-    step/pass.c step/plan_check.c step/routed.c step/sequences.c step/model_runner.c)
+    step/paging.c step/pass.c step/plan_check.c step/routed.c step/sequences.c step/model_runner.c)
 target_link_libraries(lockstep_decoder PUBLIC lockstep_base)
 
 if(NOT LOCKSTEP_SERVER)

@@ -95,6 +95,9 @@ static bool send_hello(struct link *link, struct error *err)
     hello.vocabulary_size = limits->vocabulary;
     hello.context_tokens = limits->context_tokens;
     hello.kv_blocks = limits->kv_blocks;
+    hello.full_pages = limits->cache.full_pages;
+    hello.sliding_pages = limits->cache.sliding_pages;
+    hello.window_blocks = limits->cache.window_blocks;
     hello.slots = limits->slots;
     hello.batch_rows = limits->batch_rows;
     hello.report_words = limits->report_words;

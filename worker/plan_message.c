@@ -81,7 +81,7 @@ static bool convert_work(struct reader *reader, const struct work_row *row, stru
         .draft_usual = row->draft_usual,
     };
     return take_ids(reader, row->token_count, &work->tokens, err) &&
-           take_ids(reader, row->block_count, &work->blocks, err) &&
+           take_ids(reader, row->page_count, &work->blocks, err) &&
            take_ids(reader, row->draft_count, &work->draft, err) &&
            (!(row->flags & WORK_OPENS) || take_sequence(reader, work, err)) &&
            (!(row->flags & WORK_SELECTS) || take_selected_ids(reader, work, err));

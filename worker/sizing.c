@@ -41,29 +41,31 @@ bool sizing_wants_self_drafter(const struct model_spec *spec, size_t weight_byte
     return multiplied >= least && bytes <= resources.free_bytes / 3 * 2;
 }
 
-static uint64_t default_blocks(const struct settings *settings, uint64_t context_blocks, uint64_t free_blocks,
-                               bool on_host)
+static uint64_t default_blocks(const struct settings *settings, uint32_t context_tokens,
+                               struct cache_shape shape, uint64_t free_blocks, bool on_host)
 {
     /* A GPU keeps a tenth for recorded graphs and NCCL. */
     const uint64_t spare_blocks = free_blocks / 10 * 9;
     uint64_t blocks = on_host ? free_blocks / 2 : spare_blocks;
-    if (settings->max_context) blocks = MAX(blocks, MIN(context_blocks, spare_blocks));
+    if (settings->max_context)
+        blocks = MAX(blocks, MIN(cache_blocks_for(shape, context_tokens), spare_blocks));
     /* Less memory than at the first start must not cost the context, so it may take half the reserve too. */
-    const uint64_t promised_blocks = DIVIDE_UP(settings->promised_context, TOKENS_PER_BLOCK);
+    const uint64_t promised_blocks = cache_blocks_for(shape, settings->promised_context);
     blocks = MAX(blocks, MIN(promised_blocks, (spare_blocks + free_blocks) / 2));
+    const uint64_t context_blocks = DIVIDE_UP(context_tokens, TOKENS_PER_BLOCK);
     const uint64_t useful_blocks =
         context_blocks * MAX(settings->max_sequences, (uint32_t)LEAST_CACHED_CONTEXTS);
     return MIN(blocks, MIN(useful_blocks, (uint64_t)MOST_BLOCKS));
 }
 
-bool sizing_cache_blocks(const struct settings *settings, uint32_t context_tokens, size_t block_bytes,
-                         struct resources resources, uint32_t *block_count, struct error *err)
+bool sizing_cache_blocks(const struct settings *settings, uint32_t context_tokens, struct cache_shape shape,
+                         size_t block_bytes, struct resources resources, uint32_t *block_count,
+                         struct error *err)
 {
-    const uint64_t context_blocks = DIVIDE_UP(context_tokens, TOKENS_PER_BLOCK);
     const size_t free_blocks = resources.free_bytes / block_bytes;
-    *block_count = settings->kv_cache_tokens
-                       ? DIVIDE_UP(settings->kv_cache_tokens, TOKENS_PER_BLOCK)
-                       : (uint32_t)default_blocks(settings, context_blocks, free_blocks, resources.on_host);
+    *block_count = settings->kv_cache_tokens ? DIVIDE_UP(settings->kv_cache_tokens, TOKENS_PER_BLOCK)
+                                             : (uint32_t)default_blocks(settings, context_tokens, shape,
+                                                                        free_blocks, resources.on_host);
     if (*block_count > free_blocks)
         return error_set(err, ERROR_INVALID,
                          "--kv-cache-tokens: %u tokens need %zu MB, but the free memory holds %zu tokens",
@@ -73,10 +75,10 @@ bool sizing_cache_blocks(const struct settings *settings, uint32_t context_token
         return error_set(
             err, ERROR_INVALID,
             "--model: its weights leave no memory for the KV cache; use a smaller model or more GPUs");
-    if (settings->max_context && *block_count < context_blocks)
+    if (settings->max_context && *block_count < cache_blocks_for(shape, context_tokens))
         return error_set(err, ERROR_INVALID,
                          "--max-context: %u tokens, but the KV cache holds %u; lower it%s", context_tokens,
-                         *block_count * TOKENS_PER_BLOCK,
+                         (uint32_t)cache_longest_sequence(shape, *block_count),
                          settings->kv_cache_tokens ? ", or raise --kv-cache-tokens" : "");
     return true;
 }

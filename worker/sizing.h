@@ -1,6 +1,7 @@
 /* The sizes that a worker chooses where no flag gives them. It only computes. */
 #pragma once
 
+#include "common/cache_shape.h"
 #include "common/settings.h"
 #include "worker/model/spec.h"
 
@@ -21,5 +22,6 @@ bool sizing_wants_self_drafter(const struct model_spec *spec, size_t weight_byte
                                struct resources resources);
 
 /* Refuses a cache or a context that a flag asks for and the memory cannot hold. */
-bool sizing_cache_blocks(const struct settings *settings, uint32_t context_tokens, size_t block_bytes,
-                         struct resources resources, uint32_t *block_count, struct error *err);
+bool sizing_cache_blocks(const struct settings *settings, uint32_t context_tokens, struct cache_shape shape,
+                         size_t block_bytes, struct resources resources, uint32_t *block_count,
+                         struct error *err);

@@ -145,11 +145,14 @@ static bool load_head(struct worker *worker, const struct folders *folders, stru
 static bool open_cache(struct worker *worker, uint32_t context_tokens, struct error *err)
 {
     model_runner_set_drafter(worker->runner, worker->drafter);
+    struct cache_shape shape = model_runner_choose_cache(worker->runner);
     struct resources resources;
     uint32_t own_blocks = 0;
-    if (!device_finish(worker->device, err) || !measure_resources(worker, &resources, err) ||
-        !sizing_cache_blocks(worker->settings, context_tokens, model_runner_block_bytes(worker->runner),
-                             resources, &own_blocks, err))
+    if (!group_broadcast(worker->group, &shape, sizeof shape, err) ||
+        !model_runner_lay_out_cache(worker->runner, shape, err) ||
+        !measure_resources(worker, &resources, err) ||
+        !sizing_cache_blocks(worker->settings, context_tokens, shape,
+                             model_runner_block_bytes(worker->runner), resources, &own_blocks, err))
         return false;
     uint64_t blocks = own_blocks; /* Ranks with more heads have larger blocks. */
     if (!group_least(worker->group, &blocks, err) ||

@@ -17,7 +17,7 @@ static bool draft_is(const struct engine *engine, const char *name)
 static void report_load(struct engine *engine)
 {
     const struct scheduler_load load = scheduler_count_load(engine->scheduler);
-    const struct block_census blocks = scheduler_count_blocks(engine->scheduler);
+    const struct cache_census blocks = scheduler_count_blocks(engine->scheduler);
     metrics_set(engine->metrics, METRIC_WAITING_REQUESTS, load.waiting_jobs);
     metrics_set(engine->metrics, METRIC_RUNNING_SEQUENCES, load.running_sequences);
     metrics_set(engine->metrics, METRIC_MEMORY_BUDGET, engine->budget.most_bytes);
@@ -62,8 +62,10 @@ static void fail(struct engine *engine, const struct error *cause)
 
 static struct capacity capacity_of(const Lockstep__Worker__V1__Hello *hello)
 {
-    return (struct capacity){hello->kv_blocks, hello->slots, hello->batch_rows, hello->report_words,
-                             hello->vocabulary_size};
+    return (struct capacity){
+        hello->kv_blocks,       hello->slots,
+        hello->batch_rows,      hello->report_words,
+        hello->vocabulary_size, {hello->full_pages, hello->sliding_pages, hello->window_blocks}};
 }
 
 void engine_fit_to_workers(struct engine *engine, const Lockstep__Worker__V1__Hello *hello)

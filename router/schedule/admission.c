@@ -1,7 +1,7 @@
 /* Who holds slots and blocks.
  *
  * A sequence is admitted when those of its known tokens that it shares with nobody would fit, and takes
- * blocks as it comes to them.
+ * blocks as it comes to them. Of sliding pages it needs only a window's.
  * When outputs outgrow the cache, the latest sequence is preempted, to run again from its tokens. The
  * earliest one can take everything, and nobody is admitted past one that waits for room, so nobody starves.
  */
@@ -23,9 +23,16 @@ static void drop_open_work(struct scheduler *scheduler, struct sequence *sequenc
     sequence->open_rows = sequence->open_draws = 0;
 }
 
+static void set_may_leave_stem(struct sequence *sequence, bool may)
+{
+    sequence->job->stem_makers += (uint32_t)may - sequence->may_leave_stem;
+    sequence->may_leave_stem = may;
+}
+
 static void stop_running(struct scheduler *scheduler, struct sequence *sequence)
 {
     drop_open_work(scheduler, sequence);
+    set_may_leave_stem(sequence, false);
     TAILQ_REMOVE(&scheduler->running, sequence, link);
     publish_blocks(scheduler, sequence);
     prefix_release(&sequence->prefix, scheduler->pool);
@@ -110,18 +117,56 @@ bool secure_blocks(struct scheduler *scheduler, struct sequence *sequence, uint3
     return true;
 }
 
-/* The blocks that nobody holds or counts on. Each running sequence counts on those for its known
- * tokens and one more, so that admitting a newcomer does not lead straight to preempting it. */
-static int64_t spare_blocks(const struct scheduler *scheduler)
+uint32_t chunk_limit(const struct scheduler *scheduler, const struct sequence *sequence)
 {
-    const struct block_census census = block_pool_census(scheduler->pool);
-    int64_t spare = census.free + census.cached;
+    const struct capacity *capacity = &scheduler->capacity;
+    if (capacity->cache.sliding_pages == 0) return UINT32_MAX;
+    /* Every other sequence is left its next block. */
+    const uint32_t others = capacity->slots - (uint32_t)scheduler->free_slots.count - 1;
+    const uint32_t room = block_pool_room(scheduler->pool) / cache_block_pages(capacity->cache);
+    const uint32_t blocks = (uint32_t)sequence->prefix.blocks.count + room - MIN(room, others);
+    /* Its open step will give pages back. Without one, it must go on. */
+    const uint32_t least = sequence->open_rows ? 0 : sequence_run_start(sequence) / TOKENS_PER_BLOCK + 1;
+    return (uint32_t)MIN((uint64_t)MAX(blocks, least) * TOKENS_PER_BLOCK, UINT32_MAX);
+}
+
+/* The pages for so many more blocks, when only `most_sliding` have sliding ones at a time. */
+static int64_t count_pages(struct cache_shape shape, struct block_counts blocks, uint32_t most_sliding)
+{
+    return (int64_t)blocks.full * shape.full_pages +
+           (int64_t)MIN(blocks.sliding, most_sliding) * shape.sliding_pages;
+}
+
+/* The pages that nobody holds or counts on. Each running sequence counts on the blocks for its known
+ * tokens and one more, so that admitting a newcomer does not lead straight to preempting it. It does not
+ * count on getting back the window that it has, which others may share. */
+static int64_t spare_pages(const struct scheduler *scheduler)
+{
+    const struct cache_shape shape = scheduler->capacity.cache;
+    int64_t spare = block_pool_room(scheduler->pool);
     const struct sequence *sequence;
     TAILQ_FOREACH(sequence, &scheduler->running, link) {
-        const int64_t wanted = DIVIDE_UP(sequence_run_end(sequence), TOKENS_PER_BLOCK) + sequence->draws;
-        spare -= MAX(wanted - (int64_t)sequence->prefix.blocks.count, 0);
+        const uint32_t wanted = DIVIDE_UP(sequence_run_end(sequence), TOKENS_PER_BLOCK) + sequence->draws;
+        const uint32_t more = wanted - MIN(wanted, (uint32_t)sequence->prefix.blocks.count);
+        spare -= count_pages(shape, (struct block_counts){more, more}, cache_sliding_blocks(shape));
     }
     return spare;
+}
+
+static int64_t pages_to_start(const struct scheduler *scheduler, const struct sequence *sequence)
+{
+    const struct capacity *capacity = &scheduler->capacity;
+    const struct prefix *stem = &sequence->job->stem;
+    const uint32_t stem_blocks = stem->computed / TOKENS_PER_BLOCK;
+    const struct block_counts shared = stem->computed > 0 ? (struct block_counts){stem_blocks, stem_blocks}
+                                                          : count_shared_blocks(scheduler, sequence);
+    const uint32_t blocks = DIVIDE_UP(sequence_run_end(sequence), TOKENS_PER_BLOCK);
+    /* If waiting can bring room for whole chunks, that is better than running a prompt block by block. */
+    const uint32_t chunk_blocks = TAILQ_EMPTY(&scheduler->running)
+                                      ? 0
+                                      : MIN(capacity->batch_rows / TOKENS_PER_BLOCK, capacity->kv_blocks / 8);
+    return count_pages(capacity->cache, (struct block_counts){blocks - shared.full, blocks - shared.sliding},
+                       cache_sliding_blocks(capacity->cache) + chunk_blocks);
 }
 
 static bool can_start_sequence(const struct job *job)
@@ -130,7 +175,7 @@ static bool can_start_sequence(const struct job *job)
     if (!TAILQ_EMPTY(&job->preempted)) return true;
     if (job->started_count == job->sequence_count) return false;
     /* While a sibling computes the stem, the others wait for it. */
-    return job->running_count == 0 || job->stem.computed == job_stem_length(job);
+    return job->stem_makers == 0 || job->stem.computed == job_stem_length(job);
 }
 
 /* The earliest job of the party with the fewest running sequences, so that a request with many branches or
@@ -147,19 +192,38 @@ static struct job *next_job(struct scheduler *scheduler)
     return best;
 }
 
+static struct prefix share_prompt(struct scheduler *scheduler, const struct job *job,
+                                  const struct prefix *source, uint32_t positions)
+{
+    struct prefix shared = prefix_share(source, scheduler->pool, positions);
+    shared.key = shared.keyed_blocks ? job->prompt_keys.keys[shared.keyed_blocks - 1] : job->salt;
+    return shared;
+}
+
+void leave_stem(struct scheduler *scheduler, struct sequence *sequence)
+{
+    struct job *job = sequence->job;
+    const bool branches_wait = job->started_count < job->sequence_count || !TAILQ_EMPTY(&job->preempted);
+    const uint32_t length = job_stem_length(job);
+    if (!branches_wait || job->stem.computed == length || sequence->prefix.computed < length) return;
+    if (sequence->prefix.passed_blocks <= cache_passed_blocks(scheduler->capacity.cache, length))
+        job->stem = share_prompt(scheduler, job, &sequence->prefix, length);
+    else
+        set_may_leave_stem(sequence, false);
+}
+
 /* Starts from the job's stem. Its last block, if not full, is copied, as each branch goes on in it. */
 static struct prefix fork_stem(struct scheduler *scheduler, const struct job *job)
 {
     const struct prefix *stem = &job->stem;
-    struct prefix fork =
-        prefix_share(stem, scheduler->pool, stem->computed / TOKENS_PER_BLOCK * TOKENS_PER_BLOCK);
+    const uint32_t last = stem->computed / TOKENS_PER_BLOCK;
+    struct prefix fork = share_prompt(scheduler, job, stem, last * TOKENS_PER_BLOCK);
     if (fork.computed < stem->computed) {
         CHECK(prefix_grow(&fork, scheduler->pool, stem->computed));
-        add_block_copy(scheduler, stem->blocks.ids[stem->blocks.count - 1],
-                       fork.blocks.ids[fork.blocks.count - 1]);
+        add_block_copy(scheduler, stem->blocks.ids[last], fork.blocks.ids[last]);
+        add_block_copy(scheduler, prefix_sliding_block(stem, last), prefix_sliding_block(&fork, last));
         fork.computed = stem->computed;
     }
-    if (fork.keyed_blocks == 0) fork.key = job->salt;
     return fork;
 }
 
@@ -172,10 +236,7 @@ static bool try_admit(struct scheduler *scheduler, struct job *job)
         TAILQ_INSERT_HEAD(&job->preempted, started, link);
     }
     struct sequence *sequence = TAILQ_FIRST(&job->preempted);
-    const uint32_t shared = job->stem.computed > 0 ? job->stem.computed / TOKENS_PER_BLOCK
-                                                   : count_shared_blocks(scheduler, sequence);
-    const uint32_t needed = DIVIDE_UP(sequence_run_end(sequence), TOKENS_PER_BLOCK) - shared;
-    if (needed > spare_blocks(scheduler)) return false;
+    if (pages_to_start(scheduler, sequence) > spare_pages(scheduler)) return false;
 
     TAILQ_REMOVE(&job->preempted, sequence, link);
     TAILQ_INSERT_TAIL(&scheduler->running, sequence, link);
@@ -184,7 +245,9 @@ static bool try_admit(struct scheduler *scheduler, struct job *job)
     sequence->slot = scheduler->free_slots.ids[--scheduler->free_slots.count];
     sequence->sent_tokens = sequence->sent_blocks = 0;
     sequence->prefix = fork_stem(scheduler, job);
-    skip_cached(scheduler, sequence); /* At once, or it would count on blocks that it will never take. */
+    set_may_leave_stem(sequence, true);
+    /* At once, or it would count on blocks that it will never take. */
+    skip_cached(scheduler, sequence, SEARCH_FAR);
     if (job->started_count == job->sequence_count && TAILQ_EMPTY(&job->preempted))
         prefix_release(&job->stem, scheduler->pool);
     return true;

@@ -6,35 +6,41 @@
 #include "common/check.h"
 #include "common/memory.h"
 
-struct block {
-    TAILQ_ENTRY(block) link; /* In `free` or `cached`, while it has no reference. */
-    struct block *next_in_bucket;
-    struct block_key key;
-    uint32_t references;
-    bool published;
-};
+struct page {
+    uint32_t next; /* In its block, or among the free pages. */
 
-TAILQ_HEAD(block_list, block);
+    /* The rest counts only in a block's first page. */
+    uint32_t references;
+    enum block_kind kind;
+    bool published;
+    TAILQ_ENTRY(page) link; /* In `cached`. */
+    struct page *next_in_bucket;
+    struct block_key key;
+};
 
 struct block_pool {
-    struct block *blocks;
-    struct block **buckets; /* As many as there are blocks. */
-    struct block_list free, cached;
-    /* Blocks from here on have never been used. They are taken last of the free ones, since a CPU
-     * worker pays for a block's memory when it is first written. */
+    struct cache_shape shape;
+    struct page *pages;
+    struct page **buckets; /* As many as there are pages. */
+    TAILQ_HEAD(, page) cached;
+    uint32_t last_freed;
+    /* Pages from here on have never been used. They are taken last of the free ones, since a CPU
+     * worker pays for a page's memory when it is first written. */
     uint32_t first_untouched;
-    struct block_census census;
+    struct cache_census census;
 };
 
-struct block_pool *block_pool_create(uint32_t block_count)
+struct block_pool *block_pool_create(uint32_t block_count, struct cache_shape shape)
 {
-    CHECK(block_count > 0);
+    const uint32_t page_count = block_count * cache_block_pages(shape);
+    CHECK(page_count > 0);
     struct block_pool *pool = NEW(struct block_pool);
-    pool->blocks = NEW_ARRAY(struct block, block_count);
-    pool->buckets = NEW_ARRAY(struct block *, block_count);
-    TAILQ_INIT(&pool->free);
+    pool->shape = shape;
+    pool->pages = NEW_ARRAY(struct page, page_count);
+    pool->buckets = NEW_ARRAY(struct page *, page_count);
     TAILQ_INIT(&pool->cached);
-    pool->census = (struct block_census){.free = block_count, .total = block_count};
+    pool->last_freed = BLOCK_NONE;
+    pool->census = (struct cache_census){.free = page_count, .total = page_count};
     return pool;
 }
 
@@ -42,105 +48,149 @@ void block_pool_destroy(struct block_pool *pool)
 {
     if (!pool) return;
     free(pool->buckets);
-    free(pool->blocks);
+    free(pool->pages);
     free(pool);
 }
 
+struct cache_shape block_pool_shape(const struct block_pool *pool)
+{
+    return pool->shape;
+}
+
+uint32_t block_pool_room(const struct block_pool *pool)
+{
+    return pool->census.free + pool->census.cached;
+}
+
+static uint32_t pages_of(const struct block_pool *pool, enum block_kind kind)
+{
+    return kind == BLOCK_FULL ? pool->shape.full_pages : pool->shape.sliding_pages;
+}
+
 /* The link that points to the block with this key, or the NULL that ends its bucket. */
-static struct block **link_to(struct block_pool *pool, const struct block_key *key)
+static struct page **link_to(struct block_pool *pool, enum block_kind kind, const struct block_key *key)
 {
     uint64_t hash;
-    memcpy(&hash, key->bytes, sizeof hash);
-    struct block **link = &pool->buckets[hash % pool->census.total];
-    while (*link && memcmp(&(*link)->key, key, sizeof *key) != 0) link = &(*link)->next_in_bucket;
+    memcpy(&hash, key->bytes + kind * sizeof hash, sizeof hash);
+    struct page **link = &pool->buckets[hash % pool->census.total];
+    while (*link && ((*link)->kind != kind || memcmp(&(*link)->key, key, sizeof *key) != 0))
+        link = &(*link)->next_in_bucket;
     return link;
 }
 
-static struct block *take_free(struct block_pool *pool)
+static struct page *look_up(struct block_pool *pool, enum block_kind kind, const struct block_key *key)
 {
-    pool->census.free--;
-    struct block *block = TAILQ_FIRST(&pool->free);
-    if (!block) return &pool->blocks[pool->first_untouched++];
-    TAILQ_REMOVE(&pool->free, block, link);
-    return block;
+    return pages_of(pool, kind) ? *link_to(pool, kind, key) : NULL;
 }
 
-static struct block *take_cached(struct block_pool *pool)
+static void free_pages(struct block_pool *pool, uint32_t block)
 {
-    pool->census.cached--;
-    struct block *block = TAILQ_FIRST(&pool->cached);
-    TAILQ_REMOVE(&pool->cached, block, link);
-    *link_to(pool, &block->key) = block->next_in_bucket;
-    block->published = false;
-    return block;
-}
-
-uint32_t block_pool_take(struct block_pool *pool)
-{
-    if (pool->census.free == 0 && pool->census.cached == 0) return BLOCK_NONE;
-    struct block *block = pool->census.free > 0 ? take_free(pool) : take_cached(pool);
-    block->references = 1;
-    pool->census.referenced++;
-    return (uint32_t)(block - pool->blocks);
-}
-
-void block_pool_retain(struct block_pool *pool, uint32_t block)
-{
-    CHECK(pool->blocks[block].references++ > 0);
-}
-
-void block_pool_release(struct block_pool *pool, uint32_t block)
-{
-    struct block *released = &pool->blocks[block];
-    CHECK(released->references > 0);
-    if (--released->references > 0) return;
-    pool->census.referenced--;
-    if (released->published) {
-        TAILQ_INSERT_TAIL(&pool->cached, released, link);
-        pool->census.cached++;
-    } else {
-        TAILQ_INSERT_HEAD(&pool->free, released, link);
+    for (uint32_t page = block, next; page != BLOCK_NONE; page = next) {
+        next = pool->pages[page].next;
+        pool->pages[page].next = pool->last_freed;
+        pool->last_freed = page;
         pool->census.free++;
     }
 }
 
+static void evict(struct block_pool *pool, struct page *block)
+{
+    pool->census.cached -= pages_of(pool, block->kind);
+    TAILQ_REMOVE(&pool->cached, block, link);
+    *link_to(pool, block->kind, &block->key) = block->next_in_bucket;
+    block->published = false;
+    free_pages(pool, (uint32_t)(block - pool->pages));
+}
+
+static uint32_t take_page(struct block_pool *pool)
+{
+    if (pool->census.free == 0) evict(pool, TAILQ_FIRST(&pool->cached));
+    pool->census.free--;
+    pool->census.referenced++;
+    const uint32_t page = pool->last_freed;
+    if (page == BLOCK_NONE) return pool->first_untouched++;
+    pool->last_freed = pool->pages[page].next;
+    return page;
+}
+
+uint32_t block_pool_take(struct block_pool *pool, enum block_kind kind)
+{
+    CHECK(pages_of(pool, kind) <= block_pool_room(pool));
+    uint32_t block = BLOCK_NONE;
+    for (uint32_t i = 0; i < pages_of(pool, kind); i++) {
+        const uint32_t page = take_page(pool);
+        pool->pages[page] = (struct page){.next = block, .references = 1, .kind = kind};
+        block = page;
+    }
+    return block;
+}
+
+void block_pool_retain(struct block_pool *pool, uint32_t block)
+{
+    if (block != BLOCK_NONE) CHECK(pool->pages[block].references++ > 0);
+}
+
+void block_pool_release(struct block_pool *pool, uint32_t block)
+{
+    if (block == BLOCK_NONE) return;
+    struct page *released = &pool->pages[block];
+    CHECK(released->references > 0);
+    if (--released->references > 0) return;
+    pool->census.referenced -= pages_of(pool, released->kind);
+    if (released->published) {
+        TAILQ_INSERT_TAIL(&pool->cached, released, link);
+        pool->census.cached += pages_of(pool, released->kind);
+    } else {
+        free_pages(pool, block);
+    }
+}
+
+uint32_t block_pool_next_page(const struct block_pool *pool, uint32_t page)
+{
+    return pool->pages[page].next;
+}
+
 void block_pool_publish(struct block_pool *pool, uint32_t block, const struct block_key *key)
 {
-    struct block *published = &pool->blocks[block];
+    if (block == BLOCK_NONE) return;
+    struct page *published = &pool->pages[block];
     CHECK(published->references > 0 && !published->published);
+    struct page *other = look_up(pool, published->kind, key);
+    /* A prefix whose window has gone runs again beside its old full blocks. Those would be the next to go,
+     * and take the prefix with them. */
+    if (other && (other->references > 0 || pool->shape.sliding_pages == 0)) return;
+    if (other) evict(pool, other);
     published->key = *key;
-    struct block **link = link_to(pool, key);
-    if (*link) return;
     published->published = true;
     published->next_in_bucket = NULL;
-    *link = published;
+    *link_to(pool, published->kind, key) = published;
 }
 
-struct block_key block_pool_key(const struct block_pool *pool, uint32_t block)
+uint32_t block_pool_find(struct block_pool *pool, enum block_kind kind, const struct block_key *key)
 {
-    return pool->blocks[block].key;
-}
-
-uint32_t block_pool_find(struct block_pool *pool, const struct block_key *key)
-{
-    struct block *block = *link_to(pool, key);
+    struct page *block = look_up(pool, kind, key);
     if (!block) return BLOCK_NONE;
     if (block->references++ == 0) {
         TAILQ_REMOVE(&pool->cached, block, link);
-        pool->census.cached--;
-        pool->census.referenced++;
+        pool->census.cached -= pages_of(pool, kind);
+        pool->census.referenced += pages_of(pool, kind);
     }
-    return (uint32_t)(block - pool->blocks);
+    return (uint32_t)(block - pool->pages);
 }
 
-enum block_state block_pool_peek(struct block_pool *pool, const struct block_key *key)
+enum block_state block_pool_peek(struct block_pool *pool, enum block_kind kind, const struct block_key *key)
 {
-    const struct block *block = *link_to(pool, key);
+    const struct page *block = look_up(pool, kind, key);
     if (!block) return BLOCK_ABSENT;
     return block->references > 0 ? BLOCK_REFERENCED : BLOCK_CACHED;
 }
 
-struct block_census block_pool_census(const struct block_pool *pool)
+bool block_pool_lacks(struct block_pool *pool, enum block_kind kind, const struct block_key *key)
+{
+    return pages_of(pool, kind) > 0 && !look_up(pool, kind, key);
+}
+
+struct cache_census block_pool_census(const struct block_pool *pool)
 {
     return pool->census;
 }

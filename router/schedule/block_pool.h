@@ -1,11 +1,19 @@
-/* Tracks the blocks of the KV cache; holds no tensor data. A block is free, referenced, or cached: no
- * longer referenced but still findable by its key, until its room is needed. */
+/* Tracks the blocks of the KV cache; holds no tensor data. A block is referenced, or cached: no longer
+ * referenced but still findable by its key, until its room is needed.
+ *
+ * The full and the sliding pages of the same positions come and go apart, so here each kind is a block of its
+ * own. Its id is its first page's. See common/cache_shape.h. */
 #pragma once
 
 #include <stdbool.h>
 #include <stdint.h>
 
+#include "common/cache_shape.h"
+
+/* Also the block of a kind that has no pages. Retaining, releasing or publishing it does nothing. */
 #define BLOCK_NONE UINT32_MAX
+
+enum block_kind { BLOCK_FULL, BLOCK_SLIDING };
 
 /* Stands for a salt and all the tokens up to a block's end. Requests of different users meet by these
  * keys, so they are cryptographic hashes. */
@@ -15,30 +23,41 @@ struct block_key {
 
 struct block_pool;
 
-struct block_pool *block_pool_create(uint32_t block_count);
+/* It has the pages for so many blocks of each kind, which either kind may take. */
+struct block_pool *block_pool_create(uint32_t block_count, struct cache_shape shape);
 void block_pool_destroy(struct block_pool *pool);
 
-/* A block with one reference, or BLOCK_NONE. Takes a free one, or else the one cached longest. */
-uint32_t block_pool_take(struct block_pool *pool);
+struct cache_shape block_pool_shape(const struct block_pool *pool);
+
+/* The pages that can be taken. */
+uint32_t block_pool_room(const struct block_pool *pool);
+
+/* A block with one reference, for which there must be room. It takes free pages, or else those of the blocks
+ * cached longest. */
+uint32_t block_pool_take(struct block_pool *pool, enum block_kind kind);
 void block_pool_retain(struct block_pool *pool, uint32_t block);
 void block_pool_release(struct block_pool *pool, uint32_t block);
 
-/* Makes a full block findable, unless another already has the key. */
+/* The next page of its block, or BLOCK_NONE. */
+uint32_t block_pool_next_page(const struct block_pool *pool, uint32_t page);
+
+/* Makes a filled block findable, unless another of its kind keeps the key. */
 void block_pool_publish(struct block_pool *pool, uint32_t block, const struct block_key *key);
 
-/* The key that a referenced block was published with, even if another had it. */
-struct block_key block_pool_key(const struct block_pool *pool, uint32_t block);
-
 /* The block with this key and one more reference, or BLOCK_NONE. */
-uint32_t block_pool_find(struct block_pool *pool, const struct block_key *key);
+uint32_t block_pool_find(struct block_pool *pool, enum block_kind kind, const struct block_key *key);
 
 enum block_state { BLOCK_ABSENT, BLOCK_CACHED, BLOCK_REFERENCED };
 
 /* What block_pool_find would find. It changes nothing. */
-enum block_state block_pool_peek(struct block_pool *pool, const struct block_key *key);
+enum block_state block_pool_peek(struct block_pool *pool, enum block_kind kind, const struct block_key *key);
 
-struct block_census {
+/* Whether the kind has pages, and none of its blocks this key. */
+bool block_pool_lacks(struct block_pool *pool, enum block_kind kind, const struct block_key *key);
+
+struct cache_census {
     uint32_t free, cached, referenced, total;
 };
 
-struct block_census block_pool_census(const struct block_pool *pool);
+/* In pages. */
+struct cache_census block_pool_census(const struct block_pool *pool);

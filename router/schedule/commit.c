@@ -80,10 +80,8 @@ static void share_blocks(struct scheduler *scheduler, const struct planned *work
     /* The next plan may look for a prompt's blocks, but nobody has seen this output yet. */
     if (work->count > 1 || !work->draws || work->first < job->request->prompt.count)
         publish_blocks(scheduler, sequence);
-    const bool branches_wait = job->started_count < job->sequence_count || !TAILQ_EMPTY(&job->preempted);
-    if (branches_wait && job->stem.computed < job_stem_length(job) &&
-        sequence->prefix.computed >= job_stem_length(job))
-        job->stem = prefix_share(&sequence->prefix, scheduler->pool, job_stem_length(job));
+    leave_stem(scheduler, sequence);
+    slide_window(scheduler, sequence);
 }
 
 static void commit_work(struct scheduler *scheduler, const struct planned *work, uint32_t drafted,

@@ -64,6 +64,8 @@ void sequence_reserve_step(struct sequence *sequence)
     struct id_list *tokens = &sequence->tokens, *blocks = &sequence->prefix.blocks;
     RESERVE(tokens->ids, tokens->capacity, tokens->count + STEP_TOKENS);
     RESERVE(blocks->ids, blocks->capacity, blocks->count + DIVIDE_UP(STEP_TOKENS, TOKENS_PER_BLOCK) + 1);
+    struct id_list *sliding = &sequence->prefix.sliding;
+    if (sliding->count > 0) RESERVE(sliding->ids, sliding->capacity, blocks->capacity);
 }
 
 bool sequence_can_run(const struct sequence *sequence)

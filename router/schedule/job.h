@@ -27,6 +27,7 @@ struct sequence {
     uint32_t follower_rows;            /* The least that a job which waits for its blocks has left to run. */
     uint64_t followed_round;           /* The round of admission that this holds for. */
     bool counts_cached;                /* It is the job's first try at the prompt, which usage describes. */
+    bool may_leave_stem;               /* It is not known to have passed the window of its job's stem. */
 };
 
 TAILQ_HEAD(sequence_list, sequence);
@@ -47,6 +48,7 @@ struct job {
     struct block_key salt;
     struct prompt_keys prompt_keys;
     uint64_t following_round; /* The last round of admission in which it waited for another's blocks. */
+    uint32_t found_blocks;    /* See count_found_blocks. */
     double arrived_seconds;
     struct party *party;     /* While it is scheduled. */
     uint32_t sequence_count; /* One for each branch, or one that only runs the prompt. */
@@ -55,6 +57,7 @@ struct job {
     /* All of the prompt but its last token, kept while branches wait to start from it. Each branch runs
      * that token itself, since its row is the branch's own. */
     struct prefix stem;
+    uint32_t stem_makers; /* The running sequences that may leave one. */
 
     bool scheduled, changed;
     bool paused;

@@ -44,12 +44,12 @@ static void add_work(struct scheduler *scheduler, struct sequence *sequence, uin
 
 static void add_chunk(struct scheduler *scheduler, struct sequence *sequence, struct step_budget *budget)
 {
-    skip_cached(scheduler, sequence);
+    skip_cached(scheduler, sequence, SEARCH_NEAR);
     uint32_t end = MIN(sequence_run_end(sequence), sequence_run_start(sequence) + budget->rows);
     /* A chunk that ends with a block can go on through blocks that a neighbour has cached meanwhile. */
     if (end < sequence_run_end(sequence) && budget->rows >= 4 * TOKENS_PER_BLOCK)
         end -= end % TOKENS_PER_BLOCK;
-    add_work(scheduler, sequence, end, budget);
+    add_work(scheduler, sequence, MIN(end, chunk_limit(scheduler, sequence)), budget);
 }
 
 static bool wants_work(const struct scheduler *scheduler, const struct sequence *sequence,

@@ -6,15 +6,18 @@
 void add_block_copy(struct scheduler *scheduler, uint32_t from, uint32_t to)
 {
     Lockstep__Worker__V1__Plan *plan = &scheduler->plan;
-    /* Admission makes them, one for a slot at most. */
-    if (!plan->copies)
-        plan->copies =
-            ARENA_ARRAY(&scheduler->arena, Lockstep__Worker__V1__BlockCopy *, scheduler->capacity.slots);
-    Lockstep__Worker__V1__BlockCopy *copy =
-        message_create(&lockstep__worker__v1__block_copy__descriptor, &scheduler->arena);
-    copy->from = from;
-    copy->to = to;
-    plan->copies[plan->n_copies++] = copy;
+    /* Admission makes them, of one block for a slot at most. */
+    const size_t most = (size_t)scheduler->capacity.slots * cache_block_pages(scheduler->capacity.cache);
+    if (!plan->copies) plan->copies = ARENA_ARRAY(&scheduler->arena, Lockstep__Worker__V1__BlockCopy *, most);
+    while (from != BLOCK_NONE) {
+        Lockstep__Worker__V1__BlockCopy *copy =
+            message_create(&lockstep__worker__v1__block_copy__descriptor, &scheduler->arena);
+        copy->from = from;
+        copy->to = to;
+        plan->copies[plan->n_copies++] = copy;
+        from = block_pool_next_page(scheduler->pool, from);
+        to = block_pool_next_page(scheduler->pool, to);
+    }
 }
 
 static Lockstep__Worker__V1__Sequence *describe_sequence(const struct sequence *sequence, struct arena *arena)
@@ -78,18 +81,39 @@ static void add_selected_ids(struct scheduler *scheduler, const struct planned *
     }
 }
 
-/* Sends the tokens that the work runs, and the one that its last row describes. */
-static void describe_news(const struct planned *planned, struct work_row *row, struct id_list *ids)
+static void list_pages(struct scheduler *scheduler, uint32_t block)
+{
+    for (uint32_t page = block; page != BLOCK_NONE; page = block_pool_next_page(scheduler->pool, page))
+        id_list_push(&scheduler->ids, page);
+}
+
+/* Returns how many pages that took. */
+static uint32_t describe_new_blocks(struct scheduler *scheduler, const struct planned *planned)
 {
     struct sequence *sequence = planned->sequence;
-    const struct id_list *tokens = &sequence->tokens, *blocks = &sequence->prefix.blocks;
+    const struct prefix *prefix = &sequence->prefix;
+    const struct cache_shape shape = scheduler->capacity.cache;
+    const size_t ids_before = scheduler->ids.count;
+    for (; sequence->sent_blocks < prefix->blocks.count; sequence->sent_blocks++) {
+        const uint32_t index = sequence->sent_blocks;
+        list_pages(scheduler, prefix->blocks.ids[index]);
+        if (index >= cache_passed_blocks(shape, planned->first))
+            list_pages(scheduler, prefix_sliding_block(prefix, index));
+    }
+    return (uint32_t)(scheduler->ids.count - ids_before);
+}
+
+/* Sends the tokens that the work runs, and the one that its last row describes. */
+static void describe_news(struct scheduler *scheduler, const struct planned *planned, struct work_row *row)
+{
+    struct sequence *sequence = planned->sequence;
+    const struct id_list *tokens = &sequence->tokens;
     row->token_count =
         MIN(planned->first + planned->count + 1, (uint32_t)tokens->count) - sequence->sent_tokens;
-    row->block_count = (uint32_t)blocks->count - sequence->sent_blocks;
-    if (row->token_count) id_list_append(ids, tokens->ids + sequence->sent_tokens, row->token_count);
-    if (row->block_count) id_list_append(ids, blocks->ids + sequence->sent_blocks, row->block_count);
+    if (row->token_count)
+        id_list_append(&scheduler->ids, tokens->ids + sequence->sent_tokens, row->token_count);
     sequence->sent_tokens += row->token_count;
-    sequence->sent_blocks += row->block_count;
+    row->page_count = describe_new_blocks(scheduler, planned);
 }
 
 static void describe_one(struct scheduler *scheduler, const struct planned *planned, struct work_row *row)
@@ -104,7 +128,7 @@ static void describe_one(struct scheduler *scheduler, const struct planned *plan
     };
     if (row->flags & WORK_OPENS) add_opened(scheduler, sequence);
     if (row->flags & WORK_SELECTS) add_selected_ids(scheduler, planned);
-    describe_news(planned, row, &scheduler->ids);
+    describe_news(scheduler, planned, row);
     if (planned->guessed) {
         row->draft_count = (uint8_t)planned->draft_tokens;
         id_list_append(&scheduler->ids, planned->guess, planned->draft_tokens);

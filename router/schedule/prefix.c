@@ -28,10 +28,9 @@ static struct block_key hash_block(const struct block_key *before, const uint32_
     return hash(HASHED_BLOCK, before, ids + (size_t)block * TOKENS_PER_BLOCK, TOKENS_PER_BLOCK * sizeof *ids);
 }
 
-static struct block_key next_key(const struct prefix *prefix, struct keyed_tokens tokens)
+static struct block_key key_of(uint32_t block, const struct block_key *before, struct keyed_tokens tokens)
 {
-    if (prefix->keyed_blocks < tokens.prompt.count) return tokens.prompt.keys[prefix->keyed_blocks];
-    return hash_block(&prefix->key, tokens.ids, prefix->keyed_blocks);
+    return block < tokens.prompt.count ? tokens.prompt.keys[block] : hash_block(before, tokens.ids, block);
 }
 
 struct prompt_keys prompt_keys_create(struct block_key salt, struct ids prompt)
@@ -50,53 +49,98 @@ struct block_key salt_key(struct span cache_salt)
 void prefix_release(struct prefix *prefix, struct block_pool *pool)
 {
     /* Last first, so that the cache gives up a prefix's end before its beginning. */
-    for (size_t i = prefix->blocks.count; i-- > 0;) block_pool_release(pool, prefix->blocks.ids[i]);
+    for (size_t i = prefix->blocks.count; i-- > 0;) {
+        block_pool_release(pool, prefix_sliding_block(prefix, i));
+        block_pool_release(pool, prefix->blocks.ids[i]);
+    }
     id_list_free(&prefix->blocks);
+    id_list_free(&prefix->sliding);
     *prefix = (struct prefix){0};
+}
+
+static void push_blocks(struct prefix *prefix, const struct block_pool *pool, uint32_t full, uint32_t sliding)
+{
+    id_list_push(&prefix->blocks, full);
+    if (block_pool_shape(pool).sliding_pages) id_list_push(&prefix->sliding, sliding);
 }
 
 bool prefix_grow(struct prefix *prefix, struct block_pool *pool, uint32_t positions)
 {
     while (prefix->blocks.count * TOKENS_PER_BLOCK < positions) {
-        const uint32_t block = block_pool_take(pool);
-        if (block == BLOCK_NONE) return false;
-        id_list_push(&prefix->blocks, block);
+        if (block_pool_room(pool) < cache_block_pages(block_pool_shape(pool))) return false;
+        const uint32_t full = block_pool_take(pool, BLOCK_FULL);
+        push_blocks(prefix, pool, full, block_pool_take(pool, BLOCK_SLIDING));
     }
     return true;
 }
 
-uint32_t prefix_skip_cached(struct prefix *prefix, struct block_pool *pool, struct keyed_tokens tokens,
-                            uint32_t limit)
+void prefix_slide(struct prefix *prefix, struct block_pool *pool)
 {
-    const uint32_t start = prefix->computed;
-    while (prefix->keyed_blocks == prefix->blocks.count && prefix->computed + TOKENS_PER_BLOCK <= limit) {
-        const struct block_key key = next_key(prefix, tokens);
-        const uint32_t block = block_pool_find(pool, &key);
-        if (block == BLOCK_NONE) break;
-        id_list_push(&prefix->blocks, block);
-        prefix->key = key;
-        prefix->keyed_blocks++;
+    const uint32_t passed = cache_passed_blocks(block_pool_shape(pool), prefix->computed);
+    for (; prefix->passed_blocks < passed; prefix->passed_blocks++) {
+        block_pool_release(pool, prefix->sliding.ids[prefix->passed_blocks]);
+        prefix->sliding.ids[prefix->passed_blocks] = BLOCK_NONE;
+    }
+}
+
+struct found_prefix prefix_search(const struct prefix *prefix, struct block_pool *pool,
+                                  struct keyed_tokens tokens, uint32_t limit, enum search search)
+{
+    const struct cache_shape shape = block_pool_shape(pool);
+    struct found_prefix found = {.blocks = prefix->keyed_blocks};
+    struct block_key key = prefix->key;
+    uint32_t referenced = 0, unbroken_from = 0;
+    for (uint32_t block = prefix->keyed_blocks; block < limit / TOKENS_PER_BLOCK; block++) {
+        key = key_of(block, &key, tokens);
+        const enum block_state state = block_pool_peek(pool, BLOCK_FULL, &key);
+        if (shape.full_pages && state == BLOCK_ABSENT) break;
+        referenced += state == BLOCK_REFERENCED;
+        if (block_pool_lacks(pool, BLOCK_SLIDING, &key)) unbroken_from = block + 1;
+        if (unbroken_from <= cache_passed_blocks(shape, (block + 1) * TOKENS_PER_BLOCK))
+            found = (struct found_prefix){block + 1, referenced};
+        else if (search == SEARCH_NEAR)
+            break;
+    }
+    return found;
+}
+
+uint32_t prefix_skip_cached(struct prefix *prefix, struct block_pool *pool, struct keyed_tokens tokens,
+                            uint32_t limit, enum search search)
+{
+    if (prefix->keyed_blocks < prefix->blocks.count) return 0;
+    const uint32_t start = prefix->computed, end = prefix_search(prefix, pool, tokens, limit, search).blocks;
+    const uint32_t passed = cache_passed_blocks(block_pool_shape(pool), end * TOKENS_PER_BLOCK);
+    for (; prefix->keyed_blocks < end; prefix->keyed_blocks++) {
+        prefix->key = key_of(prefix->keyed_blocks, &prefix->key, tokens);
+        const bool in_window = prefix->keyed_blocks >= passed;
+        push_blocks(prefix, pool, block_pool_find(pool, BLOCK_FULL, &prefix->key),
+                    in_window ? block_pool_find(pool, BLOCK_SLIDING, &prefix->key) : BLOCK_NONE);
         prefix->computed += TOKENS_PER_BLOCK;
     }
+    prefix_slide(prefix, pool);
     return prefix->computed - start;
 }
 
 void prefix_publish(struct prefix *prefix, struct block_pool *pool, struct keyed_tokens tokens)
 {
     for (; prefix->keyed_blocks < prefix->computed / TOKENS_PER_BLOCK; prefix->keyed_blocks++) {
-        prefix->key = next_key(prefix, tokens);
+        prefix->key = key_of(prefix->keyed_blocks, &prefix->key, tokens);
         block_pool_publish(pool, prefix->blocks.ids[prefix->keyed_blocks], &prefix->key);
+        block_pool_publish(pool, prefix_sliding_block(prefix, prefix->keyed_blocks), &prefix->key);
     }
 }
 
 struct prefix prefix_share(const struct prefix *source, struct block_pool *pool, uint32_t positions)
 {
-    CHECK(positions <= source->computed);
-    struct prefix shared = {.computed = positions,
+    struct prefix shared = {.passed_blocks = cache_passed_blocks(block_pool_shape(pool), positions),
+                            .computed = positions,
                             .keyed_blocks = MIN(source->keyed_blocks, positions / TOKENS_PER_BLOCK)};
-    if (shared.keyed_blocks > 0)
-        shared.key = block_pool_key(pool, source->blocks.ids[shared.keyed_blocks - 1]);
-    id_list_append(&shared.blocks, source->blocks.ids, DIVIDE_UP(positions, TOKENS_PER_BLOCK));
-    for (size_t i = 0; i < shared.blocks.count; i++) block_pool_retain(pool, shared.blocks.ids[i]);
+    CHECK(positions <= source->computed && shared.passed_blocks >= source->passed_blocks);
+    for (uint32_t i = 0; i < DIVIDE_UP(positions, TOKENS_PER_BLOCK); i++) {
+        const uint32_t sliding = i < shared.passed_blocks ? BLOCK_NONE : prefix_sliding_block(source, i);
+        block_pool_retain(pool, source->blocks.ids[i]);
+        block_pool_retain(pool, sliding);
+        push_blocks(&shared, pool, source->blocks.ids[i], sliding);
+    }
     return shared;
 }

@@ -6,10 +6,22 @@
 #include "router/schedule/block_pool.h"
 
 struct prefix {
-    struct id_list blocks; /* One reference to each. */
+    /* One reference to each. If the cache has no full pages, `blocks` are all BLOCK_NONE. If it has no
+     * sliding ones, `sliding` is empty; otherwise it is as long, and BLOCK_NONE before `passed_blocks`. */
+    struct id_list blocks, sliding;
+    uint32_t passed_blocks;
     uint32_t computed;     /* Positions whose keys and values the blocks hold. */
     uint32_t keyed_blocks; /* Full blocks that have been found in the cache or offered to it. */
     struct block_key key;  /* Of the last of those, or the salt's. */
+};
+
+static inline uint32_t prefix_sliding_block(const struct prefix *prefix, size_t index)
+{
+    return index < prefix->sliding.count ? prefix->sliding.ids[index] : BLOCK_NONE;
+}
+
+struct block_counts {
+    uint32_t full, sliding;
 };
 
 /* The key that comes before the first block's. */
@@ -36,14 +48,30 @@ void prefix_release(struct prefix *prefix, struct block_pool *pool);
 /* Takes blocks until `positions` fit. Returns false, keeping those taken, if the pool runs out. */
 bool prefix_grow(struct prefix *prefix, struct block_pool *pool, uint32_t positions);
 
+/* Gives up the sliding blocks that no row from `computed` on reads. */
+void prefix_slide(struct prefix *prefix, struct block_pool *pool);
+
+/* A prefix can go on from where the cache has all full blocks before, and the sliding ones of one window. A
+ * far search looks past missing sliding blocks for such a place, and so takes time even if it finds none. */
+enum search { SEARCH_NEAR, SEARCH_FAR };
+
+struct found_prefix {
+    uint32_t blocks;            /* With the prefix's own. */
+    uint32_t referenced_blocks; /* The full ones that were found and that others hold. */
+};
+
+/* How far prefix_skip_cached would go, for a prefix whose blocks are all keyed. It changes nothing. */
+struct found_prefix prefix_search(const struct prefix *prefix, struct block_pool *pool,
+                                  struct keyed_tokens tokens, uint32_t limit, enum search search);
+
 /* Goes on through cached blocks, but not past `limit` positions. It does nothing once the prefix has a
  * block of its own that is not full. Returns the positions gained. */
 uint32_t prefix_skip_cached(struct prefix *prefix, struct block_pool *pool, struct keyed_tokens tokens,
-                            uint32_t limit);
+                            uint32_t limit, enum search search);
 
 /* Offers the cache the blocks that have become full. */
 void prefix_publish(struct prefix *prefix, struct block_pool *pool, struct keyed_tokens tokens);
 
-/* A prefix of the first `positions` of `source`, with the same blocks. If the last block is not
- * full, only one of the two may write to it. */
+/* A prefix of the first `positions` of `source`, with the same blocks. `source` must hold their window.
+ * If the last block is not full, only one of the two may write to it. The caller sets its `key`. */
 struct prefix prefix_share(const struct prefix *source, struct block_pool *pool, uint32_t positions);

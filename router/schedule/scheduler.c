@@ -7,7 +7,7 @@ static void take_capacity(struct scheduler *scheduler, struct capacity capacity)
 {
     scheduler->capacity = capacity;
     block_pool_destroy(scheduler->pool);
-    scheduler->pool = block_pool_create(capacity.kv_blocks);
+    scheduler->pool = block_pool_create(capacity.kv_blocks, capacity.cache);
     for (size_t i = 0; i < MAX_OPEN_STEPS; i++) {
         free(scheduler->steps[i].planned);
         scheduler->steps[i] = (struct step){.planned = NEW_ARRAY(struct planned, capacity.slots)};
@@ -73,6 +73,7 @@ void scheduler_add(struct scheduler *scheduler, struct job *job)
     job->party = party_of(scheduler, job);
     job->party->job_count++;
     job->scheduled = true;
+    job->found_blocks = count_found_blocks(scheduler, job);
     TAILQ_INSERT_TAIL(&scheduler->jobs, job, link);
 }
 
@@ -208,9 +209,20 @@ void scheduler_set_worker_drafter(struct scheduler *scheduler, bool drafts, bool
     scheduler->drafts.drafts_with_self = with_self;
 }
 
-struct block_census scheduler_count_blocks(const struct scheduler *scheduler)
+struct cache_census scheduler_count_pages(const struct scheduler *scheduler)
 {
     return block_pool_census(scheduler->pool);
+}
+
+struct cache_census scheduler_count_blocks(const struct scheduler *scheduler)
+{
+    const struct cache_census pages = scheduler_count_pages(scheduler);
+    const uint32_t each = cache_block_pages(scheduler->capacity.cache);
+    struct cache_census blocks = {.cached = pages.cached / each,
+                                  .referenced = DIVIDE_UP(pages.referenced, each),
+                                  .total = pages.total / each};
+    blocks.free = blocks.total - blocks.referenced - blocks.cached;
+    return blocks;
 }
 
 struct scheduler_load scheduler_count_load(const struct scheduler *scheduler)

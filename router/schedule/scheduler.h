@@ -15,6 +15,7 @@
 struct capacity {
     uint32_t kv_blocks, slots, batch_rows, report_words;
     uint32_t vocabulary_size;
+    struct cache_shape cache;
 };
 
 struct scheduler_options {
@@ -81,7 +82,10 @@ void scheduler_set_worker_drafter(struct scheduler *scheduler, bool drafts, bool
  * here, so send the next plan first. */
 struct job *scheduler_next_changed(struct scheduler *scheduler);
 
-struct block_census scheduler_count_blocks(const struct scheduler *scheduler);
+struct cache_census scheduler_count_pages(const struct scheduler *scheduler);
+
+/* The same in whole blocks' worth of pages, with the referenced ones rounded up. */
+struct cache_census scheduler_count_blocks(const struct scheduler *scheduler);
 
 struct scheduler_load {
     uint32_t waiting_jobs; /* Those that are not paused, and have no running sequence. */

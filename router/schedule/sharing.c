@@ -9,18 +9,32 @@ static uint32_t skippable_positions(const struct sequence *sequence)
     return MIN(sequence_wanted_rows(sequence).first, sequence_run_end(sequence) - 1);
 }
 
-uint32_t count_shared_blocks(const struct scheduler *scheduler, const struct sequence *sequence)
+/* What the cache has of the job's prompt, up to `limit` positions. */
+static struct found_prefix search_prompt(const struct scheduler *scheduler, const struct job *job,
+                                         uint32_t limit)
 {
-    if (!scheduler->prefix_cache) return 0;
-    const struct prompt_keys prompt = sequence->job->prompt_keys;
-    const uint32_t most = MIN(prompt.count, skippable_positions(sequence) / TOKENS_PER_BLOCK);
-    uint32_t shared = 0;
-    for (uint32_t i = 0; i < most; i++) {
-        const enum block_state state = block_pool_peek(scheduler->pool, &prompt.keys[i]);
-        if (state == BLOCK_ABSENT) break;
-        shared += state == BLOCK_REFERENCED;
-    }
+    const struct keyed_tokens prompt = {job->request->prompt.ids, job->prompt_keys};
+    return prefix_search(&(struct prefix){0}, scheduler->pool, prompt, MIN(limit, job->request->prompt.count),
+                         SEARCH_FAR);
+}
+
+struct block_counts count_shared_blocks(const struct scheduler *scheduler, const struct sequence *sequence)
+{
+    if (!scheduler->prefix_cache) return (struct block_counts){0};
+    const struct found_prefix found = search_prompt(scheduler, sequence->job, skippable_positions(sequence));
+    struct block_counts shared = {
+        found.referenced_blocks,
+        cache_passed_blocks(scheduler->capacity.cache, found.blocks * TOKENS_PER_BLOCK)};
+    for (uint32_t i = shared.sliding; scheduler->capacity.cache.sliding_pages && i < found.blocks; i++)
+        shared.sliding += block_pool_peek(scheduler->pool, BLOCK_SLIDING,
+                                          &sequence->job->prompt_keys.keys[i]) == BLOCK_REFERENCED;
     return shared;
+}
+
+uint32_t count_found_blocks(const struct scheduler *scheduler, const struct job *job)
+{
+    if (!scheduler->prefix_cache || scheduler->capacity.cache.sliding_pages == 0) return 0;
+    return search_prompt(scheduler, job, MAX(reply_prompt_position(job->reply), 1) - 1).blocks;
 }
 
 /* A key stands for all that comes before it, so one comparison is enough. */
@@ -28,12 +42,13 @@ static bool leads(const struct scheduler *scheduler, const struct sequence *sequ
 {
     const uint32_t next = sequence->prefix.keyed_blocks;
     const struct prompt_keys own = sequence->job->prompt_keys;
-    if (next >= own.count || sequence->job->paused ||
+    if (next >= own.count || next < job->found_blocks || sequence->job->paused ||
         next >= (reply_prompt_position(job->reply) - 1) / TOKENS_PER_BLOCK)
         return false;
     const struct block_key *key = &job->prompt_keys.keys[next];
     return memcmp(key, &own.keys[next], sizeof *key) == 0 &&
-           block_pool_peek(scheduler->pool, key) == BLOCK_ABSENT;
+           (block_pool_lacks(scheduler->pool, BLOCK_FULL, key) ||
+            block_pool_lacks(scheduler->pool, BLOCK_SLIDING, key));
 }
 
 bool follows_another(struct scheduler *scheduler, struct job *job)
@@ -52,13 +67,14 @@ bool follows_another(struct scheduler *scheduler, struct job *job)
     return false;
 }
 
-void skip_cached(struct scheduler *scheduler, struct sequence *sequence)
+void skip_cached(struct scheduler *scheduler, struct sequence *sequence, enum search search)
 {
     if (!scheduler->prefix_cache || sequence->open_rows > 0) return;
     const uint32_t prompt_tokens = sequence->job->request->prompt.count;
     const uint32_t prompt_left = prompt_tokens - MIN(sequence->prefix.computed, prompt_tokens);
-    const uint32_t skipped = prefix_skip_cached(
-        &sequence->prefix, scheduler->pool, sequence_keyed_tokens(sequence), skippable_positions(sequence));
+    const uint32_t skipped =
+        prefix_skip_cached(&sequence->prefix, scheduler->pool, sequence_keyed_tokens(sequence),
+                           skippable_positions(sequence), search);
     if (sequence->counts_cached)
         reply_usage(sequence->job->reply)->cached_prompt_tokens += MIN(skipped, prompt_left);
 }
@@ -67,4 +83,13 @@ void publish_blocks(struct scheduler *scheduler, struct sequence *sequence)
 {
     if (scheduler->prefix_cache)
         prefix_publish(&sequence->prefix, scheduler->pool, sequence_keyed_tokens(sequence));
+}
+
+void slide_window(struct scheduler *scheduler, struct sequence *sequence)
+{
+    struct prefix *prefix = &sequence->prefix;
+    const uint32_t passed = cache_passed_blocks(scheduler->capacity.cache, prefix->computed);
+    if (passed == prefix->passed_blocks) return;
+    if (prefix->keyed_blocks < passed) publish_blocks(scheduler, sequence);
+    prefix_slide(prefix, scheduler->pool);
 }

@@ -91,6 +91,13 @@ void admit_sequences(struct scheduler *scheduler, double now_seconds);
 /* Gives the sequence blocks for `positions`, preempting later ones with no work in this plan if it must. */
 bool secure_blocks(struct scheduler *scheduler, struct sequence *sequence, uint32_t positions);
 
+/* How far a chunk of its prompt may reach. Sliding pages for more than a block at a time are not counted on,
+ * so a chunk takes only those that are to spare. */
+uint32_t chunk_limit(const struct scheduler *scheduler, const struct sequence *sequence);
+
+/* Keeps the stem for the job's waiting branches, if it lacks one and this sequence has it. */
+void leave_stem(struct scheduler *scheduler, struct sequence *sequence);
+
 void preempt_sequence(struct scheduler *scheduler, struct sequence *sequence);
 
 /* Frees a running sequence's slot and blocks, and the sequence. */
@@ -99,17 +106,24 @@ void retire_sequence(struct scheduler *scheduler, struct sequence *sequence);
 /* ---- sharing.c: the prefix cache. Without one, these find nothing and offer nothing. */
 
 /* The blocks that a sequence which starts from nothing would find in use by others. They cost it nothing. */
-uint32_t count_shared_blocks(const struct scheduler *scheduler, const struct sequence *sequence);
+struct block_counts count_shared_blocks(const struct scheduler *scheduler, const struct sequence *sequence);
+
+/* How far a new job's prompt is cached, if the cache has sliding pages. It need not wait for another to
+ * compute a block before that. */
+uint32_t count_found_blocks(const struct scheduler *scheduler, const struct job *job);
 
 /* Whether a job that has nothing running should wait this step, because a running sequence is about to
  * compute a block of its prompt. */
 bool follows_another(struct scheduler *scheduler, struct job *job);
 
 /* Takes a running sequence on through cached blocks. */
-void skip_cached(struct scheduler *scheduler, struct sequence *sequence);
+void skip_cached(struct scheduler *scheduler, struct sequence *sequence, enum search search);
 
 /* Offers the cache a running sequence's blocks that have become full. */
 void publish_blocks(struct scheduler *scheduler, struct sequence *sequence);
+
+/* Gives up the sliding pages that a running sequence has passed, which the cache may keep. */
+void slide_window(struct scheduler *scheduler, struct sequence *sequence);
 
 /* ---- commit.c */
 
@@ -134,6 +148,7 @@ bool plans_ahead(struct scheduler *scheduler);
 
 /* ---- plan_message.c */
 
+/* Of all their pages. Both are of one kind. */
 void add_block_copy(struct scheduler *scheduler, uint32_t from, uint32_t to);
 
 /* Fills the plan's work from the next step. */

@@ -23,6 +23,7 @@ static void prefetch_sequence(const struct sequence *sequence)
     reply_prefetch(job->reply, sequence->number);
     prefetch_end(&sequence->tokens);
     prefetch_end(&sequence->prefix.blocks);
+    prefetch_end(&sequence->prefix.sliding);
     if (sequence->proposer) proposer_prefetch(sequence->proposer, sequence_history(sequence));
 }
 

@@ -9,8 +9,12 @@
 /* check's own assertions write to a pipe even when they hold, which is too slow for every row. */
 #define REQUIRE(condition) ((condition) ? (void)0 : ck_abort_msg("the plan breaks a rule: %s", #condition))
 
+enum { CONTEXT_BLOCKS = FAKE_CONTEXT / TOKENS_PER_BLOCK };
+
 struct slot {
-    struct id_list tokens, blocks;
+    struct id_list tokens;
+    uint32_t pages[CONTEXT_BLOCKS][MAX_BLOCK_PAGES], block_count;
+    uint64_t states[FAKE_CONTEXT];
     uint64_t seed, last_step;
     uint32_t choice, allowed_mask, numbers_from;
     struct report_shape shape;
@@ -25,7 +29,8 @@ struct answer {
 struct fake_worker {
     struct capacity capacity;
     struct random random;
-    uint64_t *cache; /* [kv_blocks, TOKENS_PER_BLOCK] */
+    uint64_t *cache; /* [page_count, TOKENS_PER_BLOCK] */
+    uint32_t page_count;
     struct slot *slots;
     struct id_list report;
     uint32_t step_rows, step_words;
@@ -39,17 +44,15 @@ struct fake_worker *fake_worker_create(struct capacity capacity, uint64_t seed)
     struct fake_worker *worker = NEW(struct fake_worker);
     worker->capacity = capacity;
     worker->random.seed = seed;
-    worker->cache = NEW_ARRAY(uint64_t, (size_t)capacity.kv_blocks * TOKENS_PER_BLOCK);
+    worker->page_count = capacity.kv_blocks * cache_block_pages(capacity.cache);
+    worker->cache = NEW_ARRAY(uint64_t, (size_t)worker->page_count * TOKENS_PER_BLOCK);
     worker->slots = NEW_ARRAY(struct slot, capacity.slots);
     return worker;
 }
 
 void fake_worker_destroy(struct fake_worker *worker)
 {
-    for (uint32_t i = 0; i < worker->capacity.slots; i++) {
-        id_list_free(&worker->slots[i].tokens);
-        id_list_free(&worker->slots[i].blocks);
-    }
+    for (uint32_t i = 0; i < worker->capacity.slots; i++) id_list_free(&worker->slots[i].tokens);
     for (size_t i = 0; i < MAX_OPEN_STEPS; i++) arena_free(&worker->answers[i].arena);
     id_list_free(&worker->report);
     free(worker->slots);
@@ -57,23 +60,41 @@ void fake_worker_destroy(struct fake_worker *worker)
     free(worker);
 }
 
-static uint64_t *entry_of(struct fake_worker *worker, const struct slot *slot, uint32_t position)
+static uint64_t *entry_of(struct fake_worker *worker, const struct slot *slot, uint32_t table,
+                          uint32_t position)
 {
-    REQUIRE(position < FAKE_CONTEXT && position / TOKENS_PER_BLOCK < slot->blocks.count);
-    const uint32_t block = slot->blocks.ids[position / TOKENS_PER_BLOCK];
-    REQUIRE(block < worker->capacity.kv_blocks);
-    return &worker->cache[(size_t)block * TOKENS_PER_BLOCK + position % TOKENS_PER_BLOCK];
+    REQUIRE(position / TOKENS_PER_BLOCK < slot->block_count);
+    const uint32_t page = slot->pages[position / TOKENS_PER_BLOCK][table];
+    REQUIRE(page < worker->page_count);
+    return &worker->cache[(size_t)page * TOKENS_PER_BLOCK + position % TOKENS_PER_BLOCK];
 }
 
-/* Writes the position's cache entry, and returns it. */
-static uint64_t run_position(struct fake_worker *worker, const struct slot *slot, uint32_t position,
-                             uint32_t token)
+static uint64_t hash_position(struct slot *slot, uint32_t position, uint32_t token)
 {
-    uint64_t state = token;
-    for (uint32_t before = 0; before < position; before++)
-        state = mix(state, *entry_of(worker, slot, before));
+    REQUIRE(position < FAKE_CONTEXT);
+    return slot->states[position] = mix(position ? slot->states[position - 1] : 0, token);
+}
+
+/* Writes the position's cache entries, and returns its hash. */
+static uint64_t run_position(struct fake_worker *worker, struct slot *slot, uint32_t position, uint32_t token)
+{
+    const uint64_t state = hash_position(slot, position, token);
+    for (uint32_t table = 0; table < cache_block_pages(worker->capacity.cache); table++)
+        *entry_of(worker, slot, table, position) = state + table;
     worker->step_rows++;
-    return *entry_of(worker, slot, position) = state;
+    return state;
+}
+
+/* The window is the widest that the cache's shape allows. */
+static void check_entries(struct fake_worker *worker, const struct work *work)
+{
+    const struct slot *slot = &worker->slots[work->slot];
+    const struct cache_shape shape = worker->capacity.cache;
+    const uint32_t window_first = work->first - MIN(work->first, shape.window_blocks * TOKENS_PER_BLOCK);
+    const uint32_t end = work->first + work->count + work_most_drafts(work);
+    for (uint32_t table = 0; table < cache_block_pages(shape); table++)
+        for (uint32_t position = table < shape.full_pages ? 0 : window_first; position < end; position++)
+            REQUIRE(*entry_of(worker, slot, table, position) == slot->states[position] + table);
 }
 
 /* Mostly follows the last token, so that outputs repeat themselves and look-up has something to find. */
@@ -103,6 +124,20 @@ static void report(struct fake_worker *worker, const struct slot *slot, uint64_t
     worker->step_words += report_words(shape);
 }
 
+static void append_blocks(struct cache_shape shape, struct slot *slot, const struct work *work)
+{
+    const uint32_t first_block = work->first / TOKENS_PER_BLOCK;
+    for (size_t taken = 0; taken < work->blocks.count; slot->block_count++) {
+        const bool passed = slot->block_count + shape.window_blocks < first_block;
+        REQUIRE(slot->block_count < CONTEXT_BLOCKS);
+        for (uint32_t table = 0; table < cache_block_pages(shape); table++) {
+            const bool listed = table < shape.full_pages || !passed;
+            REQUIRE(!listed || taken < work->blocks.count);
+            slot->pages[slot->block_count][table] = listed ? work->blocks.items[taken++] : BLOCK_NONE;
+        }
+    }
+}
+
 static struct slot *update_slot(struct fake_worker *worker, const struct work *work, uint64_t step)
 {
     REQUIRE(work->slot < worker->capacity.slots);
@@ -110,7 +145,7 @@ static struct slot *update_slot(struct fake_worker *worker, const struct work *w
     REQUIRE(slot->last_step != step && (work->open || slot->tokens.count > 0));
     slot->last_step = step;
     if (work->open) {
-        slot->tokens.count = slot->blocks.count = 0;
+        slot->tokens.count = slot->block_count = 0;
         slot->seed = work->open->seed;
         slot->choice = work->open->choice;
         slot->allowed_mask = work->open->allowed_mask.count ? work->open->allowed_mask.items[0] : UINT32_MAX;
@@ -123,7 +158,9 @@ static struct slot *update_slot(struct fake_worker *worker, const struct work *w
         worker->totals.openings++;
     }
     id_list_append(&slot->tokens, work->tokens.items, work->tokens.count);
-    id_list_append(&slot->blocks, work->blocks.items, work->blocks.count);
+    append_blocks(worker->capacity.cache, slot, work);
+    for (uint32_t position = 0; position < work->first; position++)
+        hash_position(slot, position, slot->tokens.ids[position]);
     return slot;
 }
 
@@ -172,7 +209,7 @@ static void copy_blocks(struct fake_worker *worker, const struct plan *plan)
 {
     for (size_t i = 0; i < plan->copy_count; i++) {
         const size_t from = plan->copies[i].from, to = plan->copies[i].to;
-        REQUIRE(from != to && from < worker->capacity.kv_blocks && to < worker->capacity.kv_blocks);
+        REQUIRE(from != to && from < worker->page_count && to < worker->page_count);
         memcpy(worker->cache + to * TOKENS_PER_BLOCK, worker->cache + from * TOKENS_PER_BLOCK,
                TOKENS_PER_BLOCK * sizeof(uint64_t));
     }
@@ -210,6 +247,7 @@ void fake_worker_run(struct fake_worker *worker, const Lockstep__Worker__V1__Pla
         result.accepted[i] = outcome.accepted;
         if (plan.work[i].draft_limit > result.draft_passes) result.draft_passes = plan.work[i].draft_limit;
     }
+    for (size_t i = 0; i < plan.work_count; i++) check_entries(worker, &plan.work[i]);
     REQUIRE(worker->step_rows <= worker->capacity.batch_rows &&
             worker->step_words <= worker->capacity.report_words);
     worker->totals.rows += worker->step_rows;

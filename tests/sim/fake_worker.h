@@ -1,6 +1,7 @@
-/* A worker whose model is a hash. A row is made from every cache entry before it, read through the
- * sequence's blocks, so one block that is wrong, stale or overwritten changes what the client gets. It
- * stops the test if a plan breaks a rule of step.proto. */
+/* A worker whose model is a hash of the tokens so far. Each position leaves its hash in every page of its
+ * block. Once a step has written all its rows, each must find the right hash for all that it sees, so one
+ * page that is wrong, stale or overwritten stops the test. So does a plan that breaks a rule of step.proto.
+ */
 #pragma once
 
 #include "router/schedule/scheduler.h"

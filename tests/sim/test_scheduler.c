@@ -3,8 +3,7 @@
 
 #include "common/memory.h"
 #include "common/numbers.h"
-#include "tests/sim/client.h"
-#include "tests/sim/fake_worker.h"
+#include "tests/sim/sim.h"
 #include "tests/unit/unit.h"
 
 enum {
@@ -14,90 +13,24 @@ enum {
     MOST_IN_FLIGHT = 8,
 };
 
-static const struct capacity AMPLE = {.kv_blocks = 64,
-                                      .slots = 8,
-                                      .batch_rows = 512,
-                                      .report_words = 1 << 20,
-                                      .vocabulary_size = FAKE_VOCABULARY};
-
-struct sim {
-    struct capacity capacity;
-    struct scheduler *scheduler;
-    struct fake_worker *worker;
-    bool plans_ahead;
-    double now_seconds;
-};
-
-static struct sim sim_create(struct capacity capacity, struct scheduler_options options, uint64_t seed)
+static struct cache_shape random_sliding_shape(struct random *random)
 {
-    return (struct sim){capacity, scheduler_create(capacity, options), fake_worker_create(capacity, seed),
-                        options.plan_ahead != PLAN_AHEAD_NEVER, 0};
+    const uint32_t full_pages = random_between(random, 0, 2), sliding_pages = random_between(random, 1, 5);
+    return (struct cache_shape){full_pages, sliding_pages, random_between(random, 0, 3)};
 }
 
-static void sim_destroy(struct sim *sim)
+static struct sim random_sim(struct random *random, bool plans_ahead, bool slides)
 {
-    ck_assert_uint_eq(scheduler_count_blocks(sim->scheduler).referenced, 0);
-    scheduler_destroy(sim->scheduler);
-    fake_worker_destroy(sim->worker);
-}
-
-static const Lockstep__Worker__V1__Plan *sim_plan(struct sim *sim)
-{
-    sim->now_seconds += 0.05;
-    return scheduler_plan(sim->scheduler, sim->now_seconds);
-}
-
-/* With `plans_ahead`, a step that runs alone stays open, so that another can be planned behind it. */
-static void sim_run(struct sim *sim, const Lockstep__Worker__V1__Plan *plan)
-{
-    if (plan) fake_worker_run(sim->worker, plan);
-    if (scheduler_open_steps(sim->scheduler) > (plan && sim->plans_ahead))
-        fake_worker_answer(sim->worker, sim->scheduler);
-    clients_receive(sim->scheduler);
-    const struct block_census blocks = scheduler_count_blocks(sim->scheduler);
-    if (blocks.free + blocks.cached + blocks.referenced != sim->capacity.kv_blocks)
-        ck_abort_msg("a block is lost");
-}
-
-static void sim_crash(struct sim *sim)
-{
-    fake_worker_destroy(sim->worker);
-    sim->worker = fake_worker_create(sim->capacity, 0);
-    scheduler_blame_open_steps(sim->scheduler);
-    scheduler_restart(sim->scheduler, sim->capacity);
-    clients_receive(sim->scheduler);
-}
-
-static void sim_finish(struct sim *sim, const struct client *client)
-{
-    for (uint32_t step = 0; client->job; step++) {
-        if (step == 10000) ck_abort_msg("a request never ends");
-        sim_run(sim, sim_plan(sim));
-    }
-}
-
-static void require_solo_transcript(const struct client *client)
-{
-    struct sim solo = sim_create(AMPLE, (struct scheduler_options){0}, 0);
-    struct request plain = *client->request;
-    plain.max_draft_tokens = 0;
-    struct client alone;
-    client_start(&alone, &plain, solo.scheduler, false);
-    sim_finish(&solo, &alone);
-    ck_assert(alone.complete && client->complete);
-    ck_assert_uint_eq(client->transcript.ended_branches, client->request->returned_count);
-    ck_assert(transcripts_equal(&client->transcript, &alone.transcript));
-    sim_destroy(&solo);
-}
-
-static struct sim random_sim(struct random *random, bool plans_ahead)
-{
+    const struct cache_shape shape = slides ? random_sliding_shape(random) : FLAT_CACHE;
+    const uint32_t least_blocks = cache_blocks_for(shape, FAKE_CONTEXT);
     const struct capacity capacity = {
-        .kv_blocks = random_between(random, CONTEXT_BLOCKS, 4 * CONTEXT_BLOCKS),
+        .kv_blocks =
+            one_in(random, 8) ? least_blocks : random_between(random, least_blocks, 4 * CONTEXT_BLOCKS),
         .slots = random_between(random, 1, 10),
         .batch_rows = one_in(random, 3) ? random_between(random, 1, 8) : random_between(random, 9, 150),
         .report_words = LARGEST_ROW_WORDS * random_between(random, 1, 30),
         .vocabulary_size = FAKE_VOCABULARY,
+        .cache = shape,
     };
     struct scheduler_options options = {.prefix_cache = !one_in(random, 4),
                                         .worker_drafts = one_in(random, 2)};
@@ -140,7 +73,7 @@ enum { PATIENCE_STEPS = 2 * MOST_IN_FLIGHT * MOST_BRANCHES * FAKE_CONTEXT };
 START_TEST(every_stream_equals_its_solo_run)
 {
     struct random random = {.seed = (uint64_t)_i};
-    struct sim sim = random_sim(&random, _i % 2);
+    struct sim sim = random_sim(&random, _i % 2, _i % 4 >= 2);
     struct visitor *visitors = NEW_ARRAY(struct visitor, CLIENT_COUNT);
     uint32_t arrived = 0, in_flight = 0, last_crash_step = 0;
     for (uint32_t step = 0; arrived < CLIENT_COUNT || in_flight > 0; step++) {
@@ -455,7 +388,7 @@ END_TEST
 void add_tests(TCase *tests)
 {
     if (sodium_init() < 0) abort();
-    tcase_add_loop_test(tests, every_stream_equals_its_solo_run, 0, 400);
+    tcase_add_loop_test(tests, every_stream_equals_its_solo_run, 0, 800);
     tcase_add_test(tests, a_large_request_is_not_starved_by_endless_small_ones);
     tcase_add_loop_test(tests, choices_share_one_run_of_the_prompt, 1, 8);
     tcase_add_test(tests, a_repeated_prompt_runs_only_its_last_block);

@@ -22,11 +22,14 @@ struct drafter {
     uint32_t (*draft)(struct drafter *, const struct sequences *, struct draft_request *requests,
                       uint32_t count);
 
-    /* A drafter with keys and values of its own keeps them under the target's block ids. For any other,
-     * the rest is zero. */
-    size_t block_bytes;
-    void (*open_cache)(struct drafter *, uint32_t block_count);
-    void (*copy_block)(struct drafter *, struct block_copy);
+    /* A drafter with keys and values of its own keeps them in the full pages of the target's blocks, and so
+     * they are shared and copied with those. For any other, the rest is zero. */
+    struct kv_cache *cache;
+    size_t feature_bytes; /* What else it keeps of each position; see paging.h. */
+    /* Called once `cache` has its pages. */
+    void (*open_cache)(struct drafter *, uint32_t page_count);
+    /* Called for every page that is copied. */
+    void (*follow_copy)(struct drafter *, struct block_copy);
     /* Called for every work before `draft`: the target is about to write positions from work.first up
      * to `end` at most. */
     void (*invalidate)(struct drafter *, const struct sequences *, const struct work *work, uint32_t end);

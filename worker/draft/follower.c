@@ -7,20 +7,16 @@ static struct follower *follower_of(struct drafter *drafter)
     return (struct follower *)drafter;
 }
 
-void follower_open_cache(struct drafter *drafter, uint32_t block_count)
+void follower_open_cache(struct drafter *drafter, uint32_t page_count)
 {
     struct follower *follower = follower_of(drafter);
-    struct device *device = follower->proposer.device;
-    kv_cache_open(&follower->cache, device, block_count);
-    follower->filled_places = ARENA_ARRAY(&device->arena, uint8_t, block_count);
+    follower->filled_places = ARENA_ARRAY(&follower->proposer.device->arena, uint8_t, page_count);
 }
 
-void follower_copy_block(struct drafter *drafter, struct block_copy copy)
+static void follow_copy(struct drafter *drafter, struct block_copy copy)
 {
     struct follower *follower = follower_of(drafter);
     follower->filled_places[copy.to] = follower->filled_places[copy.from];
-    if (follower->filled_places[copy.to])
-        kv_cache_copy_block(&follower->cache, follower->proposer.device, copy.from, copy.to);
 }
 
 /* How many places of a sequence's block lie before `position`. */
@@ -90,12 +86,12 @@ bool follower_init(struct follower *follower, const struct decoder *decoder, con
                    struct error *err)
 {
     const struct model *model = decoder->model;
-    if (!kv_cache_lay_out(&follower->cache, decoder->device, model->cache_layers, model->layer_count, err))
+    if (!kv_cache_init(&follower->cache, decoder->device, model->cache_layers, model->layer_count, err))
         return false;
     follower->drafter = (struct drafter){
-        .block_bytes = follower->cache.block_stride_bytes,
+        .cache = &follower->cache,
         .open_cache = follower_open_cache,
-        .copy_block = follower_copy_block,
+        .follow_copy = follow_copy,
         .invalidate = invalidate,
     };
     follower->model = model;

@@ -10,7 +10,7 @@ struct follower {
     struct proposer proposer;
     const struct model *model;
     struct kv_cache cache;
-    uint8_t *filled_places; /* For each block. */
+    uint8_t *filled_places; /* For each block, by its first page. */
     uint32_t *full_blocks;  /* For each slot: so many of its first blocks are known to be full. */
 };
 
@@ -27,5 +27,4 @@ void follower_keep_guesses(struct follower *follower, const struct sequences *se
                            const struct draft_request *request, uint32_t count);
 
 /* The drafter's own, for one that keeps more beside each block. */
-void follower_open_cache(struct drafter *drafter, uint32_t block_count);
-void follower_copy_block(struct drafter *drafter, struct block_copy copy);
+void follower_open_cache(struct drafter *drafter, uint32_t page_count);

@@ -1,5 +1,5 @@
-/* Keys and values for every layer, in one allocation. All layers of a block lie together, so that a
- * block is copied in one piece, and on a CPU only the blocks in use cost memory. */
+/* Where a model's keys and values lie in the cache's pages; see common/cache_shape.h. A sequence has a table
+ * for each page of a block, and each layer has one place in the pages of one table. */
 #pragma once
 
 #include "worker/device.h"
@@ -10,18 +10,36 @@ struct cache_layer {
     uint32_t window;         /* No row reads further back, as in attention_args. */
 };
 
-struct kv_cache {
-    char *blocks; /* NULL until it is opened. */
-    size_t *layer_offsets, block_stride_bytes;
+/* A layer's part of each block. */
+struct cache_part {
+    size_t bytes;
+    uint32_t window;
+    /* worker/step/paging.h decides these: */
+    uint32_t table;
+    size_t offset_bytes;
 };
 
-/* Works out the sizes, and allocates nothing. */
-bool kv_cache_lay_out(struct kv_cache *cache, struct device *device, const struct cache_layer *layers,
-                      uint32_t count, struct error *err);
-void kv_cache_open(struct kv_cache *cache, struct device *device, uint32_t block_count);
+/* The one allocation that a model and its drafter share. */
+struct cache_pages {
+    char *memory;
+    size_t page_bytes;
+    uint32_t tables;
+    uint32_t places_per_page; /* An EAGLE head's features that would fill a page. See struct row_places. */
+};
+
+struct kv_cache {
+    struct cache_part *parts; /* One for each layer. */
+    uint32_t part_count;
+    struct cache_pages pages; /* All zero until the cache is opened. */
+};
+
+/* Works out the parts' sizes, and allocates no page. */
+bool kv_cache_init(struct kv_cache *cache, struct device *device, const struct cache_layer *layers,
+                   uint32_t count, struct error *err);
 
 struct kv_layer kv_cache_layer(const struct kv_cache *cache, uint32_t layer);
-/* `tables`, with the blocks that hold this layer. */
+/* `tables`, with the pages that hold this layer as its blocks. */
 struct sequence_tables kv_cache_tables(const struct kv_cache *cache, uint32_t layer,
                                        struct sequence_tables tables);
-void kv_cache_copy_block(const struct kv_cache *cache, struct device *device, uint32_t from, uint32_t to);
+
+void cache_copy_page(const struct cache_pages *pages, struct device *device, uint32_t from, uint32_t to);

@@ -3,6 +3,7 @@
 #include "common/check.h"
 #include "common/clock.h"
 #include "common/numbers.h"
+#include "worker/step/paging.h"
 #include "worker/step/pass.h"
 #include "worker/step/plan_check.h"
 #include "worker/step/routed.h"
@@ -22,7 +23,7 @@ struct model_runner {
     struct step_limits limits;
     struct kv_cache cache;
     struct decoder *decoder;
-    struct sequences *sequences;
+    struct sequences *sequences; /* NULL until the cache has been laid out. */
     struct pass *pass;
     struct routed *routed;
     struct drafter *drafter; /* May be NULL. */
@@ -69,12 +70,10 @@ struct model_runner *model_runner_create(struct device *device, const struct mod
                                           .batch_rows = batch_rows,
                                           .routed_words = sparsity_report_words(model->sparsity)};
     runner->limits.report_words = report_capacity(&runner->limits);
-    if (!kv_cache_lay_out(&runner->cache, device, model->cache_layers, model->layer_count, err)) return NULL;
+    if (!kv_cache_init(&runner->cache, device, model->cache_layers, model->layer_count, err)) return NULL;
     runner->decoder = decoder_create(device, model, PRECISION_EXACT, &runner->cache, batch_rows);
     runner->routed = routed_create(runner->decoder);
     allocate_output(runner);
-    runner->sequences = sequences_create(device, &runner->limits, err);
-    if (!runner->sequences) return NULL;
     const struct pass_output output = {.reports = runner->device_output + slots,
                                        .accepted = runner->device_output,
                                        .vocabulary = vocabulary};
@@ -97,24 +96,60 @@ void model_runner_set_drafter(struct model_runner *runner, struct drafter *draft
     runner->drafter = drafter;
 }
 
+/* ---- The cache */
+
 static bool drafter_has_cache(const struct model_runner *runner)
 {
-    return runner->drafter && runner->drafter->block_bytes > 0;
+    return runner->drafter && runner->drafter->cache;
+}
+
+static struct block_contents block_contents(struct model_runner *runner)
+{
+    const struct drafter *drafter = runner->drafter;
+    return (struct block_contents){&runner->cache, drafter ? drafter->cache : NULL,
+                                   drafter ? drafter->feature_bytes : 0};
+}
+
+struct cache_shape model_runner_choose_cache(struct model_runner *runner)
+{
+    return paging_choose(block_contents(runner), runner->limits.context_tokens);
+}
+
+bool model_runner_lay_out_cache(struct model_runner *runner, struct cache_shape shape, struct error *err)
+{
+    runner->limits.cache = shape;
+    runner->cache.pages = paging_place(block_contents(runner), shape);
+    runner->sequences = sequences_create(runner->device, &runner->limits, err);
+    return runner->sequences && device_finish(runner->device, err);
 }
 
 size_t model_runner_block_bytes(const struct model_runner *runner)
 {
-    return runner->cache.block_stride_bytes + (runner->drafter ? runner->drafter->block_bytes : 0);
+    return runner->cache.pages.page_bytes * runner->cache.pages.tables;
+}
+
+static bool allocate_pages(struct model_runner *runner, struct error *err)
+{
+    struct cache_pages *pages = &runner->cache.pages;
+    const uint32_t count = limits_page_count(&runner->limits);
+    if ((uint64_t)count * pages->places_per_page >= UINT32_MAX)
+        return error_set(err, ERROR_INVALID, "--kv-cache-tokens: too many for an EAGLE head; lower it");
+    pages->memory = device_allocate(runner->device, count, pages->page_bytes);
+    if (drafter_has_cache(runner)) {
+        runner->drafter->cache->pages = *pages;
+        runner->drafter->open_cache(runner->drafter, count);
+    }
+    return device_finish(runner->device, err);
 }
 
 bool model_runner_open_cache(struct model_runner *runner, uint32_t block_count, struct error *err)
 {
+    if (!runner->sequences && !model_runner_lay_out_cache(runner, FLAT_CACHE, err)) return false;
     struct step_limits *limits = &runner->limits;
     limits->kv_blocks = block_count;
-    limits->context_tokens = MIN(limits->context_tokens, block_count * TOKENS_PER_BLOCK);
-    kv_cache_open(&runner->cache, runner->device, block_count);
-    if (drafter_has_cache(runner)) runner->drafter->open_cache(runner->drafter, block_count);
-    if (!device_finish(runner->device, err)) return false;
+    limits->context_tokens =
+        (uint32_t)MIN(limits->context_tokens, cache_longest_sequence(limits->cache, block_count));
+    if (!allocate_pages(runner, err)) return false;
     pass_record(runner->pass, runner->sequences);
     if (runner->drafter) pass_record(runner->drafter->pass, runner->sequences);
     return device_finish(runner->device, err);
@@ -125,8 +160,8 @@ bool model_runner_open_cache(struct model_runner *runner, uint32_t block_count, 
 static void copy_blocks(struct model_runner *runner, const struct plan *plan)
 {
     for (size_t i = 0; i < plan->copy_count; i++) {
-        kv_cache_copy_block(&runner->cache, runner->device, plan->copies[i].from, plan->copies[i].to);
-        if (drafter_has_cache(runner)) runner->drafter->copy_block(runner->drafter, plan->copies[i]);
+        cache_copy_page(&runner->cache.pages, runner->device, plan->copies[i].from, plan->copies[i].to);
+        if (drafter_has_cache(runner)) runner->drafter->follow_copy(runner->drafter, plan->copies[i]);
     }
 }
 

@@ -15,7 +15,12 @@ const struct step_limits *model_runner_limits(const struct model_runner *runner)
 struct decoder *model_runner_decoder(const struct model_runner *runner);
 void model_runner_set_drafter(struct model_runner *runner, struct drafter *drafter);
 
-/* What each block of the cache will take, with the drafter's part. */
+/* The shape in which sliding layers keep only their window. All ranks must lay out the same one. A cache
+ * that is opened without having been laid out is FLAT_CACHE. */
+struct cache_shape model_runner_choose_cache(struct model_runner *runner);
+bool model_runner_lay_out_cache(struct model_runner *runner, struct cache_shape shape, struct error *err);
+
+/* Once it is laid out: what each block of the cache will take, with the drafter's part. */
 size_t model_runner_block_bytes(const struct model_runner *runner);
 
 /* The context shrinks if the blocks cannot hold it. Also records the passes, so all ranks must call it. */

@@ -153,7 +153,7 @@ static void pad(struct pass *pass, struct pass_sizes padded)
 static uint32_t place_of(const struct pass *pass, uint32_t slot, uint32_t position)
 {
     const uint32_t block = pass->sequences->slots[slot].blocks[position / TOKENS_PER_BLOCK];
-    return block * TOKENS_PER_BLOCK + position % TOKENS_PER_BLOCK;
+    return block * pass->decoder->cache->pages.places_per_page + position % TOKENS_PER_BLOCK;
 }
 
 static void list_places(const struct pass *pass)

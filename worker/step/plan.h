@@ -3,6 +3,7 @@
 
 #include <stddef.h>
 
+#include "common/cache_shape.h"
 #include "common/report.h"
 #include "common/sampling.h"
 
@@ -27,8 +28,8 @@ struct sequence_settings {
 
 struct work {
     uint32_t slot;
-    const struct sequence_settings *open; /* NULL if the slot goes on with its sequence. */
-    struct word_list tokens, blocks, draft;
+    const struct sequence_settings *open;   /* NULL if the slot goes on with its sequence. */
+    struct word_list tokens, blocks, draft; /* `blocks` lists their pages; see work_row.page_count. */
     uint32_t first, count, reported;
     uint32_t draft_limit;
     uint32_t draft_usual;
@@ -54,7 +55,13 @@ struct plan {
 struct step_limits {
     uint32_t vocabulary, context_tokens, kv_blocks, slots, batch_rows, report_words;
     uint32_t routed_words; /* Of a row that has routed experts. 0 for a dense model. */
+    struct cache_shape cache;
 };
+
+static inline uint32_t limits_page_count(const struct step_limits *limits)
+{
+    return limits->kv_blocks * cache_block_pages(limits->cache);
+}
 
 static inline struct report_shape settings_shape(const struct sequence_settings *settings,
                                                  const struct step_limits *limits)

@@ -95,11 +95,21 @@ static struct prospect prospect_of(const struct checker *checker, const struct w
 {
     const struct sequence_settings *open = work->open;
     if (open)
-        return (struct prospect){work->tokens.count, work->blocks.count, open->prompt_tokens, open->mode,
+        return (struct prospect){work->tokens.count, 0, open->prompt_tokens, open->mode,
                                  settings_shape(open, checker->limits)};
-    return (struct prospect){sequence->token_count + work->tokens.count,
-                             sequence->block_count + work->blocks.count, sequence->sampler.prompt_tokens,
-                             sequence->sampler.mode, sequence->shape};
+    return (struct prospect){sequence->token_count + work->tokens.count, sequence->block_count,
+                             sequence->sampler.prompt_tokens, sequence->sampler.mode, sequence->shape};
+}
+
+static bool count_blocks(struct checker *checker, const struct work *work, struct prospect *prospect)
+{
+    const struct cache_shape shape = checker->limits->cache;
+    const uint64_t whole_from = MAX(cache_passed_blocks(shape, work->first), prospect->block_count);
+    const uint64_t passed_pages = (whole_from - prospect->block_count) * shape.full_pages;
+    const uint64_t whole_pages = work->blocks.count - passed_pages;
+    prospect->block_count = whole_from + whole_pages / cache_block_pages(shape);
+    return require(checker, passed_pages <= work->blocks.count && whole_pages % cache_block_pages(shape) == 0,
+                   "blocks: the pages end within a block");
 }
 
 static bool check_additions(struct checker *checker, const struct work *work, const struct prospect *prospect)
@@ -111,7 +121,7 @@ static bool check_additions(struct checker *checker, const struct work *work, co
                    "blocks: past the context") &&
            check_ids(checker, "tokens", work->tokens, SIZE_MAX) &&
            check_ids(checker, "draft", work->draft, MAX_DRAFT_TOKENS) &&
-           check_list(checker, "blocks", work->blocks, SIZE_MAX, limits->kv_blocks) &&
+           check_list(checker, "blocks", work->blocks, SIZE_MAX, limits_page_count(limits)) &&
            require(checker, work->draft_limit <= MAX_DRAFT_TOKENS, "draft_limit: more than the limit");
 }
 
@@ -159,19 +169,20 @@ static bool check_work(struct checker *checker, const struct work *work, const s
         return false;
     checker->slot_taken[work->slot] = true;
     if (work->open && !check_settings(checker, work->open)) return false;
-    const struct prospect prospect = prospect_of(checker, work, &slots[work->slot]);
-    return check_additions(checker, work, &prospect) && check_positions(checker, work, &prospect) &&
-           check_reports(checker, work, &prospect);
+    struct prospect prospect = prospect_of(checker, work, &slots[work->slot]);
+    return count_blocks(checker, work, &prospect) && check_additions(checker, work, &prospect) &&
+           check_positions(checker, work, &prospect) && check_reports(checker, work, &prospect);
 }
 
 bool plan_check(const struct plan *plan, const struct sequence *slots, const struct step_limits *limits,
                 struct error *err)
 {
+    const uint32_t pages = limits_page_count(limits);
     for (size_t i = 0; i < plan->copy_count; i++) {
         const struct block_copy copy = plan->copies[i];
-        if (copy.from >= limits->kv_blocks || copy.to >= limits->kv_blocks || copy.from == copy.to)
-            return error_set(err, ERROR_INVALID, "copies[%zu]: %u and %u are not two of the %u blocks", i,
-                             copy.from, copy.to, limits->kv_blocks);
+        if (copy.from >= pages || copy.to >= pages || copy.from == copy.to)
+            return error_set(err, ERROR_INVALID, "copies[%zu]: %u and %u are not two of the %u pages", i,
+                             copy.from, copy.to, pages);
     }
     struct checker checker = {.limits = limits, .err = err};
     for (size_t i = 0; i < plan->work_count; i++)

@@ -21,7 +21,8 @@ static bool create_tables(struct sequences *sequences, const struct step_limits 
 {
     struct sequence_tables *tables = &sequences->tables;
     tables->token_stride = limits->context_tokens + 1; /* The last position draws one more. */
-    tables->block_stride = DIVIDE_UP(limits->context_tokens, TOKENS_PER_BLOCK);
+    sequences->table_blocks = DIVIDE_UP(limits->context_tokens, TOKENS_PER_BLOCK);
+    tables->block_stride = sequences->table_blocks * cache_block_pages(limits->cache);
     const size_t words = (size_t)limits->slots * (tables->token_stride + tables->block_stride);
     if (words >= UINT32_MAX)
         return error_set(err, ERROR_INVALID,
@@ -43,7 +44,7 @@ struct sequences *sequences_create(struct device *device, const struct step_limi
     sequences->slot_list_words = BOUNDED_LIST_WORDS + DIVIDE_UP(limits->vocabulary, MASK_WORD_IDS);
     if (!create_tables(sequences, limits, err)) return NULL;
 
-    const size_t block_stride = sequences->tables.block_stride;
+    const size_t block_stride = sequences->table_blocks;
     uint32_t *blocks = ARENA_ARRAY(arena, uint32_t, block_stride * limits->slots);
     sequences->slots = ARENA_ARRAY(arena, struct sequence, limits->slots);
     for (uint32_t slot = 0; slot < limits->slots; slot++)
@@ -155,20 +156,36 @@ static void write_words(struct sequences *sequences, uint32_t first_index, struc
     }
 }
 
+/* Passed blocks keep whatever sliding pages the slot had before, which no kernel reads. */
+static void append_blocks(struct sequences *sequences, const struct work *work)
+{
+    struct sequence *sequence = &sequences->slots[work->slot];
+    const struct sequence_tables *tables = &sequences->tables;
+    const struct cache_shape shape = sequences->limits->cache;
+    const uint32_t first_index =
+        sequences->slot_count * tables->token_stride + work->slot * tables->block_stride;
+    const uint32_t passed = cache_passed_blocks(shape, work->first);
+    if (shape.full_pages == 0) sequence->block_count = MAX(sequence->block_count, passed);
+    for (size_t taken = 0; taken < work->blocks.count; sequence->block_count++) {
+        const uint32_t block = sequence->block_count;
+        const uint32_t pages = block < passed ? shape.full_pages : cache_block_pages(shape);
+        sequence->blocks[block] = work->blocks.items[taken];
+        for (uint32_t table = 0; table < pages; table++)
+            write_words(sequences, first_index + table * sequences->table_blocks + block,
+                        (struct word_list){&work->blocks.items[taken++], 1});
+    }
+}
+
 static void apply_work(struct sequences *sequences, const struct work *work)
 {
     if (work->open) open_sequence(sequences, work->slot, work->open);
     struct sequence *sequence = &sequences->slots[work->slot];
-    const struct sequence_tables *tables = &sequences->tables;
-    const uint32_t tokens = work->slot * tables->token_stride;
-    const uint32_t blocks = sequences->slot_count * tables->token_stride + work->slot * tables->block_stride;
+    const uint32_t tokens = work->slot * sequences->tables.token_stride;
 
     write_words(sequences, tokens + sequence->token_count, work->tokens);
     sequence->token_count += (uint32_t)work->tokens.count;
     write_words(sequences, tokens + sequence->token_count, work->draft);
-    write_words(sequences, blocks + sequence->block_count, work->blocks);
-    for (size_t i = 0; i < work->blocks.count; i++)
-        sequence->blocks[sequence->block_count++] = work->blocks.items[i];
+    append_blocks(sequences, work);
 }
 
 void sequences_apply(struct sequences *sequences, const struct plan *plan)

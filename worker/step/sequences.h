@@ -9,7 +9,7 @@
 struct sequence {
     bool open;
     uint32_t token_count, block_count;
-    uint32_t *blocks;
+    uint32_t *blocks; /* The first page of each, which stands for the block if it is a full one. */
     uint32_t numbers_from;
     struct report_shape shape; /* The sampler's, with the routed experts. */
     struct sample_row sampler; /* All but the position, the task and the place of the report. */
@@ -17,13 +17,13 @@ struct sequence {
 
 struct sequences {
     struct sequence *slots;
-    struct sequence_tables tables;
-    uint32_t *lists; /* Device memory: each slot's lists, then those of the plan at hand. */
+    struct sequence_tables tables; /* Its `blocks` are [slots, pages of a block, blocks]. */
+    uint32_t *lists;               /* Device memory: each slot's lists, then those of the plan at hand. */
 
     /* The rest is private. */
     struct device *device;
     const struct step_limits *limits;
-    uint32_t slot_count, slot_list_words;
+    uint32_t slot_count, slot_list_words, table_blocks;
     struct word_update *updates, *device_updates;
     uint32_t update_count;
     struct id_list slot_lists, plan_lists; /* On their way to the device. They never grow. */

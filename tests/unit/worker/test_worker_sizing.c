@@ -37,8 +37,9 @@ START_TEST(the_cache_follows_the_flags_or_the_free_memory)
     const struct resources resources = {(size_t)caches[_i].free_blocks * BLOCK_BYTES, caches[_i].on_host};
     uint32_t blocks = 0;
     struct error err;
-    ck_assert_int_eq(sizing_cache_blocks(&settings, CONTEXT_TOKENS, BLOCK_BYTES, resources, &blocks, &err),
-                     !caches[_i].refusal);
+    ck_assert_int_eq(
+        sizing_cache_blocks(&settings, CONTEXT_TOKENS, FLAT_CACHE, BLOCK_BYTES, resources, &blocks, &err),
+        !caches[_i].refusal);
     if (caches[_i].refusal)
         assert_error(&err, caches[_i].refusal);
     else

@@ -1,0 +1,120 @@
+#include "tests/sim/sim.h"
+
+#include <check.h>
+
+#include "common/memory.h"
+#include "router/schedule/state.h"
+
+const struct capacity AMPLE = {.kv_blocks = 64,
+                               .slots = 8,
+                               .batch_rows = 512,
+                               .report_words = 1 << 20,
+                               .vocabulary_size = FAKE_VOCABULARY,
+                               .cache = {.full_pages = 1}};
+
+struct sim sim_create(struct capacity capacity, struct scheduler_options options, uint64_t seed)
+{
+    return (struct sim){capacity, scheduler_create(capacity, options), fake_worker_create(capacity, seed),
+                        options.plan_ahead != PLAN_AHEAD_NEVER, 0};
+}
+
+void sim_destroy(struct sim *sim)
+{
+    ck_assert_uint_eq(scheduler_count_pages(sim->scheduler).referenced, 0);
+    scheduler_destroy(sim->scheduler);
+    fake_worker_destroy(sim->worker);
+}
+
+const Lockstep__Worker__V1__Plan *sim_plan(struct sim *sim)
+{
+    sim->now_seconds += 0.05;
+    return scheduler_plan(sim->scheduler, sim->now_seconds);
+}
+
+/* Marks the prefix's pages, and returns how many were not marked yet. */
+static uint32_t mark_pages(const struct prefix *prefix, const struct block_pool *pool, bool *marked)
+{
+    uint32_t count = 0;
+    for (size_t i = 0; i < 2 * prefix->blocks.count; i++) {
+        uint32_t page = i % 2 ? prefix_sliding_block(prefix, i / 2) : prefix->blocks.ids[i / 2];
+        for (; page != BLOCK_NONE; page = block_pool_next_page(pool, page)) {
+            count += !marked[page];
+            marked[page] = true;
+        }
+    }
+    return count;
+}
+
+static void require_only_window(const struct prefix *prefix, struct cache_shape shape)
+{
+    for (uint32_t i = 0; i + shape.window_blocks < prefix->computed / TOKENS_PER_BLOCK; i++)
+        if (prefix_sliding_block(prefix, i) != BLOCK_NONE) ck_abort_msg("a block is held outside its window");
+}
+
+/* Every page is free, cached, or held by a sequence or a stem that can see it. */
+static void take_census(const struct sim *sim)
+{
+    const struct scheduler *scheduler = sim->scheduler;
+    const struct cache_census pages = scheduler_count_pages(scheduler);
+    bool *marked = NEW_ARRAY(bool, pages.total);
+    uint32_t held = 0;
+    const struct sequence *sequence;
+    TAILQ_FOREACH(sequence, &scheduler->running, link) {
+        held += mark_pages(&sequence->prefix, scheduler->pool, marked);
+        require_only_window(&sequence->prefix, sim->capacity.cache);
+    }
+    const struct job *job;
+    TAILQ_FOREACH(job, &scheduler->jobs, link) {
+        held += mark_pages(&job->stem, scheduler->pool, marked);
+        require_only_window(&job->stem, sim->capacity.cache);
+    }
+    free(marked);
+    if (held != pages.referenced ||
+        pages.free + pages.cached + held != sim->capacity.kv_blocks * cache_block_pages(sim->capacity.cache))
+        ck_abort_msg("a page is lost");
+}
+
+void sim_run(struct sim *sim, const Lockstep__Worker__V1__Plan *plan)
+{
+    if (plan) fake_worker_run(sim->worker, plan);
+    if (scheduler_open_steps(sim->scheduler) > (plan && sim->plans_ahead))
+        fake_worker_answer(sim->worker, sim->scheduler);
+    clients_receive(sim->scheduler);
+    take_census(sim);
+}
+
+void sim_crash(struct sim *sim)
+{
+    fake_worker_destroy(sim->worker);
+    sim->worker = fake_worker_create(sim->capacity, 0);
+    scheduler_blame_open_steps(sim->scheduler);
+    scheduler_restart(sim->scheduler, sim->capacity);
+    clients_receive(sim->scheduler);
+}
+
+void sim_preempt_latest(struct sim *sim)
+{
+    preempt_sequence(sim->scheduler, TAILQ_LAST(&sim->scheduler->running, sequence_list));
+}
+
+void sim_finish(struct sim *sim, const struct client *client)
+{
+    for (uint32_t step = 0; client->job; step++) {
+        if (step == 10000) ck_abort_msg("a request never ends");
+        sim_run(sim, sim_plan(sim));
+    }
+}
+
+void require_solo_transcript(const struct client *client)
+{
+    struct sim solo = sim_create(AMPLE, (struct scheduler_options){0}, 0);
+    struct request plain = *client->request;
+    plain.max_draft_tokens = 0;
+    struct client alone;
+    client_start(&alone, &plain, solo.scheduler, false);
+    sim_finish(&solo, &alone);
+    ck_assert(alone.complete && client->complete);
+    ck_assert_uint_eq(client->transcript.ended_branches, client->request->returned_count);
+    ck_assert(transcripts_equal(&client->transcript, &alone.transcript));
+    sim_destroy(&solo);
+}

@@ -1,0 +1,30 @@
+/* The real scheduler, joined to a fake worker and to simulated clients. */
+#pragma once
+
+#include "tests/sim/client.h"
+#include "tests/sim/fake_worker.h"
+
+extern const struct capacity AMPLE;
+
+struct sim {
+    struct capacity capacity;
+    struct scheduler *scheduler;
+    struct fake_worker *worker;
+    bool plans_ahead;
+    double now_seconds;
+};
+
+struct sim sim_create(struct capacity capacity, struct scheduler_options options, uint64_t seed);
+void sim_destroy(struct sim *sim);
+
+const Lockstep__Worker__V1__Plan *sim_plan(struct sim *sim);
+
+/* With `plans_ahead`, a step that runs alone stays open, so that another can be planned behind it. It then
+ * takes a census of the pages. */
+void sim_run(struct sim *sim, const Lockstep__Worker__V1__Plan *plan);
+void sim_crash(struct sim *sim);
+void sim_preempt_latest(struct sim *sim);
+void sim_finish(struct sim *sim, const struct client *client);
+
+/* Compares with the same request run alone, without drafts, a prefix cache or a window. */
+void require_solo_transcript(const struct client *client);
