@@ -1,13 +1,14 @@
-/* lockstep-bench-kernels: times the CPU's matmul and attention beside the machine's limits. */
+/* lockstep-bench-kernels: times the CPU's matmul, attention and experts beside the machine's limits. */
 #include "common/flags.h"
 #include "common/numbers.h"
 #include "kernels/cpu/cpu.h"
 #include "kernels/cpu/pool.h"
+#include "tests/bench/kernels/experts.h"
 #include "tests/bench/kernels/limits.h"
 #include "tests/bench/kernels/workload.h"
 
 enum { WEIGHTS_LOW_BIT = NUMBER_F16 + 1 };
-enum { ONLY_MATMUL = 1, ONLY_ATTENTION };
+enum { ALL_KERNELS, ONLY_MATMUL, ONLY_ATTENTION, ONLY_EXPERTS };
 
 struct options {
     struct cpu_options cpu;
@@ -24,11 +25,12 @@ static const struct flag flags[] = {
      .fallback = "bf16", .help = "Low-bit weights multiply as integers, and so may pass the FMA limit."},
     {"kv-16-bit", FLAG_SWITCH, offsetof(struct options, cpu.kv_16_bit),
      .help = "Keep keys and values as f16."},
-    {"only", FLAG_CHOICE, offsetof(struct options, only), .value_name = "both|matmul|attention",
-     .fallback = "both", .help = "The kernels to time."},
+    {"only", FLAG_CHOICE, offsetof(struct options, only), .value_name = "all|matmul|attention|experts",
+     .fallback = "all", .help = "The kernels to time."},
 };
 
 static const uint32_t matmul_rows[] = {1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 64, WORKLOAD_MAX_ROWS};
+static const uint32_t expert_rows[] = {1, 2, 4, 8, 16, 32, 64, 128, WORKLOAD_MAX_ROWS};
 static const struct attention_load attention_loads[] = {{1, 1, 256},  {1, 1, 4096},  {1, 4, 4096},
                                                         {16, 1, 256}, {1, 512, 512}, {1, 64, 4096}};
 
@@ -81,29 +83,67 @@ static void time_attention(struct workload *workload, const struct limits *limit
     }
 }
 
+static void time_dense_layers(struct backend *backend, const struct options *options,
+                              const struct limits *limits)
+{
+    const bool low_bit = options->weights == WEIGHTS_LOW_BIT;
+    struct measurement filling;
+    struct workload *workload =
+        workload_create(backend, low_bit ? NUMBER_BF16 : options->weights, low_bit, &filling);
+    printf("packing takes %.2f s for each GB\n", filling.seconds / filling.bytes * 1e9);
+    if (options->only != ONLY_ATTENTION) time_matmul(workload, limits);
+    if (options->only != ONLY_MATMUL) time_attention(workload, limits);
+    workload_destroy(workload);
+}
+
+static struct experts_measurement best_of_experts(struct experts_workload *workload, uint32_t rows)
+{
+    struct trials trials = {0};
+    struct experts_measurement best = {0};
+    for (bool again = true; again;) {
+        const struct experts_measurement trial = experts_run(workload, rows);
+        again = record(&trials, trial.all);
+        if (trial.all.seconds <= trials.best.seconds) best = trial;
+    }
+    return best;
+}
+
+static void time_experts(struct backend *backend, const struct options *options, const struct limits *limits)
+{
+    struct experts_workload *workload = options->weights == WEIGHTS_LOW_BIT
+                                            ? experts_create(backend, NUMBER_BF16, MATRIX_LOW_BIT)
+                                            : experts_create(backend, options->weights, MATRIX_PLAIN);
+    printf("\nexperts: rows %8s %8s %8s %8s %9s %9s %7s\n", "route", "gate, up", "down", "combine", "all, ms",
+           "of memory", "of FMA");
+    for (size_t i = 0; i < COUNT_OF(expert_rows); i++) {
+        const struct experts_measurement best = best_of_experts(workload, expert_rows[i]);
+        printf("%13u", expert_rows[i]);
+        for (size_t stage = 0; stage < EXPERT_STAGES; stage++)
+            printf(" %8.2f", best.stage_seconds[stage] * 1e3);
+        print_shares(best.all, limits);
+    }
+    experts_destroy(workload);
+}
+
 static bool run(const struct options *options, struct error *err)
 {
     struct limits limits;
     if (!limits_measure(options->cpu.threads, &limits, err)) return false;
     struct backend *backend = cpu_backend_create(&options->cpu, err);
     if (!backend) return false;
-    const bool low_bit = options->weights == WEIGHTS_LOW_BIT;
-    struct measurement filling;
-    struct workload *workload =
-        workload_create(backend, low_bit ? NUMBER_BF16 : options->weights, low_bit, &filling);
-    printf("%s; limits %.1f GB/s and %.0f GFLOP/s; packing takes %.2f s for each GB\n", backend->description,
-           limits.read_bytes_per_second / 1e9, limits.flops_per_second / 1e9,
-           filling.seconds / filling.bytes * 1e9);
-    if (options->only != ONLY_ATTENTION) time_matmul(workload, &limits);
-    if (options->only != ONLY_MATMUL) time_attention(workload, &limits);
-    workload_destroy(workload);
+    printf("%s; limits %.1f GB/s and %.0f GFLOP/s\n", backend->description,
+           limits.read_bytes_per_second / 1e9, limits.flops_per_second / 1e9);
+    if (options->only != ONLY_EXPERTS) time_dense_layers(backend, options, &limits);
+    if (options->only == ALL_KERNELS || options->only == ONLY_EXPERTS)
+        time_experts(backend, options, &limits);
     backend->ops->destroy(backend);
     return true;
 }
 
 static bool print_help(struct flag_table table)
 {
-    puts("Times the layers of a model of SmolLM2-360M's shape. Each figure is the best of a few trials.\n");
+    puts("Times layers of SmolLM2-360M's shape, and experts of granite-3.1-1b-a400m's.\n"
+         "Each figure is the best of a few trials.\n");
     flags_print_help(table, stdout);
     return true;
 }

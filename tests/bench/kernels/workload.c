@@ -5,7 +5,7 @@
 #include "common/clock.h"
 #include "common/memory.h"
 #include "kernels/cpu/matrix.h"
-#include "kernels/math/numbers.h"
+#include "tests/bench/kernels/made_up.h"
 
 enum {
     LAYERS = 32,
@@ -26,9 +26,9 @@ static const struct projection {
     enum epilogue epilogue;
 } projections[] = {
     {QKV_WIDTH, WIDTH, EPILOGUE_STORE},
-    {WIDTH, WIDTH, EPILOGUE_ADD},
+    {WIDTH, WIDTH, EPILOGUE_STORE},
     {2 * HIDDEN, WIDTH, EPILOGUE_SWIGLU},
-    {WIDTH, HIDDEN, EPILOGUE_ADD},
+    {WIDTH, HIDDEN, EPILOGUE_STORE},
 };
 
 enum { MATRICES = LAYERS * COUNT_OF(projections) };
@@ -44,25 +44,6 @@ struct workload {
     struct batch_run runs[WORKLOAD_MAX_ROWS];
 };
 
-static void *allocate(struct backend *backend, size_t bytes)
-{
-    struct error err;
-    void *memory = backend->ops->allocate(backend, bytes, &err);
-    CHECK(memory);
-    return memory;
-}
-
-static void *made_up_numbers(struct backend *backend, enum number_type type, size_t count, float largest)
-{
-    void *numbers = allocate(backend, count * number_bytes(type));
-    uint32_t state = 1;
-    for (size_t i = 0; i < count; i++) {
-        state = state * 1664525 + 1013904223;
-        number_write(numbers, type, i, largest * ((float)state * 0x1p-31F - 1));
-    }
-    return numbers;
-}
-
 static struct measurement create_matrices(struct workload *workload, enum number_type type, bool low_bit)
 {
     struct backend *backend = workload->backend;
@@ -72,10 +53,7 @@ static struct measurement create_matrices(struct workload *workload, enum number
         const struct projection *projection = &projections[i % COUNT_OF(projections)];
         const struct matrix_shape shape = {projection->outputs, projection->inputs, projection->outputs, type,
                                            .format = low_bit ? MATRIX_LOW_BIT : MATRIX_PLAIN};
-        struct error err;
-        workload->matrices[i] = backend->ops->matrix_create(backend, &shape, &err);
-        CHECK(workload->matrices[i]);
-        backend->ops->matrix_fill(backend, workload->matrices[i], 0, 0, shape.outputs, numbers);
+        workload->matrices[i] = made_up_matrix(backend, shape, numbers);
         filling.bytes += (double)number_bytes(type) * shape.outputs * shape.inputs;
     }
     filling.seconds += clock_seconds();
@@ -122,7 +100,7 @@ static void create_caches(struct workload *workload)
     struct error err;
     workload->block_bytes = backend->ops->kv_block_bytes(backend, heads, &err);
     const size_t stride_bytes = LAYERS * workload->block_bytes + BLOCK_GAP_BYTES;
-    char *blocks = allocate(backend, CACHE_BLOCKS * stride_bytes);
+    char *blocks = allocate_or_stop(backend, CACHE_BLOCKS * stride_bytes);
     for (uint32_t i = 0; i < CACHE_BLOCKS; i++) workload->blocks[i] = i;
     for (size_t layer = 0; layer < LAYERS; layer++) {
         workload->caches[layer] = (struct kv_layer){blocks + layer * workload->block_bytes, stride_bytes};
