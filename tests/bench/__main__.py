@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from bench import footprint, latency, options, rates, router, scaling, speculation, stalls
+from bench import experts, footprint, latency, options, rates, router, scaling, speculation, stalls
 from bench.harness import Bench, PeerOptions
 from bench.peer.compare import compare
 from bench.peer.loads import LOADS
@@ -23,6 +23,7 @@ PARTS: dict[str, Callable[[Bench], None]] = {
     "memory": footprint.memory,
     "start": footprint.start,
     "ready": footprint.ready,
+    "experts": experts.experts,
     "self": speculation.self_drafter,
     "ngram": speculation.ngram,
     "auto": speculation.auto,
@@ -73,7 +74,9 @@ def main() -> None:
     arguments = parse_arguments()
     model = Path(arguments.model) if Path(arguments.model).is_dir() else published.folder(arguments.model)
     if arguments.peer and not can_convert(model):
-        raise SystemExit("--model: the peer can be given only models of SmolLM2's kind")
+        raise SystemExit(
+            "--model: the peer can be given only models of SmolLM2's kind, or of Granite's with experts"
+        )
     peer = arguments.peer and PeerOptions(
         arguments.peer.resolve(), arguments.load or [*LOADS], arguments.save
     )

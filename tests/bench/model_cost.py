@@ -1,6 +1,7 @@
-"""The least that a model of the Llama kind must read, multiply and keep."""
+"""The least that a model of the Llama kind, with or without experts, must read, multiply and keep."""
 
 import math
+import re
 from pathlib import Path
 
 from safetensors import safe_open
@@ -9,19 +10,36 @@ from support.files import read_json
 
 NUMBER_BYTES = {"BF16": 2, "F16": 2, "F32": 4}
 EMBEDDING = "model.embed_tokens.weight"
+EXPERT = re.compile(r"\.experts\.|\.block_sparse_moe\.(in|out)put_linear\.")
 
 
 class ModelCost:
     def __init__(self, folder: Path) -> None:
         self._counts: dict[str, int] = {}
         self._bytes: dict[str, int] = {}
+        self._layer_matrices: list[str] = []
         for path in folder.glob("*.safetensors"):
             file = safe_open(path, "numpy")
             for name in file.offset_keys():
                 tensor = file.get_slice(name)
                 self._counts[name] = math.prod(tensor.get_shape())
                 self._bytes[name] = self._counts[name] * NUMBER_BYTES[tensor.get_dtype()]
-        self._hidden: int = read_json(folder / "config.json")["hidden_size"]
+                if ".layers." in name and len(tensor.get_shape()) > 1 and not name.endswith("bias"):
+                    self._layer_matrices.append(name)
+        self._config = read_json(folder / "config.json")
+        self._hidden: int = self._config["hidden_size"]
+
+    def _active(self, name: str, amount: int) -> int:
+        """As much of a tensor's `amount` as one token uses, on average."""
+        if not EXPERT.search(name):
+            return amount
+        keys = ("num_local_experts", "num_experts", "n_routed_experts")
+        experts = next(self._config[key] for key in keys if key in self._config)
+        return int(amount * self._config["num_experts_per_tok"] // experts)
+
+    @property
+    def has_experts(self) -> bool:
+        return any(map(EXPERT.search, self._counts))
 
     def _count(self, suffix: str) -> int:
         return sum(count for name, count in self._counts.items() if name.endswith(suffix))
@@ -32,14 +50,15 @@ class ModelCost:
 
     @property
     def decode_bytes(self) -> int:
-        """The weights that one token reads: all but an embedding that is not also the head."""
-        return self.weight_bytes - (self._bytes[EMBEDDING] if "lm_head.weight" in self._bytes else 0)
+        """The weights that one token reads: not other experts, nor an embedding that is not the head."""
+        active = sum(self._active(name, size) for name, size in self._bytes.items())
+        return active - (self._bytes[EMBEDDING] if "lm_head.weight" in self._bytes else 0)
 
     def kv_bytes(self, tokens: int, numbers: str = "F32") -> int:
         return tokens * 2 * self._count("k_proj.weight") // self._hidden * NUMBER_BYTES[numbers]
 
     def prefill_flops(self, tokens: int) -> int:
         """Every layer at every position, causal attention, and the head at the last position only."""
-        layers = tokens * self._count("_proj.weight")
+        layers = tokens * sum(self._active(name, self._counts[name]) for name in self._layer_matrices)
         attention = tokens * (tokens + 1) * self._count("q_proj.weight") // self._hidden
         return 2 * (layers + attention + self._counts[EMBEDDING])

@@ -3,6 +3,7 @@
 import json
 import statistics
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -79,11 +80,12 @@ def measure(bench: Bench, program: Path, load: Load, threads: int) -> dict[str, 
         samples = bench.interleave(*(side.__next__ for side in sides.values()))
     ours, theirs, *limits = samples
     show("Lockstep", ours, "tokens/s")
-    show("the peer", theirs, "tokens/s")
+    show(f"the peer, with {load.peer_numbers}", theirs, "tokens/s")
     for most in limits:
         show("the machine's limit", most, "tokens/s")
         show("Lockstep's share of it", 100 * ours / most, "%")
-    show(f"over the peer; the target is {load.target}", ours / theirs, "times", 2)
+    target = f"; the target is {load.target}" if load.target else ""
+    show(f"over the peer{target}", ours / theirs, "times", 2)
     return {name: each.round(2).tolist() for name, each in zip(sides, samples, strict=True)}
 
 
@@ -92,7 +94,10 @@ def compare(bench: Bench) -> None:
     assert bench.peer
     threads = bench.machine_limits().threads
     loads = []
-    for load in (LOADS[name] for name in bench.peer.loads):
+    chosen = [LOADS[name] for name in bench.peer.loads]
+    if ModelCost(bench.model).has_experts:
+        chosen = [replace(load, target=None) for load in chosen]
+    for load in chosen:
         print(f" {load.title}", flush=True)
         measured = measure(bench, bench.peer.program, load, threads)
         loads.append({"title": load.title, "target": load.target, "tokens_per_second": measured})

@@ -6,6 +6,7 @@ from typing import Any
 
 from bench.harness import Figures, Limits
 from bench.model_cost import ModelCost
+from bench.peer.weights import best_16_bit_numbers
 
 STREAMS = 16
 
@@ -31,12 +32,12 @@ def decode_limit(cost: ModelCost, limits: Limits, streams: int = 1) -> float:
 @dataclass(frozen=True)
 class Load:
     title: str
-    target: float  # Lockstep's rate over the peer's.
+    target: float | None  # Lockstep's rate over the peer's, for a model without experts.
     flags: dict[str, float]
     rate: Callable[[Figures], float]  # This and the next are in tokens a second.
     limit: Callable[[ModelCost, Limits], float] | None
     serve_flags: dict[str, Any] = field(default_factory=dict)
-    peer_numbers: str = "F16"
+    peer_numbers: str = field(default_factory=best_16_bit_numbers)
     chats: bool = False  # Real questions take the place of random ids.
 
 

@@ -1,6 +1,7 @@
-"""Writes a model folder of SmolLM2's kind as a GGUF file, for timing only."""
+"""Writes a model folder of SmolLM2's kind, or of Granite's with experts, as a GGUF file, for timing only."""
 
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +17,25 @@ FILE_TYPES = {
     "BF16": gguf.LlamaFileType.MOSTLY_BF16,
     "Q8_0": gguf.LlamaFileType.MOSTLY_Q8_0,
 }
+# The peer gets Granite's residual sum wrong, and writes nonsense. Without its multipliers, Granite is
+# ERNIE 4.5 without a shared expert, which the peer runs well.
+ARCHITECTURES = {"llama": "llama", "granitemoe": "ernie4_5-moe"}
+TENSOR_NAMES = {"llama": gguf.MODEL_ARCH.LLAMA, "granitemoe": gguf.MODEL_ARCH.GRANITE_MOE}
+
+
+def best_16_bit_numbers() -> str:
+    """The peer multiplies BF16 faster than F16 only where the CPU has instructions for it."""
+    return "BF16" if "avx512_bf16" in Path("/proc/cpuinfo").read_text() else "F16"
 
 
 def can_convert(folder: Path) -> bool:
     config, tokenizer = read_json(folder / "config.json"), read_json(folder / "tokenizer.json")
-    plain_llama = config["model_type"] == "llama" and not config.get("rope_scaling")
-    return plain_llama and tokenizer["decoder"]["type"] == "ByteLevel"
+    known = config["model_type"] in ARCHITECTURES and not config.get("rope_scaling")
+    return known and tokenizer["decoder"]["type"] == "ByteLevel"
+
+
+def head_size_of(config: dict[str, Any]) -> int:
+    return int(config["hidden_size"] // config["num_attention_heads"])
 
 
 def add_shape(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
@@ -31,10 +45,31 @@ def add_shape(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
     writer.add_feed_forward_length(config["intermediate_size"])
     writer.add_head_count(config["num_attention_heads"])
     writer.add_head_count_kv(config["num_key_value_heads"])
-    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+    writer.add_layer_norm_rms_eps(config["rms_norm_eps"] / config.get("residual_multiplier", 1) ** 2)
     writer.add_rope_freq_base(config["rope_theta"])
     writer.add_bos_token_id(config["bos_token_id"])
     writer.add_eos_token_id(config["eos_token_id"])
+
+
+def add_experts(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
+    writer.add_expert_count(config["num_local_experts"])
+    writer.add_expert_used_count(config["num_experts_per_tok"])
+    writer.add_expert_feed_forward_length(config["intermediate_size"])
+    writer.add_interleave_moe_layer_step(1)
+    writer.add_leading_dense_block_count(0)
+
+
+def folded_multiplier(name: str, config: dict[str, Any]) -> float:
+    """Granite's multipliers, moved into its tensors. The residual stream is divided by its own."""
+    if config["model_type"] != "granitemoe":
+        return 1
+    embedding = config["embedding_multiplier"] / config["residual_multiplier"]
+    factors = {
+        "embed_tokens": embedding,
+        "model.norm": 1 / config["logits_scaling"] / (embedding if config["tie_word_embeddings"] else 1),
+        "q_proj": config["attention_multiplier"] * head_size_of(config) ** 0.5,
+    }
+    return float(next((factor for part, factor in factors.items() if part in name), 1))
 
 
 def add_vocabulary(writer: gguf.GGUFWriter, tokenizer: dict[str, Any]) -> None:
@@ -47,7 +82,7 @@ def add_vocabulary(writer: gguf.GGUFWriter, tokenizer: dict[str, Any]) -> None:
             pieces[number] = f"<piece{number}>"
     numbers = range(len(pieces))
     writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("smollm")
+    writer.add_tokenizer_pre("gpt-2" if tokenizer["pre_tokenizer"]["type"] == "ByteLevel" else "smollm")
     writer.add_add_bos_token(False)
     writer.add_token_list([pieces[number] for number in numbers])
     writer.add_token_types(
@@ -62,20 +97,33 @@ def pair_neighbours(matrix: NDArray[Any], head_size: int) -> NDArray[Any]:
     return matrix.reshape(-1, 2, head_size // 2, matrix.shape[1]).swapaxes(1, 2).reshape(matrix.shape)
 
 
-def write_gguf(folder: Path, number_type: str, path: Path) -> None:
-    config = read_json(folder / "config.json")
-    writer = gguf.GGUFWriter(path, "llama")
-    writer.add_file_type(FILE_TYPES[number_type])
-    add_shape(writer, config)
-    add_vocabulary(writer, read_json(folder / "tokenizer.json"))
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+def peer_tensors(folder: Path, config: dict[str, Any]) -> Iterator[tuple[str, NDArray[Any]]]:
+    names = gguf.get_tensor_name_map(TENSOR_NAMES[config["model_type"]], config["num_hidden_layers"])
     for name, stored in read_tensors(folder).items():
         tensor = stored.astype(np.float32)
+        tensor *= folded_multiplier(name, config)
+        if fused := re.search(r"\.(\d+)\.block_sparse_moe\.input_linear\.", name):
+            gate, up = np.split(tensor, 2, axis=1)
+            yield f"blk.{fused[1]}.ffn_gate_exps", np.ascontiguousarray(gate)
+            yield f"blk.{fused[1]}.ffn_up_exps", np.ascontiguousarray(up)
+            continue
         if re.search(r"\.[qk]_proj\.weight$", name):
-            tensor = pair_neighbours(tensor, config["hidden_size"] // config["num_attention_heads"])
-        kind = gguf.GGMLQuantizationType[number_type if tensor.ndim == 2 else "F32"]
-        theirs = names[name.removesuffix(".weight")] + ".weight"
-        writer.add_tensor(theirs, gguf.quantize(tensor, kind), raw_dtype=kind)
+            tensor = pair_neighbours(tensor, head_size_of(config))
+        yield names[name.removesuffix(".weight")], tensor
+
+
+def write_gguf(folder: Path, number_type: str, path: Path) -> None:
+    config = read_json(folder / "config.json")
+    writer = gguf.GGUFWriter(path, ARCHITECTURES[config["model_type"]])
+    writer.add_file_type(FILE_TYPES[number_type])
+    add_shape(writer, config)
+    if config["model_type"] == "granitemoe":
+        add_experts(writer, config)
+    add_vocabulary(writer, read_json(folder / "tokenizer.json"))
+    for name, tensor in peer_tensors(folder, config):
+        stays_wide = tensor.ndim == 1 or name.endswith("ffn_gate_inp")  # As the peer's own converter has it.
+        kind = gguf.GGMLQuantizationType["F32" if stays_wide else number_type]
+        writer.add_tensor(f"{name}.weight", gguf.quantize(tensor, kind), raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
