@@ -54,12 +54,6 @@ __attribute__((noreturn, format(printf, 2, 3))) void trial_fail(struct trial *tr
 /* For the reason in trial->reason, which the back end gave for refusing a shape. */
 __attribute__((noreturn)) void trial_skip(struct trial *trial);
 
-/* Skips the case on a back end that lacks an operation. */
-#define TRIAL_NEEDS(trial, operation) \
-    ((trial)->backend->ops->operation \
-         ? (void)0                    \
-         : (error_set(&(trial)->reason, ERROR_UNSUPPORTED, "it has no " #operation), trial_skip(trial)))
-
 #define REQUIRE(trial, condition) \
     ((condition) ? (void)0 : trial_fail(trial, "%s:%d: %s", __FILE__, __LINE__, #condition))
 

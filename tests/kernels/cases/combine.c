@@ -31,7 +31,6 @@ static float *combine(struct trial *trial, const struct picks *picks, const floa
 /* The order of the sum is stated, so every back end must give the reference's bits. */
 static void check_combine(struct trial *trial, const void *argument)
 {
-    TRIAL_NEEDS(trial, combine);
     const struct combine_shape *shape = argument;
     const size_t width = shape->width, row_floats = shape->top_k * width;
     device_reserve(trial, (struct backend_demand){

@@ -173,7 +173,6 @@ static void reserve_for(struct trial *trial, const struct stack_shape *shape)
 
 static void check_stack(struct trial *trial, const void *argument)
 {
-    TRIAL_NEEDS(trial, grouped_matmul);
     const struct stack_shape *shape = argument;
     const size_t outputs = (size_t)shape->experts * shape->outputs, in_floats = in_floats_per_row(shape);
     reserve_for(trial, shape);

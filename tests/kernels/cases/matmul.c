@@ -125,7 +125,6 @@ static void check_nan_neighbour(struct trial *trial, struct product *product, co
 static void check_product(struct trial *trial, const void *argument)
 {
     const struct product_shape *shape = argument;
-    if (shape->epilogue > EPILOGUE_SWIGLU) TRIAL_NEEDS(trial, pointwise);
     const size_t out_count = (size_t)shape->rows * product_columns(shape->epilogue, shape->outputs);
     device_reserve(trial, (struct backend_demand){.rows = shape->rows,
                                                   .matmul_inputs = shape->inputs,

@@ -95,7 +95,6 @@ static void check_norm(struct trial *trial, const void *argument)
         for (uint32_t row = 0; row < rows; row++)
             expect_same(trial, "a chosen row", some + row * width, all + order[row] * width, width);
     }
-    TRIAL_NEEDS(trial, pointwise);
     const float *floats = grid_read(trial, in);
     check_residual(trial, args, floats, ROWS, 1);
     check_residual(trial, args, floats, 4, 0.22F);

@@ -73,7 +73,6 @@ static float *random_input(struct trial *trial, const struct pointwise_shape *sh
 
 static void check_pointwise(struct trial *trial, const void *argument)
 {
-    TRIAL_NEEDS(trial, pointwise);
     const struct pointwise_shape *shape = argument;
     const size_t count = (size_t)shape->rows * shape->width, last = count - shape->width;
     const struct tolerance tolerance = pointwise_tolerance(trial, shape->kind);

@@ -121,7 +121,6 @@ static const float *random_choice_bias(struct trial *trial, uint32_t experts)
 
 static void check_route(struct trial *trial, const void *argument)
 {
-    TRIAL_NEEDS(trial, route);
     const struct route_shape *shape = argument;
     const uint32_t experts = shape->routing.experts, top_k = shape->routing.top_k,
                    count = shape->rows * top_k;
