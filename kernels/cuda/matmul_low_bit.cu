@@ -134,12 +134,14 @@ template <uint32_t Groups, class Product> void launch_low_bit(cuda_device *devic
 
 template <class Product> void matmul_low_bit(cuda_device *device, const Product &job)
 {
+    /* Four groups leave no register for an expert's addresses. */
+    constexpr uint32_t most_groups = Product::grouped ? 2 : 4;
     if (expected_rows(job) <= GROUP_ROWS)
         launch_low_bit<1>(device, job);
     else if (expected_rows(job) <= 2 * GROUP_ROWS)
         launch_low_bit<2>(device, job);
     else
-        launch_low_bit<4>(device, job);
+        launch_low_bit<most_groups>(device, job);
 }
 
 template void matmul_low_bit(cuda_device *, const product &);

@@ -3,8 +3,9 @@
 #include "kernels/cuda/self_test.h"
 #include "kernels/math/numbers.h"
 
-/* Of a row's error, relative to the length of a typical row. Rounding to bf16 gives up to 0.015 by the last
- * stage, and four bits give 0.093. The margin is for a card's own rounding; a wrong index gives about 1. */
+/* Of a row's error, relative to the length of a typical row. Rounding to bf16 gives up to 0.005 on the
+ * emulator, and four bits give 0.085. The margin is for a card's own rounding; a wrong index gives about 1.
+ */
 #define TOLERANCE 0.05
 #define LOW_BIT_TOLERANCE 0.25
 
