@@ -32,6 +32,10 @@ static const struct flag rows[] = {
      .fallback = "auto", .audience = WORKER,
      .help = "Cast the model's weights to this type, as torch would. auto keeps the stored types. A GPU has "
              "only auto and bf16."},
+    {FLAG("longrope", FLAG_CHOICE, longrope), .value_name = "short|long", .fallback = "short",
+     .audience = WORKER,
+     .help = "Which of a longrope model's two sets of factors turns every position. short keeps the model's "
+             "original context, and long gives its whole one."},
     {FLAG("device", FLAG_CHOICE, device), .value_name = "auto|cpu|cuda", .fallback = "auto",
      .audience = WORKER, .help = "Where the model runs."},
     {FLAG("tensor-parallel", FLAG_COUNT, tensor_parallel), .value_name = "N", .fallback = "1", .least = 1,

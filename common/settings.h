@@ -11,6 +11,8 @@ enum device_choice { DEVICE_AUTO, DEVICE_CPU, DEVICE_CUDA };
 
 enum kv_cache_type { KV_CACHE_AUTO, KV_CACHE_F32, KV_CACHE_F16 };
 
+enum longrope { LONGROPE_SHORT, LONGROPE_LONG };
+
 enum plan_ahead { PLAN_AHEAD_NEVER, PLAN_AHEAD_AUTO, PLAN_AHEAD_ALWAYS };
 
 /* A count of 0 means that the flag was not given, and the server chooses. */
@@ -23,8 +25,9 @@ struct settings {
     uint32_t draft_tokens;
     bool draft_low_bit;
 
-    uint32_t dtype;  /* See settings_dtype. */
-    uint32_t device; /* enum device_choice */
+    uint32_t dtype;    /* See settings_dtype. */
+    uint32_t longrope; /* enum longrope */
+    uint32_t device;   /* enum device_choice */
     uint32_t tensor_parallel;
     uint32_t threads; /* For each rank. */
     const char *cpu_kernels;

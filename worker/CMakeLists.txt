@@ -4,7 +4,10 @@ add_library(lockstep_decoder STATIC
     draft/eagle_drafter.c draft/follower.c draft/proposer.c draft/model_drafter.c draft/self_drafter.c
     eagle/forward.c eagle/head.c
     group/gather.c group/split.c
-    model/decoder.c model/kv_cache.c model/loader.c model/model.c model/rope_cache.c model/spec.c
+    model/decoder.c model/kv_cache.c model/loader.c model/model.c model/rope_cache.c model/rope_frequencies.c
+    model/spec.c model/spec_text.c model/tensor_names.c
+    model/layers/attention.c model/layers/builder.c model/layers/experts.c model/layers/feed_forward.c
+    model/layers/flow.c model/layers/layer_inputs.c model/layers/mlp.c
     step/paging.c step/pass.c step/plan_check.c step/routed.c step/sequences.c step/model_runner.c)
 target_link_libraries(lockstep_decoder PUBLIC lockstep_base)
 
@@ -12,15 +15,24 @@ if(NOT LOCKSTEP_SERVER)
     return()
 endif()
 
+# A family is found by its file's name.
+file(GLOB family_sources CONFIGURE_DEPENDS model/families/*.c)
+list(TRANSFORM family_sources REPLACE ".*/(.*)\\.c" "X(\\1)" OUTPUT_VARIABLE families)
+list(JOIN families " " families)
+file(CONFIGURE OUTPUT generated/families.h CONTENT "#define FAMILIES(X) ${families}\n")
+
 # The whole program but its CUDA back end, which the tests replace with an emulated one.
 add_library(lockstep_worker STATIC
     channel.c device_choice.c gpu_presence.c link.c plan_message.c sizing.c staging.c watchdog.c worker.c
     eagle/folder.c
     group/group.c
-    model/cast.c model/catalog.c model/checkpoint.c model/config.c model/config_match.c model/family.c
-    model/folder.c model/rope_config.c model/safetensors.c model/served_types.c model/shards.c
-    model/stored_check.c model/stored_file.c model/strided.c model/window_config.c
+    model/cast.c model/catalog.c model/checkpoint.c model/folder.c model/safetensors.c model/served_types.c
+    model/shards.c model/stored_check.c model/stored_file.c model/strided.c model/unused.c
+    model/config/config.c model/config/family.c model/config/match.c model/config/reader.c model/config/rope.c
+    model/config/usual.c model/config/window.c model/config/wrapper.c
+    ${family_sources}
     torch/pickle.c torch/saved_tensor.c torch/state_dict.c torch/zip.c)
+target_include_directories(lockstep_worker PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/generated)
 target_link_libraries(lockstep_worker
     PUBLIC lockstep_decoder lockstep_common lockstep_cpu lockstep_proto PkgConfig::xxhash PkgConfig::zmq)
 

@@ -8,7 +8,7 @@
 #include "common/version.h"
 #include "lockstep/worker/v1/step.pb-c.h"
 #include "worker/channel.h"
-#include "worker/model/config_match.h"
+#include "worker/model/config/match.h"
 #include "worker/plan_message.h"
 #include "worker/staging.h"
 
@@ -180,7 +180,8 @@ static bool wait_for_router(struct link *link, struct error *err)
     char *socket = string_format("%s/router", link->settings->link_dir);
     const bool has_router = access(socket, F_OK) == 0;
     free(socket);
-    return (has_router || config_read(link->settings->model, &(struct model_config){0}, err)) &&
+    return (has_router ||
+            config_read(link->settings->model, LONGROPE_SHORT, &(struct model_config){0}, err)) &&
            channel_receive(link->channel, CHANNEL_FOREVER, &empty, err);
 }
 

@@ -33,9 +33,8 @@ bool sizing_wants_self_drafter(const struct model_spec *spec, size_t weight_byte
                                struct resources resources)
 {
     const uint64_t multiplied = spec_multiplied_weights(spec);
-    const uint64_t embedded = (uint64_t)spec->vocabulary * spec->hidden;
-    const uint64_t low_bit_bytes = multiplied * 5 / 8;
-    const uint64_t bytes = ((multiplied + embedded) * weight_bytes + low_bit_bytes) / ranks;
+    const uint64_t matrices = spec_matrix_weights(spec), low_bit_bytes = matrices * 5 / 8;
+    const uint64_t bytes = ((matrices + spec_table_weights(spec)) * weight_bytes + low_bit_bytes) / ranks;
     const uint64_t least =
         resources.on_host ? LEAST_HOST_SELF_DRAFT_WEIGHTS : LEAST_DEVICE_SELF_DRAFT_WEIGHTS;
     return multiplied >= least && bytes <= resources.free_bytes / 3 * 2;

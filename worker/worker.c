@@ -8,7 +8,7 @@
 #include "worker/draft/model_drafter.h"
 #include "worker/draft/self_drafter.h"
 #include "worker/eagle/folder.h"
-#include "worker/model/config_match.h"
+#include "worker/model/config/match.h"
 #include "worker/model/folder.h"
 #include "worker/sizing.h"
 
@@ -20,15 +20,29 @@ struct folders {
     uint32_t context_tokens;
 };
 
-static bool open_draft_folder(struct folders *folders, const char *path, const struct model_spec *target,
+static bool open_draft_folder(struct folders *folders, const char *path, const struct model_config *target,
                               struct error *err)
 {
-    if (!eagle_folder_open(&folders->head, path, target, err)) return false;
+    if (!eagle_folder_open(&folders->head, path, &target->spec, err)) return false;
     if (folders->head.checkpoint) return true;
-    if (config_read(path, &folders->draft_config, err))
+    if (config_read(path, target->longrope, &folders->draft_config, err))
         folders->draft =
             checkpoint_open(path, &folders->draft_config.spec, (struct checkpoint_options){0}, err);
     return folders->draft != NULL;
+}
+
+static bool check_longrope(const struct settings *settings, const struct model_spec *spec, struct error *err)
+{
+    bool has_longrope = false;
+    for (size_t i = 0; i < MAX_ROPES; i++) has_longrope |= spec->ropes[i].kind == ROPE_LONG;
+    if (settings->longrope == LONGROPE_LONG)
+        return has_longrope ||
+               error_set(err, ERROR_INVALID, "--longrope: long needs a model whose rope_type is longrope");
+    return !has_longrope || settings->max_context <= spec->positions ||
+           error_set(err, ERROR_INVALID,
+                     "--max-context: %u is more than the %u tokens of the model's short factors; add "
+                     "--longrope long",
+                     settings->max_context, spec->positions);
 }
 
 static bool open_folders(struct worker *worker, const struct assignment *assignment, struct folders *folders,
@@ -37,9 +51,8 @@ static bool open_folders(struct worker *worker, const struct assignment *assignm
     const char *path = assignment->folder, *types = assignment->served_types;
     const struct settings *settings = worker->settings;
     struct model_spec *spec = &worker->config.spec;
-    struct model_split split;
-    if (!folder_check_no_adapter(path, err) || !config_read(path, &worker->config, err) ||
-        !split_model(spec, settings->rank, settings->tensor_parallel, &split, err) ||
+    if (!folder_check_no_adapter(path, err) || !config_read(path, settings->longrope, &worker->config, err) ||
+        !check_longrope(settings, spec, err) || !split_check_ranks(spec, settings->tensor_parallel, err) ||
         !sizing_context(settings, spec, &folders->context_tokens, err))
         return false;
     spec_set_context(spec, folders->context_tokens);
@@ -56,7 +69,7 @@ static bool open_folders(struct worker *worker, const struct assignment *assignm
         return !settings->draft_low_bit ||
                error_set(err, ERROR_INVALID,
                          "--draft-low-bit: needs a draft model or an EAGLE head in --draft");
-    return open_draft_folder(folders, settings->draft, spec, err) || error_prefix(err, "--draft");
+    return open_draft_folder(folders, settings->draft, &worker->config, err) || error_prefix(err, "--draft");
 }
 
 /* The least that any rank has, so that all choose alike. */
@@ -83,6 +96,19 @@ static bool takes_low_bit_inputs(const struct device *device, uint32_t inputs)
     return matrix != NULL;
 }
 
+static bool has_low_bit_shapes(const struct device *device, const struct model_spec *spec)
+{
+    bool fits = takes_low_bit_inputs(device, spec->hidden);
+    for (const struct layer_spec *layer = spec->layers; fits && layer < spec->layers + spec->layer_count;
+         layer++) {
+        const uint32_t inputs[] = {layer->attention.heads.queries * layer->attention.heads.size,
+                                   layer->feed_forward.dense.width, layer->feed_forward.experts.each.width};
+        for (size_t i = 0; i < COUNT_OF(inputs); i++)
+            fits &= !inputs[i] || takes_low_bit_inputs(device, inputs[i]);
+    }
+    return fits;
+}
+
 static bool drafts_with_self(const struct worker *worker, const struct folders *folders,
                              struct resources resources)
 {
@@ -92,8 +118,7 @@ static bool drafts_with_self(const struct worker *worker, const struct folders *
     if (!span_is(draft, "auto")) return span_is(draft, "self");
     return sizing_wants_self_drafter(spec, checkpoint_number_bytes(folders->target), device->ranks,
                                      resources) &&
-           takes_low_bit_inputs(device, spec->hidden) && takes_low_bit_inputs(device, spec->intermediate) &&
-           takes_low_bit_inputs(device, spec->heads.queries * spec->heads.size);
+           has_low_bit_shapes(device, spec);
 }
 
 static bool load_target(struct worker *worker, const struct folders *folders, struct error *err)
@@ -229,7 +254,8 @@ struct checkpoint *worker_open_weights(const struct worker *worker, const char *
                                                .counts_rounding = true,
                                                .bf16_matrices = has_bf16_matrices(worker->device)};
     struct model_config config;
-    if (!folder_check_no_adapter(folder, err) || !config_read(folder, &config, err)) return NULL;
+    if (!folder_check_no_adapter(folder, err) || !config_read(folder, worker->config.longrope, &config, err))
+        return NULL;
     struct checkpoint *checkpoint = checkpoint_open(folder, &config.spec, options, err);
     if (!checkpoint || config_agrees(&config, &worker->config, err)) return checkpoint;
     error_prefix(err, "%s", folder);

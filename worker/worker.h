@@ -4,7 +4,7 @@
 #include "common/settings.h"
 #include "worker/group/group.h"
 #include "worker/model/checkpoint.h"
-#include "worker/model/config.h"
+#include "worker/model/config/config.h"
 #include "worker/step/model_runner.h"
 
 struct worker {

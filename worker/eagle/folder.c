@@ -2,7 +2,7 @@
 
 #include "common/memory.h"
 #include "common/numbers.h"
-#include "worker/model/config.h"
+#include "worker/model/config/config.h"
 
 /* Settings of variants. Each is refused unless it is absent, null or false. */
 static const char *const refused_keys[] = {
@@ -60,15 +60,15 @@ static bool check_size(const char *key, uint32_t size, uint32_t target_size, str
 static bool check_fit(const struct json_object *json, const struct eagle_spec *spec,
                       const struct model_spec *target, struct error *err)
 {
-    if (spec->model.layers != 1)
+    if (spec->model.layer_count != 1)
         return error_set(err, ERROR_UNSUPPORTED,
                          "num_hidden_layers: a head of %u layers is not supported, only 1",
-                         spec->model.layers);
-    if (target->names->positions)
+                         spec->model.layer_count);
+    if (target->names.positions)
         return error_set(err, ERROR_UNSUPPORTED, "EAGLE heads are not supported for GPT-2; use --draft self");
-    if (spec->kind == EAGLE_3 && target->layers < EAGLE_3_LEAST_LAYERS)
+    if (spec->kind == EAGLE_3 && target->layer_count < EAGLE_3_LEAST_LAYERS)
         return error_set(err, ERROR_INVALID, "an EAGLE-3 head needs a model of at least %d layers, not %u",
-                         EAGLE_3_LEAST_LAYERS, target->layers);
+                         EAGLE_3_LEAST_LAYERS, target->layer_count);
     uint32_t target_hidden = target->hidden;
     return check_size("hidden_size", spec->model.hidden, target->hidden, err) &&
            check_size("vocab_size", spec->model.vocabulary, target->vocabulary, err) &&
@@ -82,9 +82,9 @@ static bool parse_layer(struct json_object *json, struct model_spec *spec, struc
     struct model_config config;
     json_object_object_del(json, "architectures");
     json_object_object_add(json, "model_type", json_object_new_string("llama"));
-    if (!config_parse(json, &config, err)) return false;
+    const bool ok = config_parse(json, LONGROPE_SHORT, &config, err);
     *spec = config.spec;
-    return true;
+    return ok;
 }
 
 static bool parse_config(struct json_object *json, struct eagle_spec *spec, const struct model_spec *target,
@@ -115,16 +115,15 @@ static bool read_config(const char *path, struct eagle_spec *spec, const struct 
 static void adapt_layer(struct eagle_folder *folder)
 {
     struct model_spec *model = &folder->spec.model;
-    struct tensor_names *names = &folder->names;
-    *names = llama_tensor_names;
+    struct tensor_names *names = &model->names;
     names->prefix = "";
     names->head = NULL;
     if (!checkpoint_has(folder->checkpoint, "embed_tokens.weight")) names->embedding = NULL;
-    if (folder->spec.kind == EAGLE_1) names->attention_norm = names->final_norm = NULL;
-    model->names = names;
+    if (folder->spec.kind == EAGLE_1) names->before_mixer = names->final_norm = NULL;
     model->first_key = 1;
     model->joined_attention_input = folder->spec.kind == EAGLE_3;
-    model->qkv_bias |= checkpoint_has(folder->checkpoint, "layers.0.self_attn.q_proj.bias");
+    model->layers[0].attention.qkv_bias |=
+        checkpoint_has(folder->checkpoint, "layers.0.self_attn.q_proj.bias");
 }
 
 /* Draft index j stands for the id j + d2t[j]. */

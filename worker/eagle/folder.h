@@ -10,7 +10,6 @@ struct eagle_folder {
     struct eagle_spec spec;        /* Points into this struct. */
 
     /* The rest is private. */
-    struct tensor_names names;
     struct id_list draft_ids;
 };
 

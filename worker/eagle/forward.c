@@ -27,13 +27,10 @@ static struct norm_args copying(const struct eagle *eagle, const float *in, cons
                               .kind = NORM_NONE};
 }
 
-static struct norm_args normed_by(struct norm_args args, const struct decoder *decoder,
-                                  struct norm_weights weights)
+static struct norm_args normed_by(struct norm_args copy, const struct norm *norm)
 {
-    args.kind = decoder->model->spec.norm;
-    args.epsilon = decoder->model->spec.epsilon;
-    args.weight = weights.weight;
-    args.bias = weights.bias;
+    struct norm_args args = norm_of(norm, copy.in, copy.rows);
+    args.in_rows = copy.in_rows;
     return args;
 }
 
@@ -60,9 +57,15 @@ static void to_joined(const struct eagle *eagle, struct norm_args args, uint32_t
 static void multiply(const struct eagle *eagle, const struct linear *linear, const void *in, void *out,
                      uint32_t outputs, uint32_t rows)
 {
-    const struct matmul_args args = {
-        .out = out, .out_stride = outputs, .in = in, .rows = rows, .epilogue = EPILOGUE_STORE};
-    decoder_multiply(eagle->decoder, linear, args);
+    const struct decoder *decoder = eagle->decoder;
+    const struct matmul_args args = {.out = out,
+                                     .out_stride = outputs,
+                                     .in = in,
+                                     .weights = linear->weights[decoder->precision],
+                                     .bias = linear->bias,
+                                     .rows = rows,
+                                     .epilogue = EPILOGUE_STORE};
+    decoder->device->ops->matmul(decoder->device->backend, &args);
 }
 
 /* From `joined` to the head's residual stream. */
@@ -90,8 +93,18 @@ static void keep_features(const struct eagle *eagle, const uint32_t *places, uin
 static const float *embed(const struct eagle *eagle, const struct batch *batch)
 {
     const struct decoder *owner = eagle->head->model->embedding ? eagle->decoder : eagle->target;
-    decoder_embed(owner, batch);
+    struct flow flow = decoder_flow(owner, batch);
+    decoder_embed(&flow, owner->model);
     return owner->residual;
+}
+
+/* The head's layer, whose attention reads the operands `input`. */
+static void run_layer(const struct eagle *eagle, const void *input, const struct batch *batch)
+{
+    struct flow flow = decoder_flow(eagle->decoder, batch);
+    flow.input = input;
+    decoder_finish_layer(&flow, &eagle->head->model->layers[0], all_rows(batch));
+    flow_settle(&flow);
 }
 
 /* ---- EAGLE-1: the feature is the output of the target's final norm. */
@@ -102,8 +115,7 @@ static void run_target_1(const void *context, const struct batch *batch, struct 
     const struct decoder *target = eagle->target;
     const uint32_t rows = batch->row_count;
     decoder_run(target, batch, all_rows(batch));
-    to_residual(eagle,
-                normed_by(copying(eagle, target->residual, NULL, rows), target, target->model->final_norm));
+    to_residual(eagle, normed_by(copying(eagle, target->residual, NULL, rows), &target->model->final_norm));
     keep_features(eagle, places.own, rows);
 }
 
@@ -116,7 +128,7 @@ static void run_head_1(const void *context, const struct batch *batch, struct ro
     to_joined(eagle, copying(eagle, eagle->features, places.previous, rows), 1, 2);
     apply_fc(eagle, rows);
     to_operands(eagle, copying(eagle, decoder->residual, NULL, rows), decoder->normed);
-    decoder_finish_layer(decoder, 0, decoder->normed, batch, all_rows(batch));
+    run_layer(eagle, decoder->normed, batch);
     keep_features(eagle, places.sampled, rows);
 }
 
@@ -134,21 +146,22 @@ static void compute_logits_1(const void *context, const uint32_t *batch_rows, ui
 
 /* ---- EAGLE-3: the feature is fc of what enters three of the target's layers. */
 
+static void tap_target_3(const void *context, uint32_t layer, uint32_t rows)
+{
+    const struct eagle *eagle = context;
+    const uint32_t layers = eagle->target->model->layer_count;
+    const uint32_t taps[EAGLE_3_TAPS] = {2, layers / 2, layers - 3};
+    for (uint32_t tap = 0; tap < EAGLE_3_TAPS; tap++)
+        if (layer == taps[tap])
+            to_joined(eagle, copying(eagle, eagle->target->residual, NULL, rows), tap, EAGLE_3_TAPS);
+}
+
 static void run_target_3(const void *context, const struct batch *batch, struct row_places places)
 {
     const struct eagle *eagle = context;
-    const struct decoder *target = eagle->target;
-    const uint32_t layers = target->model->spec.layers, rows = batch->row_count;
-    const uint32_t taps[EAGLE_3_TAPS] = {2, layers / 2, layers - 3};
-    decoder_embed(target, batch);
-    for (uint32_t layer = 0; layer < layers; layer++) {
-        for (uint32_t tap = 0; tap < EAGLE_3_TAPS; tap++)
-            if (layer == taps[tap])
-                to_joined(eagle, copying(eagle, target->residual, NULL, rows), tap, EAGLE_3_TAPS);
-        decoder_run_layer(target, layer, batch, all_rows(batch));
-    }
-    apply_fc(eagle, rows);
-    keep_features(eagle, places.own, rows);
+    decoder_run(eagle->target, batch, all_rows(batch));
+    apply_fc(eagle, batch->row_count);
+    keep_features(eagle, places.own, batch->row_count);
 }
 
 static void run_head_3(const void *context, const struct batch *batch, struct row_places places)
@@ -158,10 +171,10 @@ static void run_head_3(const void *context, const struct batch *batch, struct ro
     const uint32_t rows = batch->row_count;
     const struct norm_args embeddings = copying(eagle, embed(eagle, batch), NULL, rows);
     const struct norm_args features = copying(eagle, eagle->features, places.previous, rows);
-    to_joined(eagle, normed_by(embeddings, decoder, decoder->model->layers[0].attention_norm), 0, 2);
-    to_joined(eagle, normed_by(features, decoder, eagle->head->hidden_norm), 1, 2);
+    to_joined(eagle, normed_by(embeddings, &decoder->model->layers[0].before_mixer), 0, 2);
+    to_joined(eagle, normed_by(features, &eagle->head->hidden_norm), 1, 2);
     to_residual(eagle, features);
-    decoder_finish_layer(decoder, 0, eagle->joined, batch, all_rows(batch));
+    run_layer(eagle, eagle->joined, batch);
     keep_features(eagle, places.sampled, rows);
 }
 
@@ -172,7 +185,7 @@ static void compute_logits_3(const void *context, const uint32_t *batch_rows, ui
     const struct decoder *decoder = eagle->decoder;
     const uint32_t vocabulary = decoder->model->spec.vocabulary;
     const struct norm_args states = copying(eagle, decoder->residual, batch_rows, count);
-    to_operands(eagle, normed_by(states, decoder, decoder->model->final_norm), decoder->normed);
+    to_operands(eagle, normed_by(states, &decoder->model->final_norm), decoder->normed);
     if (!head->draft_ids) {
         multiply(eagle, &head->lm_head, decoder->normed, decoder->logits, vocabulary, count);
         return;
@@ -216,7 +229,8 @@ void eagle_init(struct eagle *eagle, const struct eagle_head *head, struct decod
     *eagle = (struct eagle){.head = head, .target = target, .decoder = decoder};
     const bool third = head->kind == EAGLE_3;
     const uint32_t widest = (third ? EAGLE_3_TAPS : 2) * hidden_of(eagle);
-    device_reserve(device, (struct backend_demand){.matmul_inputs = widest});
+    device_reserve(device, (struct backend_demand){.matmul_inputs = widest,
+                                                   .matmul_outputs = head->model->spec.vocabulary});
     eagle->joined =
         device_allocate(device, target->rows, widest * number_bytes(device->backend->operand_type));
 
@@ -224,7 +238,8 @@ void eagle_init(struct eagle *eagle, const struct eagle_head *head, struct decod
         allocate_spread_logits(eagle);
     else
         decoder->logits = target->logits;
-    decoder->forward =
-        (struct forward){eagle, third ? run_head_3 : run_head_1, third ? compute_logits_3 : compute_logits_1};
-    target->forward = (struct forward){.context = eagle, .run = third ? run_target_3 : run_target_1};
+    decoder->forward = (struct forward){eagle, third ? run_head_3 : run_head_1,
+                                        .compute_logits = third ? compute_logits_3 : compute_logits_1};
+    target->forward = (struct forward){
+        .context = eagle, .run = third ? run_target_3 : run_target_1, .tap = third ? tap_target_3 : NULL};
 }

@@ -3,17 +3,13 @@
 #include "common/memory.h"
 #include "worker/model/loader.h"
 
-static struct recipe whole_module(const char *module, uint32_t outputs, uint32_t inputs)
-{
-    return (struct recipe){.slices = {{module, outputs, {0, outputs}}}, .slice_count = 1, .inputs = inputs};
-}
-
-static struct linear load_linear(struct loader *loader, const struct eagle_head *head, struct recipe recipe)
+static struct linear load_matrix(struct loader *loader, const struct eagle_head *head,
+                                 struct weight_mapping mapping)
 {
     struct linear linear = {0};
     struct matrix **weights = &linear.weights[head->precision];
     const bool low_bit = head->precision == PRECISION_LOW_BIT;
-    loader_load_matrix(loader, &recipe, low_bit ? NULL : weights, low_bit ? weights : NULL);
+    loader_load_matrix(loader, &mapping, low_bit ? NULL : weights, low_bit ? weights : NULL);
     return linear;
 }
 
@@ -21,27 +17,28 @@ static void load_eagle_1(struct loader *loader, struct eagle_head *head, const s
                          struct eagle_target target)
 {
     const uint32_t hidden = spec->model.hidden;
-    const struct recipe fc = whole_module("fc", hidden, 2 * hidden);
-    head->fc = load_linear(loader, head, fc);
-    if (spec->fc_bias) head->fc.bias = loader_load_vector(loader, &fc, "bias");
+    const struct weight_mapping fc = whole_module("fc", hidden, 2 * hidden);
+    head->fc = load_matrix(loader, head, fc);
+    if (spec->fc_bias) head->fc.bias = loader_load_vector(loader, &fc, ".bias");
     if (head->precision == PRECISION_EXACT) return;
 
     /* The lm_head is most of what a guess reads, so low bits would gain little without it. */
-    const struct tensor_names *names = target.model->spec.names;
+    const struct tensor_names *names = &target.model->spec.names;
     char *embedding = string_format("%s%s", names->prefix, names->embedding);
     const char *module = target.model->spec.tied_head ? embedding : names->head;
     loader->source = target.source;
-    head->lm_head = load_linear(loader, head, whole_module(module, spec->model.vocabulary, hidden));
+    head->lm_head = load_matrix(loader, head, whole_module(module, spec->model.vocabulary, hidden));
     free(embedding);
 }
 
 static void load_eagle_3(struct loader *loader, struct eagle_head *head, const struct eagle_spec *spec)
 {
     const uint32_t hidden = spec->model.hidden, count = spec->draft_vocabulary;
-    const struct recipe hidden_norm = whole_module("layers.0.hidden_norm", hidden, 0);
-    head->hidden_norm.weight = loader_load_vector(loader, &hidden_norm, "weight");
-    head->lm_head = load_linear(loader, head, whole_module("lm_head", count, hidden));
-    head->fc = load_linear(loader, head, whole_module("fc", hidden, EAGLE_3_TAPS * hidden));
+    const struct weight_mapping hidden_norm = whole_module("layers.0.hidden_norm", hidden, 0);
+    head->hidden_norm = head->model->layers[0].before_mixer;
+    head->hidden_norm.weight = loader_load_vector(loader, &hidden_norm, ".weight");
+    head->lm_head = load_matrix(loader, head, whole_module("lm_head", count, hidden));
+    head->fc = load_matrix(loader, head, whole_module("fc", hidden, EAGLE_3_TAPS * hidden));
     if (!spec->draft_ids) return;
     uint32_t *ids = device_allocate(loader->device, count, sizeof *ids);
     device_send(loader->device, ids, spec->draft_ids, count * sizeof *ids);
@@ -60,11 +57,7 @@ const struct eagle_head *eagle_head_load(struct device *device, const struct eag
     struct eagle_head *head = ARENA_NEW(&device->arena, struct eagle_head);
     head->kind = spec->kind;
     head->precision = precision;
-    struct tensor_names *names = ARENA_NEW(&device->arena, struct tensor_names); /* The model keeps them. */
-    struct model_spec model = spec->model;
-    *names = *model.names;
-    model.names = names;
-    head->model = model_load(device, &model, source, options, err);
+    head->model = model_load(device, &spec->model, source, options, err);
     if (!head->model) return NULL;
     struct loader loader = {.device = device, .source = source};
     if (spec->kind == EAGLE_1)

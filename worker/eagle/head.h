@@ -22,7 +22,7 @@ struct eagle_head {
     const struct model *model; /* The layer, and the embedding and final norm if the head has them. */
     struct linear fc;
     struct linear lm_head; /* Without weights if the target's serves. */
-    struct norm_weights hidden_norm;
+    struct norm hidden_norm;
     uint32_t draft_vocabulary;
     const uint32_t *draft_ids; /* Device memory. May be NULL. */
 };

@@ -26,7 +26,7 @@ static struct copy_args packing(const struct gather_args *args, uint32_t rank)
     };
 }
 
-static struct copy_args reversed(struct copy_args copy)
+struct copy_args copy_reversed(struct copy_args copy)
 {
     return (struct copy_args){
         .to = (void *)copy.from,
@@ -57,6 +57,6 @@ void gather_columns(struct device *device, const struct gather_args *args)
     struct copy_args others[MAX_COPIES];
     uint32_t count = 0;
     for (uint32_t rank = 0; rank < device->ranks; rank++)
-        if (rank != device->rank) others[count++] = reversed(packing(args, rank));
+        if (rank != device->rank) others[count++] = copy_reversed(packing(args, rank));
     device->ops->copy(device->backend, others, count);
 }

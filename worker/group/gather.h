@@ -17,3 +17,6 @@ size_t gather_scratch_bytes(const struct device *device, const struct split *spl
 
 /* Does nothing if this rank has all the columns. */
 void gather_columns(struct device *device, const struct gather_args *args);
+
+/* The copy that goes the other way. */
+struct copy_args copy_reversed(struct copy_args copy);

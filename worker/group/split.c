@@ -5,48 +5,86 @@
 /* Kernels work on panels of columns, so a share begins at one where there are enough to go round. */
 enum { PANEL_COLUMNS = 16 };
 
-static struct split split_in_units(uint32_t total, uint32_t unit, uint32_t rank, uint32_t ranks)
+/* Of `units` dealt out as evenly as can be, with the larger shares first. */
+static struct share deal(uint32_t units, struct rank rank)
 {
-    struct split split = {.total = total};
-    const uint32_t units = DIVIDE_UP(total, unit);
-    for (uint32_t other = 0, first = 0; other < ranks; other++) {
-        const uint32_t dealt = (units / ranks + (other < units % ranks)) * unit;
-        const uint32_t count = MIN(dealt, total - first);
-        split.shares[other] = (struct share){first, count};
-        split.most = MAX(split.most, count);
-        first += count;
-    }
-    split.own = split.shares[rank];
+    const uint32_t each = units / rank.count, left_over = units % rank.count;
+    return (struct share){rank.index * each + MIN(rank.index, left_over), each + (rank.index < left_over)};
+}
+
+static struct share times(struct share share, uint32_t unit)
+{
+    return (struct share){share.first * unit, share.count * unit};
+}
+
+static void add_share(struct split *split, uint32_t rank, uint32_t count)
+{
+    split->shares[rank] = (struct share){split->total, count};
+    split->total += count;
+    split->most = MAX(split->most, count);
+}
+
+struct split split_columns(uint32_t total, struct rank rank)
+{
+    const uint32_t unit = total >= PANEL_COLUMNS * rank.count ? PANEL_COLUMNS : 1;
+    struct split split = {0};
+    for (struct rank other = {0, rank.count}; other.index < rank.count; other.index++)
+        add_share(&split, other.index,
+                  MIN(deal(DIVIDE_UP(total, unit), other).count * unit, total - split.total));
+    split.own = split.shares[rank.index];
     return split;
 }
 
-static struct split split_columns(uint32_t total, uint32_t rank, uint32_t ranks)
+/* A rank's key heads, and its place among the ranks that hold them. */
+static struct share key_heads_of(uint32_t keys, struct rank rank, struct rank *holder)
 {
-    return split_in_units(total, total >= PANEL_COLUMNS * ranks ? PANEL_COLUMNS : 1, rank, ranks);
+    *holder = (struct rank){0, 1};
+    if (rank.count <= keys) return deal(keys, rank);
+    for (uint32_t key = 0;; key++) {
+        const struct share holders = deal(rank.count, (struct rank){key, keys});
+        *holder = (struct rank){rank.index - holders.first, holders.count};
+        if (holder->index < holder->count) return (struct share){key, 1};
+    }
 }
 
+struct head_split split_heads(struct head_shape heads, struct rank rank)
+{
+    struct head_split split = {0};
+    for (struct rank other = {0, rank.count}; other.index < rank.count; other.index++) {
+        struct rank holder;
+        const struct share keys = key_heads_of(heads.keys, other, &holder);
+        const uint32_t queries = deal(keys.count * (heads.queries / heads.keys), holder).count;
+        add_share(&split.queries, other.index, queries * heads.size);
+        add_share(&split.key_sources, other.index, deal(keys.count * heads.size, holder).count);
+        if (other.index != rank.index) continue;
+        split.heads = (struct head_shape){queries, keys.count, heads.size};
+        split.keys = times(keys, heads.size);
+    }
+    split.queries.own = split.queries.shares[rank.index];
+    split.key_sources.own = split.key_sources.shares[rank.index];
+    return split;
+}
+
+/* Each rank must get at least one column of every matrix. */
 static uint32_t most_ranks(const struct model_spec *spec)
 {
-    const uint32_t narrowest = MIN(spec->hidden, MIN(spec->intermediate, spec->vocabulary));
-    return MIN(narrowest, MIN(spec->heads.keys, (uint32_t)MAX_RANKS));
+    uint32_t most = MIN(MIN(spec->hidden, spec->vocabulary), (uint32_t)MAX_RANKS);
+    if (spec->layer_inputs.width) most = MIN(most, spec->layer_inputs.width * spec->layer_count);
+    for (const struct layer_spec *layer = spec->layers; layer < spec->layers + spec->layer_count; layer++) {
+        const struct feed_forward_spec *block = &layer->feed_forward;
+        most = MIN(most, layer->attention.heads.queries);
+        if (block->dense.width) most = MIN(most, block->dense.width);
+        if (block->experts.routing.experts) most = MIN(most, block->experts.each.width);
+    }
+    return most;
 }
 
-bool split_model(const struct model_spec *spec, uint32_t rank, uint32_t ranks, struct model_split *split,
-                 struct error *err)
+bool split_check_ranks(const struct model_spec *spec, uint32_t ranks, struct error *err)
 {
-    const struct head_shape heads = spec->heads;
-    if (ranks > most_ranks(spec))
-        return error_set(err, ERROR_INVALID,
-                         "--tensor-parallel: %u ranks cannot share this model, which has %u key-value heads; "
-                         "the sizes that work are 1 to %u",
-                         ranks, heads.keys, most_ranks(spec));
-    const uint32_t queries_per_key = heads.queries / heads.keys;
-    split->hidden = split_columns(spec->hidden, rank, ranks);
-    split->intermediate = split_columns(spec->intermediate, rank, ranks);
-    split->vocabulary = split_columns(spec->vocabulary, rank, ranks);
-    split->queries = split_in_units(heads.queries * heads.size, queries_per_key * heads.size, rank, ranks);
-    split->keys = split_in_units(heads.keys * heads.size, heads.size, rank, ranks).own;
-    split->heads = (struct head_shape){split->queries.own.count / heads.size, split->keys.count / heads.size,
-                                       heads.size};
-    return true;
+    return ranks <= most_ranks(spec) ||
+           error_set(
+               err, ERROR_INVALID,
+               "--tensor-parallel: %u ranks cannot share this model, which has %u query heads; the sizes "
+               "that work are 1 to %u",
+               ranks, spec->layers[0].attention.heads.queries, most_ranks(spec));
 }

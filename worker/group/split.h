@@ -10,20 +10,30 @@ struct share {
     uint32_t first, count;
 };
 
-/* Columns dealt out in order. No share is empty, and none is larger than `most`. */
+/* Columns dealt out in order. No share is larger than `most`. */
 struct split {
     struct share shares[MAX_RANKS];
     struct share own;
     uint32_t total, most;
 };
 
-struct model_split {
-    struct split hidden, intermediate, vocabulary;
-    struct split queries;    /* In columns. A rank has whole key heads, and the queries that use them. */
-    struct share keys;       /* In columns. */
-    struct head_shape heads; /* This rank's. */
+/* A rank's place in its group. */
+struct rank {
+    uint32_t index, count;
 };
 
-/* Refuses a number of ranks that cannot work, and names those that can. */
-bool split_model(const struct model_spec *spec, uint32_t rank, uint32_t ranks, struct model_split *split,
-                 struct error *err);
+/* Refuses a number of ranks that cannot work, and names those that can. The functions below take no other. */
+bool split_check_ranks(const struct model_spec *spec, uint32_t ranks, struct error *err);
+
+struct split split_columns(uint32_t total, struct rank rank);
+
+/* A rank has whole key heads and the queries that use them. With more ranks than key heads, several hold the
+ * same one, and share out its queries. */
+struct head_split {
+    struct head_shape heads; /* This rank's. */
+    struct split queries;    /* In columns, as are the next two. */
+    struct share keys;
+    struct split key_sources; /* For gathering keys: each column comes from one of the ranks that hold it. */
+};
+
+struct head_split split_heads(struct head_shape heads, struct rank rank);

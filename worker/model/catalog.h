@@ -1,11 +1,13 @@
 /* The tensors of a folder's files, under the names that the model gives them. A trainer's wrappers, such as
- * torch.compile, DDP and FSDP, leave their own names within those, which are taken out here. */
+ * torch.compile, DDP and FSDP, leave their own names within those, which are taken out here.
+ * Fused experts are listed one by one, so that nothing later can tell how they were stored. */
 #pragma once
 
 #include "worker/model/shards.h"
+#include "worker/model/tensor_names.h"
 
 struct catalog_item {
-    const char *name; /* Without wrappers. */
+    const char *name; /* Without wrappers or aliases. */
     const struct stored_tensor *stored;
     const struct shard *shard;
 };
@@ -17,11 +19,9 @@ struct catalog {
     const char *adapter_tensor; /* The name of one of LoRA's, or NULL. */
 };
 
-/* The result lives as long as `shards`. */
-bool catalog_list(struct catalog *catalog, struct shards *shards, struct error *err);
+/* The result lives as long as `shards`. `aliases` may be NULL. */
+bool catalog_list(struct catalog *catalog, struct shards *shards, const struct tensor_alias *aliases,
+                  struct error *err);
 
 /* As in transformers, a stored name may lack the decoder's `prefix`, or have one too many. NULL if absent. */
 const struct catalog_item *catalog_find(const struct catalog *catalog, const char *prefix, const char *name);
-
-/* Whether it is a buffer that older versions of transformers saved, and that follows from config.json. */
-bool catalog_is_derived(const struct catalog_item *item);

@@ -12,6 +12,7 @@
 #include "worker/model/served_types.h"
 #include "worker/model/stored_check.h"
 #include "worker/model/strided.h"
+#include "worker/model/unused.h"
 
 enum { SCAN_BYTES = 1 << 20 };
 
@@ -31,6 +32,7 @@ struct checkpoint {
     struct strided_reader strided;
     struct entry *entries; /* For each item of the catalog. */
     size_t count;
+    const struct model_spec *spec; /* A copy. NULL for an EAGLE head. */
     const char *prefix;
     char *embedding_name, *head_name; /* NULL for an EAGLE head. */
     bool tied_head;
@@ -46,9 +48,10 @@ struct checkpoint {
 
 static bool list_entries(struct checkpoint *checkpoint, const char *folder, struct error *err)
 {
+    const struct tensor_alias *aliases = checkpoint->spec ? checkpoint->spec->names.aliases : NULL;
     const struct catalog *catalog = &checkpoint->catalog;
     if (!shards_open(&checkpoint->shards, folder, err) ||
-        !catalog_list(&checkpoint->catalog, &checkpoint->shards, err))
+        !catalog_list(&checkpoint->catalog, &checkpoint->shards, aliases, err))
         return false;
     checkpoint->entries = NEW_ARRAY(struct entry, catalog->count);
     for (const struct catalog_item *item = catalog->items; item < catalog->items + catalog->count; item++)
@@ -67,19 +70,28 @@ static struct entry *look_up(const struct checkpoint *checkpoint, const char *na
     return item ? &checkpoint->entries[item - catalog->items] : NULL;
 }
 
-/* They may mean that config.json is of another model, as when it has fewer layers. */
-static void warn_of_unused(const struct checkpoint *checkpoint)
+static bool check_unused(const struct checkpoint *checkpoint, struct error *err)
 {
     const struct entry *head = look_up(checkpoint, checkpoint->head_name), *example = NULL;
     size_t count = 0;
     for (size_t i = 0; i < checkpoint->count; i++) {
         const struct entry *entry = &checkpoint->entries[i];
-        if (entry->found || entry == head || catalog_is_derived(&checkpoint->catalog.items[i])) continue;
-        if (count++ == 0) example = entry;
+        if (entry->found || entry == head) continue;
+        const enum unused_verdict verdict = unused_judge(&checkpoint->catalog.items[i], checkpoint->spec);
+        if (verdict == UNUSED_SCALE)
+            return error_set(err, ERROR_UNSUPPORTED,
+                             "%s: %.200s: a quantisation's scale, but quantised weights are not "
+                             "supported; use the model's bf16, f16 or f32 release",
+                             entry->shard->path, entry->stored->name);
+        if (verdict == UNUSED_UNEXPECTED && count++ == 0) example = entry;
     }
-    if (example)
-        log_warning("%s: the model of config.json has no use for %zu of its tensors, such as %.200s",
-                    checkpoint->shards.listing, count, example->stored->name);
+    if (!example) return true;
+    error_set(err, ERROR_INVALID,
+              "%s: the model of config.json has no use for %zu of its tensors, such as %.200s",
+              checkpoint->shards.listing, count, example->stored->name);
+    if (checkpoint->spec->tolerates_unused_tensors && checkpoint->options.rank == 0)
+        log_warning("%s", err->message);
+    return checkpoint->spec->tolerates_unused_tensors;
 }
 
 bool checkpoint_has(const struct checkpoint *checkpoint, const char *name)
@@ -167,7 +179,11 @@ static void start_hash(struct entry *entry, const char *name, struct tensor_shap
 bool checkpoint_hash(struct checkpoint *checkpoint, struct weights_hash *hash, struct error *err)
 {
     *hash = (struct weights_hash){0};
-    if (checkpoint->options.rank == 0) warn_of_unused(checkpoint);
+    struct error unused;
+    if (!check_unused(checkpoint, &unused)) {
+        *err = unused;
+        return false;
+    }
     for (size_t i = 0; i < checkpoint->count; i++) {
         struct entry *entry = &checkpoint->entries[i];
         if (!entry->hash) continue;
@@ -230,12 +246,19 @@ bool checkpoint_read_integers(struct checkpoint *checkpoint, const char *name, u
     return read_stored(checkpoint, entry, 0, stored->bytes, to, err);
 }
 
+/* As in transformers: rounding a router's bias would change which experts it picks. */
+static bool stays_f32(const struct checkpoint *checkpoint, const char *name)
+{
+    const char *bias = checkpoint->spec ? checkpoint->spec->names.router.choice_bias : NULL;
+    return bias && strstr(name, bias);
+}
+
 static void adopt(struct checkpoint *checkpoint, struct entry *entry, const char *name,
                   struct tensor_shape shape)
 {
     const struct checkpoint_options *options = &checkpoint->options;
     entry->found = true;
-    entry->type = served_types_take(&checkpoint->types, entry->stored->type);
+    entry->type = served_types_take(&checkpoint->types, entry->stored->type, stays_f32(checkpoint, name));
     /* Every rank finds the same tensors in the same order, so they can take turns. */
     if (options->ranks && checkpoint->found_count++ % options->ranks == options->rank)
         start_hash(entry, name, shape);
@@ -306,9 +329,10 @@ static struct checkpoint *create(const char *prefix)
 struct checkpoint *checkpoint_open(const char *folder, struct model_spec *spec,
                                    struct checkpoint_options options, struct error *err)
 {
-    struct checkpoint *checkpoint = create(spec->names->prefix);
-    checkpoint->embedding_name = string_format("%s%s.weight", spec->names->prefix, spec->names->embedding);
-    checkpoint->head_name = string_format("%s.weight", spec->names->head);
+    struct checkpoint *checkpoint = create(spec->names.prefix);
+    checkpoint->embedding_name = string_format("%s%s.weight", spec->names.prefix, spec->names.embedding);
+    checkpoint->head_name = string_format("%s.weight", spec->names.head);
+    checkpoint->spec = memory_duplicate(spec, sizeof *spec);
     checkpoint->tied_head = spec->tied_head;
     checkpoint->options = options;
     if (served_types_parse(&checkpoint->types, options.types, err) && list_entries(checkpoint, folder, err) &&
@@ -333,6 +357,7 @@ void checkpoint_close(struct checkpoint *checkpoint)
     shards_close(&checkpoint->shards);
     strided_free(&checkpoint->strided);
     free(checkpoint->entries);
+    free((void *)checkpoint->spec);
     free(checkpoint->embedding_name);
     free(checkpoint->head_name);
     free(checkpoint->scan);

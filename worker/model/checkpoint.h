@@ -39,8 +39,8 @@ size_t checkpoint_number_bytes(const struct checkpoint *checkpoint);
 /* The types of the tensors that have been found, for checkpoint_options.types. The caller frees it. */
 char *checkpoint_served_types(const struct checkpoint *checkpoint);
 
-/* This rank's part of the hash of the tensors that have been found, as Hello defines it. Rank 0 warns of the
- * others. */
+/* This rank's part of the hash of the tensors that have been found, as Hello defines it. Refuses the others
+ * unless they are harmless, or has rank 0 warn of them if the spec tolerates them. */
 bool checkpoint_hash(struct checkpoint *checkpoint, struct weights_hash *hash, struct error *err);
 
 /* After checkpoint_hash: this rank's part of the count of values that rounding changed. The sum over ranks

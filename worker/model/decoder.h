@@ -2,7 +2,6 @@
  * device, so that it can be recorded and replayed. */
 #pragma once
 
-#include "worker/model/kv_cache.h"
 #include "worker/model/model.h"
 
 /* Lists on the device, with an entry for each row of a batch. A position's place is its block's id times
@@ -18,6 +17,8 @@ struct forward {
     const void *context;
     void (*run)(const void *context, const struct batch *, struct row_places);
     void (*compute_logits)(const void *context, const uint32_t *batch_rows, uint32_t count);
+    /* Called by decoder_run when `residual` holds what enters a layer. */
+    void (*tap)(const void *context, uint32_t layer, uint32_t rows);
 };
 
 struct decoder {
@@ -30,12 +31,13 @@ struct decoder {
 
     struct forward forward; /* Set, if at all, before the first pass. */
 
-    /* Device memory. All but `qkv` and `queries` have the columns of every rank. A model without a head
-     * gets no `logits`. */
-    float *residual, *qkv, *logits;
-    void *normed, *queries, *attended, *activated, *parts;
+    /* Device memory, with the columns of every rank. A model without a head gets no `logits`. */
+    float *residual, *logits;
+    void *normed;
     /* [the model's layers with experts, rows, top_k]: what the last batch's wanted rows picked. */
     uint32_t *routed_experts;
+
+    struct flow flow; /* Without a batch. */
 };
 
 /* The device owns the result, and keeps any failure. `cache` need not be open yet. */
@@ -59,15 +61,10 @@ void decoder_compute_logits(const struct decoder *decoder, const uint32_t *batch
 
 /* ---- The parts of those two, for a `forward` of one's own */
 
+struct flow decoder_flow(const struct decoder *decoder, const struct batch *batch);
 /* From the rows' tokens to `residual`. */
-void decoder_embed(const struct decoder *decoder, const struct batch *batch);
-/* Stores every row's keys and values, and brings the `wanted` rows of `residual` up to date. */
-void decoder_run_layer(const struct decoder *decoder, uint32_t layer, const struct batch *batch,
-                       struct share wanted);
-/* A layer but for its first norm, in place of whose output attention reads the operands `input`. */
-void decoder_finish_layer(const struct decoder *decoder, uint32_t layer, const void *input,
-                          const struct batch *batch, struct share wanted);
+void decoder_embed(struct flow *flow, const struct model *model);
+/* A layer from its mixer on, which reads the flow's input. */
+void decoder_finish_layer(struct flow *flow, const struct layer *layer, struct share wanted);
 /* From `normed` to `logits`. */
 void decoder_apply_head(const struct decoder *decoder, uint32_t count);
-/* Fills in the weights, at the decoder's precision, and the bias. */
-void decoder_multiply(const struct decoder *decoder, const struct linear *linear, struct matmul_args args);

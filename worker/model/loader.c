@@ -5,15 +5,17 @@
 #include "common/numbers.h"
 #include "common/progress.h"
 #include "kernels/math/numbers.h"
+#include "worker/model/tensor_names.h"
 
 /* A small piece stays in a cache between reading, hashing and packing. A large one is for where each
  * piece has a price: a wait for the device, or a read for each input of a transposed tensor. */
 enum { SMALL_PIECE_BYTES = 1 << 20, LARGE_PIECE_BYTES = 8 << 20 };
 
-/* A recipe whose tensors have been found. A vector is a matrix with one input. */
+/* A mapping whose tensors have been found: in a stack, those of one expert. A vector is a matrix with one
+ * input. */
 struct assembly {
-    struct recipe recipe;
-    struct tensor tensors[MAX_SLICES];
+    struct weight_mapping mapping;
+    struct tensor tensors[MAX_PARTS];
     struct matrix_shape shape;
 };
 
@@ -35,32 +37,43 @@ static char *resize(struct buffer *buffer, size_t bytes)
     return buffer->data;
 }
 
-static bool find_tensor(struct loader *loader, const char *module, const char *suffix, struct tensor *tensor)
+static uint32_t stack_height(const struct weight_mapping *mapping)
 {
-    char *name = string_format("%s.%s", module, suffix);
-    const bool found = loader->source->find(loader->source, name, tensor, &loader->failure);
-    free(name);
-    return found;
+    return MAX(mapping->experts, 1);
 }
 
 /* With no inputs, the tensors are vectors. */
 static bool find_tensors(struct loader *loader, struct assembly *assembly, const char *suffix,
-                         uint32_t inputs)
+                         uint32_t expert)
 {
-    const struct recipe *recipe = &assembly->recipe;
-    struct matrix_shape *shape = &assembly->shape;
-    for (uint32_t i = 0; i < recipe->slice_count; i++) {
-        const struct slice *slice = &recipe->slices[i];
+    const struct weight_mapping *mapping = &assembly->mapping;
+    for (uint32_t i = 0; i < mapping->part_count && !has_failed(loader); i++) {
+        const struct weight_part *part = &mapping->parts[i];
         struct tensor *tensor = &assembly->tensors[i];
-        tensor->shape = recipe->transposed ? (struct tensor_shape){inputs, slice->outputs}
-                                           : (struct tensor_shape){slice->outputs, inputs};
-        if (has_failed(loader) || !find_tensor(loader, slice->module, suffix, tensor)) return false;
-        /* Tensors of different types meet in the one that holds them all exactly. */
-        shape->type = i == 0 || tensor->type == shape->type ? tensor->type : NUMBER_F32;
-        shape->outputs += slice->taken.count;
-        if (i == 0 || slice->module != slice[-1].module) shape->whole_outputs += slice->outputs;
+        tensor->shape = mapping->transposed ? (struct tensor_shape){mapping->inputs, part->outputs}
+                                            : (struct tensor_shape){part->outputs, mapping->inputs};
+        char *name = expert_tensor_name(part->module, expert, suffix);
+        loader->source->find(loader->source, name, tensor, &loader->failure);
+        free(name);
     }
-    shape->inputs = recipe->columns.count;
+    return !has_failed(loader);
+}
+
+static bool find_shape(struct loader *loader, struct assembly *assembly, const char *suffix)
+{
+    const struct weight_mapping *mapping = &assembly->mapping;
+    struct matrix_shape *shape = &assembly->shape;
+    shape->inputs = mapping->columns.count;
+    shape->experts = mapping->experts;
+    shape->whole_outputs = mapping->whole_outputs ? mapping->whole_outputs : mapping->parts[0].outputs;
+    for (uint32_t i = 0; i < mapping->part_count; i++) shape->outputs += mapping->parts[i].taken.count;
+    for (uint32_t expert = 0; expert < stack_height(mapping); expert++) {
+        if (!find_tensors(loader, assembly, suffix, expert)) return false;
+        if (expert == 0) shape->type = assembly->tensors[0].type;
+        /* Tensors of different types meet in the one that holds them all exactly. */
+        for (uint32_t i = 0; i < mapping->part_count; i++)
+            if (assembly->tensors[i].type != shape->type) shape->type = NUMBER_F32;
+    }
     return true;
 }
 
@@ -101,16 +114,16 @@ static void copy_grid(struct grid to, struct grid from, uint32_t outputs, uint32
     }
 }
 
-static void read_outputs(struct loader *loader, const struct recipe *recipe, const struct tensor *tensor,
-                         struct share outputs, struct grid to)
+static void read_outputs(struct loader *loader, const struct weight_mapping *mapping,
+                         const struct tensor *tensor, struct share outputs, struct grid to)
 {
-    const struct share inputs = recipe->columns;
-    if (!recipe->transposed && to.type == tensor->type && to.output_stride == inputs.count) {
+    const struct share inputs = mapping->columns;
+    if (!mapping->transposed && to.type == tensor->type && to.output_stride == inputs.count) {
         read_rectangle(loader, tensor, outputs, inputs, to.numbers);
         return;
     }
     char *stored = resize(&loader->stored, number_bytes(tensor->type) * outputs.count * inputs.count);
-    if (recipe->transposed) {
+    if (mapping->transposed) {
         read_rectangle(loader, tensor, inputs, outputs, stored);
         copy_grid(to, (struct grid){stored, tensor->type, 1, outputs.count}, outputs.count, inputs.count);
     } else {
@@ -119,10 +132,10 @@ static void read_outputs(struct loader *loader, const struct recipe *recipe, con
     }
 }
 
-/* How many of a slice's outputs come before `output` of the matrix. They lie `step` apart from `start`. */
-static uint32_t outputs_before(const struct slice *slice, uint32_t start, uint32_t step, uint32_t output)
+/* How many of a part's outputs come before `output` of the matrix. They lie `step` apart from `start`. */
+static uint32_t outputs_before(const struct weight_part *part, uint32_t start, uint32_t step, uint32_t output)
 {
-    return output <= start ? 0 : MIN(DIVIDE_UP(output - start, step), slice->taken.count);
+    return output <= start ? 0 : MIN(DIVIDE_UP(output - start, step), part->taken.count);
 }
 
 static size_t output_bytes(const struct matrix_shape *shape)
@@ -134,22 +147,25 @@ static size_t output_bytes(const struct matrix_shape *shape)
 static void assemble(struct loader *loader, const struct assembly *assembly, struct share piece,
                      char *numbers)
 {
-    const struct recipe *recipe = &assembly->recipe;
+    const struct weight_mapping *mapping = &assembly->mapping;
     const struct matrix_shape *shape = &assembly->shape;
     const size_t row_bytes = output_bytes(shape);
-    const uint32_t step = recipe->interleaved ? recipe->slice_count : 1;
-    for (uint32_t i = 0, start = 0; i < recipe->slice_count; i++) {
-        const struct slice *slice = &recipe->slices[i];
-        const uint32_t first = outputs_before(slice, start, step, piece.first);
-        const uint32_t end = outputs_before(slice, start, step, piece.first + piece.count);
+    const uint32_t step = mapping->interleaved ? mapping->part_count : 1;
+    for (uint32_t i = 0, start = 0; i < mapping->part_count; i++) {
+        const struct weight_part *part = &mapping->parts[i];
+        const uint32_t first = outputs_before(part, start, step, piece.first);
+        const uint32_t end = outputs_before(part, start, step, piece.first + piece.count);
         if (first < end) {
             char *row = numbers + (start + first * step - piece.first) * row_bytes;
-            read_outputs(loader, recipe, &assembly->tensors[i],
-                         (struct share){slice->taken.first + first, end - first},
+            read_outputs(loader, mapping, &assembly->tensors[i],
+                         (struct share){part->taken.first + first, end - first},
                          (struct grid){row, shape->type, (size_t)step * shape->inputs, 1});
         }
-        start += recipe->interleaved ? 1 : slice->taken.count;
+        start += mapping->interleaved ? 1 : part->taken.count;
     }
+    float *vector = (float *)numbers;
+    for (uint32_t i = 0; mapping->factor && i < piece.count; i++)
+        vector[i] = vector[i] * mapping->factor + mapping->addend;
 }
 
 /* The result is valid until the next call. */
@@ -160,13 +176,14 @@ static const void *assemble_piece(struct loader *loader, const struct assembly *
     return numbers;
 }
 
-static struct matrix *create_matrix(struct loader *loader, const struct assembly *assembly, bool low_bit)
+static struct matrix *create_matrix(struct loader *loader, const struct assembly *assembly,
+                                    enum matrix_format format)
 {
     struct matrix_shape shape = assembly->shape;
-    shape.format = low_bit ? MATRIX_LOW_BIT : MATRIX_PLAIN;
+    shape.format = format;
     struct matrix *matrix = device_create_matrix(loader->device, &shape);
     if (!matrix && !device_finish(loader->device, &loader->failure))
-        error_prefix(&loader->failure, "%s", assembly->recipe.slices[0].module);
+        error_prefix(&loader->failure, "%s", assembly->mapping.parts[0].module);
     return matrix;
 }
 
@@ -175,11 +192,11 @@ static struct destination *add_destination(struct loader *loader, const struct a
 {
     struct arena *arena = &loader->device->arena;
     struct destination *added = ARENA_NEW(arena, struct destination);
-    *added = (struct destination){.recipe = assembly->recipe,
+    *added = (struct destination){.mapping = assembly->mapping,
                                   .suffix = arena_copy(arena, span_of(suffix)).data,
                                   .shape = assembly->shape};
-    for (uint32_t i = 0; i < added->recipe.slice_count; i++)
-        added->recipe.slices[i].module = arena_copy(arena, span_of(added->recipe.slices[i].module)).data;
+    for (uint32_t i = 0; i < added->mapping.part_count; i++)
+        added->mapping.parts[i].module = arena_copy(arena, span_of(added->mapping.parts[i].module)).data;
     struct tensor_source *source = loader->source;
     *(source->destinations ? &source->last_destination->next : &source->destinations) = added;
     return source->last_destination = added;
@@ -190,50 +207,60 @@ static uint32_t outputs_in(size_t piece_bytes, const struct matrix_shape *shape)
     return (uint32_t)DIVIDE_UP(piece_bytes, output_bytes(shape) * MATRIX_FILL_UNIT) * MATRIX_FILL_UNIT;
 }
 
-static void fill_piece(struct device *device, const struct destination *destination, struct share piece,
-                       const void *numbers)
+static void fill_piece(struct device *device, const struct destination *destination, uint32_t expert,
+                       struct share piece, const void *numbers)
 {
+    if (destination->vector)
+        device_send(device, destination->vector + (size_t)expert * destination->shape.outputs + piece.first,
+                    numbers, piece.count * sizeof(float));
     for (size_t i = 0; i < COUNT_OF(destination->matrices); i++)
         if (destination->matrices[i])
-            device->ops->matrix_fill(device->backend, destination->matrices[i], 0, piece.first, piece.count,
-                                     numbers);
+            device->ops->matrix_fill(device->backend, destination->matrices[i], expert, piece.first,
+                                     piece.count, numbers);
     progress_note();
 }
 
-void loader_load_matrix(struct loader *loader, const struct recipe *recipe, struct matrix **exact,
-                        struct matrix **low_bit)
+static void fill(struct loader *loader, struct assembly *assembly, const struct destination *destination)
 {
-    struct assembly assembly = {.recipe = *recipe};
-    if (recipe->columns.count == 0) assembly.recipe.columns.count = recipe->inputs;
-    if (!find_tensors(loader, &assembly, "weight", recipe->inputs)) return;
-    struct destination *destination = add_destination(loader, &assembly, "weight");
-    if (exact) *exact = destination->matrices[0] = create_matrix(loader, &assembly, false);
-    if (low_bit) *low_bit = destination->matrices[1] = create_matrix(loader, &assembly, true);
-
-    const struct matrix_shape *shape = &assembly.shape;
-    const bool small = loader->device->backend->shares_host_memory && !recipe->transposed;
+    const struct matrix_shape *shape = &assembly->shape;
+    const bool small = loader->device->backend->shares_host_memory && !assembly->mapping.transposed;
     const uint32_t piece_outputs = outputs_in(small ? SMALL_PIECE_BYTES : LARGE_PIECE_BYTES, shape);
-    for (uint32_t first = 0; first < shape->outputs; first += piece_outputs) {
-        const struct share piece = {first, MIN(piece_outputs, shape->outputs - first)};
-        const void *numbers = assemble_piece(loader, &assembly, piece);
-        if (has_failed(loader)) return;
-        fill_piece(loader->device, destination, piece, numbers);
+    for (uint32_t expert = 0; expert < stack_height(&assembly->mapping); expert++) {
+        if (!find_tensors(loader, assembly, destination->suffix, expert)) return;
+        for (uint32_t first = 0; first < shape->outputs; first += piece_outputs) {
+            const struct share piece = {first, MIN(piece_outputs, shape->outputs - first)};
+            const void *numbers = assemble_piece(loader, assembly, piece);
+            if (has_failed(loader)) return;
+            fill_piece(loader->device, destination, expert, piece, numbers);
+        }
     }
 }
 
-const float *loader_load_vector(struct loader *loader, const struct recipe *recipe, const char *suffix)
+void loader_load_matrix(struct loader *loader, const struct weight_mapping *mapping, struct matrix **exact,
+                        struct matrix **low_bit)
 {
-    struct assembly assembly = {.recipe = *recipe};
-    assembly.recipe.transposed = false;
-    assembly.recipe.columns = (struct share){0, 1};
-    if (!find_tensors(loader, &assembly, suffix, 0)) return NULL;
+    struct assembly assembly = {.mapping = *mapping};
+    if (mapping->columns.count == 0) assembly.mapping.columns.count = mapping->inputs;
+    if (!find_shape(loader, &assembly, ".weight")) return;
+    struct destination *destination = add_destination(loader, &assembly, ".weight");
+    if (exact) *exact = destination->matrices[0] = create_matrix(loader, &assembly, MATRIX_PLAIN);
+    if (low_bit) *low_bit = destination->matrices[1] = create_matrix(loader, &assembly, MATRIX_LOW_BIT);
+    fill(loader, &assembly, destination);
+}
+
+const float *loader_load_vector(struct loader *loader, const struct weight_mapping *mapping,
+                                const char *suffix)
+{
+    struct assembly assembly = {.mapping = *mapping};
+    assembly.mapping.transposed = false;
+    assembly.mapping.inputs = 0;
+    assembly.mapping.columns = (struct share){0, 1};
+    if (!find_shape(loader, &assembly, suffix)) return NULL;
     assembly.shape.type = NUMBER_F32;
-    const uint32_t count = assembly.shape.outputs;
-    float *vector = device_allocate(loader->device, count, sizeof *vector);
-    const void *numbers = assemble_piece(loader, &assembly, (struct share){0, count});
-    device_send(loader->device, vector, numbers, count * sizeof *vector);
-    add_destination(loader, &assembly, suffix)->vector = vector;
-    return vector;
+    struct destination *destination = add_destination(loader, &assembly, suffix);
+    destination->vector = device_allocate(loader->device, destination_bytes(destination), 1);
+    fill(loader, &assembly, destination);
+    return destination->vector;
 }
 
 bool loader_finish(struct loader *loader, struct error *err)
@@ -248,7 +275,8 @@ bool loader_finish(struct loader *loader, struct error *err)
 
 size_t destination_bytes(const struct destination *destination)
 {
-    return destination->shape.outputs * output_bytes(&destination->shape);
+    return output_bytes(&destination->shape) * destination->shape.outputs *
+           stack_height(&destination->mapping);
 }
 
 /* NaN and infinity have every bit of the exponent set, so adding its lowest bit carries into the sign. */
@@ -273,36 +301,45 @@ static bool are_finite(const char *numbers, enum number_type type, size_t bytes)
     return (carries & masks[type].signs) == 0;
 }
 
-static void refuse(struct loader *loader, const struct destination *destination, const char *fault)
+static void refuse(struct loader *loader, const struct destination *destination, uint32_t expert,
+                   const char *fault)
 {
     struct buffer names = {0};
-    for (uint32_t i = 0; i < destination->recipe.slice_count; i++)
-        buffer_printf(&names, "%s%s.%s", i ? " or " : "", destination->recipe.slices[i].module,
-                      destination->suffix);
+    for (uint32_t i = 0; i < destination->mapping.part_count; i++) {
+        char *name = expert_tensor_name(destination->mapping.parts[i].module, expert, destination->suffix);
+        buffer_printf(&names, "%s%s", i ? " or " : "", name);
+        free(name);
+    }
     error_set(&loader->failure, ERROR_INVALID, "%s: %s", names.data, fault);
     buffer_free(&names);
+}
+
+static void read_expert(struct loader *loader, const struct destination *destination, uint32_t expert,
+                        char *to)
+{
+    const struct matrix_shape *shape = &destination->shape;
+    struct assembly assembly = {.mapping = destination->mapping, .shape = *shape};
+    if (!find_tensors(loader, &assembly, destination->suffix, expert)) return;
+    for (uint32_t i = 0; i < assembly.mapping.part_count; i++)
+        CHECK(shape->type == NUMBER_F32 || assembly.tensors[i].type == shape->type);
+    const uint32_t piece_outputs =
+        outputs_in(assembly.mapping.transposed ? LARGE_PIECE_BYTES : SMALL_PIECE_BYTES, shape);
+    for (uint32_t first = 0; first < shape->outputs && !has_failed(loader); first += piece_outputs) {
+        const struct share piece = {first, MIN(piece_outputs, shape->outputs - first)};
+        char *numbers = to + first * output_bytes(shape);
+        assemble(loader, &assembly, piece, numbers);
+        if (!has_failed(loader) && !are_finite(numbers, shape->type, piece.count * output_bytes(shape)))
+            refuse(loader, destination, expert, "holds NaN or infinity");
+    }
 }
 
 bool destination_read(const struct destination *destination, struct tensor_source *source, void *to,
                       struct error *err)
 {
-    const struct matrix_shape *shape = &destination->shape;
     struct loader loader = {.source = source};
-    struct assembly assembly = {.recipe = destination->recipe};
-    if (find_tensors(&loader, &assembly, destination->suffix,
-                     destination->vector ? 0 : assembly.recipe.inputs))
-        CHECK(destination->vector || assembly.shape.type == shape->type);
-    assembly.shape = *shape;
-
-    const uint32_t piece_outputs =
-        outputs_in(assembly.recipe.transposed ? LARGE_PIECE_BYTES : SMALL_PIECE_BYTES, shape);
-    for (uint32_t first = 0; first < shape->outputs && !has_failed(&loader); first += piece_outputs) {
-        const struct share piece = {first, MIN(piece_outputs, shape->outputs - first)};
-        char *numbers = (char *)to + first * output_bytes(shape);
-        assemble(&loader, &assembly, piece, numbers);
-        if (!has_failed(&loader) && !are_finite(numbers, shape->type, piece.count * output_bytes(shape)))
-            refuse(&loader, destination, "holds NaN or infinity");
-    }
+    const size_t expert_bytes = output_bytes(&destination->shape) * destination->shape.outputs;
+    for (uint32_t expert = 0; expert < stack_height(&destination->mapping); expert++)
+        read_expert(&loader, destination, expert, (char *)to + expert * expert_bytes);
     buffer_free(&loader.stored);
     if (has_failed(&loader)) *err = loader.failure;
     return !has_failed(&loader);
@@ -310,13 +347,13 @@ bool destination_read(const struct destination *destination, struct tensor_sourc
 
 void destination_fill(const struct destination *destination, struct device *device, const void *numbers)
 {
-    if (destination->vector) {
-        device_send(device, destination->vector, numbers, destination_bytes(destination));
-        return;
-    }
     const struct matrix_shape *shape = &destination->shape;
     const uint32_t piece_outputs = outputs_in(LARGE_PIECE_BYTES, shape);
-    for (uint32_t first = 0; first < shape->outputs; first += piece_outputs)
-        fill_piece(device, destination, (struct share){first, MIN(piece_outputs, shape->outputs - first)},
-                   (const char *)numbers + first * output_bytes(shape));
+    const char *from = numbers;
+    for (uint32_t expert = 0; expert < stack_height(&destination->mapping); expert++)
+        for (uint32_t first = 0; first < shape->outputs; first += piece_outputs) {
+            const struct share piece = {first, MIN(piece_outputs, shape->outputs - first)};
+            fill_piece(device, destination, expert, piece, from);
+            from += piece.count * output_bytes(shape);
+        }
 }

@@ -7,24 +7,34 @@
 #include "worker/group/split.h"
 #include "worker/model/tensors.h"
 
-enum { MAX_SLICES = 3 };
+enum { MAX_PARTS = 3 };
 
 /* Some outputs of a module. */
-struct slice {
-    const char *module; /* Without ".weight" or ".bias". */
+struct weight_part {
+    const char *module; /* Without a suffix. In a stack, its last "*" stands for the expert's number. */
     uint32_t outputs;   /* All that the module has. */
     struct share taken;
 };
 
-/* A matrix whose outputs are those of its slices. */
-struct recipe {
-    struct slice slices[MAX_SLICES];
-    uint32_t slice_count;
-    bool interleaved; /* The slices, which are equally long, take turns. Otherwise they follow one another. */
+/* A matrix or a vector whose outputs are those of its parts, or a stack of such. */
+struct weight_mapping {
+    struct weight_part parts[MAX_PARTS];
+    uint32_t part_count;
+    bool interleaved; /* The parts, which are equally long, take turns. Otherwise they follow one another. */
     bool transposed;  /* The tensors are [inputs, outputs]. */
     uint32_t inputs;
-    struct share columns; /* The inputs to keep. All of them if its count is 0. */
+    struct share columns;   /* The inputs to keep. All of them if its count is 0. */
+    uint32_t whole_outputs; /* See matrix_shape. 0 stands for those of the first part's module. */
+    uint32_t experts;       /* 0 unless it is a stack. */
+    float factor, addend;   /* Unless `factor` is 0, a vector is stored * factor + addend. */
 };
+
+/* All of one module. A vector has no inputs. */
+static inline struct weight_mapping whole_module(const char *module, uint32_t outputs, uint32_t inputs)
+{
+    return (struct weight_mapping){
+        .parts = {{module, outputs, {0, outputs}}}, .part_count = 1, .inputs = inputs};
+}
 
 struct loader {
     struct device *device;
@@ -34,11 +44,13 @@ struct loader {
 };
 
 /* Makes the matrix at full precision, in low bits, or both, from one reading. Either may be NULL. */
-void loader_load_matrix(struct loader *loader, const struct recipe *recipe, struct matrix **exact,
+void loader_load_matrix(struct loader *loader, const struct weight_mapping *mapping, struct matrix **exact,
                         struct matrix **low_bit);
 
-/* Floats on the device: each slice's vector named `suffix`, in the order of the matrix's outputs. */
-const float *loader_load_vector(struct loader *loader, const struct recipe *recipe, const char *suffix);
+/* Floats on the device: each part's vector, in the order of the matrix's outputs. `suffix`, such as ".bias",
+ * completes its name. */
+const float *loader_load_vector(struct loader *loader, const struct weight_mapping *mapping,
+                                const char *suffix);
 
 /* Frees the buffers, and reports the first failure. */
 bool loader_finish(struct loader *loader, struct error *err);
@@ -48,7 +60,7 @@ bool loader_finish(struct loader *loader, struct error *err);
 /* A matrix or vector that has been loaded, and what it takes to fill it from another source. */
 struct destination {
     struct destination *next;
-    struct recipe recipe;
+    struct weight_mapping mapping;
     const char *suffix;
     struct matrix_shape shape;
     struct matrix *matrices[2]; /* Either precision may be NULL. */

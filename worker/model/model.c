@@ -1,199 +1,108 @@
 #include "worker/model/model.h"
 
-#include "common/memory.h"
-#include "worker/model/loader.h"
-#include "worker/model/rope_cache.h"
-
-struct loading {
-    struct loader loader;
-    struct model *model;
-    struct model_options options;
-    struct arena names;
-    const char *scope; /* What the names of the modules at hand begin with. */
-};
-
-static const char *keep_name(struct loading *loading, char *name)
+static struct norm load_optional_norm(struct builder *builder, bool present, const char *module)
 {
-    const char *kept = arena_copy(&loading->names, span_of(name)).data;
-    free(name);
-    return kept;
+    return load_norm(builder, present ? module : NULL, builder->spec->hidden);
 }
 
-static struct slice slice_of(struct loading *loading, const char *module, uint32_t outputs,
-                             struct share taken)
+static void load_layer(struct builder *builder, struct model *model, uint32_t index)
 {
-    return (struct slice){keep_name(loading, string_format("%s%s", loading->scope, module)), outputs, taken};
+    const struct tensor_names *names = &model->spec.names;
+    const struct layer_spec *spec = &model->spec.layers[index];
+    struct layer *layer = &model->layers[index];
+    builder_enter_layer(builder, index);
+
+    layer->before_mixer = load_optional_norm(builder, spec->norms.before_mixer, names->before_mixer);
+    attention_load(builder, index, model->ropes, &layer->attention);
+    layer->after_mixer = load_optional_norm(builder, spec->norms.after_mixer, names->after_mixer);
+    model->cache_layers[index] = layer->attention.kept;
+
+    layer->before_feed_forward =
+        load_optional_norm(builder, spec->norms.before_feed_forward, names->before_feed_forward);
+    feed_forward_load(builder, &spec->feed_forward, &layer->feed_forward);
+    layer->after_feed_forward =
+        load_optional_norm(builder, spec->norms.after_feed_forward, names->after_feed_forward);
+
+    if (model->layer_inputs) input_gate_load(builder, model->layer_inputs, index, &layer->input_gate);
+    if (spec->scalar) layer->scalar = load_tensor(builder, names->layer_scalar, 1);
 }
 
-static struct slice own_slice(struct loading *loading, const char *module, const struct split *split)
+static void load_embedding_and_head(struct builder *builder, struct model *model)
 {
-    return slice_of(loading, module, split->total, split->own);
-}
-
-static struct recipe whole_module(struct loading *loading, const char *module, uint32_t outputs)
-{
-    return (struct recipe){.slices = {slice_of(loading, module, outputs, (struct share){0, outputs})},
-                           .slice_count = 1};
-}
-
-static struct norm_weights load_norm(struct loading *loading, const char *module, uint32_t width)
-{
-    if (!module) return (struct norm_weights){0};
-    const struct recipe recipe = whole_module(loading, module, width);
-    struct norm_weights norm = {.weight = loader_load_vector(&loading->loader, &recipe, "weight")};
-    if (loading->model->spec.norm == NORM_LAYER)
-        norm.bias = loader_load_vector(&loading->loader, &recipe, "bias");
-    return norm;
-}
-
-static struct linear load_linear(struct loading *loading, struct recipe recipe, struct model_options options,
-                                 bool biased)
-{
-    struct linear linear = {0};
-    loader_load_matrix(&loading->loader, &recipe, options.exact ? &linear.weights[PRECISION_EXACT] : NULL,
-                       options.low_bit ? &linear.weights[PRECISION_LOW_BIT] : NULL);
-    if (biased) linear.bias = loader_load_vector(&loading->loader, &recipe, "bias");
-    return linear;
-}
-
-static struct recipe layer_recipe(const struct loading *loading, struct slice first, uint32_t inputs)
-{
-    return (struct recipe){.slices = {first},
-                           .slice_count = 1,
-                           .inputs = inputs,
-                           .transposed = loading->model->spec.names->transposed};
-}
-
-static struct recipe qkv_recipe(struct loading *loading)
-{
-    const struct model_spec *spec = &loading->model->spec;
-    const struct model_split *split = &loading->model->split;
-    const uint32_t queries = split->queries.total, keys = spec->heads.keys * spec->heads.size;
-    const uint32_t inputs = spec->joined_attention_input ? 2 * spec->hidden : spec->hidden;
-    struct recipe recipe =
-        layer_recipe(loading, own_slice(loading, spec->names->query, &split->queries), inputs);
-    recipe.slice_count = 3;
-    if (spec->names->key) {
-        recipe.slices[1] = slice_of(loading, spec->names->key, keys, split->keys);
-        recipe.slices[2] = slice_of(loading, spec->names->value, keys, split->keys);
-        return recipe;
-    }
-    recipe.slices[0].outputs = queries + 2 * keys;
-    recipe.slices[1] = recipe.slices[2] = recipe.slices[0];
-    recipe.slices[1].taken = (struct share){queries + split->keys.first, split->keys.count};
-    recipe.slices[2].taken = (struct share){queries + keys + split->keys.first, split->keys.count};
-    return recipe;
-}
-
-static struct recipe up_recipe(struct loading *loading)
-{
-    const struct model_spec *spec = &loading->model->spec;
-    const struct split *split = &loading->model->split.intermediate;
-    struct recipe recipe = layer_recipe(loading, own_slice(loading, spec->names->up, split), spec->hidden);
-    if (!spec->names->gate) return recipe;
-    recipe.slices[1] = recipe.slices[0];
-    recipe.slices[0] = own_slice(loading, spec->names->gate, split);
-    recipe.slice_count = 2;
-    recipe.interleaved = true;
-    return recipe;
-}
-
-/* For a matrix that adds to the residual stream. */
-static struct recipe residual_recipe(struct loading *loading, const char *module, uint32_t inputs)
-{
-    return layer_recipe(loading, own_slice(loading, module, &loading->model->split.hidden), inputs);
-}
-
-static void load_layer(struct loading *loading, struct layer_weights *layer)
-{
-    const struct model_spec *spec = &loading->model->spec;
-    const struct tensor_names *names = spec->names;
-    const struct model_options options = loading->options;
-    const uint32_t attended = loading->model->split.queries.total;
-    layer->attention_norm = load_norm(loading, names->attention_norm, spec->hidden);
-    layer->qkv = load_linear(loading, qkv_recipe(loading), options, spec->qkv_bias);
-    if (spec->head_norms) {
-        layer->query_norm = load_norm(loading, names->query_norm, spec->heads.size).weight;
-        layer->key_norm = load_norm(loading, names->key_norm, spec->heads.size).weight;
-    }
-    layer->output =
-        load_linear(loading, residual_recipe(loading, names->output, attended), options, spec->output_bias);
-    layer->mlp_norm = load_norm(loading, names->mlp_norm, spec->hidden);
-    layer->up = load_linear(loading, up_recipe(loading), options, spec->mlp_bias);
-    layer->down = load_linear(loading, residual_recipe(loading, names->down, spec->intermediate), options,
-                              spec->mlp_bias);
-}
-
-/* A table is split by its columns, so that every rank has a part of every token. */
-static struct matrix *load_table(struct loading *loading, const char *module, uint32_t rows)
-{
-    struct recipe recipe = whole_module(loading, module, rows);
-    recipe.inputs = loading->model->spec.hidden;
-    recipe.columns = loading->model->split.hidden.own;
-    struct matrix *table = NULL;
-    loader_load_matrix(&loading->loader, &recipe, &table, NULL);
-    return table;
-}
-
-static void load_embedding_and_head(struct loading *loading)
-{
-    struct model *model = loading->model;
     const struct model_spec *spec = &model->spec;
-    const struct split *vocabulary = &model->split.vocabulary;
-    struct recipe head = {.slices = {{spec->names->head, spec->vocabulary, vocabulary->own}},
-                          .slice_count = 1,
-                          .inputs = spec->hidden};
-    if (spec->tied_head) head.slices[0] = own_slice(loading, spec->names->embedding, vocabulary);
-
-    const bool one_matrix = spec->tied_head && vocabulary->own.count == spec->vocabulary;
-    struct model_options options = loading->options;
-    options.exact |= one_matrix;
-    model->head = load_linear(loading, head, options, false);
-    model->embedding = one_matrix ? model->head.weights[PRECISION_EXACT]
-                                  : load_table(loading, spec->names->embedding, spec->vocabulary);
+    struct weight_mapping head =
+        builder_split(builder, spec->names.embedding, &model->vocabulary, spec->hidden);
+    if (!spec->tied_head) head.parts[0].module = spec->names.head;
+    const bool one_matrix = spec->tied_head && builder->rank.count == 1;
+    builder->options.exact |= one_matrix;
+    model->head = load_linear(builder, head, false);
+    model->embedding = one_matrix
+                           ? model->head.weights[PRECISION_EXACT]
+                           : load_table(builder, spec->names.embedding, spec->vocabulary, &builder->hidden);
 }
 
 /* In the order of use, which is then their order in memory. */
-static void load_weights(struct loading *loading)
+static void load_weights(struct builder *builder, struct model *model)
 {
-    struct model *model = loading->model;
     const struct model_spec *spec = &model->spec;
-    const struct tensor_names *names = spec->names;
-
-    for (uint32_t layer = 0; layer < spec->layers; layer++) {
-        loading->scope = keep_name(loading, string_format("%s%s.%u.", names->prefix, names->layers, layer));
-        load_layer(loading, &model->layers[layer]);
-    }
-    loading->scope = names->prefix;
-    model->final_norm = load_norm(loading, names->final_norm, spec->hidden);
+    const struct tensor_names *names = &spec->names;
+    builder->scope = names->prefix;
+    if (spec->layer_inputs.width) model->layer_inputs = layer_inputs_load(builder);
+    for (uint32_t layer = 0; layer < spec->layer_count; layer++) load_layer(builder, model, layer);
+    builder->scope = names->prefix;
+    model->final_norm = load_norm(builder, names->final_norm, spec->hidden);
     if (names->head)
-        load_embedding_and_head(loading);
+        load_embedding_and_head(builder, model);
     else if (names->embedding)
-        model->embedding = load_table(loading, names->embedding, spec->vocabulary);
-    if (names->positions) model->positions = load_table(loading, names->positions, spec->positions);
+        model->embedding = load_table(builder, names->embedding, spec->vocabulary, &builder->hidden);
+    if (names->positions)
+        model->positions = load_table(builder, names->positions, spec->positions, &builder->hidden);
+}
+
+static void declare_stream(struct builder *builder, struct stream_columns *stream)
+{
+    stream->residual = declare_columns(builder, builder->hidden, sizeof(float), 1);
+    stream->output = declare_columns(builder, builder->hidden, sizeof(float), 1);
+    stream->normed = declare_own(builder, builder->hidden.total, operand_bytes(builder->loader.device), 1);
+    builder_keep_declared(builder);
+}
+
+/* Heads that the kernels lack are refused before the long wait for the weights. */
+static bool check_heads(struct device *device, const struct model_spec *spec, struct rank rank,
+                        struct error *err)
+{
+    for (uint32_t layer = 0; layer < spec->layer_count; layer++)
+        if (!device->ops->kv_block_bytes(device->backend,
+                                         split_heads(spec->layers[layer].attention.heads, rank).heads, err))
+            return false;
+    return true;
 }
 
 const struct model *model_load(struct device *device, const struct model_spec *spec,
                                struct tensor_source *source, struct model_options options, struct error *err)
 {
+    const struct rank rank =
+        options.replicated ? (struct rank){0, 1} : (struct rank){device->rank, device->ranks};
+    if (!split_check_ranks(spec, rank.count, err) || !check_heads(device, spec, rank, err)) return NULL;
     struct model *model = ARENA_NEW(&device->arena, struct model);
     model->spec = *spec;
+    model->sparsity = spec_sparsity(spec);
     model->context_tokens = options.context_tokens;
-    model->layers = ARENA_ARRAY(&device->arena, struct layer_weights, spec->layers);
-    const uint32_t ranks = options.replicated ? 1 : device->ranks;
-    if (!split_model(spec, device->rank % ranks, ranks, &model->split, err)) return NULL;
-    model->layer_count = spec->layers;
-    model->cache_layers = ARENA_ARRAY(&device->arena, struct cache_layer, spec->layers);
-    for (uint32_t layer = 0; layer < spec->layers; layer++)
-        model->cache_layers[layer] = (struct cache_layer){model->split.heads, spec_window(spec, layer)};
-    /* Heads that the kernels lack are refused before the long wait for the weights. */
-    if (!device->ops->kv_block_bytes(device->backend, model->split.heads, err)) return NULL;
-    if (spec->rope.kind != ROPE_NONE)
-        model->rope_cache = rope_cache_create(device, spec, options.context_tokens);
+    model->layer_count = spec->layer_count;
+    model->layers = ARENA_ARRAY(&device->arena, struct layer, spec->layer_count);
+    model->cache_layers = ARENA_ARRAY(&device->arena, struct cache_layer, spec->layer_count);
+    model->vocabulary = split_columns(spec->vocabulary, rank);
+    for (size_t i = 0; i < MAX_ROPES; i++)
+        if (spec->ropes[i].kind != ROPE_NONE)
+            model->ropes[i] = rope_cache_create(device, &spec->ropes[i], options.context_tokens);
 
-    struct loading loading = {
-        .loader = {.device = device, .source = source}, .model = model, .options = options};
-    load_weights(&loading);
-    arena_free(&loading.names);
-    return loader_finish(&loading.loader, err) ? model : NULL;
+    struct builder builder = {.loader = {.device = device, .source = source},
+                              .spec = &model->spec,
+                              .options = options,
+                              .rank = rank,
+                              .hidden = split_columns(spec->hidden, rank)};
+    declare_stream(&builder, &model->stream);
+    load_weights(&builder, model);
+    model->needs = builder.needs;
+    return builder_finish(&builder, err) ? model : NULL;
 }

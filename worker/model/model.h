@@ -1,48 +1,35 @@
 /* A rank's share of a model's weights, on its device. */
 #pragma once
 
-#include "common/sparsity.h"
-#include "worker/device.h"
-#include "worker/group/split.h"
-#include "worker/model/kv_cache.h"
-#include "worker/model/tensors.h"
+#include "worker/model/layers/attention.h"
+#include "worker/model/layers/feed_forward.h"
+#include "worker/model/layers/layer_inputs.h"
 
-enum precision { PRECISION_EXACT, PRECISION_LOW_BIT, PRECISIONS };
-
-struct linear {
-    struct matrix *weights[PRECISIONS]; /* NULL for one that was not loaded. */
-    const float *bias;                  /* May be NULL. */
-};
-
-struct norm_weights {
-    const float *weight, *bias;
-};
-
-struct layer_weights {
-    struct norm_weights attention_norm, mlp_norm;
-    const float *query_norm, *key_norm;
-    struct linear qkv, output;
-    struct linear up, down; /* `up` holds the gate too, if there is one. */
+struct layer {
+    struct norm before_mixer, after_mixer, before_feed_forward, after_feed_forward;
+    struct attention attention;
+    struct feed_forward feed_forward;
+    struct input_gate input_gate;
+    const float *scalar; /* May be NULL. */
 };
 
 struct model {
     struct model_spec spec;
-    struct model_split split;
-    uint32_t context_tokens;
-    struct matrix *embedding, *positions; /* This rank's hidden columns. NULL if the spec names none. */
-    struct rope_cache *rope_cache;        /* NULL if there are `positions`. */
-    struct layer_weights *layers;
-    struct cache_layer *cache_layers;
-    uint32_t layer_count;
     struct sparsity sparsity;
-    struct norm_weights final_norm;
-    struct linear head;
-};
+    uint32_t context_tokens;
 
-struct model_options {
-    uint32_t context_tokens; /* See spec_set_context. */
-    bool exact, low_bit;     /* The precisions to load; at least one. */
-    bool replicated;         /* Every rank holds all of it. */
+    struct matrix *embedding, *positions;    /* This rank's hidden columns. NULL if the spec names none. */
+    const struct layer_inputs *layer_inputs; /* May be NULL. */
+    struct rope_cache *ropes[MAX_ROPES];     /* NULL for one that it lacks. */
+    uint32_t layer_count;
+    struct layer *layers;
+    struct cache_layer *cache_layers;
+    struct norm final_norm;
+    struct linear head;
+
+    struct stream_columns stream;
+    struct split vocabulary;
+    struct pass_needs needs;
 };
 
 /* The device owns the result. `source` is not used afterwards. */

@@ -7,12 +7,11 @@
 
 struct rope_cache;
 
-/* For a model whose rope.kind is not ROPE_NONE. The device owns the result. */
-struct rope_cache *rope_cache_create(struct device *device, const struct model_spec *spec,
-                                     uint32_t positions);
+/* For any kind but ROPE_NONE. The device owns the result. */
+struct rope_cache *rope_cache_create(struct device *device, const struct rope_spec *rope, uint32_t positions);
 
 /* Makes sure that the table holds every position below `position_limit`. */
-void rope_cache_cover(struct rope_cache *rope_cache, uint32_t position_limit);
+void rope_cache_cover(struct rope_cache *cache, uint32_t position_limit);
 
 /* Device memory, as store_kv_args.rope_cache. */
-const float *rope_cache_table(const struct rope_cache *rope_cache);
+const float *rope_cache_table(const struct rope_cache *cache);

@@ -26,11 +26,12 @@ void served_types_free(struct served_types *types)
     buffer_free(&types->taken);
 }
 
-enum number_type served_types_take(struct served_types *types, enum number_type stored)
+enum number_type served_types_take(struct served_types *types, enum number_type stored, bool always_f32)
 {
     enum number_type type = types->given ? types->usual : stored;
     if (types->taken.size < types->wanted.size)
         type = (enum number_type)(strchr(letters, types->wanted.data[types->taken.size]) - letters);
+    if (always_f32) type = NUMBER_F32;
     buffer_append_byte(&types->taken, letters[type]);
     return type;
 }

@@ -21,7 +21,7 @@ bool served_types_parse(struct served_types *types, const char *text, struct err
 void served_types_free(struct served_types *types);
 
 /* The type of the next tensor. */
-enum number_type served_types_take(struct served_types *types, enum number_type stored);
+enum number_type served_types_take(struct served_types *types, enum number_type stored, bool always_f32);
 
 /* The text for those that have been taken. The caller frees it. */
 char *served_types_spell(const struct served_types *types, enum number_type embedding);

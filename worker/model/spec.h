@@ -1,69 +1,155 @@
-/* What a model computes, in plain numbers. One decoder runs every family. */
+/* What a model computes, in plain numbers. What differs between layers is this data, and what differs between
+ * families is how it is filled in. Zero is the usual case of each field but the sizes.
+ *
+ * A new field must join spec_text.c, so that it enters the fingerprint. */
 #pragma once
 
 #include "common/buffer.h"
+#include "common/sparsity.h"
 #include "kernels/operations.h"
+#include "worker/model/tensor_names.h"
 
-enum { MAX_LAYERS = 1024, MAX_WIDTH = 1 << 18, MAX_HEAD_SIZE = 1024, MAX_POSITIONS = 1 << 24 };
-
-/* The names of a family's modules, to which ".weight" or ".bias" is added. NULL for one that it lacks. */
-struct tensor_names {
-    const char *prefix; /* Of all but `head`. A folder saved from the bare decoder leaves it out. */
-    const char *embedding, *positions, *final_norm, *head;
-    const char *layers; /* Followed by a layer's number, and then by one of the names below. */
-    const char *attention_norm, *query_norm, *key_norm, *mlp_norm;
-    const char *query, *key, *value; /* Without `key`, `query` holds all three, one after another. */
-    const char *output, *gate, *up, *down;
-    bool transposed; /* A layer's matrices are stored as [inputs, outputs]. */
+enum {
+    MAX_LAYERS = 1024,
+    MAX_WIDTH = 1 << 18,
+    MAX_HEAD_SIZE = 1024,
+    MAX_POSITIONS = 1 << 24,
+    MAX_ROPES = 2,
 };
 
-extern const struct tensor_names llama_tensor_names, gpt2_tensor_names;
-
-enum rope_kind { ROPE_NONE, ROPE_DEFAULT, ROPE_LINEAR, ROPE_LLAMA3 };
+enum rope_kind { ROPE_NONE, ROPE_DEFAULT, ROPE_LINEAR, ROPE_LLAMA3, ROPE_YARN, ROPE_LONG, ROPE_PROPORTIONAL };
 
 /* Fields that the kind does not use are zero. */
 struct rope_spec {
-    enum rope_kind kind; /* A model without rope_cache has a table of positions. */
+    enum rope_kind kind;
+    uint32_t size; /* The leading elements of a head that are rotated. */
     double theta, factor;
-    double low_frequency_factor, high_frequency_factor;
+    double low_frequency_factor, high_frequency_factor; /* YaRN calls them beta_slow and beta_fast. */
     uint32_t original_positions;
+    bool rounds_ramp;       /* YaRN's `truncate`. */
+    uint32_t turning_pairs; /* ROPE_PROPORTIONAL: the later ones stand still. */
+    float amplitude;        /* Multiplies the sines and cosines, unless it is 0. */
+    bool is_long;           /* ROPE_LONG: which of its two sets these are. */
+    float pair_factors[MAX_HEAD_SIZE / 2];
+};
+
+/* An RMS norm of queries and of keys, before they are rotated. */
+enum qk_norm { QK_NORM_NONE, QK_NORM_EACH_HEAD, QK_NORM_ALL_HEADS };
+
+struct attention_spec {
+    struct head_shape heads; /* Of the whole model. */
+    uint32_t window;         /* 0 is none. See spec_window. */
+    float scale;             /* Of the scores. 0 stands for 1 / sqrt(heads.size). */
+    bool scale_shrinks;      /* It is divided by the layer's number, counted from 1. */
+    uint32_t rope;           /* Which of the model's. */
+    bool skips_rope;
+    bool qkv_bias, output_bias;
+    enum qk_norm qk_norm;
+    bool norms_values;    /* An RMS norm without a weight, on each head. */
+    bool values_are_keys; /* Before the norms and RoPE. */
+    bool sinks;
+    uint32_t kv_layers_back; /* If not 0, it attends to the keys and values of the layer so far before it. */
+};
+
+/* down(activation(up(x))). A width of 0 is none. */
+struct mlp_spec {
+    uint32_t width;
+    enum epilogue activation;
+    bool bias;
+};
+
+/* With 0 experts, there are none. */
+struct experts_spec {
+    struct mlp_spec each;
+    struct routing routing;
+    bool router_bias, choice_bias, expert_scales; /* The last two as in route_args. */
+};
+
+/* Dense, experts, or the sum of both, where the dense one is a shared expert. */
+struct feed_forward_spec {
+    struct mlp_spec dense;
+    struct experts_spec experts;
+    /* Of both: the router and the experts each norm the residual stream for themselves, and either branch is
+     * normed before the sum. */
+    bool separate_norms;
+};
+
+struct layer_spec {
+    struct attention_spec attention; /* The mixer. */
+    struct feed_forward_spec feed_forward;
+    struct {
+        bool before_mixer, after_mixer, before_feed_forward, after_feed_forward;
+    } norms;
+    bool scalar; /* A stored number multiplies the residual stream at its end. */
+};
+
+/* All of a model's norms are of one kind. */
+struct norm_spec {
+    enum norm_kind kind;
+    float epsilon;
+    bool plus_one; /* The stored weight is 1 less than the one that multiplies. */
+};
+
+/* A second embedding, of which each layer gets a part of its own. A width of 0 is none. */
+struct layer_inputs_spec {
+    uint32_t width, vocabulary;
+    enum pointwise_kind gate;
 };
 
 struct model_spec {
-    const struct tensor_names *names; /* With a `gate` the MLP is SwiGLU, and without one GELU. */
-    uint32_t vocabulary, hidden, intermediate, layers, positions;
-    struct head_shape heads; /* Of the whole model. */
-    enum norm_kind norm;
-    float epsilon;
-    struct rope_spec rope;
-    uint32_t stretched_positions;                 /* The context, if linear RoPE takes it past `positions`. */
-    uint32_t window;                              /* 0 is none. See spec_window. */
-    bool full_layers[MAX_LAYERS];                 /* Those without the window. */
-    bool unscaled_scores, scores_shrink_by_layer; /* See spec_attention_scale. */
-    bool qkv_bias, output_bias, mlp_bias;
-    bool head_norms; /* An RMS norm on each query and key head. */
+    struct tensor_names names;
+    uint32_t vocabulary, hidden, positions;
+    uint32_t stretched_positions; /* The context, if scaled RoPE takes it past `positions`. */
+    struct norm_spec norm;
+    struct rope_spec ropes[MAX_ROPES]; /* A model without any has a table of positions. */
+    struct layer_inputs_spec layer_inputs;
+    /* Unless it is 0, each multiplies: the embedding, a block's output, and the logits. */
+    float embedding_factor, residual_factor, logit_factor;
+    float logit_cap; /* Unless it is 0, logits = tanh(logits / cap) * cap. */
     bool tied_head;
+
+    /* What else the files may hold. */
+    uint32_t unused_layers; /* After the last, such as those for multi-token prediction. */
+    bool tolerates_unused_tensors;
 
     /* For an EAGLE head; see worker/eagle/forward.h. */
     uint32_t first_key;          /* The first position that has a row. */
     bool joined_attention_input; /* Queries, keys and values come from two hidden vectors. */
+
+    uint32_t layer_count;
+    struct layer_spec layers[MAX_LAYERS];
 };
 
-/* The most positions that a row of this layer sees; 0 for all. */
+/* Makes all layers like this one. */
+void spec_repeat_layer(struct model_spec *spec, struct layer_spec layer);
+
+static inline bool mlp_is_gated(const struct mlp_spec *mlp)
+{
+    return mlp->activation != EPILOGUE_GELU;
+}
+
+/* The most positions that a row of this layer sees; 0 for all, as when no context reaches its window. */
 uint32_t spec_window(const struct model_spec *spec, uint32_t layer);
-bool spec_has_window(const struct model_spec *spec);
 
 /* What the products of queries and keys are multiplied by. */
 float spec_attention_scale(const struct model_spec *spec, uint32_t layer);
 
-/* `positions`, times the factor of linear RoPE. */
+/* `positions`, or more if linear RoPE or YaRN is scaled for more. */
 uint32_t spec_longest_context(const struct model_spec *spec);
 
 /* Prepares for a context of at most that length. */
 void spec_set_context(struct model_spec *spec, uint32_t context_tokens);
 
-/* The weights that a token is multiplied by: those of the layers and the head. */
+/* The weights that one token is multiplied by: those of the layers, with its own experts, and the head. */
 uint64_t spec_multiplied_weights(const struct model_spec *spec);
+
+/* The same with every expert. */
+uint64_t spec_matrix_weights(const struct model_spec *spec);
+
+/* Those of the embeddings. */
+uint64_t spec_table_weights(const struct model_spec *spec);
+
+struct sparsity spec_sparsity(const struct model_spec *spec);
 
 /* Appends all that can change a bit, in a canonical spelling. */
 void spec_describe(const struct model_spec *spec, struct buffer *out);

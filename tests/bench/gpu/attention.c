@@ -3,7 +3,7 @@
 
 #include "common/memory.h"
 #include "tests/bench/gpu/bench.h"
-#include "worker/model/spec.h"
+#include "tests/unit/worker/llama_spec.h"
 
 enum { MOST_CACHES = 32, MOST_SEQUENCES = 1024, MOST_KEYS = 1 << 17, MOST_ROWS = 1 << 16 };
 

@@ -7,10 +7,10 @@
 extern "C" {
 #endif
 
-struct model_spec;
+struct llama_sizes;
 
 struct bench_size {
-    const struct model_spec *model;
+    const struct llama_sizes *model;
     size_t uncached_bytes; /* Several times what any card's caches hold. */
     uint32_t multiply_rounds;
     uint32_t row_counts[20]; /* Ends with 0. */

@@ -3,32 +3,24 @@
 
 #include "common/flags.h"
 #include "tests/bench/gpu/bench.h"
-#include "worker/model/spec.h"
+#include "tests/unit/worker/llama_spec.h"
 
-static const struct model_spec llama_8b = {
-    .names = &llama_tensor_names,
+static const struct llama_sizes llama_8b = {
     .vocabulary = 128256,
     .hidden = 4096,
     .intermediate = 14336,
     .layers = 32,
     .positions = 131072,
     .heads = {32, 8, 128},
-    .norm = NORM_RMS,
-    .epsilon = 1e-5F,
-    .rope = {ROPE_LLAMA3, 500000, 8, 1, 4, 8192},
 };
 
-static const struct model_spec tiny_model = {
-    .names = &llama_tensor_names,
+static const struct llama_sizes tiny_model = {
     .vocabulary = 256,
     .hidden = 64,
     .intermediate = 96,
     .layers = 1,
     .positions = 1024,
     .heads = {2, 1, 128},
-    .norm = NORM_RMS,
-    .epsilon = 1e-5F,
-    .rope = {.kind = ROPE_DEFAULT, .theta = 10000},
 };
 
 static const struct bench_size sizes[] = {

@@ -5,7 +5,7 @@
 
 #include "common/memory.h"
 #include "tests/bench/gpu/cublaslt.h"
-#include "worker/model/spec.h"
+#include "tests/unit/worker/llama_spec.h"
 
 enum { FEWEST_COPIES = 2, MOST_COPIES = 64, MOST_RANKS = 8 };
 
@@ -128,7 +128,7 @@ static bool measure(struct contest *contest, bool compared)
 
 static bool measure_model(const struct bench *bench, uint32_t ranks, bool compared)
 {
-    const struct model_spec *model = bench->size->model;
+    const struct llama_sizes *model = bench->size->model;
     const struct head_shape heads = model->heads;
     struct contest contests[] = {
         {bench, "qkv", (heads.queries + 2 * heads.keys) * heads.size, .inputs = model->hidden},

@@ -7,6 +7,7 @@
 #include "common/memory.h"
 #include "kernels/math/formats.h"
 #include "tests/bench/gpu/bench.h"
+#include "tests/unit/worker/llama_spec.h"
 #include "worker/step/model_runner.h"
 
 enum { VERIFIED_DRAFTS = 4 };
@@ -62,7 +63,8 @@ static struct session open_session(const struct bench *bench, struct device *dev
     const struct model_options options = {
         .context_tokens = blocks_for(size, size->prompt_tokens) * TOKENS_PER_BLOCK, .exact = true};
     struct error err;
-    const struct model *model = model_load(device, size->model, &source, options, &err);
+    const struct model_spec spec = llama_spec(*size->model);
+    const struct model *model = model_load(device, &spec, &source, options, &err);
     require_success(model, &err);
 
     struct session session = {.bench = bench};
@@ -128,8 +130,9 @@ static void print_step(const struct session *session, const char *name, uint32_t
                        uint32_t context_tokens, double seconds)
 {
     const struct bench *bench = session->bench;
-    const struct model_spec *model = bench->size->model;
-    const double weights = (double)spec_multiplied_weights(model),
+    const struct llama_sizes *model = bench->size->model;
+    const struct model_spec spec = llama_spec(*model);
+    const double weights = (double)spec_multiplied_weights(&spec),
                  head = (double)model->vocabulary * model->hidden;
     const double cached =
         2.0 * model->layers * model->heads.keys * model->heads.size * context_tokens * streams;

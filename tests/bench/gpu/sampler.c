@@ -3,7 +3,7 @@
 
 #include "common/memory.h"
 #include "tests/bench/gpu/bench.h"
-#include "worker/model/spec.h"
+#include "tests/unit/worker/llama_spec.h"
 
 enum { CALLS_PER_GRAPH = 8, ROWS_PER_STREAM = 8 };
 

@@ -9,18 +9,13 @@
 #include "worker/draft/model_drafter.h"
 #include "worker/draft/self_drafter.h"
 
-const struct model_spec tiny_spec = {
-    .names = &llama_tensor_names,
-    .vocabulary = TINY_VOCABULARY,
-    .hidden = 64,
-    .intermediate = 96,
-    .layers = 2,
-    .positions = TINY_CONTEXT,
-    .heads = {4, 2, 16},
-    .norm = NORM_RMS,
-    .epsilon = 1e-5F,
-    .rope = {.kind = ROPE_DEFAULT, .theta = 10000},
-};
+struct model_spec tiny_spec;
+
+__attribute__((constructor)) static void make_tiny_spec(void)
+{
+    tiny_spec = llama_spec((struct llama_sizes){TINY_VOCABULARY, .hidden = 64, .intermediate = 96,
+                                                .layers = 2, .positions = TINY_CONTEXT, .heads = {4, 2, 16}});
+}
 
 uint64_t random_next(uint64_t *state)
 {

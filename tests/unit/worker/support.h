@@ -1,11 +1,12 @@
 /* What the worker's tests share: a tiny model with random weights, and checks of errors. */
 #pragma once
 
+#include "tests/unit/worker/llama_spec.h"
 #include "worker/step/model_runner.h"
 
 enum { TINY_VOCABULARY = 101, TINY_CONTEXT = 96, TINY_SLOTS = 4, TINY_BLOCKS = 24 };
 
-extern const struct model_spec tiny_spec;
+extern struct model_spec tiny_spec;
 
 /* SplitMix64. */
 uint64_t random_next(uint64_t *state);

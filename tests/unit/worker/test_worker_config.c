@@ -2,7 +2,7 @@
 #include "common/numbers.h"
 #include "tests/unit/unit.h"
 #include "tests/unit/worker/support.h"
-#include "worker/model/config.h"
+#include "worker/model/config/config.h"
 
 #define SIZES                                                                                 \
     "'vocab_size': 100, 'hidden_size': 64, 'intermediate_size': 96, 'num_hidden_layers': 4, " \
@@ -23,7 +23,7 @@ static bool parse(const char *members, struct model_config *config, struct error
     for (char *quote = text; (quote = strchr(quote, '\'')) != NULL;) *quote = '"';
     struct json_object *json = json_tokener_parse(text);
     ck_assert_msg(json, "%s", text);
-    const bool ok = config_parse(json, config, err);
+    const bool ok = config_parse(json, LONGROPE_SHORT, config, err);
     json_object_put(json);
     free(text);
     return ok;
@@ -51,20 +51,28 @@ START_TEST(families_have_the_defaults_of_transformers)
 {
     const struct model_spec llama = parsed(LLAMA).spec, qwen2 = parsed(QWEN2).spec,
                             qwen3 = parsed(QWEN3).spec;
-    ck_assert(llama.heads.keys == 8 && llama.heads.size == 8 && llama.positions == 2048 && !llama.tied_head);
-    ck_assert(llama.rope.kind == ROPE_DEFAULT && llama.rope.theta == 10000 && llama.epsilon == 1e-6F);
-    ck_assert(qwen2.qkv_bias && !qwen2.output_bias && !qwen2.head_norms && qwen2.window == 0);
-    ck_assert(qwen3.head_norms && !qwen3.qkv_bias && qwen3.heads.size == 128);
+    const struct attention_spec *attention = &llama.layers[0].attention;
+    ck_assert(attention->heads.keys == 8 && attention->heads.size == 8 && llama.positions == 2048 &&
+              !llama.tied_head);
+    ck_assert(llama.ropes[0].kind == ROPE_DEFAULT && llama.ropes[0].theta == 10000 &&
+              llama.norm.epsilon == 1e-6F);
+    attention = &qwen2.layers[0].attention;
+    ck_assert(attention->qkv_bias && !attention->output_bias && !attention->qk_norm &&
+              attention->window == 0);
+    attention = &qwen3.layers[0].attention;
+    ck_assert(attention->qk_norm == QK_NORM_EACH_HEAD && !attention->qkv_bias &&
+              attention->heads.size == 128);
     const struct model_spec gpt2 = parsed(GPT2 ", 'n_inner': null").spec;
-    ck_assert(gpt2.intermediate == 192 && gpt2.heads.size == 16 && gpt2.tied_head &&
-              gpt2.rope.kind == ROPE_NONE);
+    ck_assert(gpt2.layers[0].feed_forward.dense.width == 192 && gpt2.layers[0].attention.heads.size == 16 &&
+              gpt2.tied_head && gpt2.ropes[0].kind == ROPE_NONE);
 }
 
 START_TEST(windows_apply_to_the_layers_that_have_them)
 {
-    ck_assert_uint_eq(parsed(MISTRAL).spec.window, 4096);
-    ck_assert_uint_eq(parsed(MISTRAL ", 'sliding_window': null").spec.window, 0);
-    ck_assert_uint_eq(parsed(QWEN2 ", 'sliding_window': 8, 'max_window_layers': 0").spec.window, 0);
+    ck_assert_uint_eq(parsed(MISTRAL).spec.layers[0].attention.window, 4096);
+    ck_assert_uint_eq(parsed(MISTRAL ", 'sliding_window': null").spec.layers[0].attention.window, 0);
+    ck_assert_uint_eq(
+        parsed(QWEN2 ", 'sliding_window': 8, 'max_window_layers': 0").spec.layers[0].attention.window, 0);
     const char *later = QWEN2 ", 'use_sliding_window': true, 'sliding_window': 8, 'max_window_layers': 3";
     const struct model_spec spec = parsed(later).spec;
     ck_assert(spec_window(&spec, 2) == 0 && spec_window(&spec, 3) == 8);
@@ -76,7 +84,7 @@ START_TEST(windows_apply_to_the_layers_that_have_them)
 START_TEST(both_rope_layouts_mean_the_same)
 {
     const char *newer = LLAMA ", 'rope_parameters': {'rope_theta': 500000, " LLAMA3_SCALING "}";
-    const struct rope_spec rope = parsed(newer).spec.rope;
+    const struct rope_spec rope = parsed(newer).spec.ropes[0];
     ck_assert(rope.kind == ROPE_LLAMA3 && rope.theta == 500000 && rope.factor == 32 &&
               rope.original_positions == 512);
     ck_assert(mean_the_same(newer, LLAMA ", 'rope_theta': 5e5, 'rope_scaling': {" LLAMA3_SCALING "}"));
@@ -127,7 +135,7 @@ static const struct {
     {LLAMA ", 'architectures': ['OwnForCausalLM'], 'auto_map': {}", "OwnForCausalLM"},
     {GPT2 ", 'n_head': 5", "n_head: must divide n_embd"},
     {LLAMA ", 'rope_scaling': {'type': 'dynamic', 'factor': 2}", "rope_scaling: rope_type: \"dynamic\""},
-    {LLAMA ", 'rope_parameters': {'rope_type': 'longrope'}", "longrope"},
+    {LLAMA ", 'rope_parameters': {'rope_type': 'longrope'}", "short_factor: must be a list of 4"},
     {LLAMA ", 'rope_parameters': {'rope_type': 'linear'}", "factor"},
     {LLAMA ", 'rope_parameters': {" LLAMA3_SCALING ", 'high_freq_factor': 0.5}", "high_freq_factor"},
     {LLAMA ", 'rope_parameters': {'full_attention': {}}", "each type of layer"},

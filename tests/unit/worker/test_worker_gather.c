@@ -8,7 +8,7 @@
 
 enum { ROWS = 3, COLUMNS = 301, RANKS = 8 };
 
-static struct model_split split;
+static struct split split;
 static const struct backend_ops *cpu_ops;
 static uint32_t launches;
 
@@ -28,17 +28,13 @@ static void play_other_ranks(struct collective *collective, void *parts, size_t 
 {
     for (uint32_t rank = 0; rank < RANKS; rank++)
         if (rank != collective->rank)
-            fill_share((void *)((char *)parts + rank * part_bytes), split.hidden.most,
-                       split.hidden.shares[rank]);
+            fill_share((void *)((char *)parts + rank * part_bytes), split.most, split.shares[rank]);
 }
 
 START_TEST(uneven_shares_take_one_launch_to_pack_and_one_to_unpack)
 {
     struct error err;
-    struct model_spec spec = tiny_spec;
-    spec.hidden = COLUMNS;
-    spec.heads = (struct head_shape){RANKS, RANKS, 16};
-    ck_assert(split_model(&spec, (uint32_t)_i, RANKS, &split, &err));
+    split = split_columns(COLUMNS, (struct rank){(uint32_t)_i, RANKS});
     struct backend *backend = cpu_backend_create(&(struct cpu_options){.threads = 1}, &err);
     cpu_ops = backend->ops;
     struct backend_ops ops = *cpu_ops;
@@ -47,10 +43,10 @@ START_TEST(uneven_shares_take_one_launch_to_pack_and_one_to_unpack)
     struct device device = {backend, &ops, &collective, collective.rank, .ranks = RANKS};
 
     uint32_t matrix[ROWS * COLUMNS] = {0}, expected[ROWS * COLUMNS];
-    void *parts = NEW_ARRAY(char, gather_scratch_bytes(&device, &split.hidden, ROWS, sizeof *matrix));
-    fill_share(matrix + split.hidden.own.first, COLUMNS, split.hidden.own);
+    void *parts = NEW_ARRAY(char, gather_scratch_bytes(&device, &split, ROWS, sizeof *matrix));
+    fill_share(matrix + split.own.first, COLUMNS, split.own);
     launches = 0;
-    gather_columns(&device, &(struct gather_args){matrix, parts, &split.hidden, ROWS, sizeof *matrix});
+    gather_columns(&device, &(struct gather_args){matrix, parts, &split, ROWS, sizeof *matrix});
     fill_share(expected, COLUMNS, (struct share){0, COLUMNS});
     ck_assert_mem_eq(matrix, expected, sizeof matrix);
     ck_assert_uint_eq(launches, 2);

@@ -30,7 +30,8 @@ static const struct {
 START_TEST(a_far_position_agrees_with_transformers)
 {
     struct device *device = tiny_worker_create((struct tiny_options){.batch_rows = 1}).device;
-    const struct model_spec spec = {.heads.size = HEAD_SIZE, .rope = cases[_i].rope};
+    struct rope_spec spec = cases[_i].rope;
+    spec.size = HEAD_SIZE;
     struct rope_cache *rope_cache = rope_cache_create(device, &spec, POSITION + 1);
     rope_cache_cover(rope_cache, 5);
     rope_cache_cover(rope_cache, POSITION + 1);

@@ -201,7 +201,7 @@ START_TEST(a_head_is_tied_by_the_flag_unless_the_file_has_another)
         {PAIR(EMBEDDING, "other"), "1234567812345679", true, true},
         {PAIR(HEAD, "other"), "1234567812345679", true, true},
     };
-    struct model_spec spec = {.names = &llama_tensor_names, .tied_head = cases[_i].flag};
+    struct model_spec spec = {.names = llama_tensor_names, .tied_head = cases[_i].flag};
     struct checkpoint *checkpoint =
         open_checkpoint(cases[_i].json, cases[_i].data, &spec, (struct checkpoint_options){.ranks = 1});
     ck_assert_int_eq(spec.tied_head, cases[_i].tied);

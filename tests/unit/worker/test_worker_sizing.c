@@ -58,12 +58,8 @@ START_TEST(a_context_longer_than_the_models_is_refused)
 
 START_TEST(a_low_bit_copy_needs_a_large_model_and_spare_memory)
 {
-    const struct model_spec llama_8b = {.names = &llama_tensor_names,
-                                        .vocabulary = 128256,
-                                        .hidden = 4096,
-                                        .intermediate = 14336,
-                                        .layers = 32,
-                                        .heads = {32, 8, 128}};
+    const struct model_spec llama_8b = llama_spec((struct llama_sizes){
+        .vocabulary = 128256, .hidden = 4096, .intermediate = 14336, .layers = 32, .heads = {32, 8, 128}});
     const struct resources large = {80ULL << 30, false}, small = {24ULL << 30, false};
     ck_assert(sizing_wants_self_drafter(&llama_8b, 2, 1, large));
     ck_assert(!sizing_wants_self_drafter(&llama_8b, 2, 1, small));

@@ -15,49 +15,53 @@ static void assert_deals_out(const struct split *split, uint32_t total, uint32_t
     ck_assert_uint_le(split->most, total / ranks + unit);
 }
 
-static struct model_spec random_spec(uint64_t *random)
-{
-    struct model_spec spec = {.hidden = MAX_RANKS + random_below(random, 600)};
-    spec.intermediate = MAX_RANKS + random_below(random, 3000);
-    spec.vocabulary = MAX_RANKS + random_below(random, 60000);
-    spec.heads.keys = 1 + random_below(random, MAX_RANKS);
-    spec.heads.queries = spec.heads.keys * (1 + random_below(random, 7));
-    spec.heads.size = 2 + 2 * random_below(random, 64);
-    return spec;
-}
-
-START_TEST(shares_cover_every_column_once_and_keep_heads_whole)
+START_TEST(shares_cover_every_column_once)
 {
     uint64_t random = 1;
     for (uint32_t trial = 0; trial < 500; trial++) {
-        const struct model_spec spec = random_spec(&random);
-        const uint32_t ranks = 1 + random_below(&random, spec.heads.keys),
-                       rank = random_below(&random, ranks);
-        const uint32_t group = spec.heads.queries / spec.heads.keys, size = spec.heads.size;
-        struct model_split split;
-        struct error err;
-        ck_assert(split_model(&spec, rank, ranks, &split, &err));
-        assert_deals_out(&split.hidden, spec.hidden, rank, ranks, 16);
-        assert_deals_out(&split.intermediate, spec.intermediate, rank, ranks, 16);
-        assert_deals_out(&split.vocabulary, spec.vocabulary, rank, ranks, 16);
-        assert_deals_out(&split.queries, spec.heads.queries * size, rank, ranks, group * size);
-        ck_assert(split.keys.first % size == 0 && split.keys.count == split.heads.keys * size);
-        ck_assert_uint_eq(split.queries.own.first, split.keys.first * group);
-        ck_assert_uint_eq(split.heads.queries, split.heads.keys * group);
+        const uint32_t ranks = 1 + random_below(&random, MAX_RANKS), rank = random_below(&random, ranks);
+        const uint32_t total = ranks + random_below(&random, trial % 2 ? 600 : 60000);
+        const struct split split = split_columns(total, (struct rank){rank, ranks});
+        assert_deals_out(&split, total, rank, ranks, 16);
     }
+}
+
+static void assert_holds_the_keys_of_its_queries(struct head_shape heads, struct rank rank)
+{
+    const struct head_split split = split_heads(heads, rank);
+    const uint32_t group = heads.queries / heads.keys, size = heads.size;
+    assert_deals_out(&split.queries, heads.queries * size, rank.index, rank.count, group * size);
+    assert_deals_out(&split.key_sources, heads.keys * size, rank.index, rank.count, size);
+    ck_assert(split.queries.own.count == split.heads.queries * size &&
+              split.keys.count == split.heads.keys * size);
+    for (uint32_t query = 0; query < split.heads.queries; query++)
+        ck_assert_uint_eq((split.queries.own.first / size + query) / group * size,
+                          split.keys.first + query / (split.heads.queries / split.heads.keys) * size);
+    const struct share source = split.key_sources.own;
+    ck_assert(source.first >= split.keys.first &&
+              source.first + source.count <= split.keys.first + split.keys.count);
+}
+
+START_TEST(every_rank_holds_the_key_heads_that_its_queries_use)
+{
+    for (uint32_t keys = 1; keys <= 9; keys++)
+        for (uint32_t queries = keys; queries <= 7 * keys; queries += keys)
+            for (struct rank rank = {0, 1}; rank.count <= MIN(queries, (uint32_t)MAX_RANKS); rank.count++)
+                for (rank.index = 0; rank.index < rank.count; rank.index++)
+                    assert_holds_the_keys_of_its_queries((struct head_shape){queries, keys, 16}, rank);
 }
 
 START_TEST(too_many_ranks_are_refused_with_the_sizes_that_work)
 {
-    struct model_split split;
     struct error err;
-    ck_assert(!split_model(&tiny_spec, 0, 3, &split, &err));
-    assert_error(&err, "--tensor-parallel: 3 ranks");
-    assert_error(&err, "1 to 2");
+    ck_assert(split_check_ranks(&tiny_spec, 4, &err) && !split_check_ranks(&tiny_spec, 5, &err));
+    assert_error(&err, "--tensor-parallel: 5 ranks");
+    assert_error(&err, "1 to 4");
 }
 
 void add_tests(TCase *tests)
 {
-    tcase_add_test(tests, shares_cover_every_column_once_and_keep_heads_whole);
+    tcase_add_test(tests, shares_cover_every_column_once);
+    tcase_add_test(tests, every_rank_holds_the_key_heads_that_its_queries_use);
     tcase_add_test(tests, too_many_ranks_are_refused_with_the_sizes_that_work);
 }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/bounds.h"
-#include "worker/model/family.h"
+#include "worker/model/config/family.h"
 
 /* Ids outside the vocabulary, which no model can draw, are left out. */
 struct special_ids {
@@ -12,15 +12,17 @@ struct special_ids {
 
 struct model_config {
     const char *model_type;
-    struct config_keys keys;
+    enum longrope longrope;
     struct model_spec spec;
     struct special_ids bos, eos; /* Only the first of `bos` counts. */
     struct special_ids
-        other_eos; /* At most one, which the router adds from the tokenizer. No file sets it. */
+        other_eos;           /* At most one, which the router adds from the tokenizer. No file sets it. */
+    char settings[48 << 10]; /* See config_reader. */
 };
 
 /* Errors begin with the file's path. */
-bool config_read(const char *folder, struct model_config *config, struct error *err);
+bool config_read(const char *folder, enum longrope longrope, struct model_config *config, struct error *err);
 
 /* The same for config.json alone. Refuses by name whatever the decoder would compute differently. */
-bool config_parse(const struct json_object *json, struct model_config *config, struct error *err);
+bool config_parse(const struct json_object *json, enum longrope longrope, struct model_config *config,
+                  struct error *err);

@@ -1,0 +1,54 @@
+#include "worker/model/config/wrapper.h"
+
+#include <fnmatch.h>
+
+#include "common/numbers.h"
+#include "worker/model/config/family.h"
+
+struct wrapper {
+    const char *model_type, *text_type;
+    bool takes_any_text_type; /* Otherwise text_config's own model_type is not read. */
+    bool ties_head;           /* By default. One that does not still ties it if its text part does. */
+};
+
+static const struct wrapper wrappers[] = {
+    {"gemma3", "gemma3_text", .ties_head = true},
+    {"gemma4", "gemma4_text", .ties_head = true},
+    {"mistral3", "mistral", .takes_any_text_type = true, .ties_head = true},
+    {"llava", "llama", .takes_any_text_type = true},
+};
+
+const struct wrapper *wrapper_find(struct span model_type)
+{
+    for (const struct wrapper *wrapper = wrappers; wrapper < wrappers + COUNT_OF(wrappers); wrapper++)
+        if (span_is(model_type, wrapper->model_type)) return wrapper;
+    return NULL;
+}
+
+bool wrapper_check(const struct wrapper *wrapper, const struct json_object *config, struct error *err)
+{
+    const struct span class = config_class(config);
+    if (class.size && fnmatch("*ForConditionalGeneration", class.data, 0) != 0 &&
+        fnmatch("*ForCausalLM", class.data, 0) != 0)
+        return error_set(err, ERROR_UNSUPPORTED,
+                         "architectures: \"%.*s\" is not supported, only a class for conditional generation",
+                         SPAN_EXCERPT(class));
+    return json_object_is_type(json_member(config, "text_config"), json_type_object) ||
+           error_set(err, ERROR_INVALID, "text_config: must be an object, since model_type is %s",
+                     wrapper->model_type);
+}
+
+struct span wrapper_text_type(const struct wrapper *wrapper, const struct json_object *text_config)
+{
+    const struct span given = json_span(json_member(text_config, "model_type"));
+    return wrapper->takes_any_text_type && given.size ? given : span_of(wrapper->text_type);
+}
+
+bool wrapper_settle_head(const struct wrapper *wrapper, const struct json_object *config, bool *tied,
+                         struct error *err)
+{
+    bool own = wrapper->ties_head;
+    if (!json_get_bool(config, "tie_word_embeddings", &own, err)) return false;
+    *tied = own || (!wrapper->ties_head && *tied);
+    return true;
+}

@@ -1,0 +1,23 @@
+/* Mistral and Ministral: Llama with a sliding window. */
+#include "worker/model/config/family.h"
+
+static void read_config(struct config_reader *reader)
+{
+    struct layer_spec layer = read_usual(reader, (struct usual_defaults){.vocabulary = 32000,
+                                                                         .hidden = 4096,
+                                                                         .intermediate = 14336,
+                                                                         .layers = 32,
+                                                                         .positions = 131072,
+                                                                         .heads = {.queries = 32, .keys = 8},
+                                                                         .epsilon = 1e-6});
+    layer.attention.window = read_window(reader, 4096);
+    read_rope(reader, layer.attention.heads.size, (struct rope_defaults){.theta = 1e4});
+    spec_repeat_layer(reader->spec, layer);
+    read_layer_types(reader, layer.attention.window);
+}
+
+const struct family mistral_family = {.model_type = "mistral",
+                                      .other_model_type = "ministral",
+                                      .classes = {"MistralForCausalLM", "MistralModel"},
+                                      .read_config = read_config,
+                                      .tolerates_unused_tensors = true};

@@ -1,0 +1,134 @@
+#include "worker/model/layers/flow.h"
+
+#include "worker/group/gather.h"
+
+void *flow_memory(const struct flow *flow, const struct columns *columns)
+{
+    return flow->workspace + columns->offset_bytes * flow->capacity;
+}
+
+void *flow_own_memory(const struct flow *flow, const struct columns *columns)
+{
+    return (char *)flow_memory(flow, columns) + columns->split.own.first * columns->element_bytes;
+}
+
+void *flow_first_row(const struct flow *flow, const struct columns *columns)
+{
+    return (char *)flow_memory(flow, columns) +
+           columns->element_bytes * columns->split.total * flow->rows.first;
+}
+
+void flow_gather(const struct flow *flow, const struct columns *columns)
+{
+    const struct gather_args args = {flow_memory(flow, columns), flow->parts, &columns->split,
+                                     flow->rows.count * columns->repeats, columns->element_bytes};
+    gather_columns(flow->device, &args);
+}
+
+void flow_project(const struct flow *flow, const struct linear *linear, const void *in,
+                  enum epilogue epilogue, const struct columns *out)
+{
+    const struct matmul_args args = {.out = flow_own_memory(flow, out),
+                                     .out_stride = out->split.total,
+                                     .in = in,
+                                     .weights = linear->weights[flow->precision],
+                                     .bias = linear->bias,
+                                     .rows = flow->rows.count,
+                                     .epilogue = epilogue};
+    flow->device->ops->matmul(flow->device->backend, &args);
+    flow_gather(flow, out);
+}
+
+void flow_look_up(const struct flow *flow, const struct matrix *table, const struct matrix *positions,
+                  const struct columns *out)
+{
+    const struct embed_args args = {flow_own_memory(flow, out), out->split.total, table, positions,
+                                    *flow->batch};
+    flow->device->ops->embed(flow->device->backend, &args);
+    flow_gather(flow, out);
+}
+
+/* `a` and `b` are rows of that width, without gaps. */
+static void update(const struct flow *flow, float *a, enum pointwise_kind kind, const float *b,
+                   uint32_t width, float factor)
+{
+    const struct pointwise_args args = {.out = a,
+                                        .a = a,
+                                        .b = b,
+                                        .out_stride = width,
+                                        .a_stride = width,
+                                        .b_stride = width,
+                                        .rows = flow->rows.count,
+                                        .width = width,
+                                        .kind = kind,
+                                        .factor = factor};
+    flow->device->ops->pointwise(flow->device->backend, &args);
+}
+
+void flow_update(const struct flow *flow, const struct columns *a, enum pointwise_kind kind,
+                 const struct columns *b, float factor)
+{
+    update(flow, flow_memory(flow, a), kind, b ? flow_memory(flow, b) : NULL, a->split.total, factor);
+}
+
+struct norm_args norm_of(const struct norm *norm, const float *in, uint32_t rows)
+{
+    return (struct norm_args){.out_stride = norm->width,
+                              .in = in,
+                              .in_stride = norm->width,
+                              .weight = norm->weight,
+                              .bias = norm->bias,
+                              .rows = rows,
+                              .width = norm->width,
+                              .kind = norm->kind,
+                              .epsilon = norm->epsilon};
+}
+
+void flow_norm_in_place(const struct flow *flow, const struct norm *norm, float *rows, uint32_t stride,
+                        uint32_t count)
+{
+    if (norm->kind == NORM_NONE) return;
+    struct norm_args args = norm_of(norm, rows, count);
+    args.out = rows;
+    args.float_out = true;
+    args.in_stride = args.out_stride = stride;
+    flow->device->ops->norm(flow->device->backend, &args);
+}
+
+/* ---- The residual stream */
+
+void normalise(struct flow *flow, const struct norm *norm)
+{
+    float *residual = flow_first_row(flow, &flow->stream->residual);
+    struct norm_args args = norm_of(norm, residual, flow->rows.count);
+    flow->input = args.out = flow_memory(flow, &flow->stream->normed);
+    if (flow->output_is_owed) {
+        args.in = flow_memory(flow, &flow->stream->output);
+        args.in_factor = flow->residual_factor;
+        args.residual = residual;
+    }
+    flow->device->ops->norm(flow->device->backend, &args);
+    flow->output_is_owed = false;
+}
+
+void add_to_residual(struct flow *flow, const struct norm *norm)
+{
+    flow_norm_in_place(flow, norm, flow_memory(flow, &flow->stream->output), norm->width, flow->rows.count);
+    flow->output_is_owed = true;
+}
+
+float *flow_settle(struct flow *flow)
+{
+    const struct stream_columns *stream = flow->stream;
+    float *residual = flow_first_row(flow, &stream->residual);
+    if (flow->output_is_owed)
+        update(flow, residual, POINTWISE_ADD, flow_memory(flow, &stream->output),
+               stream->residual.split.total, flow->residual_factor);
+    flow->output_is_owed = false;
+    return residual;
+}
+
+void flow_scale_residual(struct flow *flow, const float *scalar)
+{
+    update(flow, flow_settle(flow), POINTWISE_SCALE_BY, scalar, flow->stream->residual.split.total, 0);
+}
