@@ -1,7 +1,7 @@
 /* The input's first byte chooses a worker with a tiny model, which then runs each part as a Plan. */
 #include "common/numbers.h"
 #include "tests/fuzz/fuzz.h"
-#include "tests/unit/worker/support.h"
+#include "tests/unit/worker/paged_runner.h"
 #include "worker/plan_message.h"
 
 enum { MAX_PLANS = 8, BATCH_ROWS = 24 };
@@ -24,10 +24,12 @@ static void reset_slots(struct model_runner *runner)
 {
     const struct sequence_settings settings = plain_settings(1);
     const struct word_list zero = {(const uint32_t[]){0}, 1};
+    const struct word_list pages = {(const uint32_t[MAX_BLOCK_PAGES]){0},
+                                    cache_block_pages(model_runner_limits(runner)->cache)};
     struct work work[TINY_SLOTS];
     for (uint32_t slot = 0; slot < TINY_SLOTS; slot++)
         work[slot] =
-            (struct work){.slot = slot, .open = &settings, .tokens = zero, .blocks = zero, .count = 1};
+            (struct work){.slot = slot, .open = &settings, .tokens = zero, .blocks = pages, .count = 1};
     struct step_result result;
     struct error err;
     CHECK(model_runner_run(runner, &(struct plan){.work = work, .work_count = TINY_SLOTS}, &result, &err));
@@ -41,11 +43,13 @@ static struct model_runner *choose_runner(uint8_t choice)
         {BATCH_ROWS, .drafter = TINY_SELF_DRAFTER},
         {BATCH_ROWS, .drafter = TINY_TWIN_DRAFTER, .twin_context = 20},
         {BATCH_ROWS, .drafter = TINY_TWIN_DRAFTER, .like_a_gpu = true},
+        {.batch_rows = BATCH_ROWS}, /* With sliding pages and routed experts. */
     };
     static struct tiny_worker workers[COUNT_OF(options)];
     choice %= COUNT_OF(options);
     if (!workers[choice].device) {
-        workers[choice] = tiny_worker_create(options[choice]);
+        workers[choice] =
+            (choice + 1U < COUNT_OF(options) ? tiny_worker_create : paged_worker_create)(options[choice]);
         reset_slots(workers[choice].runner);
     }
     return workers[choice].runner;

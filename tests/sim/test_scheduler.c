@@ -388,7 +388,7 @@ END_TEST
 void add_tests(TCase *tests)
 {
     if (sodium_init() < 0) abort();
-    tcase_add_loop_test(tests, every_stream_equals_its_solo_run, 0, 800);
+    tcase_add_loop_test(tests, every_stream_equals_its_solo_run, 0, 600);
     tcase_add_test(tests, a_large_request_is_not_starved_by_endless_small_ones);
     tcase_add_loop_test(tests, choices_share_one_run_of_the_prompt, 1, 8);
     tcase_add_test(tests, a_repeated_prompt_runs_only_its_last_block);

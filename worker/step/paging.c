@@ -5,7 +5,7 @@
 enum { PART_ALIGNMENT = 256, FLAT_UNIT_BYTES = 8 << 10, SHARED_UNIT_BYTES = 1 << 10 };
 
 /* What a further table for each sequence is taken to cost, as a share of the cache. */
-static const double TABLE_COST = 1.0 / 256;
+static const double TABLE_COST = 1.0 / 512;
 
 struct item {
     struct cache_part *part;

@@ -9,6 +9,7 @@ static const struct {
     uint32_t max_context, kv_cache_tokens, free_blocks;
     bool on_host;
     uint32_t blocks;
+    bool slides; /* Three of four layers, so that the context needs 28 blocks. */
     const char *refusal;
 } caches[] = {
     {.free_blocks = 1000, .on_host = true, .blocks = 500},
@@ -27,6 +28,8 @@ static const struct {
      .max_context = CONTEXT_TOKENS,
      .kv_cache_tokens = 64,
      .refusal = "raise --kv-cache-tokens"},
+    {.free_blocks = 40, .on_host = true, .slides = true, .max_context = CONTEXT_TOKENS, .blocks = 28},
+    {.free_blocks = 30, .slides = true, .max_context = CONTEXT_TOKENS, .refusal = "the KV cache holds 1536"},
 };
 
 START_TEST(the_cache_follows_the_flags_or_the_free_memory)
@@ -35,10 +38,11 @@ START_TEST(the_cache_follows_the_flags_or_the_free_memory)
                                       .kv_cache_tokens = caches[_i].kv_cache_tokens,
                                       .max_sequences = 256};
     const struct resources resources = {(size_t)caches[_i].free_blocks * BLOCK_BYTES, caches[_i].on_host};
+    const struct cache_shape shape = caches[_i].slides ? (struct cache_shape){1, 3, 2} : FLAT_CACHE;
     uint32_t blocks = 0;
     struct error err;
     ck_assert_int_eq(
-        sizing_cache_blocks(&settings, CONTEXT_TOKENS, FLAT_CACHE, BLOCK_BYTES, resources, &blocks, &err),
+        sizing_cache_blocks(&settings, CONTEXT_TOKENS, shape, BLOCK_BYTES, resources, &blocks, &err),
         !caches[_i].refusal);
     if (caches[_i].refusal)
         assert_error(&err, caches[_i].refusal);
