@@ -5,6 +5,7 @@
 #include "kernels/cpu/matrix.h"
 #include "kernels/math/formats.h"
 #include "tests/kernels/batches.h"
+#include "tests/kernels/picks.h"
 #include "tests/unit/unit.h"
 
 static const char *const sets[] = {"auto", "portable"};
@@ -138,6 +139,37 @@ START_TEST(a_low_bit_table_gives_the_weights_that_it_multiplies_by)
 }
 END_TEST
 
+/* A stack's experts are rounded each by itself, wherever in a group of panels the one before ends. */
+static void multiply_by_a_stack(struct trial *trial, const void *unused)
+{
+    (void)unused;
+    enum { EXPERTS = 3, ROWS = 4 };
+    const float *weights = random_floats(trial, EXPERTS * WEIGHTS, 1),
+                *in = random_floats(trial, ROWS * INPUTS, 1);
+    device_reserve(
+        trial, (struct backend_demand){.picks = ROWS * EXPERTS, .experts = EXPERTS, .expert_inputs = INPUTS});
+    const struct matrix_shape shape = {OUTPUTS, INPUTS, OUTPUTS, NUMBER_F32, MATRIX_LOW_BIT, EXPERTS};
+    const struct grid out = grid_create(trial, (struct grid){.rows = ROWS * EXPERTS, .width = OUTPUTS}, NULL);
+    const struct grouped_matmul_args args = {.out = out.first,
+                                             .out_stride = out.stride,
+                                             .in = in,
+                                             .weights = device_matrix(trial, shape, weights),
+                                             .picks = picks_random(trial, ROWS, EXPERTS, EXPERTS)};
+    trial->backend->ops->grouped_matmul(trial->backend, &args);
+    const float *results = grid_read(trial, out);
+    for (size_t pick = 0; pick < ROWS * EXPERTS; pick++)
+        expect_same(
+            trial, "a pick", results + pick * OUTPUTS,
+            multiply(trial, weights + args.picks.experts[pick] * WEIGHTS, in + pick / EXPERTS * INPUTS, 1),
+            OUTPUTS);
+}
+
+START_TEST(a_low_bit_stack_gives_the_bits_of_each_expert_alone)
+{
+    check_on(sets[_i], multiply_by_a_stack);
+}
+END_TEST
+
 /* ---- The 16-bit cache */
 
 enum { POSITIONS = 300 };
@@ -216,6 +248,7 @@ void add_tests(TCase *tests)
     tcase_add_loop_test(tests, low_bit_weights_beat_plain_rounding, 0, COUNT_OF(sets));
     tcase_add_loop_test(tests, low_bit_sums_are_exact_at_the_extremes, 0, COUNT_OF(sets));
     tcase_add_loop_test(tests, a_low_bit_table_gives_the_weights_that_it_multiplies_by, 0, COUNT_OF(sets));
+    tcase_add_loop_test(tests, a_low_bit_stack_gives_the_bits_of_each_expert_alone, 0, COUNT_OF(sets));
     tcase_add_loop_test(tests, a_16_bit_cache_only_rounds_keys_and_values, 0,
                         COUNT_OF(sets) * COUNT_OF(attention_shapes));
 }
