@@ -58,8 +58,8 @@ void decoder_apply_head(const struct decoder *decoder, uint32_t count)
     const struct model *model = decoder->model;
     const struct columns logits = {model->vocabulary, sizeof(float), .repeats = 1};
     struct flow flow = decoder->flow;
-    flow.workspace =
-        (char *)decoder->logits; /* They have fewer rows than the rest, and so their own memory. */
+    /* They have fewer rows than the rest, and so memory of their own. */
+    flow.workspace = (char *)decoder->logits;
     flow.rows.count = count;
     flow_project(&flow, &model->head, decoder->normed, EPILOGUE_STORE, &logits);
     if (model->spec.logit_factor)

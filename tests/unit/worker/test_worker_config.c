@@ -3,6 +3,7 @@
 #include "tests/unit/unit.h"
 #include "tests/unit/worker/support.h"
 #include "worker/model/config/config.h"
+#include "worker/model/rope_frequencies.h"
 
 #define SIZES                                                                                 \
     "'vocab_size': 100, 'hidden_size': 64, 'intermediate_size': 96, 'num_hidden_layers': 4, " \
@@ -92,6 +93,53 @@ START_TEST(both_rope_layouts_mean_the_same)
                             LLAMA ", 'rope_parameters': {'rope_type': 'linear', 'factor': 2.0}"));
 }
 
+#define YARN(members) \
+    LLAMA ", 'head_dim': 64, 'rope_parameters': {'rope_type': 'yarn', 'factor': 8, " members "}"
+#define FROM_4096 "'original_max_position_embeddings': 4096"
+
+static const uint32_t yarn_pairs[] = {1, 10, 11, 16, 22, 23, 31};
+
+/* From transformers 5.17. From 131,072 positions the ramp ends past the last pair. */
+static const struct {
+    const char *members;
+    float amplitude, frequencies[COUNT_OF(yarn_pairs)];
+} yarns[] = {
+    {YARN(FROM_4096),
+     1.20794415F,
+     {0.749894202F, 0.0562341288F, 0.0393313095F, 0.00596153876F, 0.000341976818F, 0.000166690181F,
+      1.66690188e-05F}},
+    {YARN(FROM_4096 ", 'truncate': true"),
+     1.20794415F,
+     {0.749894202F, 0.0562341288F, 0.0393313095F, 0.00596153876F, 0.000341976818F, 0.000166690181F,
+      1.66690188e-05F}},
+    {YARN(FROM_4096 ", 'truncate': false"),
+     1.20794415F,
+     {0.749894202F, 0.0562341288F, 0.0405524112F, 0.00598313287F, 0.00028863296F, 0.000166690181F,
+      1.66690188e-05F}},
+    {YARN("'original_max_position_embeddings': 131072"),
+     1.20794415F,
+     {0.749894202F, 0.0562341288F, 0.0421696492F, 0.00999999978F, 0.00177827943F, 0.00124376523F,
+      5.25715186e-05F}},
+    {YARN(FROM_4096 ", 'mscale': 0.7, 'mscale_all_dim': 1.3, 'beta_fast': 16, 'beta_slow': 2"),
+     0.901783987F,
+     {0.749894202F, 0.0562341288F, 0.0421696492F, 0.00611111103F, 0.000222284929F, 0.000166690181F,
+      1.66690188e-05F}},
+};
+
+START_TEST(yarn_has_the_frequencies_of_transformers)
+{
+    const struct rope_spec rope = parsed(yarns[_i].members).spec.ropes[0];
+    ck_assert_float_eq(rope.amplitude, yarns[_i].amplitude);
+    for (size_t i = 0; i < COUNT_OF(yarn_pairs); i++)
+        ck_assert_float_eq(rope_frequency(&rope, yarn_pairs[i]), yarns[_i].frequencies[i]);
+}
+
+START_TEST(yarn_reaches_as_far_as_it_is_scaled_for)
+{
+    const struct model_spec spec = parsed(YARN(FROM_4096) ", 'max_position_embeddings': 5000").spec;
+    ck_assert(spec.positions == 5000 && spec_longest_context(&spec) == 32768);
+}
+
 START_TEST(every_setting_that_changes_a_bit_changes_the_description)
 {
     static const char *const changed[] = {
@@ -141,7 +189,7 @@ static const struct {
     {LLAMA ", 'rope_parameters': {'full_attention': {}}", "each type of layer"},
     {LLAMA ", 'rope_scaling': 2", "rope_scaling: must be an object"},
     {LLAMA ", 'rope_theta': 0", "rope_theta"},
-    {LLAMA ", 'partial_rotary_factor': 0.5", "partial_rotary_factor"},
+    {LLAMA ", 'partial_rotary_factor': 0.5, 'rope_scaling': {" LLAMA3_SCALING "}", "partial_rotary_factor"},
     {LLAMA ", 'hidden_size': 0", "hidden_size: must be from 1 to"},
     {LLAMA ", 'vocab_size': 2000000", "vocab_size: must be from 1 to"},
     {LLAMA ", 'num_hidden_layers': -1", "num_hidden_layers"},
@@ -170,6 +218,8 @@ void add_tests(TCase *tests)
     tcase_add_test(tests, windows_apply_to_the_layers_that_have_them);
     tcase_add_test(tests, both_rope_layouts_mean_the_same);
     tcase_add_test(tests, every_setting_that_changes_a_bit_changes_the_description);
+    tcase_add_loop_test(tests, yarn_has_the_frequencies_of_transformers, 0, COUNT_OF(yarns));
+    tcase_add_test(tests, yarn_reaches_as_far_as_it_is_scaled_for);
     tcase_add_test(tests, special_ids_are_one_or_a_list);
     tcase_add_loop_test(tests, what_the_decoder_lacks_is_refused_by_name, 0, COUNT_OF(refusals));
 }

@@ -2,6 +2,7 @@
 
 #include <math.h>
 
+#include "common/log.h"
 #include "common/numbers.h"
 #include "worker/model/rope_frequencies.h"
 
@@ -113,9 +114,11 @@ static void read_rotated_part(struct config_reader *reader, struct rope_spec *ro
     else if (is_partial)
         REFUSE(reader, ERROR_UNSUPPORTED, "%s: rotates %u elements of a head, which must be even and not 0",
                key, part);
+    else if (share != 1 && rope->kind == ROPE_DEFAULT)
+        log_warning("%s: this family rotates whole heads whatever it says, as in transformers", key);
     else if (share != 1)
-        REFUSE(reader, ERROR_UNSUPPORTED, "%s: %g is not supported by this family, which rotates whole heads",
-               key, share);
+        REFUSE(reader, ERROR_UNSUPPORTED,
+               "%s: this family rotates whole heads, so it cannot scale a part of them", key);
 }
 
 /* `share` is that of the top level. */

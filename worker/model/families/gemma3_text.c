@@ -1,10 +1,21 @@
-/* Gemma 3: norms on both sides of each block, and five sliding layers to one full, with a RoPE for each type.
- */
+/* Gemma 3: norms on both sides of each block, and sliding layers with a RoPE of their own. */
 #include <math.h>
 
 #include "worker/model/config/family.h"
 
 enum { FULL_ROPE, SLIDING_ROPE };
+
+static const struct usual_defaults defaults = {
+    .vocabulary = 262208,
+    .hidden = 2304,
+    .intermediate = 9216,
+    .layers = 26,
+    .positions = 131072,
+    .heads = {8, 4, 256},
+    .epsilon = 1e-6,
+    .tied_head = true,
+    .is_gemma = true,
+};
 
 static void name_tensors(struct tensor_names *names)
 {
@@ -42,15 +53,7 @@ static void read_config(struct config_reader *reader)
     if (json_member(reader->json, "attn_logit_softcapping"))
         REFUSE(reader, ERROR_UNSUPPORTED,
                "attn_logit_softcapping: a cap on attention's scores is not supported");
-    struct layer_spec layer = read_usual(reader, (struct usual_defaults){.vocabulary = 262208,
-                                                                         .hidden = 2304,
-                                                                         .intermediate = 9216,
-                                                                         .layers = 26,
-                                                                         .positions = 131072,
-                                                                         .heads = {8, 4, 256},
-                                                                         .epsilon = 1e-6,
-                                                                         .tied_head = true,
-                                                                         .is_gemma = true});
+    struct layer_spec layer = read_usual(reader, defaults);
     spec->norm.plus_one = true;
     spec->embedding_factor = sqrtf((float)spec->hidden);
     /* In transformers, the multimodal class leaves the cap out. */
@@ -66,7 +69,9 @@ static void read_config(struct config_reader *reader)
         spec->layers[i].attention.rope = spec->layers[i].attention.window ? SLIDING_ROPE : FULL_ROPE;
 }
 
-const struct family gemma3_text_family = {.model_type = "gemma3_text",
-                                          .classes = {"Gemma3ForCausalLM", "Gemma3TextModel"},
-                                          .name_tensors = name_tensors,
-                                          .read_config = read_config};
+const struct family gemma3_text_family = {
+    .model_type = "gemma3_text",
+    .classes = {"Gemma3ForCausalLM", "Gemma3TextModel"},
+    .name_tensors = name_tensors,
+    .read_config = read_config,
+};

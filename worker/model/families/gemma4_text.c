@@ -9,6 +9,18 @@
 
 enum { FULL, SLIDING, LAYER_TYPES }; /* Each type has its own RoPE. */
 
+static const struct usual_defaults defaults = {
+    .vocabulary = 262144,
+    .hidden = 2304,
+    .intermediate = 9216,
+    .layers = 30,
+    .positions = 131072,
+    .heads = {8, 4, 256},
+    .epsilon = 1e-6,
+    .tied_head = true,
+    .is_gemma = true,
+};
+
 static void name_tensors(struct tensor_names *names)
 {
     names->after_mixer = "post_attention_layernorm";
@@ -164,15 +176,7 @@ static void read_config(struct config_reader *reader)
     struct model_spec *spec = reader->spec;
     if (span_is(read_text(reader, "use_bidirectional_attention", "null"), "all"))
         REFUSE(reader, ERROR_UNSUPPORTED, "use_bidirectional_attention: \"all\" is not supported");
-    struct layer_spec layer = read_usual(reader, (struct usual_defaults){.vocabulary = 262144,
-                                                                         .hidden = 2304,
-                                                                         .intermediate = 9216,
-                                                                         .layers = 30,
-                                                                         .positions = 131072,
-                                                                         .heads = {8, 4, 256},
-                                                                         .epsilon = 1e-6,
-                                                                         .tied_head = true,
-                                                                         .is_gemma = true});
+    struct layer_spec layer = read_usual(reader, defaults);
     spec->embedding_factor = sqrtf((float)spec->hidden);
     if (json_member(reader->json, "final_logit_softcapping"))
         spec->logit_cap = read_factor(reader, "final_logit_softcapping", 0);
@@ -188,8 +192,10 @@ static void read_config(struct config_reader *reader)
     read_shared_kv(reader);
 }
 
-const struct family gemma4_text_family = {.model_type = "gemma4_text",
-                                          .classes = {"Gemma4ForCausalLM", "Gemma4TextModel"},
-                                          .name_tensors = name_tensors,
-                                          .read_config = read_config,
-                                          .reads_per_layer_config = true};
+const struct family gemma4_text_family = {
+    .model_type = "gemma4_text",
+    .classes = {"Gemma4ForCausalLM", "Gemma4TextModel"},
+    .name_tensors = name_tensors,
+    .read_config = read_config,
+    .reads_per_layer_config = true,
+};

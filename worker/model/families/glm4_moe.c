@@ -1,6 +1,16 @@
 /* GLM-4.5 and later: a few dense layers, and then experts that are routed by groups, beside a shared one. */
 #include "worker/model/config/family.h"
 
+static const struct usual_defaults defaults = {
+    .vocabulary = 151552,
+    .hidden = 4096,
+    .intermediate = 10944,
+    .layers = 46,
+    .positions = 131072,
+    .heads = {.queries = 96, .keys = 8},
+    .epsilon = 1e-5,
+};
+
 static void read_groups(struct config_reader *reader, struct routing *routing)
 {
     routing->groups = read_integer(reader, "n_group", 1, 1, routing->experts);
@@ -33,13 +43,7 @@ static struct feed_forward_spec read_sparse_block(struct config_reader *reader, 
 static void read_config(struct config_reader *reader)
 {
     struct model_spec *spec = reader->spec;
-    struct layer_spec layer = read_usual(reader, (struct usual_defaults){.vocabulary = 151552,
-                                                                         .hidden = 4096,
-                                                                         .intermediate = 10944,
-                                                                         .layers = 46,
-                                                                         .positions = 131072,
-                                                                         .heads = {.queries = 96, .keys = 8},
-                                                                         .epsilon = 1e-5});
+    struct layer_spec layer = read_usual(reader, defaults);
     layer.attention.qkv_bias = read_switch(reader, "attention_bias", false);
     if (read_switch(reader, "use_qk_norm", false)) layer.attention.qk_norm = QK_NORM_EACH_HEAD;
     read_rope(reader, layer.attention.heads.size, (struct rope_defaults){.theta = 1e4, .rotated_share = 0.5});
@@ -53,4 +57,7 @@ static void read_config(struct config_reader *reader)
 }
 
 const struct family glm4_moe_family = {
-    .model_type = "glm4_moe", .classes = {"Glm4MoeForCausalLM", "Glm4MoeModel"}, .read_config = read_config};
+    .model_type = "glm4_moe",
+    .classes = {"Glm4MoeForCausalLM", "Glm4MoeModel"},
+    .read_config = read_config,
+};

@@ -60,8 +60,10 @@ static void read_config(struct config_reader *reader)
     spec_repeat_layer(spec, layer);
 }
 
-const struct family gpt2_family = {.model_type = "gpt2",
-                                   .classes = {"GPT2LMHeadModel", "GPT2Model"},
-                                   .name_tensors = name_tensors,
-                                   .read_config = read_config,
-                                   .tolerates_unused_tensors = true};
+const struct family gpt2_family = {
+    .model_type = "gpt2",
+    .classes = {"GPT2LMHeadModel", "GPT2Model"},
+    .name_tensors = name_tensors,
+    .read_config = read_config,
+    .tolerates_unused_tensors = true,
+};

@@ -1,6 +1,16 @@
 /* gpt-oss: attention sinks, a window in every other layer, and experts with biases and a clamped gate. */
 #include "worker/model/config/family.h"
 
+static const struct usual_defaults defaults = {
+    .vocabulary = 201088,
+    .hidden = 2880,
+    .intermediate = 2880,
+    .layers = 36,
+    .positions = 131072,
+    .heads = {64, 8, 64},
+    .epsilon = 1e-5,
+};
+
 static void name_tensors(struct tensor_names *names)
 {
     static const struct tensor_alias stacks[] = {
@@ -33,13 +43,7 @@ static void read_config(struct config_reader *reader)
 {
     static const char yarn[] = "{\"rope_type\": \"yarn\", \"factor\": 32, \"truncate\": false, "
                                "\"original_max_position_embeddings\": 4096}";
-    struct layer_spec layer = read_usual(reader, (struct usual_defaults){.vocabulary = 201088,
-                                                                         .hidden = 2880,
-                                                                         .intermediate = 2880,
-                                                                         .layers = 36,
-                                                                         .positions = 131072,
-                                                                         .heads = {64, 8, 64},
-                                                                         .epsilon = 1e-5});
+    struct layer_spec layer = read_usual(reader, defaults);
     read_attention_bias(reader, &layer, true);
     layer.attention.sinks = true;
     layer.feed_forward =
@@ -50,7 +54,9 @@ static void read_config(struct config_reader *reader)
     read_periodic_windows(reader, 128, 2);
 }
 
-const struct family gpt_oss_family = {.model_type = "gpt_oss",
-                                      .classes = {"GptOssForCausalLM", "GptOssModel"},
-                                      .name_tensors = name_tensors,
-                                      .read_config = read_config};
+const struct family gpt_oss_family = {
+    .model_type = "gpt_oss",
+    .classes = {"GptOssForCausalLM", "GptOssModel"},
+    .name_tensors = name_tensors,
+    .read_config = read_config,
+};

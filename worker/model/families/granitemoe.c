@@ -1,6 +1,16 @@
 /* Granite with experts: Mixtral with four multipliers. */
 #include "worker/model/config/family.h"
 
+static const struct usual_defaults defaults = {
+    .vocabulary = 32000,
+    .hidden = 4096,
+    .intermediate = 11008,
+    .layers = 32,
+    .positions = 2048,
+    .heads.queries = 32,
+    .epsilon = 1e-6,
+};
+
 static void name_tensors(struct tensor_names *names)
 {
     static const struct tensor_alias aliases[] = {
@@ -21,13 +31,7 @@ static void name_tensors(struct tensor_names *names)
 static void read_config(struct config_reader *reader)
 {
     struct model_spec *spec = reader->spec;
-    struct layer_spec layer = read_usual(reader, (struct usual_defaults){.vocabulary = 32000,
-                                                                         .hidden = 4096,
-                                                                         .intermediate = 11008,
-                                                                         .layers = 32,
-                                                                         .positions = 2048,
-                                                                         .heads.queries = 32,
-                                                                         .epsilon = 1e-6});
+    struct layer_spec layer = read_usual(reader, defaults);
     read_attention_bias(reader, &layer, false);
     layer.attention.scale = read_factor(reader, "attention_multiplier", 1);
     spec->embedding_factor = read_factor(reader, "embedding_multiplier", 1);
@@ -40,7 +44,9 @@ static void read_config(struct config_reader *reader)
     spec_repeat_layer(spec, layer);
 }
 
-const struct family granitemoe_family = {.model_type = "granitemoe",
-                                         .classes = {"GraniteMoeForCausalLM", "GraniteMoeModel"},
-                                         .name_tensors = name_tensors,
-                                         .read_config = read_config};
+const struct family granitemoe_family = {
+    .model_type = "granitemoe",
+    .classes = {"GraniteMoeForCausalLM", "GraniteMoeModel"},
+    .name_tensors = name_tensors,
+    .read_config = read_config,
+};

@@ -1,6 +1,16 @@
 /* Mixtral: Mistral with experts in every layer. */
 #include "worker/model/config/family.h"
 
+static const struct usual_defaults defaults = {
+    .vocabulary = 32000,
+    .hidden = 4096,
+    .intermediate = 14336,
+    .layers = 32,
+    .positions = 131072,
+    .heads = {.queries = 32, .keys = 8},
+    .epsilon = 1e-5,
+};
+
 static void name_tensors(struct tensor_names *names)
 {
     static const struct tensor_alias in_memory[] = {
@@ -21,13 +31,7 @@ static void name_tensors(struct tensor_names *names)
 
 static void read_config(struct config_reader *reader)
 {
-    struct layer_spec layer = read_usual(reader, (struct usual_defaults){.vocabulary = 32000,
-                                                                         .hidden = 4096,
-                                                                         .intermediate = 14336,
-                                                                         .layers = 32,
-                                                                         .positions = 131072,
-                                                                         .heads = {.queries = 32, .keys = 8},
-                                                                         .epsilon = 1e-5});
+    struct layer_spec layer = read_usual(reader, defaults);
     layer.attention.window = read_window(reader, 0);
     layer.feed_forward = (struct feed_forward_spec){
         .experts = read_experts(reader, layer.feed_forward.dense,
@@ -37,7 +41,9 @@ static void read_config(struct config_reader *reader)
     spec_repeat_layer(reader->spec, layer);
 }
 
-const struct family mixtral_family = {.model_type = "mixtral",
-                                      .classes = {"MixtralForCausalLM", "MixtralModel"},
-                                      .name_tensors = name_tensors,
-                                      .read_config = read_config};
+const struct family mixtral_family = {
+    .model_type = "mixtral",
+    .classes = {"MixtralForCausalLM", "MixtralModel"},
+    .name_tensors = name_tensors,
+    .read_config = read_config,
+};

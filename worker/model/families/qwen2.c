@@ -1,22 +1,28 @@
 /* Qwen2 and Qwen2.5: Llama with biases on queries, keys and values. */
 #include "worker/model/config/family.h"
 
+static const struct usual_defaults defaults = {
+    .vocabulary = 151936,
+    .hidden = 4096,
+    .intermediate = 22016,
+    .layers = 32,
+    .positions = 32768,
+    .heads.queries = 32,
+    .epsilon = 1e-6,
+};
+
 static void read_config(struct config_reader *reader)
 {
-    struct layer_spec layer = read_usual(reader, (struct usual_defaults){.vocabulary = 151936,
-                                                                         .hidden = 4096,
-                                                                         .intermediate = 22016,
-                                                                         .layers = 32,
-                                                                         .positions = 32768,
-                                                                         .heads.queries = 32,
-                                                                         .epsilon = 1e-6});
+    struct layer_spec layer = read_usual(reader, defaults);
     layer.attention.qkv_bias = true;
     read_rope(reader, layer.attention.heads.size, (struct rope_defaults){.theta = 1e4});
     spec_repeat_layer(reader->spec, layer);
     read_later_windows(reader);
 }
 
-const struct family qwen2_family = {.model_type = "qwen2",
-                                    .classes = {"Qwen2ForCausalLM", "Qwen2Model"},
-                                    .read_config = read_config,
-                                    .tolerates_unused_tensors = true};
+const struct family qwen2_family = {
+    .model_type = "qwen2",
+    .classes = {"Qwen2ForCausalLM", "Qwen2Model"},
+    .read_config = read_config,
+    .tolerates_unused_tensors = true,
+};

@@ -1,6 +1,16 @@
 /* Qwen3 with experts, in all layers or in some. */
 #include "worker/model/config/family.h"
 
+static const struct usual_defaults defaults = {
+    .vocabulary = 151936,
+    .hidden = 2048,
+    .intermediate = 6144,
+    .layers = 24,
+    .positions = 32768,
+    .heads = {.queries = 32, .keys = 4},
+    .epsilon = 1e-6,
+};
+
 static void make_sparse(struct config_reader *reader, struct feed_forward_spec dense, const char *count_key)
 {
     struct model_spec *spec = reader->spec;
@@ -22,13 +32,7 @@ static void make_sparse(struct config_reader *reader, struct feed_forward_spec d
 
 static void read_config(struct config_reader *reader)
 {
-    struct layer_spec layer = read_usual(reader, (struct usual_defaults){.vocabulary = 151936,
-                                                                         .hidden = 2048,
-                                                                         .intermediate = 6144,
-                                                                         .layers = 24,
-                                                                         .positions = 32768,
-                                                                         .heads = {.queries = 32, .keys = 4},
-                                                                         .epsilon = 1e-6});
+    struct layer_spec layer = read_usual(reader, defaults);
     layer.attention.qk_norm = QK_NORM_EACH_HEAD;
     read_attention_bias(reader, &layer, false);
     if (read_switch(reader, "use_sliding_window", false)) layer.attention.window = read_window(reader, 4096);
@@ -39,6 +43,8 @@ static void read_config(struct config_reader *reader)
         make_sparse(reader, layer.feed_forward, count_key);
 }
 
-const struct family qwen3_moe_family = {.model_type = "qwen3_moe",
-                                        .classes = {"Qwen3MoeForCausalLM", "Qwen3MoeModel"},
-                                        .read_config = read_config};
+const struct family qwen3_moe_family = {
+    .model_type = "qwen3_moe",
+    .classes = {"Qwen3MoeForCausalLM", "Qwen3MoeModel"},
+    .read_config = read_config,
+};
