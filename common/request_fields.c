@@ -63,6 +63,10 @@ const struct request_field request_fields[] = {
 
     {NAMED("logprobs_mode", "logprobs.mode", FIELD_OTHER)},
     {NAMED("logprob_token_ids", "logprobs.selected_ids", FIELD_IDS)},
+    {AT(return_routed_experts, FIELD_SWITCH), .score_has_flag = true,
+     .help = "With --json, list the experts that each position picked."},
+    {AT(routed_experts_prompt_start, FIELD_COUNT), .score_has_flag = true,
+     .help = "Leave the first N positions out of that list."},
     {0},
 };
 

@@ -29,6 +29,7 @@ struct request_field {
     size_t sampling_offset; /* at this place. */
     double least, most;     /* Of a number or an integer, or of each one within the field. */
     const char *help;       /* For its flag; NULL if it has none. */
+    bool score_has_flag;    /* Not only `generate` and `chat`. A ScoreRequest has the same path. */
 };
 
 enum { MAX_REQUEST_FIELDS = 48 };

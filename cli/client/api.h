@@ -30,6 +30,17 @@ typedef Lockstep__V1__Usage ApiUsage;
      (message)->field##_presence_case = \
          protobuf_c_message_descriptor_get_field_by_name((message)->base.descriptor, #field)->id)
 
+static inline size_t api_expert_count(const ApiToken *token)
+{
+    return token->routed_experts.len / sizeof(uint16_t);
+}
+
+static inline uint32_t api_expert(const ApiToken *token, size_t index)
+{
+    const uint8_t *bytes = token->routed_experts.data + index * sizeof(uint16_t);
+    return bytes[0] | (uint32_t)bytes[1] << 8;
+}
+
 /* All of these borrow their text or ids. */
 ApiPrompt *api_text_prompt(struct arena *arena, struct span text);
 ApiPrompt *api_id_prompt(struct arena *arena, const uint32_t *ids, size_t count);

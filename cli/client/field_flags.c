@@ -30,6 +30,7 @@ static struct flag flag_of(const struct request_field *field)
     flag.offset = offsetof(struct client_options, generate.fields) +
                   (size_t)(field - request_fields) * sizeof(union field_value);
     flag.audience = request_field_is_of_chat(field) ? FOR_CHAT : FOR_GENERATE | FOR_CHAT;
+    if (field->score_has_flag) flag.audience |= FOR_SCORE;
     return flag;
 }
 
@@ -52,13 +53,22 @@ static void set_texts(struct message_place place, const struct flag_texts *texts
     *place.count = texts->count;
 }
 
-void field_flags_apply(const struct invocation *invocation, ApiGenerateRequest *request, struct arena *arena)
+bool field_flags_check(const struct invocation *invocation, struct error *err)
+{
+    const struct client_options *options = invocation->options;
+    if (client_flag_given(invocation, "return-routed-experts"))
+        return options->json || error_set(err, ERROR_INVALID, "--return-routed-experts: needs --json");
+    return !client_flag_given(invocation, "routed-experts-prompt-start") ||
+           error_set(err, ERROR_INVALID, "--routed-experts-prompt-start: needs --return-routed-experts");
+}
+
+void field_flags_apply(const struct invocation *invocation, ProtobufCMessage *request, struct arena *arena)
 {
     const struct client_options *options = invocation->options;
     for (const struct request_field *field = request_fields; field->name; field++) {
         if (!field->help || !client_flag_given(invocation, flag_name(field))) continue;
         const union field_value *value = &options->generate.fields[field - request_fields];
-        const struct message_place place = message_reach(&request->base, field->path, arena);
+        const struct message_place place = message_reach(request, field->path, arena);
         switch (field->type) {
         case FIELD_NUMBER: *(float *)place.value = value->number; break;
         case FIELD_COUNT: *(uint32_t *)place.value = value->count; break;

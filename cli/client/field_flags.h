@@ -17,5 +17,8 @@ union field_value {
 /* Writes at most `room` rows, and returns their number. */
 size_t field_flags_list(struct flag *rows, size_t room);
 
-/* Sets the fields whose flags were given. The request has its prompt. */
-void field_flags_apply(const struct invocation *invocation, ApiGenerateRequest *request, struct arena *arena);
+/* Refuses flags whose effect would not be shown. */
+bool field_flags_check(const struct invocation *invocation, struct error *err);
+
+/* Sets the fields whose flags were given. The request, to generate or to score, has its prompt. */
+void field_flags_apply(const struct invocation *invocation, ProtobufCMessage *request, struct arena *arena);

@@ -10,8 +10,10 @@ struct reply {
     struct arena arena;
     void *owner; /* For the caller. */
 
-    const ApiToken **tokens; /* Any of the prompt's, then the output's. */
+    const ApiToken **tokens; /* Those of the prompt that are scored, then the output's. */
     size_t token_count, token_capacity;
+    const ApiToken **routed; /* All that came with routed experts, the prompt's first. */
+    size_t routed_count, routed_capacity;
     struct buffer text;
     ApiFinishReason finish_reason;
     ApiUsage usage;

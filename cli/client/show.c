@@ -100,6 +100,18 @@ static void append_logprobs(struct buffer *json, const ApiLogprobs *logprobs)
     buffer_append_byte(json, ']');
 }
 
+static void append_experts(struct buffer *json, const struct reply *reply)
+{
+    buffer_append_string(json, ",\"routed_experts\":[");
+    for (size_t i = 0; i < reply->routed_count; i++) {
+        buffer_append_string(json, i ? ",[" : "[");
+        for (size_t j = 0; j < api_expert_count(reply->routed[i]); j++)
+            buffer_printf(json, "%s%u", j ? "," : "", api_expert(reply->routed[i], j));
+        buffer_append_byte(json, ']');
+    }
+    buffer_append_byte(json, ']');
+}
+
 void show_reply_members(struct buffer *json, const struct reply *reply)
 {
     const ApiUsage *usage = &reply->usage;
@@ -121,6 +133,7 @@ void show_reply_members(struct buffer *json, const struct reply *reply)
         buffer_append_byte(json, '}');
     }
     buffer_append_byte(json, ']');
+    if (reply->routed_count > 0) append_experts(json, reply);
 }
 
 void show_json(struct buffer *json)

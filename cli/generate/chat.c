@@ -119,6 +119,7 @@ static bool converse(struct conversation *conversation, struct error *err)
 
 static bool run_chat(const struct invocation *invocation, struct error *err)
 {
+    if (!field_flags_check(invocation, err)) return false;
     const struct client_options *options = invocation->options;
     struct conversation conversation = {.invocation = invocation,
                                         .connection = connection_open(options, err)};

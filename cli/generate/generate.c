@@ -19,7 +19,8 @@ static bool continue_text(const struct invocation *invocation, struct span text,
 static bool run_generate(const struct invocation *invocation, struct error *err)
 {
     struct buffer text = {0};
-    const bool ok = input_read(invocation, &text, err) && continue_text(invocation, buffer_span(&text), err);
+    const bool ok = field_flags_check(invocation, err) && input_read(invocation, &text, err) &&
+                    continue_text(invocation, buffer_span(&text), err);
     buffer_free(&text);
     return ok;
 }

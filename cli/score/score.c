@@ -14,6 +14,7 @@
 enum { SLOTS_PER_STREAM = 4 };
 
 struct scoring {
+    const struct invocation *invocation;
     const struct client_options *options;
     const struct records *records;
     const char *source; /* Names a JSON Lines file in errors; NULL for one text. */
@@ -30,9 +31,10 @@ struct scoring {
     struct progress progress;
 };
 
-static ApiScoreRequest *build_request(const struct client_options *options, const struct record *record,
+static ApiScoreRequest *build_request(const struct invocation *invocation, const struct record *record,
                                       struct arena *arena)
 {
+    const struct client_options *options = invocation->options;
     const struct span prompt =
         record->prompt.size || !options->score.prompt ? record->prompt : span_of(options->score.prompt);
     ApiScoreRequest *request = prompt.size
@@ -41,6 +43,7 @@ static ApiScoreRequest *build_request(const struct client_options *options, cons
                                    : api_score_request(arena, api_text_prompt(arena, record->text), NULL);
     request->logprobs = api_logprob_options(arena, options->top_logprobs);
     if (!prompt.size) API_SET(request->logprobs, prompt_from, 0);
+    field_flags_apply(invocation, &request->base, arena);
     return request;
 }
 
@@ -54,7 +57,7 @@ static void send_record(struct scoring *scoring, struct reply *reply)
 {
     scoring->in_flight++;
     reply_start_score(reply, scoring->connection,
-                      build_request(scoring->options, reply->owner, &reply->arena));
+                      build_request(scoring->invocation, reply->owner, &reply->arena));
 }
 
 static void start_requests(struct scoring *scoring)
@@ -142,7 +145,8 @@ static bool score_records(const struct invocation *invocation, const struct reco
                           const char *source, struct error *err)
 {
     const struct client_options *options = invocation->options;
-    struct scoring scoring = {.options = options,
+    struct scoring scoring = {.invocation = invocation,
+                              .options = options,
                               .records = records,
                               .source = source,
                               .connection = connection_open(options, err),
@@ -206,7 +210,8 @@ static bool run_score(const struct invocation *invocation, struct error *err)
 {
     struct buffer content = {0};
     struct records records = {0};
-    const bool ok = check_operand(invocation, err) && input_read(invocation, &content, err) &&
+    const bool ok = field_flags_check(invocation, err) && check_operand(invocation, err) &&
+                    input_read(invocation, &content, err) &&
                     score_input(invocation, buffer_span(&content), &records, err);
     records_free(&records);
     buffer_free(&content);

@@ -68,3 +68,16 @@ bool compare_tokens(const ApiToken *expected, const ApiToken *actual, uint64_t *
         return error_set(err, ERROR_INTERNAL, "logprobs are missing");
     return same_logprobs(expected->logprobs, actual->logprobs, numbers, err);
 }
+
+bool compare_experts(const ApiToken *expected, const ApiToken *actual, uint64_t *numbers, struct error *err)
+{
+    if (!same_count("position", expected->position, actual->position, err) ||
+        !same_count("the size of routed_experts", expected->routed_experts.len, actual->routed_experts.len,
+                    err))
+        return false;
+    for (size_t i = 0; i < api_expert_count(expected); i++, ++*numbers)
+        if (api_expert(expected, i) != api_expert(actual, i))
+            return error_set(err, ERROR_INTERNAL, "routed_experts[%zu] is %u, not %u", i,
+                             api_expert(actual, i), api_expert(expected, i));
+    return true;
+}

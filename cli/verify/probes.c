@@ -77,6 +77,10 @@ static ApiGenerateRequest *build_request(ApiPrompt *prompt, struct probe_plan pl
     request->logprobs = api_logprob_options(arena, TOP_LOGPROBS);
     request->logprobs->mode = LOCKSTEP__V1__LOGPROB_MODE__LOGPROB_MODE_RAW_LOGPROBS + index % 4;
     request->logprobs->row = index == 0; /* The whole vocabulary is too much to ask of every probe. */
+    request->return_routed_experts = plan.model->experts != NULL;
+    /* Positions whose experts are wanted run again, so most probes leave their prompts to the cache. */
+    if (plan.model->experts && index % 4 != 1)
+        request->routed_experts_prompt_start = (uint32_t)prompt->token_ids->n_ids - 1;
     return request;
 }
 
@@ -116,6 +120,8 @@ static void start_scoring(struct probe *probe, const ApiGenerateRequest *like, s
     request->sampling = like->sampling;
     request->stopping = like->stopping;
     request->logprobs = like->logprobs;
+    request->return_routed_experts = like->return_routed_experts;
+    request->routed_experts_prompt_start = like->routed_experts_prompt_start;
     reply_start_score(reply, connection, request);
 }
 

@@ -20,6 +20,20 @@ static bool run_alone(struct connection *connection, struct probe *probe, struct
     return true;
 }
 
+static bool check_routed_count(const struct reply *reply, size_t wanted, struct error *err)
+{
+    return reply->routed_count == wanted ||
+           error_set(err, ERROR_INTERNAL, "the server sent the experts of %zu positions, not %zu",
+                     reply->routed_count, wanted);
+}
+
+static size_t routed_positions(const ApiGenerateRequest *request)
+{
+    if (!request->return_routed_experts) return 0;
+    return request->prompt->token_ids->n_ids + request->stopping->max_tokens - 1 -
+           request->routed_experts_prompt_start;
+}
+
 bool trial_run_first(struct connection *connection, struct probe *probes, uint32_t count,
                      uint32_t patience_seconds, struct error *err)
 {
@@ -32,6 +46,7 @@ bool trial_run_first(struct connection *connection, struct probe *probes, uint32
         if (reply->token_count != wanted)
             return error_set(err, ERROR_INTERNAL, "the server sent %zu tokens, not %u", reply->token_count,
                              wanted);
+        if (!check_routed_count(reply, routed_positions(probes[i].request), err)) return false;
     }
     return true;
 }
@@ -46,6 +61,20 @@ static bool compare_text(const struct reply *expected, const struct run *run, st
            error_set(err, ERROR_INTERNAL, "the finish reason differs");
 }
 
+/* A resumed run has only those of its own tokens. */
+static bool compare_routing(struct trial *trial, const struct reply *expected, const struct run *run,
+                            struct error *err)
+{
+    if (expected->routed_count == 0) return true;
+    const size_t wanted = run->skipped_tokens ? run->reply.token_count : expected->routed_count;
+    if (!check_routed_count(&run->reply, wanted, err)) return false;
+    const ApiToken *const *tokens = expected->routed + expected->routed_count - wanted;
+    for (size_t i = 0; i < wanted; i++)
+        if (!compare_experts(tokens[i], run->reply.routed[i], &trial->numbers, err))
+            return error_prefix(err, "position %u", tokens[i]->position - 1);
+    return true;
+}
+
 static bool compare_run(struct trial *trial, const struct reply *expected, const struct run *run,
                         struct error *err)
 {
@@ -56,7 +85,8 @@ static bool compare_run(struct trial *trial, const struct reply *expected, const
         if (!compare_tokens(expected->tokens[run->skipped_tokens + i], run->reply.tokens[i], &trial->numbers,
                             err))
             return error_prefix(err, "token %zu", run->skipped_tokens + i + 1);
-    return trial->way->scored || compare_text(expected, run, err);
+    return compare_routing(trial, expected, run, err) &&
+           (trial->way->scored || compare_text(expected, run, err));
 }
 
 static void judge_run(struct trial *trial, const struct probe *probe, uint32_t index, const struct run *run)

@@ -44,8 +44,9 @@ static void print_heading(struct probe_plan plan)
                  SPAN_EXCERPT(message_span(model->model)), SPAN_EXCERPT(message_span(model->fingerprint)),
                  SPAN_EXCERPT(message_span(model->device)), SPAN_EXCERPT(message_span(model->draft)));
     printf("Comparing with %u requests of %u tokens that ran alone, greedy and sampled (--seed %" PRIu64
-           ").\n\n",
-           plan.count, plan.output_tokens, plan.seed);
+           ").\n%s\n",
+           plan.count, plan.output_tokens, plan.seed,
+           model->experts ? "Routed experts count among the numbers.\n" : "");
     style_printf(stdout, STYLE_BOLD, "%-13s %6s %9s  %-9s  %s", "run", "tokens", "numbers", "bits",
                  "what the server did");
     putchar('\n');
@@ -153,7 +154,7 @@ const struct command verify_command = {
     .summary = "Check that a running server gives the same bits, however it is asked",
     .details =
         "Sends the same requests alone, cached, batched, speculated, resumed and scored, and compares every\n"
-        "token and every number. One differing bit gives exit status 1.",
+        "token, number and routed expert. One differing bit gives exit status 1.",
     .examples = "  lockstep verify\n"
                 "  lockstep verify --server gpu-node:50051 --requests 64 --tokens 128\n",
     CLIENT_FLAGS(FOR_VERIFY),

@@ -4,7 +4,7 @@
 #include "common/message.h"
 #include "router/request/validate.h"
 
-_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "Logprobs.row is sent as it lies in memory");
+_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "Rows and experts are sent as they lie in memory");
 
 static ProtobufCBinaryData *pieces_of(const struct served_model *model, const uint32_t *ids, size_t count,
                                       struct arena *arena)
@@ -60,6 +60,8 @@ static Lockstep__V1__Logprobs *logprobs_of(const struct builder *builder, const 
 
 static Lockstep__V1__Token **tokens_of(const struct builder *builder, const struct chunk *chunk)
 {
+    const struct sparsity *sparsity = &builder->model->sparsity;
+    const size_t expert_bytes = sizeof(uint16_t) * sparsity->layers * sparsity->top_k;
     Lockstep__V1__Token **tokens = ARENA_ARRAY(builder->arena, Lockstep__V1__Token *, chunk->token_count);
     for (size_t i = 0; i < chunk->token_count; i++) {
         const struct chunk_token *token = &chunk->tokens[i];
@@ -68,6 +70,9 @@ static Lockstep__V1__Token **tokens_of(const struct builder *builder, const stru
         tokens[i]->piece = message_bytes(tokenizer_piece(builder->model->tokenizer, token->id));
         tokens[i]->position = token->position;
         if (token->row) tokens[i]->logprobs = logprobs_of(builder, token);
+        if (token->experts)
+            tokens[i]->routed_experts =
+                message_bytes((struct span){(const char *)token->experts, expert_bytes});
     }
     return tokens;
 }
@@ -160,6 +165,19 @@ static Lockstep__V1__Limits *limits_of(const struct served_model *model, struct 
     return limits;
 }
 
+static Lockstep__V1__Experts *experts_of(const struct sparsity *sparsity, struct arena *arena)
+{
+    if (sparsity->layers == 0) return NULL;
+    Lockstep__V1__Experts *experts = message_create(&lockstep__v1__experts__descriptor, arena);
+    experts->count = sparsity->experts;
+    experts->top_k = sparsity->top_k;
+    experts->all_layers = sparsity->all_layers;
+    experts->layers = ARENA_ARRAY(arena, uint32_t, sparsity->all_layers);
+    for (uint32_t layer = 0; layer < sparsity->all_layers; layer++)
+        if (sparsity_has_layer(sparsity, layer)) experts->layers[experts->n_layers++] = layer;
+    return experts;
+}
+
 const ProtobufCMessage *model_response(const struct served_model *model, struct arena *arena)
 {
     Lockstep__V1__GetModelResponse *response =
@@ -178,5 +196,6 @@ const ProtobufCMessage *model_response(const struct served_model *model, struct 
     response->device = message_bytes(span_of(model->device));
     response->tensor_parallel = model->ranks;
     response->draft = message_bytes(span_of(model->draft));
+    response->experts = experts_of(&model->sparsity, arena);
     return &response->base;
 }

@@ -173,9 +173,11 @@ static void align_offsets(struct prompt_json *prompt, struct span spelled, struc
 }
 
 void prompt_json_init(struct prompt_json *prompt, const struct writer *writer, struct ids ids,
-                      struct span given, uint32_t copies)
+                      struct span given, uint32_t choices)
 {
-    *prompt = (struct prompt_json){.ids = ids, .copies_left = copies};
+    *prompt = (struct prompt_json){.ids = ids,
+                                   .copies_left = prompt_json_copies(&writer->shown, choices),
+                                   .expert_copies_left = writer->shown.routed_experts ? choices : 0};
     if (writer->shown.token_ids) json_write_ids(rope_tail(&prompt->id_list), ids.ids, ids.count);
     if (writer->shown.is_chat || !(writer->shown.echo || writer->shown.logprobs.wanted)) return;
     struct buffer spelled = {0};
@@ -193,6 +195,7 @@ void prompt_json_add(struct prompt_json *prompt, const struct writer *writer, co
             add_completion_logprobs(&prompt->echo, writer, token, prompt->offsets[token->position]);
         if (writer->shown.prompt_logprobs.wanted) add_prompt_logprobs(&prompt->logprobs, writer, token);
     }
+    if (writer->shown.routed_experts) experts_json_add(&prompt->experts, &writer->model->sparsity, chunk);
 }
 
 void prompt_json_free(struct prompt_json *prompt)
@@ -200,6 +203,7 @@ void prompt_json_free(struct prompt_json *prompt)
     choice_json_free(&prompt->echo);
     rope_free(&prompt->logprobs);
     rope_free(&prompt->id_list);
+    experts_json_free(&prompt->experts);
     free(prompt->offsets);
 }
 
@@ -240,6 +244,10 @@ void choice_json_add(struct choice_json *choice, const struct prompt_json *promp
 {
     buffer_append(&choice->text, buffer_span(&chunk->text));
     choice->finish_reason = chunk->finish_reason;
+    if (writer->shown.routed_experts) {
+        if (!choice->written) experts_json_follow(&choice->experts, &prompt->experts);
+        experts_json_add(&choice->experts, &writer->model->sparsity, chunk);
+    }
     for (size_t i = 0; i < chunk->token_count; i++) {
         const struct chunk_token *token = &chunk->tokens[i];
         if (writer->shown.token_ids) buffer_printf(next_item(&choice->lists[LIST_IDS]), "%u", token->id);
@@ -253,7 +261,7 @@ void choice_json_add(struct choice_json *choice, const struct prompt_json *promp
 
 size_t choice_json_bytes(const struct choice_json *choice)
 {
-    size_t bytes = choice->text.size;
+    size_t bytes = choice->text.size + rope_size(&choice->experts.text);
     for (enum list list = 0; list < LIST_COUNT; list++) bytes += rope_size(&choice->lists[list]);
     return bytes;
 }
@@ -261,6 +269,7 @@ size_t choice_json_bytes(const struct choice_json *choice)
 void choice_json_free(struct choice_json *choice)
 {
     buffer_free(&choice->text);
+    experts_json_free(&choice->experts);
     for (enum list list = 0; list < LIST_COUNT; list++) rope_free(&choice->lists[list]);
 }
 
@@ -314,6 +323,21 @@ static void write_logprobs(struct choice_json *choice, struct prompt_json *promp
     buffer_append_byte(rope_tail(out), '}');
 }
 
+static void write_experts(struct choice_json *choice, struct prompt_json *prompt, const struct writer *writer,
+                          struct rope *out)
+{
+    struct rope lead = {0};
+    if (!choice->written) {
+        experts_json_follow(&choice->experts, &prompt->experts);
+        if (--prompt->expert_copies_left > 0)
+            rope_copy(&lead, &prompt->experts.text);
+        else
+            rope_move(&lead, &prompt->experts.text);
+    }
+    buffer_append_string(rope_tail(out), ",\"routed_experts\":");
+    experts_json_write(&choice->experts, &lead, &writer->model->sparsity, out);
+}
+
 void choice_json_write(struct choice_json *choice, struct prompt_json *prompt, const struct writer *writer,
                        size_t index, struct rope *out)
 {
@@ -325,6 +349,7 @@ void choice_json_write(struct choice_json *choice, struct prompt_json *prompt, c
     write_logprobs(choice, prompt, &writer->shown, out);
     if (writer->shown.token_ids) write_list(",\"token_ids\":", LIST_IDS, choice, prompt, out);
     if (!writer->shown.is_chat && !choice->written) prompt_json_write(prompt, writer, out);
+    if (writer->shown.routed_experts) write_experts(choice, prompt, writer, out);
     buffer_printf(rope_tail(out), ",\"finish_reason\":%s}", reason);
     choice_json_free(choice);
     choice->written = true;
@@ -332,7 +357,9 @@ void choice_json_write(struct choice_json *choice, struct prompt_json *prompt, c
 
 size_t choice_json_copied_bytes(const struct choice_json *choice, const struct prompt_json *prompt)
 {
-    return !choice->written && prompt->copies_left > 1 ? prompt_json_bytes(prompt) : 0;
+    if (choice->written) return 0;
+    return (prompt->copies_left > 1 ? prompt_json_bytes(prompt) : 0) +
+           (prompt->expert_copies_left > 1 ? rope_size(&prompt->experts.text) : 0);
 }
 
 size_t choice_json_work(const struct choice_json *choice, const struct prompt_json *prompt)
@@ -345,7 +372,10 @@ size_t choice_json_work(const struct choice_json *choice, const struct prompt_js
 
 size_t chunk_json_work(const struct writer *writer, const struct chunk *chunk)
 {
+    enum { EXPERT_BYTES_PER_WORK = 128 };
     size_t values = 1 + chunk->token_count;
+    if (writer->shown.routed_experts)
+        values += experts_json_bytes(&writer->model->sparsity, chunk->token_count) / EXPERT_BYTES_PER_WORK;
     for (size_t i = 0; i < chunk->token_count; i++)
         values += chunk->tokens[i].shape.top + chunk->tokens[i].shape.selected;
     /* A chat spells each token's bytes too, and a prompt's row may go into two lists. */

@@ -2,6 +2,7 @@
  * when streaming and otherwise at the end, so the two kinds of reply cannot differ. */
 #pragma once
 
+#include "router/http/experts_json.h"
 #include "router/http/parameters.h"
 #include "router/http/rope.h"
 #include "router/http/token_names.h"
@@ -28,6 +29,7 @@ enum list {
 struct choice_json {
     struct buffer text;
     struct rope lists[LIST_COUNT];
+    struct experts_json experts;
     enum finish_reason finish_reason;
     bool written;
 };
@@ -35,20 +37,28 @@ struct choice_json {
 struct prompt_json {
     struct ids ids;
     size_t characters;
-    size_t *offsets;         /* [ids.count], in characters; only with echo. */
-    struct choice_json echo; /* What each choice begins with. */
-    struct rope logprobs;    /* The items of prompt_logprobs. */
-    struct rope id_list;     /* All of prompt_token_ids. */
-    uint32_t copies_left;    /* The last one takes these three, and leaves them empty. */
+    size_t *offsets;             /* [ids.count], in characters; only with echo. */
+    struct choice_json echo;     /* What each choice begins with. */
+    struct rope logprobs;        /* The items of prompt_logprobs. */
+    struct rope id_list;         /* All of prompt_token_ids. */
+    uint32_t copies_left;        /* The last one takes these three, and leaves them empty. */
+    struct experts_json experts; /* What each choice's array begins with, in a chat too. */
+    uint32_t expert_copies_left; /* The last one takes it. */
 };
 
-/* `given` is the prompt's text, or has no data if it came as ids. The reply will hold it `copies` times. */
+/* How often a reply holds a prompt's JSON. Its experts are the exception: every choice has those. */
+static inline uint32_t prompt_json_copies(const struct presentation *shown, uint32_t choices)
+{
+    return shown->is_chat ? 1 : choices;
+}
+
+/* `given` is the prompt's text, or has no data if it came as ids. */
 void prompt_json_init(struct prompt_json *prompt, const struct writer *writer, struct ids ids,
-                      struct span given, uint32_t copies);
+                      struct span given, uint32_t choices);
 void prompt_json_add(struct prompt_json *prompt, const struct writer *writer, const struct chunk *chunk);
 void prompt_json_free(struct prompt_json *prompt);
 
-/* The size of one copy so far, and the memory that it holds besides. */
+/* The size of one copy so far, without the experts, and the memory that it holds besides. */
 size_t prompt_json_bytes(const struct prompt_json *prompt);
 size_t prompt_json_other_bytes(const struct prompt_json *prompt);
 

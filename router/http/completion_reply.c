@@ -51,10 +51,9 @@ static size_t choice_count(const struct completion *completion)
 
 /* ---- Its size */
 
-/* How often the reply holds a prompt's JSON. */
 static uint32_t prompt_copies(const struct completion *completion)
 {
-    return completion->writer.shown.is_chat ? 1 : completion->choices_each;
+    return prompt_json_copies(&completion->writer.shown, completion->choices_each);
 }
 
 /* Checks the limits, and makes the share fit. `prompt_bytes` is what some prompt's JSON is expected to take.
@@ -73,13 +72,16 @@ static bool count_prompt(struct completion *completion, const struct prompt_run 
 {
     const struct presentation *shown = &completion->writer.shown;
     const uint64_t known_bytes = prompt_json_bytes(&run->json),
-                   row_bytes = least_prompt_row_bytes(shown, request);
-    if (row_bytes > MAX_HELD_BYTES) return refuse_reply_size(shown, row_bytes, err);
+                   row_bytes = least_prompt_row_bytes(shown, request),
+                   expert_bytes = least_prompt_expert_bytes(&completion->writer, request);
+    if (row_bytes + expert_bytes > MAX_HELD_BYTES)
+        return refuse_reply_size(shown, row_bytes + expert_bytes, err);
     completion->fixed_bytes += sizeof *run + known_bytes + prompt_json_other_bytes(&run->json);
     completion->known_bytes += prompt_copies(completion) * known_bytes;
-    completion->least_bytes += prompt_copies(completion) * (known_bytes + row_bytes) +
-                               completion->choices_each * least_output_bytes(shown, request);
-    return count_memory(completion, row_bytes, err);
+    completion->least_bytes +=
+        prompt_copies(completion) * (known_bytes + row_bytes) +
+        completion->choices_each * (expert_bytes + least_output_bytes(&completion->writer, request));
+    return count_memory(completion, row_bytes + expert_bytes, err);
 }
 
 /* ---- Its life */
@@ -95,7 +97,7 @@ static bool adopt_prompts(struct completion *completion, const struct prompts *p
     for (uint32_t i = 0; i < prompts->count; i++) {
         const struct request *request = prompts->items[i].request;
         prompt_json_init(&completion->prompts[i].json, &completion->writer, request->prompt,
-                         prompts->items[i].text, prompt_copies(completion));
+                         prompts->items[i].text, completion->choices_each);
         completion->prompt_tokens += request->prompt.count;
         if (!check_not_cancelled(err) || !count_prompt(completion, &completion->prompts[i], request, err))
             return false;
@@ -216,7 +218,7 @@ static void send_choice(struct completion *completion, size_t index)
     write_choice(completion, index);
     close_reply(completion, completion->writer.shown.running_usage);
     struct prompt_run *run = run_of(completion, index);
-    if (run->json.copies_left > 0) return;
+    if (run->json.copies_left > 0 || run->json.expert_copies_left > 0) return;
     completion->spelled_bytes -= run->spelled_bytes;
     run->spelled_bytes = 0;
 }
@@ -262,13 +264,14 @@ static bool take_choice_chunk(struct completion *completion, struct prompt_run *
 static bool take_prompt_chunk(struct completion *completion, struct prompt_run *run,
                               const struct chunk *chunk, struct error *err)
 {
-    const size_t before = prompt_json_bytes(&run->json);
+    const size_t before = prompt_json_bytes(&run->json), experts_before = rope_size(&run->json.experts.text);
     prompt_json_add(&run->json, &completion->writer, chunk);
     const size_t added = prompt_json_bytes(&run->json) - before;
-    run->spelled_bytes += added;
+    const size_t added_experts = rope_size(&run->json.experts.text) - experts_before;
+    run->spelled_bytes += added + added_experts;
     run->spelled_tokens += (uint32_t)chunk->token_count;
-    completion->spelled_bytes += added;
-    completion->known_bytes += prompt_copies(completion) * added;
+    completion->spelled_bytes += added + added_experts;
+    completion->known_bytes += prompt_copies(completion) * added + completion->choices_each * added_experts;
     if (run->spelled_bytes > MAX_HELD_BYTES)
         return refuse_reply_size(&completion->writer.shown, run->spelled_bytes, err);
     return count_memory(completion, run->spelled_bytes / MAX(run->spelled_tokens, 1) * run->json.ids.count,

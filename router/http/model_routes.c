@@ -24,15 +24,27 @@ static bool metrics(struct exchange *exchange, struct json_object *body, struct 
     return true;
 }
 
+static void write_experts(const struct sparsity *sparsity, struct buffer *out)
+{
+    if (sparsity->layers == 0) return;
+    buffer_printf(out, ",\"experts\":{\"count\":%u,\"top_k\":%u,\"all_layers\":%u,\"layers\":[",
+                  sparsity->experts, sparsity->top_k, sparsity->all_layers);
+    for (uint32_t layer = 0, written = 0; layer < sparsity->all_layers; layer++)
+        if (sparsity_has_layer(sparsity, layer)) buffer_printf(out, "%s%u", written++ ? "," : "", layer);
+    buffer_append_string(out, "]}");
+}
+
 static void write_model(struct exchange *exchange)
 {
     buffer_append_string(&exchange->answer, "{\"id\":");
     json_write_string(&exchange->answer, span_of(exchange->model->name));
     buffer_printf(&exchange->answer,
                   ",\"object\":\"model\",\"created\":%" PRId64
-                  ",\"owned_by\":\"lockstep\",\"max_model_len\":%u,\"system_fingerprint\":\"%s\"}",
+                  ",\"owned_by\":\"lockstep\",\"max_model_len\":%u,\"system_fingerprint\":\"%s\"",
                   exchange->context->started_unix_seconds, exchange->model->context_tokens,
                   served_model_fingerprint(exchange->model).text);
+    write_experts(&exchange->model->sparsity, &exchange->answer);
+    buffer_append_byte(&exchange->answer, '}');
 }
 
 static bool list_models(struct exchange *exchange, struct json_object *body, struct error *err)

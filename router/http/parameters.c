@@ -182,5 +182,6 @@ Lockstep__V1__GenerateRequest *read_parameters(struct json_object *body, const s
                     read_presentation(body, most_top_logprobs(model), shown, err) &&
                     read_logprobs(body, shown, default_mode, message, err) &&
                     read_prediction(json_member(body, "prediction"), message, arena, err);
+    shown->routed_experts = message->return_routed_experts;
     return ok ? message : NULL;
 }

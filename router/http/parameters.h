@@ -16,7 +16,7 @@ struct alternatives {
 struct presentation {
     bool is_chat, stream, echo;
     bool stream_usage, running_usage; /* In a last event, and in every event. */
-    bool token_ids, names_by_id;
+    bool token_ids, names_by_id, routed_experts;
     struct alternatives logprobs, prompt_logprobs;
 };
 

@@ -29,15 +29,33 @@ uint64_t least_prompt_row_bytes(const struct presentation *shown, const struct r
     return row_bytes * (request->prompt.count - 1);
 }
 
-uint64_t least_output_bytes(const struct presentation *shown, const struct request *request)
+/* Of the tokens from position `first` to before `end`. */
+static uint64_t expert_bytes(const struct writer *writer, const struct request *request, uint32_t first,
+                             uint32_t end)
 {
+    first = MAX(first, request->logprobs.routed_start + 1);
+    return writer->shown.routed_experts && first < end
+               ? experts_json_bytes(&writer->model->sparsity, end - first)
+               : 0;
+}
+
+uint64_t least_prompt_expert_bytes(const struct writer *writer, const struct request *request)
+{
+    return expert_bytes(writer, request, 0, request->prompt.count);
+}
+
+uint64_t least_output_bytes(const struct writer *writer, const struct request *request)
+{
+    const struct presentation *shown = &writer->shown;
     const struct stop_rules *stop = &request->stop;
     const bool may_stop = request->ending_ids.count > 0 || stop->string_count > 0;
     const uint64_t candidate_bytes =
         shown->is_chat ? LEAST_CHAT_CANDIDATE_BYTES : LEAST_COMPLETION_CANDIDATE_BYTES;
     const uint64_t token_bytes = least_row_bytes(shown, request, shown->logprobs, candidate_bytes) +
                                  (shown->token_ids ? LEAST_ID_BYTES : 0);
-    return token_bytes * (may_stop ? MIN(stop->min_tokens, stop->max_tokens) : stop->max_tokens);
+    const uint32_t tokens = may_stop ? MIN(stop->min_tokens, stop->max_tokens) : stop->max_tokens;
+    return token_bytes * tokens +
+           expert_bytes(writer, request, request->prompt.count, request->prompt.count + tokens);
 }
 
 bool refuse_reply_size(const struct presentation *shown, uint64_t prompt_bytes, struct error *err)
@@ -45,8 +63,8 @@ bool refuse_reply_size(const struct presentation *shown, uint64_t prompt_bytes, 
     if (shown->stream || prompt_bytes > MAX_HELD_BYTES)
         return error_set(
             err, ERROR_INVALID,
-            "the logprobs of one prompt would pass the limit of %d MiB; ask for fewer, or use gRPC",
-            MAX_HELD_BYTES >> 20);
+            "the logprobs%s of one prompt would pass the limit of %d MiB; ask for fewer, or use gRPC",
+            shown->routed_experts ? " and routed experts" : "", MAX_HELD_BYTES >> 20);
     return error_set(err, ERROR_INVALID,
                      "the reply would pass the limit of %d MiB; stream it, ask for less, or use gRPC",
                      MAX_HELD_BYTES >> 20);

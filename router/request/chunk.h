@@ -21,8 +21,9 @@ struct usage {
 
 struct chunk_token {
     uint32_t id, position;
-    const struct report_row *row; /* NULL if the client wants no logprobs, and at position 0. */
-    struct report_shape shape;
+    const struct report_row *row; /* NULL if the client wants no logprobs here, and at position 0. */
+    struct report_shape shape;    /* Of that row, which ends before the experts. */
+    const uint16_t *experts;      /* NULL, or those of the position before, as in common/report.h. */
     const uint32_t *selected_ids; /* [shape.selected]; they belong to the request. */
     size_t text_offset;           /* In characters, where the token begins in its choice's text. */
 };
@@ -31,7 +32,7 @@ struct chunk_token {
  * can be without tokens. */
 struct chunk {
     struct chunk *next;
-    struct arena arena; /* Owns the rows. */
+    struct arena arena; /* Owns the rows and the experts. */
     bool of_prompt;
     uint32_t index; /* Of the branch. */
     struct chunk_token *tokens;

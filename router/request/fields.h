@@ -35,6 +35,8 @@ bool read_stopping(const struct served_model *model, const Lockstep__V1__Stoppin
                    struct request *request, struct error *err);
 bool read_logprobs(const struct served_model *model, const Lockstep__V1__LogprobOptions *message,
                    struct request *request, struct error *err);
+bool read_routed_experts(const struct served_model *model, bool wanted, uint32_t prompt_start,
+                         struct request *request, struct error *err);
 bool read_removed_tokens(const struct served_model *model, const Lockstep__V1__Sampling *message,
                          struct request *request, struct error *err);
 

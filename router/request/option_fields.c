@@ -1,4 +1,4 @@
-/* The messages Sampling, Stopping and LogprobOptions. */
+/* The messages Sampling, Stopping and LogprobOptions, and the fields that ask for routed experts. */
 #include <stdlib.h>
 
 #include "common/bounds.h"
@@ -172,6 +172,33 @@ bool read_logprobs(const struct served_model *model, const Lockstep__V1__Logprob
     return read_mode(message->mode, &options->mode, err);
 }
 
+bool read_routed_experts(const struct served_model *model, bool wanted, uint32_t prompt_start,
+                         struct request *request, struct error *err)
+{
+    if (!wanted) return true;
+    if (model->sparsity.layers == 0)
+        return error_set(err, ERROR_INVALID, "return_routed_experts: this model has no experts");
+    request->logprobs.shape.routed = sparsity_report_words(model->sparsity);
+    request->logprobs.routed_start = prompt_start;
+    return true;
+}
+
+static bool fit_prompt_rows(const Lockstep__V1__LogprobOptions *message, uint32_t prompt_tokens,
+                            struct logprob_options *options, struct error *err)
+{
+    const uint32_t from =
+        message && message->prompt_from_presence_case ? message->prompt_from : prompt_tokens;
+    if (from > prompt_tokens)
+        return error_set(err, ERROR_INVALID, "logprobs.prompt_from: %u, but the prompt has %u tokens", from,
+                         prompt_tokens);
+    if (options->routed_start > prompt_tokens)
+        return error_set(err, ERROR_INVALID, "routed_experts_prompt_start: %u, but the prompt has %u tokens",
+                         options->routed_start, prompt_tokens);
+    options->numbers_from = from;
+    options->prompt_from = options->shape.routed ? MIN(from, options->routed_start + 1) : from;
+    return true;
+}
+
 bool fit_options_to_prompt(const struct served_model *model, const Lockstep__V1__LogprobOptions *logprobs,
                            struct request *request, struct error *err)
 {
@@ -182,10 +209,5 @@ bool fit_options_to_prompt(const struct served_model *model, const Lockstep__V1_
         return error_set(err, ERROR_INVALID, "sampling.min_tokens: %u, but the output has at most %u tokens",
                          stop->min_tokens, wanted);
     stop->max_tokens = MIN(wanted, room);
-    const uint32_t from =
-        logprobs && logprobs->prompt_from_presence_case ? logprobs->prompt_from : prompt_tokens;
-    request->logprobs.prompt_from = from;
-    return from <= prompt_tokens ||
-           error_set(err, ERROR_INVALID, "logprobs.prompt_from: %u, but the prompt has %u tokens", from,
-                     prompt_tokens);
+    return fit_prompt_rows(logprobs, prompt_tokens, &request->logprobs, err);
 }

@@ -52,10 +52,12 @@ static uint64_t token_bytes(const struct request *request)
 
 uint64_t reply_bytes_bound(const struct request *request)
 {
-    uint64_t tokens = request->prompt.count - request->logprobs.prompt_from;
+    const struct logprob_options *options = &request->logprobs;
+    uint64_t tokens = request->prompt.count - options->numbers_from;
     for (uint32_t i = 0; i < request->branch_count; i++)
         tokens += request->scoring ? request->branches[i].known.count : request->stop.max_tokens;
-    return tokens * token_bytes(request);
+    const uint64_t expert_bytes = sizeof(struct chunk_token) + options->shape.routed * sizeof(uint32_t);
+    return tokens * token_bytes(request) + (options->numbers_from - options->prompt_from) * expert_bytes;
 }
 
 size_t reply_memory_bound(const struct request *request)
@@ -91,19 +93,28 @@ static struct chunk_token *add_token(struct reply *reply, struct chunk *chunk, u
     return token;
 }
 
+static const void *keep_words(struct chunk *chunk, const void *words, uint32_t count)
+{
+    const size_t bytes = count * sizeof(uint32_t);
+    chunk->wire_bytes += bytes;
+    return memcpy(arena_allocate(&chunk->arena, bytes, 1), words, bytes);
+}
+
 static void attach_row(struct reply *reply, struct chunk *chunk, struct chunk_token *token, uint32_t number,
                        const struct report_row *row)
 {
     const struct logprob_options *options = &reply->request->logprobs;
-    if (!options->wanted) return;
+    if (!options->wanted && !options->shape.routed) return;
     const struct ids selected = request_selected_ids(reply->request, number, token->position);
-    token->shape = options->shape;
-    token->shape.selected = selected.count;
+    const struct report_shape shape = {options->shape.top, selected.count, options->shape.whole, .routed = 0};
+    if (options->shape.routed && token->position > options->routed_start)
+        token->experts = keep_words(chunk, report_routed_experts(row, shape), options->shape.routed);
+    if (!options->wanted || token->position < options->numbers_from) return;
+    token->shape = shape;
     token->selected_ids = selected.ids;
-    const size_t bytes = report_words(token->shape) * sizeof(uint32_t);
-    token->row = memcpy(arena_allocate(&chunk->arena, bytes, 1), row, bytes);
+    token->row = keep_words(chunk, row, report_words(shape));
     const size_t candidate_bytes = 8 + (options->pieces ? reply->model->longest_piece_bytes : 0);
-    chunk->wire_bytes += 2 * sizeof *row + bytes + (token->shape.top + selected.count) * candidate_bytes;
+    chunk->wire_bytes += 2 * sizeof *row + (shape.top + selected.count) * candidate_bytes;
 }
 
 struct reply *reply_create(const struct request *request, const struct served_model *model)
@@ -175,7 +186,8 @@ void reply_add_prompt_row(struct reply *reply, const struct report_row *row)
 {
     CHECK(reply->prompt_position < reply->request->prompt.count);
     struct chunk *chunk = open_chunk(&reply->ready, true, 0);
-    attach_row(reply, chunk, add_token(reply, chunk, row->token, reply->prompt_position++), 0, row);
+    const uint32_t position = reply->prompt_position++;
+    attach_row(reply, chunk, add_token(reply, chunk, reply->request->prompt.ids[position], position), 0, row);
 }
 
 /* The held choice with the highest mean raw logprob; the first of equals. */

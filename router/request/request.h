@@ -57,6 +57,7 @@ struct logprob_options {
     /* No earlier than that: the first whose numbers are wanted. The rows between are valid, and hold only
      * routed experts, so they need no logits. */
     uint32_t numbers_from;
+    uint32_t routed_start; /* With shape.routed: tokens after this position come with experts. */
 };
 
 /* One continuation of the prompt: a choice to generate or an item to score. */

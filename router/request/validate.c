@@ -51,12 +51,15 @@ struct shared_fields {
     const Lockstep__V1__Sampling *sampling;
     const Lockstep__V1__Stopping *stopping;
     const Lockstep__V1__LogprobOptions *logprobs;
+    bool return_routed_experts;
+    uint32_t routed_experts_prompt_start;
 };
 
 #define SHARED_FIELDS(message)                                                                             \
     ((struct shared_fields){message_span((message)->model), message_span((message)->fingerprint),          \
                             message_span((message)->cache_salt), (message)->sampling, (message)->stopping, \
-                            (message)->logprobs})
+                            (message)->logprobs, (message)->return_routed_experts,                         \
+                            (message)->routed_experts_prompt_start})
 
 static bool read_shared(const struct served_model *model, struct shared_fields fields,
                         struct request *request, struct error *err)
@@ -71,6 +74,8 @@ static bool read_shared(const struct served_model *model, struct shared_fields f
     return read_sampling(model, fields.sampling, request, err) &&
            read_stopping(model, fields.stopping, request, err) &&
            read_logprobs(model, fields.logprobs, request, err) &&
+           read_routed_experts(model, fields.return_routed_experts, fields.routed_experts_prompt_start,
+                               request, err) &&
            read_removed_tokens(model, fields.sampling, request, err);
 }
 
@@ -121,7 +126,8 @@ static bool read_resumed(const struct served_model *model, const Lockstep__V1__G
     if (resumed->count == 0) return true;
     if (!message->seed_presence_case && request->sampling.top_k != 1)
         return error_set(err, ERROR_INVALID, "resume_token_ids: needs the seed of the original stream");
-    request->logprobs.prompt_from = request->prompt.count; /* Those came before the tokens received. */
+    /* The prompt's rows came before the tokens received. */
+    request->logprobs.prompt_from = request->logprobs.numbers_from = request->prompt.count;
 
     struct choice_text choice = {0};
     choice_text_resume(&choice, &request->stop, *resumed, model->token_texts);
@@ -215,8 +221,11 @@ static bool read_score(const struct served_model *model, const Lockstep__V1__Sco
     if (message->n_items > MAX_SCORE_ITEMS)
         return error_set(err, ERROR_INVALID, "items: %zu items, but the limit is %d", message->n_items,
                          MAX_SCORE_ITEMS);
-    if (message->n_items == 0 && !(message->logprobs && message->logprobs->prompt_from_presence_case))
-        return error_set(err, ERROR_INVALID, "items: may be empty only if logprobs.prompt_from is set");
+    const bool reports_prompt =
+        message->return_routed_experts || (message->logprobs && message->logprobs->prompt_from_presence_case);
+    if (message->n_items == 0 && !reports_prompt)
+        return error_set(err, ERROR_INVALID,
+                         "items: may be empty only if logprobs.prompt_from is set, or return_routed_experts");
 
     struct branch *branches = ARENA_ARRAY(&request->arena, struct branch, message->n_items);
     request->branches = branches;

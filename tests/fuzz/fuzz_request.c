@@ -62,8 +62,10 @@ static void check_request(const struct request *request)
               MAX_SELECTED_IDS);
     check_sampling(request);
     CHECK(request->prompt.count > 0 && request->stop.max_tokens <= CONTEXT_TOKENS - request->prompt.count);
-    CHECK(request->logprobs.prompt_from <= request->prompt.count &&
-          request->logprobs.shape.top <= VOCABULARY);
+    const struct logprob_options *options = &request->logprobs;
+    CHECK(options->prompt_from <= options->numbers_from && options->numbers_from <= request->prompt.count);
+    CHECK(options->shape.routed || options->prompt_from == options->numbers_from);
+    CHECK(options->routed_start <= request->prompt.count && options->shape.top <= VOCABULARY);
     CHECK(request->returned_count <= request->branch_count && request->max_draft_tokens <= MAX_DRAFT_TOKENS);
     for (uint32_t i = 0; i < request->branch_count; i++) check_branch(request, &request->branches[i]);
     for (uint32_t i = 0; i < request->stop.string_count; i++)
@@ -187,6 +189,8 @@ static void load_model(void)
     hello.eos_ids = (uint32_t[]){tokenizer_size(model->tokenizer) - 2};
     hello.n_eos_ids = 1;
     served_model_complete(model, &hello, (struct weights_sum){0});
+    model->sparsity = (struct sparsity){.experts = 8, .top_k = 3, .all_layers = 2};
+    sparsity_add_layer(&model->sparsity, 1);
     context.token_names = token_names_create();
 }
 

@@ -67,8 +67,29 @@ START_TEST(tokens_without_logprobs_prove_nothing)
 }
 END_TEST
 
+START_TEST(every_bit_of_the_experts_counts)
+{
+    uint8_t zeros[6] = {0}, bytes[sizeof zeros] = {0};
+    const ApiToken expected = {.routed_experts = {sizeof zeros, zeros}};
+    ApiToken actual = {.routed_experts = {sizeof bytes, bytes}};
+    struct error err;
+    uint64_t numbers = 0;
+    ck_assert(compare_experts(&expected, &actual, &numbers, &err));
+    ck_assert_uint_eq(numbers, 3);
+    for (size_t bit = 0; bit < 8 * sizeof bytes; bit++) {
+        memset(bytes, 0, sizeof bytes);
+        bytes[bit / 8] = (uint8_t)(1U << bit % 8);
+        ck_assert_msg(!compare_experts(&expected, &actual, &numbers, &err), "bit %zu", bit);
+    }
+    ck_assert_str_eq(err.message, "routed_experts[2] is 32768, not 0");
+    actual.routed_experts.len = 4;
+    ck_assert(!compare_experts(&expected, &actual, &numbers, &err));
+}
+END_TEST
+
 void add_tests(TCase *tests)
 {
     tcase_add_test(tests, every_bit_of_every_field_counts);
+    tcase_add_test(tests, every_bit_of_the_experts_counts);
     tcase_add_test(tests, tokens_without_logprobs_prove_nothing);
 }
