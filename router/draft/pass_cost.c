@@ -11,10 +11,24 @@ struct pass_cost pass_cost_unmeasured(void)
     return (struct pass_cost){.knee_rows = FIRST_KNEE_ROWS};
 }
 
-double pass_cost_relative(const struct pass_cost *cost, double rows)
+/* The experts that this many rows read, over those of one row. */
+static double expert_reads(const struct pass_cost *cost, double rows)
+{
+    if (cost->routed_share == 0 || rows <= 1) return 1;
+    return (1 - pow(1 - cost->picked_share, rows)) / cost->picked_share;
+}
+
+/* Of weights that take `reads` to read. */
+static double part_cost(const struct pass_cost *cost, double reads, double rows)
 {
     const double ratio = rows / cost->knee_rows;
-    return sqrt(1 + ratio * ratio);
+    return sqrt(reads * reads + ratio * ratio);
+}
+
+double pass_cost_relative(const struct pass_cost *cost, double rows)
+{
+    return (1 - cost->routed_share) * part_cost(cost, 1, rows) +
+           cost->routed_share * part_cost(cost, expert_reads(cost, rows), rows);
 }
 
 double pass_cost_rows_within(const struct pass_cost *cost, double rows, double factor)
@@ -32,7 +46,10 @@ static double surprise(double measured, double expected)
 /* How far a pass is bound by arithmetic, from 0 to 1: minus d log(seconds) / d log(knee). */
 static double arithmetic_share(const struct pass_cost *cost, double rows)
 {
-    return rows * rows / (rows * rows + cost->knee_rows * cost->knee_rows);
+    const double ratio = rows / cost->knee_rows;
+    const double dense = (1 - cost->routed_share) / part_cost(cost, 1, rows);
+    const double routed = cost->routed_share / part_cost(cost, expert_reads(cost, rows), rows);
+    return ratio * ratio * (dense + routed) / pass_cost_relative(cost, rows);
 }
 
 static void move_knee(struct pass_cost *cost, double rows, double seconds)

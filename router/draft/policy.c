@@ -11,6 +11,8 @@ enum { LEVEL_COUNT = 20 };
 enum { CONFIDENT_EXTRA_TOKENS = 3 };
 
 static const float PRIOR_ACCEPTANCE = 0.8F, PRIOR_TRIALS = 6;
+/* With experts, only drafts that are far better than that pay, so that prior alone would never try one. */
+static const float HOPED_ACCEPTANCE = 0.95F;
 /* Old evidence fades at every step, so that a drafter that was given up on is tried again. */
 static const float SEQUENCE_FADE = 0.97F, SERVER_FADE = 0.99F;
 /* Until it has been measured, a drafter's pass is taken to cost this share of the target's. */
@@ -116,6 +118,7 @@ struct strategy {
     bool with_worker;
     uint32_t level;
     double speed;
+    bool is_trial; /* The worker drafts one token for each sequence, to learn how its drafts fare. */
 };
 
 static struct strategy best_level(const struct draft_policy *policy, const struct draft_choice *choices,
@@ -127,14 +130,14 @@ static struct strategy best_level(const struct draft_policy *policy, const struc
         tally_offer(&offer, levels);
     }
     struct tally sum = levels[0];
-    struct strategy best = {with_worker, 0, LEAST_GAIN * speed_with(policy, &sum, count)};
+    struct strategy best = {with_worker, .speed = LEAST_GAIN * speed_with(policy, &sum, count)};
     for (uint32_t level = 1; level < LEVEL_COUNT; level++) {
         sum.expected_tokens += levels[level].expected_tokens;
         sum.rows += levels[level].rows;
         sum.worker_rows += levels[level].worker_rows;
         sum.worker_passes = MAX(sum.worker_passes, levels[level].worker_passes);
         const double speed = speed_with(policy, &sum, count);
-        if (speed > best.speed) best = (struct strategy){with_worker, level, speed};
+        if (speed > best.speed) best = (struct strategy){with_worker, level, .speed = speed};
     }
     return best;
 }
@@ -146,6 +149,29 @@ static struct strategy best_strategy(const struct draft_policy *policy, const st
     if (!policy->worker_drafts || policy->worker_demanded) return first;
     const struct strategy without = best_level(policy, choices, count, false);
     return without.speed >= first.speed ? without : first;
+}
+
+/* Tries the worker's drafter while the evidence leaves hope that it would pay. */
+static struct strategy choose_strategy(const struct draft_policy *policy, const struct draft_choice *choices,
+                                       uint32_t count)
+{
+    struct strategy strategy = best_strategy(policy, choices, count);
+    if (strategy.with_worker || !policy->worker_drafts || policy->sparsity.layers == 0) return strategy;
+    struct draft_policy hopeful = *policy;
+    hopeful.acceptance.accepted += PRIOR_TRIALS * (HOPED_ACCEPTANCE - PRIOR_ACCEPTANCE);
+    strategy.with_worker = strategy.is_trial =
+        best_level(&hopeful, choices, count, true).speed > strategy.speed;
+    return strategy;
+}
+
+/* The drafter can change when the workers restart. Any but `self` is taken to be dense. */
+static void fit_costs_to_experts(struct draft_policy *policy)
+{
+    const struct sparsity *sparsity = &policy->sparsity;
+    if (sparsity->layers == 0) return;
+    policy->verify.picked_share = policy->draft.picked_share = (double)sparsity->top_k / sparsity->experts;
+    policy->verify.routed_share = sparsity->routed_share;
+    policy->draft.routed_share = policy->drafts_with_self ? sparsity->routed_share : 0;
 }
 
 static void choose_fixed(const struct draft_policy *policy, struct draft_choice *choice)
@@ -161,13 +187,16 @@ void draft_policy_choose(struct draft_policy *policy, struct draft_choice *choic
         for (uint32_t i = 0; i < count; i++) choose_fixed(policy, &choices[i]);
         return;
     }
+    fit_costs_to_experts(policy);
     const struct strategy strategy = thrifty ? (struct strategy){.with_worker = policy->worker_demanded}
-                                             : best_strategy(policy, choices, count);
+                                             : choose_strategy(policy, choices, count);
     for (struct draft_choice *choice = choices; choice < choices + count; choice++) {
         const struct offer offer = make_offer(policy, choice, strategy.with_worker);
         choice->by_worker = offer.by_worker;
         choice->tokens = tokens_within(&offer, strategy.level);
-        if (choice->by_worker && choice->tokens > 0 && !thrifty) {
+        if (choice->by_worker && strategy.is_trial) {
+            choice->tokens = MIN(1, choice->most_tokens);
+        } else if (choice->by_worker && choice->tokens > 0 && !thrifty) {
             choice->usual_tokens = choice->tokens;
             choice->tokens = MIN(choice->tokens + CONFIDENT_EXTRA_TOKENS, choice->most_tokens);
         }
@@ -178,6 +207,7 @@ void draft_policy_choose(struct draft_policy *policy, struct draft_choice *choic
 
 void draft_policy_measure(struct draft_policy *policy, struct step_timing step)
 {
+    fit_costs_to_experts(policy);
     if (step.draft_passes == 0 || step.draft_seconds > 0) {
         pass_cost_measure(&policy->verify, step.rows, step.seconds);
     } else if (policy->verify.floor_seconds > 0) {

@@ -1,4 +1,5 @@
 add_unit_test(test_choice_text lockstep_request)
 add_unit_test(test_draft_policy lockstep_draft)
+add_unit_test(test_draft_policy_experts lockstep_draft)
 add_unit_test(test_proposer lockstep_draft)
 add_unit_test(test_task_pool lockstep_request)

@@ -30,8 +30,9 @@ END_TEST
 static double settled_length(uint32_t sequences, double knee, uint32_t accepted_in_ten)
 {
     enum { STEPS = 400 };
-    struct draft_policy policy = {
-        .worker_drafts = true, .verify = {0.02, knee, 0, 0}, .draft = {0.005, knee / 2, 0, 0}};
+    struct draft_policy policy = {.worker_drafts = true,
+                                  .verify = {.floor_seconds = 0.02, .knee_rows = knee},
+                                  .draft = {.floor_seconds = 0.005, .knee_rows = knee / 2}};
     struct acceptance records[MOST_SEQUENCES] = {0};
     uint32_t drafted = 0, trial = 0;
     for (int step = 0; step < STEPS; step++) {
