@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+import families
 from support.client import score_request
 from support.examples import changed, predicting
 from support.expected_text import expected_outcome, outcome_of
@@ -32,7 +33,8 @@ def with_random_drafting(draw, request, ids):
 
 
 def scoring(request, ids):
-    shared = {name: getattr(request, name) for name in ("sampling", "stopping", "logprobs")}
+    names = ("sampling", "stopping", "logprobs", "return_routed_experts", "routed_experts_prompt_start")
+    shared = {name: getattr(request, name) for name in names}
     return score_request(list(request.prompt.token_ids.ids), ids, **shared)
 
 
@@ -44,12 +46,24 @@ def resuming(request, choice, cut):
     "seed", [*range(16), *(pytest.param(seed, marks=pytest.mark.full) for seed in range(16, 200))]
 )
 def test_random_requests_equal_the_plain_run(serve, start_server, tiny, seed):
+    check_random_requests(serve, start_server, tiny, TinyModel(list(FAMILIES)[seed % len(FAMILIES)]), seed)
+
+
+@pytest.mark.parametrize(
+    "seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.full) for seed in range(4, 50))]
+)
+def test_random_requests_with_experts_equal_the_plain_run(serve, start_server, tiny, seed):
+    names = ["glm4_moe", "gpt_oss", "qwen3_moe", "granitemoe", "mixtral"]
+    check_random_requests(serve, start_server, tiny, families.model(names[seed % len(names)]), seed)
+
+
+def check_random_requests(serve, start_server, tiny, model, seed):
     draw = random.Random(seed)
-    model = TinyModel(list(FAMILIES)[seed % len(FAMILIES)])
     plain = serve(tiny(model), draft="none", no_prefix_cache=True)
     server = start_server(tiny(model), **random_flags(draw, tiny(model.draft())))
 
-    requests = [random_request(draw) for _ in range(16)]
+    has_experts = plain.get_model().HasField("experts")
+    requests = [random_request(draw, has_experts) for _ in range(16)]
     expected = [plain.run(request) for request in requests]
     choices = [
         draw.choice(sorted(reply.branches.values(), key=lambda each: each.index)) for reply in expected

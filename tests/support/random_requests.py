@@ -36,7 +36,7 @@ def random_sampling(draw: Random, max_tokens: int) -> dict[str, Any]:
     )
 
 
-def random_request(draw: Random) -> Any:
+def random_request(draw: Random, has_experts: bool = False) -> Any:
     # Few seeds, so that prompts share their beginnings.
     prompt = prompt_ids(draw.randint(1, LONGEST_PROMPT), seed=draw.randrange(3))
     max_tokens = draw.randint(1, LONGEST_OUTPUT)
@@ -60,6 +60,9 @@ def random_request(draw: Random) -> Any:
         options["best_of"] = 5
     if draw.random() < 0.85:
         options["logprobs"] = logprobs
+    if has_experts and draw.random() < 0.7:
+        start = draw.choice([0, draw.randint(0, len(prompt)), len(prompt) - 1, len(prompt)])
+        options |= {"return_routed_experts": True, "routed_experts_prompt_start": start}
     sampling = random_sampling(draw, max_tokens)
     seed = draw.getrandbits(64)
     return generate_request(prompt, max_tokens, seed=seed, sampling=sampling, stopping=stopping, **options)

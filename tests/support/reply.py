@@ -16,6 +16,7 @@ class Token:
         self.piece: bytes = message.piece
         self.position: int = message.position
         self.logprobs: Any = message.logprobs if message.HasField("logprobs") else None
+        self.routed_experts: bytes = message.routed_experts
         self._encoding: bytes = message.SerializeToString(deterministic=True)
 
     @property
@@ -74,6 +75,12 @@ class Reply:
     @property
     def fingerprint(self) -> str:
         return str(self.messages[0].fingerprint)
+
+
+def routing(tokens: Iterable[Token], experts: Any) -> NDArray[np.uint16]:
+    """[positions, layers that have experts, top_k], given GetModel's `experts`."""
+    joined = b"".join(token.routed_experts for token in tokens)
+    return np.frombuffer(joined, dtype="<u2").reshape(-1, len(experts.layers), experts.top_k)
 
 
 def gather(stream: Iterable[Any]) -> Reply:
