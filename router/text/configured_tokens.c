@@ -126,7 +126,8 @@ static void add_legacy(struct token_list *list, struct json_object *legacy_ids)
  * overrules would give ids that neither of them gives. */
 static bool is_idle_default(const struct token_list *list, const char *name, struct json_object *token)
 {
-    const struct json_object *rows = json_member(list->config->model, "vocab_size");
+    const struct json_object *model = list->config->model, *text_part = json_member(model, "text_config");
+    const struct json_object *rows = json_member(text_part ? text_part : model, "vocab_size");
     if (!json_member(list->config->defaults, name)) return false;
     if (list->config->class_is_overruled) return true;
     return !find(list, token) && !id_in_vocabulary(list, token) && rows &&

@@ -9,12 +9,13 @@ static const char qwen2_pattern[] = "(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\\r\\n\\p{L}
                                     " ?[^\\s\\p{L}\\p{N}]+[\\r\\n]*|\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+";
 
 static const struct tokenizer_class classes[] = {
-    {"GPT2Tokenizer", END_OF_TEXT, END_OF_TEXT, END_OF_TEXT, .is_byte_level = true},
-    {"GPTNeoXTokenizer", END_OF_TEXT, END_OF_TEXT, END_OF_TEXT, "<|padding|>", .is_byte_level = true,
+    {"GemmaTokenizer", "<bos>", "<eos>", "<unk>", "<pad>", "<mask>", .steps = STEPS_GEMMA},
+    {"GPT2Tokenizer", END_OF_TEXT, END_OF_TEXT, END_OF_TEXT, .steps = STEPS_BYTE_LEVEL},
+    {"GPTNeoXTokenizer", END_OF_TEXT, END_OF_TEXT, END_OF_TEXT, "<|padding|>", .steps = STEPS_BYTE_LEVEL,
      .composes = true, .drops_post_processor = true},
-    {"LlamaTokenizer", "<s>", "</s>", "<unk>", .is_byte_level = false},
-    {"Qwen2Tokenizer", NULL, END_OF_TEXT, END_OF_TEXT, END_OF_TEXT, .is_byte_level = true, .composes = true,
-     .pattern = qwen2_pattern, .resets_special_tokens = true},
+    {"LlamaTokenizer", "<s>", "</s>", "<unk>", .steps = STEPS_LLAMA},
+    {"Qwen2Tokenizer", NULL, END_OF_TEXT, END_OF_TEXT, END_OF_TEXT, .steps = STEPS_BYTE_LEVEL,
+     .composes = true, .pattern = qwen2_pattern, .resets_special_tokens = true},
 };
 
 /* Version 4 had a slow and a fast class of each name. */
@@ -43,9 +44,14 @@ struct span tokenizer_class_choose(struct span model_type, struct span named)
         const char *model_type, *class;
         bool overrules; /* Many published folders of this type name a wrong class. */
     } usual[] = {
-        {"gpt2", "GPT2Tokenizer", false},       {"ministral", "TokenizersBackend", true},
-        {"mistral", "TokenizersBackend", true}, {"qwen2", "Qwen2Tokenizer", true},
-        {"qwen3", "Qwen2Tokenizer", false},
+        {"gemma3", "GemmaTokenizer", false},       {"gemma3_text", "GemmaTokenizer", false},
+        {"glm4_moe", "TokenizersBackend", true},   {"gpt2", "GPT2Tokenizer", false},
+        {"granitemoe", "TokenizersBackend", true}, {"llava", "TokenizersBackend", true},
+        {"ministral", "TokenizersBackend", true},  {"mistral", "TokenizersBackend", true},
+        {"mistral3", "TokenizersBackend", true},   {"mixtral", "TokenizersBackend", true},
+        {"olmo2", "TokenizersBackend", true},      {"phi3", "TokenizersBackend", true},
+        {"qwen2", "Qwen2Tokenizer", true},         {"qwen3", "Qwen2Tokenizer", false},
+        {"qwen3_moe", "Qwen2Tokenizer", false},
     };
     for (size_t i = 0; i < COUNT_OF(usual); i++)
         if (span_is(model_type, usual[i].model_type) && (usual[i].overrules || named.size == 0))
@@ -69,7 +75,11 @@ static void write_byte_level(const struct tokenizer_class *class, const struct j
                   adds_space ? "true" : "false", class->pattern ? "false" : "true");
 }
 
-static void write_sentencepiece(const struct json_object *settings, struct buffer *out)
+#define SENTENCEPIECE_DECODERS                                                                               \
+    "{'type': 'Replace', 'pattern': {'String': '▁'}, 'content': ' '}, {'type': 'ByteFallback'}, {'type': " \
+    "'Fuse'}"
+
+static void write_llama(const struct json_object *settings, struct buffer *out)
 {
     const struct json_object *setting = json_member(settings, "add_prefix_space");
     const bool adds_space = !setting || json_object_get_boolean(setting);
@@ -78,20 +88,29 @@ static void write_sentencepiece(const struct json_object *settings, struct buffe
                   "{'model': {'byte_fallback': true}, 'normalizer': null,"
                   "'pre_tokenizer': {'type': 'Metaspace', 'replacement': '▁', 'split': false,"
                   "                  'prepend_scheme': '%s'},"
-                  "'decoder': {'type': 'Sequence', 'decoders': ["
-                  "    {'type': 'Replace', 'pattern': {'String': '▁'}, 'content': ' '},"
-                  "    {'type': 'ByteFallback'}, {'type': 'Fuse'} %s]}}",
+                  "'decoder': {'type': 'Sequence', 'decoders': [" SENTENCEPIECE_DECODERS "%s]}}",
                   adds_space ? where : "never",
                   adds_space ? ", {'type': 'Strip', 'content': ' ', 'start': 1}" : "");
+}
+
+static void write_gemma(struct buffer *out)
+{
+    buffer_append_string(
+        out,
+        "{'model': {'byte_fallback': true},"
+        "'normalizer': {'type': 'Replace', 'pattern': {'String': ' '}, 'content': '▁'},"
+        "'pre_tokenizer': {'type': 'Split', 'pattern': {'String': ' '}, 'behavior': 'MergedWithPrevious'},"
+        "'decoder': {'type': 'Sequence', 'decoders': [" SENTENCEPIECE_DECODERS "]}}");
 }
 
 struct json_object *tokenizer_class_file(const struct tokenizer_class *class,
                                          const struct json_object *settings)
 {
     struct buffer text = {0};
-    if (class->is_byte_level)
-        write_byte_level(class, settings, &text);
-    else
-        write_sentencepiece(settings, &text);
+    switch (class->steps) {
+    case STEPS_BYTE_LEVEL: write_byte_level(class, settings, &text); break;
+    case STEPS_LLAMA: write_llama(settings, &text); break;
+    case STEPS_GEMMA: write_gemma(&text); break;
+    }
     return parse_own_json(&text);
 }

@@ -4,13 +4,19 @@
 
 #include "common/json.h"
 
+enum class_steps {
+    STEPS_BYTE_LEVEL,
+    STEPS_LLAMA, /* SentencePiece's, with a space before the text. */
+    STEPS_GEMMA, /* SentencePiece's, without one. */
+};
+
 struct tokenizer_class {
     const char *name;
-    const char *bos_token, *eos_token, *unk_token, *pad_token; /* The defaults, or NULL. */
-    bool is_byte_level;                                        /* Otherwise it is SentencePiece's kind. */
-    bool composes;                                             /* Its normalizer is NFC. */
-    const char *pattern;                                       /* Of its Split; NULL if ByteLevel splits. */
-    bool resets_special_tokens;                                /* They lose lstrip and their other flags. */
+    const char *bos_token, *eos_token, *unk_token, *pad_token, *mask_token; /* The defaults, or NULL. */
+    enum class_steps steps;
+    bool composes;              /* Its normalizer is NFC. */
+    const char *pattern;        /* Of its Split; NULL if ByteLevel splits. */
+    bool resets_special_tokens; /* They lose lstrip and their other flags. */
     bool drops_post_processor;
 };
 

@@ -64,6 +64,7 @@ static void name_tokens(struct tokenizer_config *config)
         add_default(config, given, "eos_token", config->class->eos_token);
         add_default(config, given, "unk_token", config->class->unk_token);
         add_default(config, given, "pad_token", config->class->pad_token);
+        add_default(config, given, "mask_token", config->class->mask_token);
     }
     for (size_t i = 0; i < COUNT_OF(first); i++) keep_named(config, first[i], json_member(given, first[i]));
     json_object_object_foreach(given, name, token) {

@@ -103,7 +103,7 @@ static struct json_object *read_vocabulary_and_merges(struct reading *reading)
 {
     const struct tokenizer_config *config = &reading->config;
     const struct tokenizer_class *class = class_for_steps(config);
-    if (!class || !class->is_byte_level) {
+    if (!class || class->steps != STEPS_BYTE_LEVEL) {
         error_set(
             reading->err, ERROR_UNSUPPORTED,
             "%s: vocab.json and merges.txt do not say how text is split. Add tokenizer.json, or set "
@@ -127,7 +127,7 @@ static struct json_object *read_sentencepiece(struct reading *reading)
 {
     struct tokenizer_config *config = &reading->config;
     const struct tokenizer_class *class = class_for_steps(config);
-    if (!class || class->is_byte_level) {
+    if (!class || class->steps != STEPS_LLAMA) {
         error_set(reading->err, ERROR_UNSUPPORTED,
                   "%s/tokenizer.json: missing, and Lockstep reads tokenizer.model only if tokenizer_class in "
                   "tokenizer_config.json is LlamaTokenizer. %s",
@@ -212,7 +212,8 @@ static bool weigh_class(const struct reading *reading, struct json_object *file)
     static const char *const sections[] = {"normalizer", "pre_tokenizer", "decoder"};
     const struct tokenizer_class *class = reading->config.class;
     struct json_object *class_file = tokenizer_class_file(class, reading->config.settings);
-    if ((!class->is_byte_level && is_early_llama(file, class)) || ignores_add_prefix_space(reading, file))
+    if ((class->steps == STEPS_LLAMA && is_early_llama(file, class)) ||
+        ignores_add_prefix_space(reading, file))
         for (size_t i = 0; i < COUNT_OF(sections); i++)
             set_member(file, sections[i], json_object_get(json_member(class_file, sections[i])));
     reading->origin->has_class = true;

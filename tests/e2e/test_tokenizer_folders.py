@@ -19,11 +19,9 @@ from support.text_driver import EncodeError, LoadError
 from support.tiny_model import TinyModel
 from support.tiny_tokenizer import EOS_ID, VOCABULARY, tokenizer_json
 
-SPELLINGS = "<a> <b> <c>x<|endoftext|> <|im_end|> <|padding|> <think> the <unk> <s> </s>"
+SPELLINGS = "<a> <b> <c>x<|endoftext|> <|im_end|> <|padding|> <think> the <unk> <s> </s> <mask>\t<eos>"
 TEXTS = ["a</s>b", " a", "x\n\n1. a 1234 e\u0301", SPELLINGS, SPELLINGS.replace(" ", ""), PROSE]
-TEMPLATE = (
-    "{{ [bos_token, eos_token, unk_token, pad_token, image_token, mine] | map('string') | join('/') }}\r\n"
-)
+TEMPLATE = "{{ [bos_token, eos_token, unk_token, pad_token, mask_token, image_token, mine] | map('string') | join('/') }}\r\n"
 HELLO = turns("user", "Hello")
 
 
@@ -65,6 +63,7 @@ def case(family, name, model_type="llama", *, files=None, split=False, **setting
 
 
 PLAIN, GPT2, LLAMA, QWEN = "PreTrainedTokenizerFast", "GPT2Tokenizer", "LlamaTokenizer", "Qwen2Tokenizer"
+GEMMA = "GemmaTokenizer"
 NEW_TOKENS = [token("<a>", special=True, lstrip=True), token("<b>", normalized=True), token("the")]
 OLD_FILES = {
     "added_tokens.json": {"<c>": VOCABULARY + 2, "<a>": VOCABULARY, "<b>": VOCABULARY + 1},
@@ -117,6 +116,24 @@ AGREEING = {
     "Llama's class on Qwen 2": case("qwen", "LlamaTokenizerFast", "qwen2"),
     "no class on Qwen 3": case("qwen", None, "qwen3"),
     "no class on Llama": case("llama3", None),
+    "no class on Qwen 3's experts": case("qwen", None, "qwen3_moe"),
+    "gpt-oss": case("gpt_oss", PLAIN, "gpt_oss"),
+    **{f"no class on {kind}": case("gemma", None, kind) for kind in ("gemma3", "gemma3_text", "gemma4")},
+    **{
+        f"Gemma's class on {kind}": case("gemma", GEMMA, kind, added_tokens_decoder=listed("gemma"))
+        for kind in ("gemma3", "gemma3_text", "gemma4", "gemma4_text")
+    },
+    "Gemma with other names": case(
+        "gemma", GEMMA, "gemma4", mask_token=None, boi_token="<a>", add_bos_token=False
+    ),
+    **{
+        f"Llama's class on {kind}": case("llama2", LLAMA, kind, legacy=False)
+        for kind in ("mixtral", "mistral3", "phi3", "llava")
+    },
+    **{
+        f"GPT-2's class on {kind}": case("olmo2", GPT2, kind)
+        for kind in ("olmo2", "granitemoe", "glm4_moe", "phi3")
+    },
     **{
         f"{name}: named, but not special": case("qwen", name, "qwen3", eos_token="<think>")
         for name in (PLAIN, QWEN)
@@ -136,6 +153,7 @@ WARNED = {
     "pre_tokenizer of tokenizer.json with GPT2Tokenizer's": case("llama3", GPT2),
     "pre_tokenizer of tokenizer.json with LlamaTokenizer's": case("mistral", LLAMA, legacy=True),
     "normalizer of tokenizer.json with Qwen2Tokenizer's": case("tiny", PLAIN, "qwen2"),
+    "normalizer of tokenizer.json with GemmaTokenizer's": case("mistral", GEMMA, "gemma3"),
     "post_processor of tokenizer.json": neox_with_a_bos,
     "forgets the added tokens": case("qwen", QWEN, added_tokens_decoder={}),
     "tokenizer_class CodeLlamaTokenizer": case("llama2", "CodeLlamaTokenizer"),
@@ -172,6 +190,13 @@ def test_where_the_class_overrules_the_file_we_follow_the_file_and_warn(driver, 
 def test_a_class_that_the_file_overrules_adds_no_default_token(driver, tmp_path, name):
     folder = case("llama3", name)(tmp_path)
     driver.assert_reads_as(folder, chat_reference.load(folder), TEXTS)
+
+
+def test_a_default_token_needs_a_row_in_a_wrappers_text_part(driver, tmp_path):
+    folder = case("tiny", "GPTNeoXTokenizer")(tmp_path)
+    edit_json(folder / "tokenizer.json", normalizer={"type": "NFC"})
+    write_json(folder / "config.json", {"model_type": "gemma4", "text_config": {"vocab_size": VOCABULARY}})
+    assert max(driver.encode(folder, text="<|padding|>", parse_special_tokens=True).ids) < VOCABULARY
 
 
 def test_settings_that_are_not_followed_are_named(driver, tmp_path):

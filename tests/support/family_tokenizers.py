@@ -14,6 +14,19 @@ _CORPUS = [PROSE, CODE, *SCRIPTS[:3], " " * 40, "a" * 40, "ab" * 20, "1234567890
 _SENTENCEPIECE_SPECIALS = ["<unk>", "<s>", "</s>"]
 
 
+# It cuts a word where its case changes.
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_O200K_PATTERN = "|".join(
+    [
+        *(
+            rf"[^\r\n\p{{L}}\p{{N}}]?{word}(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+            for word in (f"{_UPPER}*{_LOWER}+", f"{_UPPER}+{_LOWER}*")
+        ),
+        r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+    ]
+)
+
+
 def _split_pattern(digits: str) -> Regex:
     return Regex(
         r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
@@ -42,13 +55,8 @@ def _bos_processor(tokenizer: Tokenizer, bos: str) -> Any:
     return processors.TemplateProcessing(f"{bos} $A", special_tokens=[(bos, tokenizer.token_to_id(bos))])
 
 
-def _byte_level(digits: str, unmerged: list[str]) -> Tokenizer:
-    splitter = splitters.Sequence(
-        [
-            splitters.Split(_split_pattern(digits), "isolated"),
-            splitters.ByteLevel(add_prefix_space=False, use_regex=False),
-        ]
-    )
+def _byte_level(split: Any, unmerged: list[str]) -> Tokenizer:
+    splitter = splitters.Sequence([split, splitters.ByteLevel(add_prefix_space=False, use_regex=False)])
     tokens, merges = _train(splitter, splitters.ByteLevel.alphabet())
     tokenizer = _model(tokens + unmerged, merges, ignore_merges=bool(unmerged))
     tokenizer.pre_tokenizer = splitter
@@ -69,7 +77,9 @@ def _sentencepiece() -> Tokenizer:
 
 
 def _llama3() -> Tokenizer:
-    tokenizer = _byte_level(r"\p{N}{1,3}", unmerged=["'LL", "Ġhello", "222"])
+    tokenizer = _byte_level(
+        splitters.Split(_split_pattern(r"\p{N}{1,3}"), "isolated"), unmerged=["'LL", "Ġhello", "222"]
+    )
     tokenizer.add_special_tokens(
         ["<|begin_of_text|>", "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"]
     )
@@ -79,7 +89,7 @@ def _llama3() -> Tokenizer:
 
 
 def _qwen() -> Tokenizer:
-    tokenizer = _byte_level(r"\p{N}", unmerged=[])
+    tokenizer = _byte_level(splitters.Split(_split_pattern(r"\p{N}"), "isolated"), unmerged=[])
     tokenizer.normalizer = normalizers.NFC()
     tokenizer.post_processor = processors.ByteLevel()
     tokenizer.add_special_tokens(["<|endoftext|>", "<|im_start|>", "<|im_end|>"])
@@ -103,12 +113,52 @@ def _mistral() -> Tokenizer:
     return tokenizer
 
 
+def _gemma() -> Tokenizer:
+    """Runs of newlines and of spaces are added tokens, and the tab has no byte token."""
+    specials, runs = (
+        ["<pad>", "<eos>", "<bos>", "<unk>"],
+        ["<mask>", "\n", "\n\n", "▁▁", "▁▁▁", "\t", "<table>"],
+    )
+    tokens, merges = _train(splitters.Metaspace(prepend_scheme="never", split=False), [])
+    fallback = [f"<0x{byte:02X}>" for byte in range(256) if byte != ord("\t")]
+    options = {"unk_token": "<unk>", "fuse_unk": True, "byte_fallback": True}
+    tokenizer = _model(specials + runs + fallback + tokens, merges, **options)
+    tokenizer.normalizer = normalizers.Replace(" ", "▁")
+    tokenizer.pre_tokenizer = splitters.Split(" ", "merged_with_previous")
+    tokenizer.decoder = decoders.Sequence(
+        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    )
+    tokenizer.post_processor = _bos_processor(tokenizer, "<bos>")
+    tokenizer.add_special_tokens([*specials, "<start_of_turn>", "<end_of_turn>"])
+    tokenizer.add_tokens([AddedToken(each, normalized=False) for each in runs])
+    return tokenizer
+
+
+def _gpt_oss() -> Tokenizer:
+    tokenizer = _byte_level(splitters.Split(Regex(_O200K_PATTERN), "isolated"), unmerged=["Ġhello"])
+    tokenizer.post_processor = processors.ByteLevel()
+    tokenizer.add_special_tokens(["<|startoftext|>", "<|return|>", "<|start|>", "<|message|>", "<|end|>"])
+    return tokenizer
+
+
+def _olmo2() -> Tokenizer:
+    """Phi-4's is of this kind too."""
+    tokenizer = _byte_level(
+        splitters.Split(_split_pattern(r"\p{N}{1,3}"), "removed", invert=True), unmerged=[]
+    )
+    tokenizer.add_special_tokens(["<|endoftext|>", AddedToken("<|im_end|>", lstrip=True, rstrip=True)])
+    return tokenizer
+
+
 FAMILIES: dict[str, Callable[[], Tokenizer]] = {
     "llama3": _llama3,
     "qwen": _qwen,
     "llama2": _llama2,
     "llama2-normalized": functools.partial(_llama2, normalized=True),
     "mistral": _mistral,
+    "gemma": _gemma,
+    "gpt_oss": _gpt_oss,
+    "olmo2": _olmo2,
 }
 
 

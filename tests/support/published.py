@@ -10,6 +10,8 @@ DISTILGPT2 = "distilbert/distilgpt2"
 SMOL_135M = "HuggingFaceTB/SmolLM2-135M"
 SMOL_135M_INSTRUCT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOL_360M_INSTRUCT = "HuggingFaceTB/SmolLM2-360M-Instruct"
+GRANITE_MOE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+OLMO2 = "allenai/OLMo-2-0425-1B-Instruct"
 
 FILES = [
     "config.json",
