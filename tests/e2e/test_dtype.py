@@ -8,7 +8,7 @@ import pytest
 
 from support import published
 from support.admin import load
-from support.examples import draft_counts, endless_request
+from support.examples import assert_same_model, draft_counts, endless_request
 from support.files import read_tensors, write_tensors
 from support.tiny_model import TinyModel
 from support.tiny_tokenizer import prompt_ids
@@ -29,11 +29,6 @@ def with_edges(_, tensor):
     return tensor
 
 
-def assert_same(server, expected):
-    assert server.get_model().fingerprint == expected.get_model().fingerprint
-    assert server.run(REQUEST) == expected.run(REQUEST)
-
-
 @pytest.mark.parametrize(
     ("model", "flag", "dtype", "ranks"),
     [
@@ -50,7 +45,7 @@ def test_a_cast_at_load_is_that_of_numpy(start_server, tmp_path, model, flag, dt
     saved = write(model, tmp_path / "saved", lambda name, each: with_edges(name, each).astype(dtype))
     flags = {"draft": "self", "draft_tokens": 2}
     server = start_server(stored, dtype=flag, tensor_parallel=ranks, **flags)
-    assert_same(server, start_server(saved, **flags))
+    assert_same_model(server, start_server(saved, **flags))
     assert draft_counts([server.run(REQUEST)])[0] > 0
 
 
@@ -68,14 +63,14 @@ def test_a_head_that_rounds_to_the_embedding_is_tied(serve, start_server, tiny, 
     tensors = {name: each.astype(np.float32) for name, each in model.tensors().items()}
     tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"] * np.float32(1 + 2**-12)
     write_tensors(model.write(tmp_path), tensors)
-    assert_same(start_server(tmp_path, dtype="bf16"), serve(tiny(model), draft="none"))
+    assert_same_model(start_server(tmp_path, dtype="bf16"), serve(tiny(model), draft="none"))
 
 
 def test_a_server_in_f32_takes_new_weights_unrounded(serve, start_server, tiny, tmp_path_factory):
     trained = tiny(dtype="float32", seed=1)
     server = start_server(tiny(), dtype="f32", weights_dir=tmp_path_factory.getbasetemp())
     load(server, trained)
-    assert_same(server, serve(trained, draft="none"))
+    assert_same_model(server, serve(trained, draft="none"))
 
 
 def test_new_weights_take_the_type_of_each_served_tensor(start_server, tiny, tmp_path, tmp_path_factory):
@@ -87,7 +82,7 @@ def test_new_weights_take_the_type_of_each_served_tensor(start_server, tiny, tmp
     flags = {"tensor_parallel": 2, "weights_dir": tmp_path_factory.getbasetemp()}
     server = start_server(write(old, tmp_path / "old", mixed), **flags)
     load(server, tiny(new))
-    assert_same(server, start_server(write(new, tmp_path / "new", mixed)))
+    assert_same_model(server, start_server(write(new, tmp_path / "new", mixed)))
 
 
 def test_cuda_casts_to_bf16_and_refuses_other_types(start_server, failed_start, emulated_dir, tiny):
@@ -95,7 +90,7 @@ def test_cuda_casts_to_bf16_and_refuses_other_types(start_server, failed_start, 
     flags = {"bin_dir": emulated_dir, "device": "cuda", "draft": "none", "frozen_seconds": 600}
     flags |= {"kv_cache_tokens": 64, "max_context": 64, "max_sequences": 1}
     assert "--dtype: f32 is not supported on CUDA" in failed_start(tiny(model), dtype="float", **flags)
-    assert_same(
+    assert_same_model(
         start_server(tiny(model), dtype="bf16", **flags), start_server(tiny(model, dtype="bfloat16"), **flags)
     )
 
@@ -117,7 +112,7 @@ def test_a_cast_at_load_is_that_of_torch(start_server, tmp_path, stored, dtype):
     saved = shutil.copytree(folder, tmp_path / "saved")
     cast = {name: torch.tensor(each).to(getattr(torch, dtype)) for name, each in read_tensors(folder).items()}
     save_file(cast, saved / "model.safetensors")
-    assert_same(start_server(folder, dtype=dtype), start_server(saved))
+    assert_same_model(start_server(folder, dtype=dtype), start_server(saved))
 
 
 @pytest.mark.full

@@ -171,7 +171,6 @@ BROKEN = {
     ),
     "quantised": (config(quantization_config={"quant_method": "awq"}), ["config.json", "awq"]),
     "activation": (config(hidden_act="relu2"), ["config.json", "relu2"]),
-    "yarn": (config(rope_parameters=rope("yarn")), ["config.json", "yarn"]),
     "dynamic rope": (config("rope_parameters", rope_scaling=rope("dynamic")), ["config.json", "dynamic"]),
     "unknown rope": (config(rope_parameters=rope("spiral")), ["config.json", "spiral"]),
     "size as text": (config(hidden_size="64"), ["config.json", "hidden_size"]),

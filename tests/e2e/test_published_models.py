@@ -4,13 +4,23 @@ import math
 
 import numpy as np
 import pytest
+from transformers import AutoTokenizer
 
 from golden import cases
 from support import published
 from support.api import pb
-from support.examples import GREEDY, SAMPLED, assert_accepted_and_rejected, endless_request, refused
+from support.chat_reference import TIME_UNIX_SECONDS, render, turns
+from support.examples import (
+    GREEDY,
+    SAMPLED,
+    assert_accepted_and_rejected,
+    draft_counts,
+    endless_request,
+    refused,
+)
 from support.files import edit_json, read_json, read_tensors, write_tensors
 from support.published import DISTILGPT2, GPT2, SMOL_135M, SMOL_135M_INSTRUCT, SMOL_360M_INSTRUCT
+from support.sample_texts import FIXED_TEXTS
 
 PROMPTS = [
     "The lock keeper opened the gates, and the boat",
@@ -113,6 +123,34 @@ def test_smollm2_agrees_with_transformers_and_answers_a_chat(start_server):
     answer = server.generate({"chat": chat}, 200, sampling=GREEDY).only
     assert "Paris" in answer.text
     assert answer.finish_reason == pb.FINISH_REASON_END_OF_SEQUENCE
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["granite-3.1-1b-a400m-instruct", "olmo-2-1b-instruct"])
+def test_a_larger_model_as_published(start_server, name):
+    model = cases.PUBLISHED_MODELS[name]
+    server = start_server(model, threads=None, draft="none", max_context=1024, kv_cache_tokens=4096)
+    assert "warning" not in server.log
+    cases.check_all(server, read_json(cases.expected_path(name)))
+
+    tokenizer = AutoTokenizer.from_pretrained(published.folder(model))
+    for text in FIXED_TEXTS:
+        assert server.tokenize(text) == tokenizer.encode(text)
+    question = turns("user", "What is the capital of France?")
+    for messages in (turns("system", "Be brief.", "user", "Hi", "assistant", "Hello.") + question, question):
+        chat = {"messages": messages, "time_unix_seconds": TIME_UNIX_SECONDS}
+        rendered = render(tokenizer, messages, add_generation_prompt=True)
+        assert server.tokenize({"chat": chat}) == tokenizer.encode(rendered, add_special_tokens=False)
+    answer = server.generate({"chat": chat}, 200, sampling=GREEDY).only
+    assert "Paris" in answer.text
+    assert answer.finish_reason == pb.FINISH_REASON_END_OF_SEQUENCE
+
+    expected = [server.run(request) for request in requests()]
+    server.stop()
+    flags = {"tensor_parallel": 2, "draft_tokens": 3, "max_context": 1024, "kv_cache_tokens": 4096}
+    replies = start_server(model, draft="self", **flags).run_together(requests())
+    assert replies == expected
+    assert draft_counts(replies)[0] > 0
 
 
 def test_smollm2_with_its_smaller_sibling_as_drafter(start_server):

@@ -37,6 +37,7 @@ REQUESTS = [
     ("family", "ranks", "draft"),
     [
         *(("qwen2", ranks, draft) for ranks in (1, 2, 3, 4) for draft in ("model", "self")),
+        ("qwen2", 7, "model"),
         ("qwen3", 3, "self"),
         ("qwen3", 5, "low-bit model"),
         ("gpt2", 2, "model"),
@@ -61,10 +62,19 @@ def test_ranks_and_drafts_change_no_bit(serve, start_server, tiny, family, ranks
     assert group.get_model().fingerprint == alone.get_model().fingerprint
 
 
+@pytest.mark.full
+@pytest.mark.parametrize("ranks", [6, 8, 9, 10])
+def test_every_size_up_to_the_query_heads(serve, start_server, tiny, ranks):
+    folder = tiny(MODELS["qwen3"])
+    alone = serve(folder, draft="none", no_prefix_cache=True)
+    group = start_server(folder, tensor_parallel=ranks, draft="self", draft_tokens=3)
+    assert group.run_together(REQUESTS) == [alone.run(request) for request in REQUESTS]
+
+
 def test_size_that_cannot_work_is_refused_with_those_that_can(failed_start, tiny):
-    log = failed_start(tiny(MODELS["qwen2"]), tensor_parallel=6)
+    log = failed_start(tiny(MODELS["qwen2"]), tensor_parallel=11)
     assert "--tensor-parallel" in log
-    assert "1 to 5" in log
+    assert "1 to 10" in log
 
 
 def test_stream_outlives_a_lost_rank(serve, start_server, tiny):

@@ -21,7 +21,10 @@ from support.tiny_tokenizer import EOS_ID, VOCABULARY, tokenizer_json
 
 SPELLINGS = "<a> <b> <c>x<|endoftext|> <|im_end|> <|padding|> <think> the <unk> <s> </s> <mask>\t<eos>"
 TEXTS = ["a</s>b", " a", "x\n\n1. a 1234 e\u0301", SPELLINGS, SPELLINGS.replace(" ", ""), PROSE]
-TEMPLATE = "{{ [bos_token, eos_token, unk_token, pad_token, mask_token, image_token, mine] | map('string') | join('/') }}\r\n"
+TEMPLATE = (
+    "{{ [bos_token, eos_token, unk_token, pad_token, mask_token, image_token, mine]"
+    " | map('string') | join('/') }}\r\n"
+)
 HELLO = turns("user", "Hello")
 
 

@@ -9,7 +9,7 @@ import pytest
 
 from golden import cases
 from support.admin import load
-from support.examples import draft_counts, endless_request
+from support.examples import assert_same_model, draft_counts, endless_request
 from support.faults import kill_workers, wait_until_ready
 from support.files import edit_json, read_json, read_tensors, write_json, write_tensors
 from support.tiny_model import FAMILIES, TinyModel
@@ -22,11 +22,6 @@ ORIGINAL = "original_max_position_embeddings"
 SLIDING, FULL = "sliding_attention", "full_attention"
 LINEAR = {"rope_type": "linear", "factor": 4.0, "rope_theta": 10000.0}
 Q = "model.layers.0.self_attn.q_proj"
-
-
-def assert_same(server, expected):
-    assert server.get_model().fingerprint == expected.get_model().fingerprint
-    assert server.run(REQUEST) == expected.run(REQUEST)
 
 
 def config(*removed, **changed):
@@ -118,7 +113,7 @@ def test_another_spelling_is_the_same_model(serve, start_server, tiny, tmp_path,
     model, edit = SAME_MODEL[case]
     edit(model.write(tmp_path))
     server = start_server(tmp_path, draft="none")
-    assert_same(server, serve(tiny(model), draft="none"))
+    assert_same_model(server, serve(tiny(model), draft="none"))
     assert "warning" not in server.log
 
 
@@ -191,7 +186,7 @@ def test_linear_rope_reaches_its_scaled_length(start_server, failed_start, tmp_p
     server = start_server(
         folders[24], max_context=96, draft=folders[24], draft_tokens=2, weights_dir=tmp_path
     )
-    assert_same(server, start_server(folders[96]))
+    assert_same_model(server, start_server(folders[96]))
     assert draft_counts([server.run(REQUEST)])[0] > 0
     assert load(server, folders[24]) == server.get_model().fingerprint
 
@@ -281,5 +276,5 @@ def test_what_torch_saves_has_the_bits_of_safetensors(
             part = {name: each for name, each in tensors.items() if places[name] == file}
             torch.save(part, tmp_path / file, _use_new_zipfile_serialization=zipped)
     server = start_server(tmp_path, tensor_parallel=2, weights_dir=tmp_path)
-    assert_same(server, serve(tiny(model), draft="none"))
+    assert_same_model(server, serve(tiny(model), draft="none"))
     assert load(server, tmp_path) == server.get_model().fingerprint

@@ -62,6 +62,7 @@ SPELLINGS = {
 }
 
 REFUSED = {
+    "attn_logit_softcapping": MODEL.having(attn_logit_softcapping=50.0),
     "use_bidirectional_attention": MODEL.having(use_bidirectional_attention=True),
     "hidden_activation": MODEL.having(hidden_activation="gelu"),
     "layer_types": MODEL.having(layer_types=[SLIDING, FULL]),

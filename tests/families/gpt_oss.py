@@ -40,7 +40,7 @@ VARIANTS = {
     "every_layer_slides": MODEL.having(layer_types=[SLIDING, SLIDING]),
     "no_bias_tied": MODEL.sized(tied=True).having(attention_bias=False, rms_norm_eps=1e-2),
     "plain_rope": MODEL.having(rope_parameters=rope()),
-    "large_sinks": MODEL.sized(sink=5.0),
+    "large_sinks": MODEL.sized(sink=5.0, compared_tokens=600),
     "large_down_biases": MODEL.sized(down_bias=3.0),
     "ragged": MODEL.sized(hidden=100, heads=6, head_size=20, intermediate=50),
 }
@@ -59,6 +59,7 @@ SPELLINGS = {
 }
 
 REFUSED = {
+    "swiglu_limit": MODEL.having(swiglu_limit=5.0),  # transformers keeps 7, and other engines do not.
     "layer_types": MODEL.having(layer_types=[SLIDING, "chunked_attention"]),
     "quantization_config": MODEL.having(quantization_config={"quant_method": "mxfp4"}),
 }

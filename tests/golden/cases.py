@@ -16,7 +16,12 @@ FOLDER = Path(__file__).parent
 TOLERANCE_NATS = 1e-3
 TOP = 5
 
-PUBLISHED_MODELS = {"smollm2-135m-instruct": published.SMOL_135M_INSTRUCT, "gpt2-124m": published.GPT2}
+PUBLISHED_MODELS = {
+    "smollm2-135m-instruct": published.SMOL_135M_INSTRUCT,
+    "gpt2-124m": published.GPT2,
+    "granite-3.1-1b-a400m-instruct": published.GRANITE_MOE,
+    "olmo-2-1b-instruct": published.OLMO2,
+}
 
 
 def _tiny(family: str, **changes: Any) -> TinyModel:

@@ -11,7 +11,6 @@ from support.files import read_json
 from support.tiny_tokenizer import prompt_ids
 
 MODEL_TOKENS = 130
-VARIANT_TOKENS = 48
 
 
 def expected_path(family: str) -> Path:
@@ -19,7 +18,7 @@ def expected_path(family: str) -> Path:
 
 
 def input_ids(name: str) -> list[int]:
-    return prompt_ids(VARIANT_TOKENS if "/" in name else MODEL_TOKENS)
+    return prompt_ids(families.model(name).compared_tokens if "/" in name else MODEL_TOKENS)
 
 
 @functools.cache

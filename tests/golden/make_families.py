@@ -63,7 +63,7 @@ def reference(name: str) -> dict[str, Any]:
 
 
 def distance(one: dict[str, Any], other: dict[str, Any]) -> float:
-    shared = family_cases.VARIANT_TOKENS - 1
+    shared = min(len(one["logprobs"]), len(other["logprobs"]))
     return float(np.abs(np.subtract(one["logprobs"][:shared], other["logprobs"][:shared])).max())
 
 

@@ -9,7 +9,7 @@ import grpc
 import numpy as np
 
 from support.api import pb
-from support.client import generate_request
+from support.client import Client, generate_request
 from support.reply import Reply
 from support.tiny_tokenizer import PIECES, VOCABULARY, prompt_ids
 
@@ -90,6 +90,12 @@ def assert_accepted_and_rejected(replies: Iterable[Reply]) -> None:
     accepted, rejected = draft_counts(replies)
     assert accepted > 0, "no draft token was accepted"
     assert rejected > 0, "no draft token was rejected"
+
+
+def assert_same_model(server: Client, expected: Client) -> None:
+    request = endless_request(prompt_ids(40), 8, logprobs={"prompt_from": 0})
+    assert server.run(request) == expected.run(request)
+    assert server.get_model().fingerprint == expected.get_model().fingerprint
 
 
 def bits(values: Iterable[float]) -> list[str]:

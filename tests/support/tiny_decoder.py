@@ -61,6 +61,7 @@ class Decoder(TinyModel):
     intermediate: int = 192
     settings: str = "{}"  # JSON, since a model is a key of caches.
     flags: tuple[tuple[str, str], ...] = ()  # What the server needs to give the expected numbers.
+    compared_tokens: int = 48  # Of a variant, with transformers.
     fused: bool = False  # Stores experts as transformers holds them in memory, not as they are published.
 
     tied_by_default = False
