@@ -14,12 +14,12 @@ namespace
 {
 
 template <uint32_t Size> constexpr uint32_t STAGES = Size <= 256 ? 3 : 2;
-template <uint32_t Size> constexpr uint32_t BLOCK_QUERIES = ATTENTION_WARPS / PARTS<Size> *WARP_QUERIES;
+template <uint32_t Size> constexpr uint32_t BLOCK_QUERIES = (ATTENTION_WARPS * WARP_QUERIES) / PARTS<Size>;
 
 /* A ring of tiles, and after it the scores that the warps of a head's parts add up. */
 template <uint32_t Size>
 constexpr size_t SHARED_BYTES = STAGES<Size> * sizeof(kv_tile<Size>) +
-                                (PARTS<Size> > 1 ? sizeof(part_scores<Size>) : 0);
+                                (Size > LARGEST_PART ? sizeof(part_scores<Size>) : 0);
 
 /* Scratch memory is sized to spread this many rows of the longest context, within this many bytes. */
 constexpr uint32_t SPREAD_ROWS = 64;
@@ -175,7 +175,7 @@ DEVICE_INLINE void walk_keys(const assignment<Size> &own, SplitDone split_done)
         start_tile(tile + stages - 1);
         tile_scores<Size> scores = {};
         if (own.warp_has_queries) score_keys(scores, own.queries, ring[tile % stages]);
-        if constexpr (PARTS < Size >> 1)
+        if constexpr (Size > LARGEST_PART)
             add_parts(scores, *reinterpret_cast<part_scores<Size> *>(ring + stages));
         if (!own.warp_has_queries) continue;
         const uint32_t first_key = tile * tile_keys, end_key = first_key + tile_keys;

@@ -57,6 +57,15 @@ template <uint32_t Size> DEVICE_INLINE uint32_t swizzled(uint32_t key, uint32_t 
     return kv_tile<Size>::padded ? piece : piece ^ (key % BANK_PIECES);
 }
 
+/* The same for piece 0 or 1 of a pair in this warp's part, and a key whose number equals the lane's modulo 8.
+ * The swizzle is given only the bits that it changes, so that the pairs of an unrolled loop share a few
+ * registers for their addresses. */
+template <uint32_t Size> DEVICE_INLINE uint32_t place_in_part(uint32_t pair, uint32_t piece)
+{
+    return part_start<Size>() / PIECE_NUMBERS + 2 * pair / BANK_PIECES * BANK_PIECES +
+           swizzled<Size>(this_lane(), 2 * pair % BANK_PIECES + piece);
+}
+
 /* The keys and values of one head of one sequence. */
 struct kv_source {
     kv_layer cache;
@@ -120,14 +129,13 @@ template <uint32_t Size>
 DEVICE_INLINE void score_keys(tile_scores<Size> &scores, const warp_queries<Size> &queries,
                               const kv_tile<Size> &tile)
 {
-    const uint32_t first_piece = part_start<Size>() / PIECE_NUMBERS + this_lane() / 8 % 2;
 #pragma unroll
     for (uint32_t step = 0; step < PART_SIZE<Size> / 16; step++) {
 #pragma unroll
         for (uint32_t group = 0; group < TILE_KEYS<Size> / 8; group += 2) {
             const uint32_t key = 8 * (group + this_lane() / 16) + this_lane() % 8;
             uint32_t b[4];
-            ldmatrix_x4(b, &tile.keys[key][swizzled<Size>(key, first_piece + 2 * step)]);
+            ldmatrix_x4(b, &tile.keys[key][place_in_part<Size>(step, this_lane() / 8 % 2)]);
             mma_m16n8k16(scores[group], queries.steps[step], b[0], b[1]);
             mma_m16n8k16(scores[group + 1], queries.steps[step], b[2], b[3]);
         }
@@ -193,7 +201,6 @@ template <uint32_t Size>
 DEVICE_INLINE void add_values(softmax<Size> &state, const tile_scores<Size> &weights,
                               const kv_tile<Size> &tile)
 {
-    const uint32_t first_piece = part_start<Size>() / PIECE_NUMBERS + this_lane() / 16;
 #pragma unroll
     for (uint32_t step = 0; step < TILE_KEYS<Size> / 16; step++) {
         const float(&low)[4] = weights[2 * step], (&high)[4] = weights[2 * step + 1];
@@ -203,7 +210,7 @@ DEVICE_INLINE void add_values(softmax<Size> &state, const tile_scores<Size> &wei
 #pragma unroll
         for (uint32_t piece = 0; piece < PART_SIZE<Size> / PIECE_NUMBERS; piece += 2) {
             uint32_t b[4];
-            ldmatrix_x4_trans(b, &tile.values[key][swizzled<Size>(key, first_piece + piece)]);
+            ldmatrix_x4_trans(b, &tile.values[key][place_in_part<Size>(piece / 2, this_lane() / 16)]);
             mma_m16n8k16(state.values[piece], a, b[0], b[1]);
             mma_m16n8k16(state.values[piece + 1], a, b[2], b[3]);
         }

@@ -374,7 +374,7 @@ const struct kernel_case attention_cases[] = {
     ATTENTION("rotary-2", SIZE_SMALL, {2, 1, 128}, {20, 9, 17}, .attended = 6, .rotary_size = 2,
               .played_once = true),
     ATTENTION("rotary-24", SIZE_SMALL, {2, 1, 128}, {20, 9, 17}, .attended = 6, .rotary_size = 24,
-              .norms = NORM_ALL),
+              .norms = NORM_ALL, .played_once = true),
     ATTENTION("rotary-96", SIZE_SMALL, {2, 2, 128}, {20, 9, 17}, .attended = 6, .rotary_size = 96,
               .played_once = true),
     ATTENTION("sinks", SIZE_SMALL, {6, 2, 64}, {40, 1, 17}, .attended = 40, .sink = 3),
