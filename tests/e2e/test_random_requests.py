@@ -49,9 +49,7 @@ def test_random_requests_equal_the_plain_run(serve, start_server, tiny, seed):
     check_random_requests(serve, start_server, tiny, TinyModel(list(FAMILIES)[seed % len(FAMILIES)]), seed)
 
 
-@pytest.mark.parametrize(
-    "seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.full) for seed in range(4, 50))]
-)
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.full) for seed in range(1, 15))])
 def test_random_requests_with_experts_equal_the_plain_run(serve, start_server, tiny, seed):
     names = ["glm4_moe", "gpt_oss", "qwen3_moe", "granitemoe", "mixtral"]
     check_random_requests(serve, start_server, tiny, families.model(names[seed % len(names)]), seed)

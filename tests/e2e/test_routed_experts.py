@@ -18,7 +18,7 @@ from support.http_api import exchange, openai_client, post
 from support.observing import metrics, wait_for_metric
 from support.relay import Relay
 from support.reply import gather, routing
-from support.tiny_tokenizer import prompt_ids
+from support.tiny_tokenizer import VOCABULARY, prompt_ids
 
 # The first of its three layers is dense.
 MODEL = families.model("glm4_moe")
@@ -117,7 +117,7 @@ def test_experts_and_prompt_logprobs_each_have_their_own_start(sparse, start, pr
         {"max_tokens": 0},
         {"max_tokens": 12, "n": 2, "best_of": 5},
         {"max_tokens": 200, "stopping": {"strings": ["e", "t"]}},
-        {"max_tokens": 200, "stopping": {"token_ids": range(0, 500, 4)}},
+        {"max_tokens": 200, "stopping": {"token_ids": range(0, VOCABULARY, 4)}},
         {"max_tokens": 4, "logprobs": {"row": True}},
     ],
     ids=["no output", "best_of", "stop string", "stop token", "whole row"],
