@@ -34,6 +34,7 @@ MODELS = {
     "one in four is full": (TinyModel("qwen2", layers=4), with_layers(SLIDING, FULL, SLIDING, SLIDING)),
     "a wide window": (TinyModel("qwen2", layers=3), with_layers(SLIDING, SLIDING, FULL, window=34)),
     "uneven ranks": (TinyModel("qwen2", heads=6, kv_heads=3), with_layers(FULL, SLIDING, window=17)),
+    "for CUDA": (TinyModel("qwen2", heads=2, kv_heads=1, head_size=64), with_layers(SLIDING, FULL)),
     "for EAGLE": (TinyModel("mistral", layers=8), {"sliding_window": 8}),
 }
 NARROW = ["all slide", "one in four is full"]
@@ -186,10 +187,25 @@ def test_a_stream_survives_a_restart_in_a_cache_shorter_than_itself(start_server
     server = start_server(folder(name), draft="ngram", kv_cache_tokens=8 * BLOCK)
     request = endless_request(prompt_ids(200), 100)
     expected = cold(name).run(request)
-    with steps_held(server):
-        stream = server.start(predicting(request, expected.only.ids, wrong_at=30))
-        wait_for_metric(server, "running_sequences", 1)
-        kill_workers(server)
+    server.workers[0].suspend()
+    stream = server.start(predicting(request, expected.only.ids, wrong_at=30))
+    wait_for_metric(server, "running_sequences", 1)
+    kill_workers(server)
     assert gather(stream) == expected
     wait_until_ready(server)
     assert server.get_model().limits.context_tokens == 368
+
+
+def test_graphs_on_the_cuda_emulator_read_each_layers_own_pages(start_server, folder, emulated_dir):
+    model = folder("for CUDA")
+    flags = {
+        "bin_dir": emulated_dir,
+        "device": "cuda",
+        "draft": "none",
+        "max_sequences": 2,
+        "max_context": 80,
+    }
+    request = endless_request(prompt_ids(62), 5, n=2)
+    roomy = start_server(model, kv_cache_tokens=512, no_prefix_cache=True, no_cuda_graphs=True, **flags)
+    tight = start_server(model, kv_cache_tokens=4 * BLOCK, **flags)
+    assert tight.run(request) == roomy.run(request)
