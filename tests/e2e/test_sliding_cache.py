@@ -4,6 +4,7 @@ import functools
 
 import pytest
 
+import families
 from golden import eagle
 from support.client import score_request
 from support.examples import (
@@ -18,6 +19,7 @@ from support.faults import kill_workers, steps_held, wait_until_ready
 from support.files import edit_json
 from support.observing import metrics, wait_for_metric
 from support.reply import gather
+from support.server import wait_until
 from support.tiny_model import TinyModel
 from support.tiny_tokenizer import prompt_ids
 
@@ -96,9 +98,24 @@ def test_a_cache_too_small_for_every_position_serves_long_sequences(
     wait_for_metric(server, "kv_used_blocks", 0)
 
 
+@pytest.mark.parametrize("name", ["gemma3_text", "gemma4_text/shared_kv", "gpt_oss"])
+def test_a_family_outgrows_the_cache_with_the_bits_of_a_roomy_one(start_server, tiny, name):
+    model = tiny(families.model(name))
+    server = start_server(model, draft="self", draft_tokens=5, kv_cache_tokens=12 * BLOCK)
+    request = endless_request(prompt_ids(12 * BLOCK + 3), 20, n=2)
+    first, second = server.run(request), server.run(request)
+    assert first == second == start_server(model, draft="none", no_prefix_cache=True).run(request)
+    assert second.usage.cached_prompt_tokens == 12 * BLOCK
+
+
 def test_a_context_that_the_full_layers_cannot_hold_is_refused(failed_start, folder):
     log = failed_start(folder("one in four is full"), draft="none", kv_cache_tokens=128, max_context=369)
     assert "--max-context: 369 tokens, but the KV cache holds 368" in log
+
+
+def scheduled(server):
+    now = metrics(server.http_url)
+    return now["waiting_requests"] + now["running_sequences"]
 
 
 def test_long_streams_run_together_in_the_room_of_their_windows(start_server, folder, cold):
@@ -107,7 +124,7 @@ def test_long_streams_run_together_in_the_room_of_their_windows(start_server, fo
     requests = [endless_request(prompt_ids(5, seed), tokens, seed=seed) for seed in range(streams)]
     with steps_held(server):
         started = [server.start(request) for request in requests]
-        wait_for_metric(server, "open_requests", streams)
+        wait_until(lambda: scheduled(server) == streams, "all requests to be scheduled")
     assert [gather(stream) for stream in started] == cold("all slide").run_together(requests)
     assert metrics(server.http_url)["steps_total"] < 1.1 * tokens
 
