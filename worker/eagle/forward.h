@@ -18,8 +18,9 @@ struct eagle {
     struct decoder *decoder; /* The head's. */
 
     /* Device memory. */
-    float *features; /* [blocks * TOKENS_PER_BLOCK, hidden]. The owner allocates it before the first pass. */
-    void *joined;    /* Operands: two or three hidden vectors a row, side by side. */
+    float
+        *features; /* [places, hidden], within the cache's pages. The owner sets it before the first pass. */
+    void *joined;  /* Operands: two or three hidden vectors a row, side by side. */
     float *draft_logits;
 };
 

@@ -4,8 +4,8 @@
 
 #include "worker/model/model.h"
 
-/* Lists on the device, with an entry for each row of a batch. A position's place is its block's id times
- * TOKENS_PER_BLOCK, plus its index within the block. */
+/* Lists on the device, with an entry for each row of a batch. A position's place is its block's first
+ * page times cache_pages.places_per_page, plus its index within the block. */
 struct row_places {
     const uint32_t *own;      /* UINT32_MAX for padding. */
     const uint32_t *sampled;  /* The same, but UINT32_MAX for every row that is not sampled. */
