@@ -31,8 +31,8 @@ static void open_all(bool *open, uint32_t count)
 static void close_dropped_groups(const struct routing *routing, const float *merits, bool *open)
 {
     const uint32_t size = routing->experts / routing->groups;
-    float group_merits[MAX_EXPERTS];
-    bool dropped[MAX_EXPERTS];
+    float group_merits[MAX_EXPERTS] = {0};
+    bool dropped[MAX_EXPERTS] = {0};
     for (size_t group = 0; group < routing->groups; group++) {
         const float *members = merits + group * size;
         const float best = members[take_best(members, open + group * size, size)];
@@ -48,8 +48,8 @@ static void pick(const struct route_args *args, const float *logits, uint32_t *e
 {
     const struct routing *routing = &args->routing;
     const bool by_score = routing->scoring == SCORING_SIGMOID;
-    float merits[MAX_EXPERTS];
-    bool open[MAX_EXPERTS];
+    float merits[MAX_EXPERTS] = {0};
+    bool open[MAX_EXPERTS] = {0};
     for (uint32_t i = 0; i < routing->experts; i++)
         merits[i] =
             by_score ? (float)sigmoid(logits[i]) + (args->choice_bias ? args->choice_bias[i] : 0) : logits[i];

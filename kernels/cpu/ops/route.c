@@ -36,7 +36,7 @@ static void offer_kept_groups(uint64_t *best, const struct routing *routing, con
 static void pick(uint32_t *experts, const struct route_args *args, const float *logits)
 {
     const struct routing *routing = &args->routing;
-    float merits[MAX_EXPERTS];
+    float merits[MAX_EXPERTS] = {0};
     for (uint32_t expert = 0; expert < routing->experts; expert++)
         merits[expert] = routing_merit(routing->scoring, logits, args->choice_bias, expert);
     uint64_t best[MAX_TOP_K] = {0};

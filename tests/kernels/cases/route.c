@@ -154,10 +154,10 @@ static void check_route(struct trial *trial, const void *argument)
                                         __VA_ARGS__},                                                   \
     }
 #define SOFTMAX(normalised) \
-    .routing.scoring = SCORING_SOFTMAX, .routing.normalises = normalised, .routing.scale = 1
+    .routing.scoring = SCORING_SOFTMAX, .routing.normalises = (normalised), .routing.scale = 1
 #define SIGMOID(normalised) \
-    .routing.scoring = SCORING_SIGMOID, .routing.normalises = normalised, .routing.scale = 2.5F
-#define GROUPS(kept, count) .routing.groups = count, .routing.kept_groups = kept
+    .routing.scoring = SCORING_SIGMOID, .routing.normalises = (normalised), .routing.scale = 2.5F
+#define GROUPS(kept, count) .routing.groups = (count), .routing.kept_groups = (kept)
 
 const struct kernel_case route_cases[] = {
     ROUTE("softmax", SIZE_SMALL, 40, 32, 8, SOFTMAX(true)),
