@@ -122,13 +122,12 @@ static double matmul_result(const struct matmul_args *args, enum number_type typ
     const double up = gated ? product(args, type, row, 2 * column + 1) : 0;
     switch (args->epilogue) {
     case EPILOGUE_STORE: return y;
-    case EPILOGUE_ADD: return ((const float *)args->out)[(size_t)row * args->out_stride + column] + y;
     case EPILOGUE_GELU: return gelu(y);
     case EPILOGUE_SWIGLU: return silu(y) * up;
     case EPILOGUE_GEGLU: return gelu(y) * up;
     case EPILOGUE_CLAMPED_SWIGLU: return clamped_swiglu(y, up);
+    default: UNREACHABLE();
     }
-    UNREACHABLE();
 }
 
 void reference_matmul(struct backend *backend, const struct matmul_args *args)

@@ -31,6 +31,7 @@ static void open_all(bool *open, uint32_t count)
 static void close_dropped_groups(const struct routing *routing, const float *merits, bool *open)
 {
     const uint32_t size = routing->experts / routing->groups;
+    CHECK(size >= 2);
     float group_merits[MAX_EXPERTS] = {0};
     bool dropped[MAX_EXPERTS] = {0};
     for (size_t group = 0; group < routing->groups; group++) {

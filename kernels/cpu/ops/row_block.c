@@ -51,11 +51,9 @@ static void finish_row(const struct row_block *block, size_t row, const struct p
         return;
     }
     for (uint32_t i = 0; i < count; i += LANES) {
-        float *to = out + first_output + i;
-        struct floats y = floats_load(sums + i);
-        if (block->epilogue == EPILOGUE_ADD) y = floats_add(floats_load_first(to, count - i, 0), y);
-        if (block->epilogue == EPILOGUE_GELU) y = floats_gelu(y);
-        floats_store_first(to, count - i, y);
+        const struct floats y = floats_load(sums + i);
+        floats_store_first(out + first_output + i, count - i,
+                           block->epilogue == EPILOGUE_GELU ? floats_gelu(y) : y);
     }
 }
 
