@@ -39,7 +39,8 @@ def test_another_spelling_is_the_same_model(serve, start_server, tiny, name):
 @pytest.mark.parametrize("name", families.names_in("REFUSED"))
 def test_a_setting_is_refused_by_name(failed_start, tiny, name):
     family, _, words = name.partition("/")
-    assert words in failed_start(tiny(families.table(family, "REFUSED")[words]))
+    model = families.table(family, "REFUSED")[words]
+    assert words in failed_start(tiny(model), **dict(model.flags))
 
 
 @pytest.mark.parametrize("family", [name for name in families.NAMES if name not in LENIENT])

@@ -20,7 +20,8 @@ def ones(*names):
 
 
 def only_in(larger, model):
-    return {name: each for name, each in larger.tensors().items() if name not in model.tensors()}
+    names = {weight.name for weight in model.weights()}
+    return {name: each for name, each in larger.tensors().items() if name not in names}
 
 
 def multi_token_layer():

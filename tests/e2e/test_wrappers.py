@@ -76,7 +76,8 @@ def edit_text_config(folder, *removed):
 @pytest.mark.parametrize("layout", [text_outside, text_inside])
 @pytest.mark.parametrize("kind", WRAPPERS)
 def test_a_wrapper_has_the_bits_of_its_text_part(serve, start_server, tiny, tmp_path, kind, layout):
-    server = start_server(write_wrapper(tmp_path, kind, layout), draft="none")
+    outer = {"tie_word_embeddings": False} if kind == "mistral3" else {}
+    server = start_server(write_wrapper(tmp_path, kind, layout, **outer), draft="none")
     assert_same_model(server, serve(tiny(WRAPPERS[kind][1]), draft="none"))
     assert "warning" not in server.log
 
