@@ -86,6 +86,8 @@ static const struct flag rows[] = {
     {FLAG("logprobs-mode", FLAG_CHOICE, logprobs_mode),
      .value_name = "raw_logprobs|processed_logprobs|raw_logits|processed_logits", .fallback = "raw_logprobs",
      .audience = ROUTER, .help = "What an HTTP request gets if it names no logprobs_mode."},
+    {FLAG("enable-return-routed-experts", FLAG_SWITCH, enable_return_routed_experts), .audience = ROUTER,
+     .help = "As in vLLM: if the model has experts, HTTP requests get routed_experts without asking."},
 
     {FLAG("max-context", FLAG_COUNT, max_context), .value_name = "N", .least = 1, .most = 1 << 24,
      .audience = WORKER,

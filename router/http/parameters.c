@@ -164,7 +164,7 @@ static bool read_prediction(struct json_object *prediction, Lockstep__V1__Genera
 }
 
 Lockstep__V1__GenerateRequest *read_parameters(struct json_object *body, const struct served_model *model,
-                                               enum report_mode default_mode, struct presentation *shown,
+                                               const struct settings *settings, struct presentation *shown,
                                                struct arena *arena, struct error *err)
 {
     Lockstep__V1__GenerateRequest *message =
@@ -174,13 +174,14 @@ Lockstep__V1__GenerateRequest *read_parameters(struct json_object *body, const s
     message->stopping = message_create(&lockstep__v1__stopping__descriptor, arena);
     message->logprobs = message_create(&lockstep__v1__logprob_options__descriptor, arena);
     message->n = 1;
+    message->return_routed_experts = settings->enable_return_routed_experts && model->sparsity.layers > 0;
     if (!shown->is_chat) SET_OPTIONAL(message->stopping, max_tokens, DEFAULT_COMPLETION_TOKENS);
     const char *members = shown->is_chat ? CHAT_MEMBERS : COMPLETION_MEMBERS;
     const bool ok = read_fields(body, &message->base, shown->is_chat, members, arena, err) &&
                     (message->n > 0 || error_set(err, ERROR_INVALID, "n: must be at least 1")) &&
                     read_bias(json_member(body, "logit_bias"), message->sampling, arena, err) &&
                     read_presentation(body, most_top_logprobs(model), shown, err) &&
-                    read_logprobs(body, shown, default_mode, message, err) &&
+                    read_logprobs(body, shown, settings->logprobs_mode, message, err) &&
                     read_prediction(json_member(body, "prediction"), message, arena, err);
     shown->routed_experts = message->return_routed_experts;
     return ok ? message : NULL;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/report.h"
+#include "common/settings.h"
 #include "router/http/fields.h"
 #include "router/request/served_model.h"
 
@@ -22,5 +23,5 @@ struct presentation {
 
 /* Returns a request whose prompt is still of no kind or an empty chat, in `arena`. */
 Lockstep__V1__GenerateRequest *read_parameters(struct json_object *body, const struct served_model *model,
-                                               enum report_mode default_mode, struct presentation *shown,
+                                               const struct settings *settings, struct presentation *shown,
                                                struct arena *arena, struct error *err);

@@ -189,7 +189,7 @@ bool prompts_read(struct prompts *prompts, struct json_object *body, const struc
         .given_prompt = json_member(body, "prompt"),
         .given_seed = json_member(body, "seed"),
         .model = model,
-        .message = read_parameters(body, model, settings->logprobs_mode, shown, &arena, err),
+        .message = read_parameters(body, model, settings, shown, &arena, err),
         .is_chat = shown->is_chat,
     };
     reader.is_batch = is_batch(reader.given_prompt);

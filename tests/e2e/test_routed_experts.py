@@ -263,6 +263,16 @@ def test_the_official_client_shows_them(sparse):
     assert_same(decoded(reply.model_dump()["choices"][0]), as_vllm(sparse, PROMPT))
 
 
+def test_the_flag_of_vllm_makes_them_the_default(start_server, tiny):
+    server = start_server(tiny(MODEL), draft="none", enable_return_routed_experts=True)
+    body = {"prompt": PROMPT, "max_tokens": 0, "routed_experts_prompt_start": 3}
+    assert_same(decoded(post(server, "/v1/completions", **body)["choices"][0]), as_vllm(server, PROMPT, 3))
+    declined = post(server, "/v1/completions", return_routed_experts=False, **body)
+    assert "routed_experts" not in declined["choices"][0]
+    dense = start_server(tiny(), draft="none", enable_return_routed_experts=True)
+    assert "routed_experts" not in post(dense, "/v1/completions", **body)["choices"][0]
+
+
 def test_a_start_alone_asks_for_nothing(sparse, plain):
     for server in (sparse, plain):
         reply = post(server, "/v1/completions", prompt=PROMPT, routed_experts_prompt_start=3)
