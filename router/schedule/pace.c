@@ -26,8 +26,10 @@ static double row_cost(const struct pace *pace, uint32_t position)
 /* A Newton step towards the allowed time, damped where the prompt is too shallow to be the cause. */
 static void learn_depth_cost(struct pace *pace, const struct pass_cost *cost, struct paced_step step)
 {
-    const double allowed = SLOWDOWN * pace->usual_seconds * pass_cost_relative(cost, step.streams) /
-                           pass_cost_relative(cost, pace->usual_streams);
+    /* SLOWDOWN times the streams' step, and the further experts that so many rows read. */
+    const double rows = pass_cost_rows_within(cost, step.streams, SLOWDOWN);
+    const double allowed =
+        pace->usual_seconds * pass_cost_relative(cost, rows) / pass_cost_relative(cost, pace->usual_streams);
     const double excess = fmin(fmax(log(step.seconds / allowed), -0.5), 0.5);
     const double depth = step.prompt_end / DEPTH_POSITIONS;
     const double change = excess * row_cost(pace, step.prompt_end) * depth / (1 + depth * depth);
