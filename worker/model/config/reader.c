@@ -42,6 +42,13 @@ float read_factor(struct config_reader *reader, const char *key, double fallback
     return (float)read_number(reader, key, fallback, 1e-15, 1e15);
 }
 
+float read_optional_factor(struct config_reader *reader, const char *key)
+{
+    if (json_member(reader->json, key)) return read_factor(reader, key, 0);
+    buffer_printf(reader->settings, "%s: null\n", key);
+    return 0;
+}
+
 bool read_switch(struct config_reader *reader, const char *key, bool fallback)
 {
     bool value = fallback;

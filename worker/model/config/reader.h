@@ -23,6 +23,8 @@ uint32_t read_size(struct config_reader *reader, const char *key, uint32_t fallb
 double read_number(struct config_reader *reader, const char *key, double fallback, double least, double most);
 /* A positive number. */
 float read_factor(struct config_reader *reader, const char *key, double fallback);
+/* The same, or 0 for a setting that is off unless the file has it. */
+float read_optional_factor(struct config_reader *reader, const char *key);
 bool read_switch(struct config_reader *reader, const char *key, bool fallback);
 struct span read_text(struct config_reader *reader, const char *key, const char *fallback);
 

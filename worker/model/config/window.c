@@ -26,7 +26,10 @@ void read_layer_types(struct config_reader *reader, uint32_t window)
         REFUSE(reader, ERROR_INVALID, "layer_types: must have one entry for each layer");
     for (uint32_t layer = 0; layer < spec->layer_count && !reader_has_failed(reader); layer++) {
         uint32_t *own = &spec->layers[layer].attention.window;
-        if (types) *own = slides(reader, types, layer) ? window : 0;
+        const bool is_sliding = types ? slides(reader, types, layer) : *own > 0;
+        if (is_sliding && !window)
+            REFUSE(reader, ERROR_INVALID, "sliding_window: must be 1 or more, since layer %u slides", layer);
+        *own = is_sliding ? window : 0;
         buffer_printf(reader->settings, "layer_types[%u]: %s_attention\n", layer, *own ? "sliding" : "full");
     }
 }
@@ -34,13 +37,9 @@ void read_layer_types(struct config_reader *reader, uint32_t window)
 void read_periodic_windows(struct config_reader *reader, uint32_t fallback, uint32_t period)
 {
     struct model_spec *spec = reader->spec;
-    const uint32_t given = read_window(reader, fallback), window = given ? given : UINT32_MAX;
     for (uint32_t layer = 0; layer < spec->layer_count; layer++)
-        spec->layers[layer].attention.window = (layer + 1) % period ? window : 0;
-    read_layer_types(reader, window);
-    for (uint32_t layer = 0; layer < spec->layer_count && !given; layer++)
-        if (spec->layers[layer].attention.window)
-            REFUSE(reader, ERROR_INVALID, "sliding_window: must be 1 or more, since layer %u slides", layer);
+        spec->layers[layer].attention.window = (layer + 1) % period != 0;
+    read_layer_types(reader, read_window(reader, fallback));
 }
 
 void read_later_windows(struct config_reader *reader)
@@ -52,5 +51,5 @@ void read_later_windows(struct config_reader *reader)
                                : read_integer(reader, "max_window_layers", 28, 0, UINT32_MAX);
     for (uint32_t layer = first; layer < reader->spec->layer_count; layer++)
         reader->spec->layers[layer].attention.window = window;
-    read_layer_types(reader, window);
+    read_layer_types(reader, window ? window : ENDLESS_WINDOW);
 }

@@ -3,11 +3,15 @@
 
 #include "worker/model/config/reader.h"
 
-/* sliding_window, or 0 if it is null. */
+/* No context reaches it. For families that let layer_types call a layer sliding though they have no window.
+ */
+#define ENDLESS_WINDOW UINT32_MAX
+
+/* sliding_window, or 0 for none, as when it is null. */
 uint32_t read_window(struct config_reader *reader, uint32_t fallback);
 
-/* If the file has layer_types, gives each layer that it calls sliding the window, and the others none. Until
- * then the layers have the family's own pattern. */
+/* Gives the window to each layer that layer_types calls sliding, and none to the others. Without that list,
+ * those slide that have any window already. Refuses a sliding layer if `window` is 0. */
 void read_layer_types(struct config_reader *reader, uint32_t window);
 
 /* Both of those, where without the list every `period`th layer is full and the others slide. */

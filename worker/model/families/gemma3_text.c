@@ -57,8 +57,7 @@ static void read_config(struct config_reader *reader)
     spec->norm.plus_one = true;
     spec->embedding_factor = sqrtf((float)spec->hidden);
     /* In transformers, the multimodal class leaves the cap out. */
-    if (!reader->is_wrapped && json_member(reader->json, "final_logit_softcapping"))
-        spec->logit_cap = read_factor(reader, "final_logit_softcapping", 0);
+    if (!reader->is_wrapped) spec->logit_cap = read_optional_factor(reader, "final_logit_softcapping");
     layer.attention.qk_norm = QK_NORM_EACH_HEAD;
     layer.attention.scale = 1 / sqrtf(read_factor(reader, "query_pre_attn_scalar", 256));
     read_attention_bias(reader, &layer, false);

@@ -167,7 +167,8 @@ static void read_layer_inputs(struct config_reader *reader, enum epilogue activa
                                  is_null(reader, "hidden_size_per_layer_input") ? 0 : 256, 0,
                                  MAX_WIDTH / reader->spec->layer_count);
     if (inputs->width)
-        inputs->vocabulary = read_integer(reader, "vocab_size_per_layer_input", 262144, 1, MAX_VOCABULARY);
+        inputs->vocabulary = read_integer(reader, "vocab_size_per_layer_input", 262144,
+                                          reader->spec->vocabulary, MAX_VOCABULARY);
     inputs->gate = activation == EPILOGUE_GEGLU ? POINTWISE_GEGLU : POINTWISE_SWIGLU;
 }
 
@@ -178,8 +179,7 @@ static void read_config(struct config_reader *reader)
         REFUSE(reader, ERROR_UNSUPPORTED, "use_bidirectional_attention: \"all\" is not supported");
     struct layer_spec layer = read_usual(reader, defaults);
     spec->embedding_factor = sqrtf((float)spec->hidden);
-    if (json_member(reader->json, "final_logit_softcapping"))
-        spec->logit_cap = read_factor(reader, "final_logit_softcapping", 0);
+    spec->logit_cap = read_optional_factor(reader, "final_logit_softcapping");
     read_layer_inputs(reader, layer.feed_forward.dense.activation);
     layer.attention.scale = 1;
     layer.attention.qk_norm = QK_NORM_EACH_HEAD;

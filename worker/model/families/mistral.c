@@ -17,7 +17,7 @@ static void read_config(struct config_reader *reader)
     layer.attention.window = read_window(reader, 4096);
     read_rope(reader, layer.attention.heads.size, (struct rope_defaults){.theta = 1e4});
     spec_repeat_layer(reader->spec, layer);
-    read_layer_types(reader, layer.attention.window);
+    read_layer_types(reader, layer.attention.window ? layer.attention.window : ENDLESS_WINDOW);
 }
 
 const struct family mistral_family = {

@@ -29,12 +29,7 @@ static void read_windows(struct config_reader *reader)
     const uint32_t window = read_window(reader, 0);
     for (uint32_t i = 0; i < spec->layer_count; i++)
         if (slides && spec->layers[i].attention.skips_rope) spec->layers[i].attention.window = window;
-
-    /* Any size will do to find the layers that the list calls sliding in a file that gives none. */
-    read_layer_types(reader, window ? window : UINT32_MAX);
-    for (uint32_t i = 0; i < spec->layer_count && !window; i++)
-        if (spec->layers[i].attention.window)
-            REFUSE(reader, ERROR_INVALID, "sliding_window: must be 1 or more, since layer %u slides", i);
+    read_layer_types(reader, window);
 }
 
 static void read_config(struct config_reader *reader)
