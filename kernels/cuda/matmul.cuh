@@ -90,7 +90,8 @@ constexpr uint32_t NO_ROW = UINT32_MAX;
 
 /* Calls visit(the row's offset in `out`, even sum, odd sum) for each of this lane's rows in the batch. */
 template <uint32_t Groups, class Visit>
-DEVICE_INLINE void each_row(const block_work &work, float (&sums)[Groups][4], uint32_t first_row, Visit visit)
+DEVICE_INLINE void each_row(const block_work &work, const float (&sums)[Groups][4], uint32_t first_row,
+                            Visit visit)
 {
     /* An expert's rows are looked up before the first store, which their loads could not pass. */
     uint32_t rows[2 * Groups];
@@ -122,12 +123,6 @@ DEVICE_INLINE void finish_tile(const block_work &work, float (&sums)[Groups][4],
 #pragma unroll
         for (uint32_t i = 0; i < 4 * Groups; i++) sums[i / 4][i % 4] += i % 4 < 2 ? even_bias : odd_bias;
     }
-    /* A pass of its own, so that no load has to wait behind a store. */
-    if (args.epilogue == EPILOGUE_ADD)
-        each_row(work, sums, first_row, [&](size_t row, float &even, float &odd) {
-            even += floats[row + output];
-            if (has_odd) odd += floats[row + output + 1];
-        });
 
     const auto store_gated = [&](auto gated) {
         each_row(work, sums, first_row, [&](size_t row, float gate, float up) {

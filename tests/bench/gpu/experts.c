@@ -4,7 +4,7 @@
 
 #include "common/memory.h"
 #include "tests/bench/gpu/bench.h"
-#include "worker/model/spec.h"
+#include "tests/unit/worker/llama_spec.h"
 
 struct mixture {
     const char *name;
