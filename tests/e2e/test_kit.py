@@ -121,8 +121,8 @@ def test_the_rehearsal_passes_and_names_what_it_skipped(kit, run, tmp_path):
     assert done.status == 0
     assert {"accept", "attention/long"} <= done.checks("kernels", "passed").keys()
     assert "scored across position 100000" in done.checks("bits", "passed")
-    assert len(done.checks("bits", "passed")) == 4
-    assert len(done.checks("verify", "passed")) == 17
+    assert len(done.checks("bits", "passed")) == 6
+    assert len(done.checks("verify", "passed")) == 23
     serving = done.checks("serving", "measured")
     assert serving["one stream"]["tokens_per_second"] > 0
     assert serving["one long sequence among short ones"]["step_ms_with_long"] > 0
@@ -210,6 +210,7 @@ def test_the_timings_run_on_the_emulator(emulated_kit, run):
     assert all(result["ratio"] > 0 for result in done.checks("bench", "passed").values())
     assert len(done.checks("bench", "passed")) == 20
     assert done.checks("bench", "measured")["attention 1x40x40"]["us"] > 0
+    assert done.checks("bench", "measured")["experts of a tiny model, 1 rows"]["picked"] == 2
     assert done.checks("serving", "measured")["prompt"]["share_of_limit"] > 0
 
 
@@ -227,9 +228,9 @@ def test_a_missing_cublaslt_skips_that_comparison_alone(emulated_kit, run):
 def test_the_servers_stages_pass_on_the_emulator(emulated_kit, run):
     done = run(emulated_kit, "--size=tiny", "--stage-seconds=1200", "bits", "verify", "accuracy", torch=True)
     assert done.status == 0
-    assert len(done.checks("bits", "passed")) == 4
-    assert len(done.checks("verify", "passed")) == 17
-    assert len(done.checks("accuracy", "passed")) == 5
+    assert len(done.checks("bits", "passed")) == 6
+    assert len(done.checks("verify", "passed")) == 23
+    assert len(done.checks("accuracy", "passed")) == 8
 
 
 @pytest.mark.full

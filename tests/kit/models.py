@@ -4,13 +4,14 @@ import functools
 import hashlib
 import json
 import math
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from families import gemma4_text, gpt_oss, qwen3_moe
 from kit.host import Host
 from kit.results import Skipped
 from support import seeded
@@ -49,11 +50,52 @@ class SeededModel(TinyModel):
                     file.write(pool[:left].data)
 
 
+@dataclass(frozen=True)
+class SeededGptOss(SeededModel, gpt_oss.GptOss): ...
+
+
+@dataclass(frozen=True)
+class SeededGemma4(SeededModel, gemma4_text.Gemma4): ...
+
+
+@dataclass(frozen=True)
+class SeededQwen3Moe(SeededModel, qwen3_moe.Qwen3Moe): ...
+
+
 # EAGLE-3 needs seven layers. The full size has the heads and the vocabulary of Llama 3.
 SMALL_MODELS = {
     "full": SeededModel("llama3", 8, 1024, 8, 2, 128, 3584, vocabulary=128_256, context=131_072),
     "tiny": SeededModel("llama3", 7, 64, 2, 2, 64, 64, context=131_072),
 }
+
+_GPT_OSS = SeededGptOss(**asdict(gpt_oss.MODEL)).sized(context=8192)
+_GEMMA4 = SeededGemma4(**asdict(gemma4_text.MODEL)).sized(context=8192)
+_QWEN3_MOE = SeededQwen3Moe(**asdict(qwen3_moe.MODEL)).sized(context=8192)
+
+# The first two have sliding layers too. The full size has the published heads and counts of experts.
+MIXTURES: dict[str, dict[str, SeededModel]] = {
+    "full": {
+        "gpt_oss": _GPT_OSS.sized(hidden=960, heads=16, intermediate=960).having(
+            num_local_experts=32, num_experts_per_tok=4, sliding_window=128
+        ),
+        "gemma4_text": _GEMMA4.sized(hidden=704, heads=8, head_size=256).having(
+            global_head_dim=512, num_experts=128, top_k_experts=8, sliding_window=128
+        ),
+        "qwen3_moe": _QWEN3_MOE.sized(hidden=1024, heads=16, head_size=128).having(
+            num_experts=128, num_experts_per_tok=8, moe_intermediate_size=384
+        ),
+    },
+    "tiny": {
+        "gpt_oss": _GPT_OSS.sized(hidden=64, heads=2, kv_heads=1, intermediate=32),
+        "gemma4_text": _GEMMA4.sized(hidden=64, heads=2, kv_heads=1, intermediate=32),
+        "qwen3_moe": _QWEN3_MOE.sized(hidden=64, heads=2, kv_heads=1),
+    },
+}
+
+
+def mixtures(host: Host, *families: str) -> list[SeededModel]:
+    """None if --model takes the place of the seeded models."""
+    return [] if host.model else [MIXTURES[host.size][family] for family in families]
 
 
 def folder_of(host: Host, model: SeededModel) -> Path:

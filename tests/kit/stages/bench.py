@@ -1,4 +1,4 @@
-"""Kernels alone, in Llama-3.1-8B's shapes. A ratio is our speed over the other's."""
+"""Kernels alone, in the shapes of published models. A ratio is our speed over the other's."""
 
 import importlib.util
 from collections.abc import Callable

@@ -1,8 +1,10 @@
 """Far into a sequence, scoring and speculating give the bits that generating gave."""
 
+from pathlib import Path
+
 from bench.harness import some_ids
 from kit.host import Host
-from kit.models import SMALL_MODELS, SeededModel, folder_of, need_context
+from kit.models import SMALL_MODELS, SeededModel, folder_of, mixtures, need_context
 from kit.results import require
 from kit.servers import TOP_FIVE, require_same, seeded_request, serve
 from support.server import Server
@@ -36,14 +38,19 @@ def check_among_others(server: Server, position: int) -> None:
         require_same("in a batch", actual.only.tokens, expected.only.tokens)
 
 
+def check_position(host: Host, folder: Path, position: int, prefix: str = "") -> None:
+    for name, check, cached in [
+        ("scored", check_across, False),
+        ("drafted among short sequences", check_among_others, True),
+    ]:
+        with host.results.check(f"{prefix}{name} across position {position}"):
+            need_context(folder, position + TOKENS)
+            with serve(host, folder, position + TOKENS, no_prefix_cache=not cached) as server:
+                check(server, position)
+
+
 def run(host: Host) -> None:
-    folder = folder_of(host, MODELS[host.size])
     for position in POSITIONS:
-        for name, check, cached in [
-            ("scored", check_across, False),
-            ("drafted among short sequences", check_among_others, True),
-        ]:
-            with host.results.check(f"{name} across position {position}"):
-                need_context(folder, position + TOKENS)
-                with serve(host, folder, position + TOKENS, no_prefix_cache=not cached) as server:
-                    check(server, position)
+        check_position(host, folder_of(host, MODELS[host.size]), position)
+    for model in mixtures(host, "gpt_oss"):
+        check_position(host, folder_of(host, model), POSITIONS[0], f"{model.family}: ")

@@ -9,6 +9,9 @@ from kit.results import Skipped
 EACH_KERNEL = [
     *("update", "copy/words", "move/rows", "embed/bf16", "norm/layer/768"),
     *("matmul/store/19", "matmul/swiglu/70", "matmul/low-bit-add", "attention/long-window"),
+    *("attention/sinks-window", "attention/size-80-window", "attention/size-256-window"),
+    *("pointwise/add", "route/groups/", "route/softmax-tall", "combine/9"),
+    *("grouped/swiglu/19", "grouped/swiglu-tall", "grouped/low-bit/23"),
     *("sample/random/515", "sample/invalid", "accept"),
 ]
 CASES = {"memcheck": [], "racecheck": EACH_KERNEL, "synccheck": EACH_KERNEL}

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from bench.harness import some_ids
 from kit.host import Host
-from kit.models import SMALL_MODELS, folder_of
+from kit.models import SMALL_MODELS, folder_of, mixtures
 from kit.results import Skipped, require
 from kit.servers import judge, require_same, seeded_request, serve, verify_rows
 from support.examples import REPETITIVE
@@ -78,7 +78,11 @@ class Trials:
 
     def compare_with_first_server(self, server: Server) -> list[Reply]:
         samplings = [{"temperature": 0.8, "top_p": 0.95}, REPETITIVE]
-        requests = [seeded_request(some_ids(40), 2 * self.size.tokens, sampling=each) for each in samplings]
+        routed = server.get_model().HasField("experts")
+        requests = [
+            seeded_request(some_ids(40), 2 * self.size.tokens, sampling=each, return_routed_experts=routed)
+            for each in samplings
+        ]
         replies = server.run_together(requests)
         self.expected = self.expected or replies
         for actual, expected in zip(replies, self.expected, strict=True):
@@ -132,3 +136,8 @@ def run(host: Host) -> None:
         trials.check(f"drafter {drafter}, graphs off", drafter, no_cuda_graphs=True)
     trials.check("two ranks, graphs on", "model", tensor_parallel=2)
     trials.check("two ranks, graphs off", "model", tensor_parallel=2, no_cuda_graphs=True)
+    for model in mixtures(host, "gpt_oss", "gemma4_text"):
+        trials = Trials(host, folder_of(host, model), SIZES[host.size])
+        trials.check(f"{model.family}: no drafter, graphs off", "none", no_cuda_graphs=True)
+        trials.check(f"{model.family}: drafter self, graphs on", "self")
+        trials.check(f"{model.family}: two ranks, graphs on", "self", tensor_parallel=2)
