@@ -1,5 +1,4 @@
-/* SmolLM3: Llama with some layers that have no RoPE. Those are also the ones that can have a sliding window.
- */
+/* SmolLM3: Llama with some layers that have no RoPE, and that may have a sliding window instead. */
 #include "worker/model/config/family.h"
 
 static const struct usual_defaults defaults = {
@@ -13,22 +12,32 @@ static const struct usual_defaults defaults = {
     .tied_head = true,
 };
 
-static bool skips_rope(struct config_reader *reader, uint32_t layer)
+/* Despite its name, no_rope_layers has a 1 for a layer with RoPE. The interval counts only without that list.
+ */
+static void read_layers_without_rope(struct config_reader *reader)
 {
-    /* Despite its name, the list has a 1 for each layer that has RoPE. */
-    if (read_list(reader, "no_rope_layers", reader->spec->layer_count))
-        return read_entry(reader, "no_rope_layers", layer) == 0;
-    return (layer + 1) % read_size(reader, "no_rope_layer_interval", 4) == 0;
+    struct layer_spec *layers = reader->spec->layers;
+    uint32_t count = reader->spec->layer_count;
+    if (read_list(reader, "no_rope_layers", count)) {
+        for (uint32_t i = 0; i < count; i++)
+            layers[i].attention.skips_rope = read_entry(reader, "no_rope_layers", i) == 0;
+        return;
+    }
+    uint32_t interval = read_size(reader, "no_rope_layer_interval", 4);
+    for (uint32_t i = 0; i < count; i++) layers[i].attention.skips_rope = (i + 1) % interval == 0;
 }
 
-/* The masks of transformers follow layer_types, so use_sliding_window only matters without that list. */
+/* use_sliding_window only chooses the default of layer_types: transformers masks a listed layer without it
+ * too. */
 static void read_windows(struct config_reader *reader)
 {
-    struct model_spec *spec = reader->spec;
-    const bool slides = read_switch(reader, "use_sliding_window", false);
-    const uint32_t window = read_window(reader, 0);
-    for (uint32_t i = 0; i < spec->layer_count; i++)
-        if (slides && spec->layers[i].attention.skips_rope) spec->layers[i].attention.window = window;
+    uint32_t window = read_window(reader, 0);
+    if (read_switch(reader, "use_sliding_window", false)) {
+        for (uint32_t i = 0; i < reader->spec->layer_count; i++) {
+            struct layer_spec *layer = &reader->spec->layers[i];
+            layer->attention.window = layer->attention.skips_rope ? window : 0;
+        }
+    }
     read_layer_types(reader, window);
 }
 
@@ -39,9 +48,7 @@ static void read_config(struct config_reader *reader)
     layer.feed_forward.dense.bias = read_switch(reader, "mlp_bias", false);
     read_rope(reader, layer.attention.heads.size, (struct rope_defaults){.theta = 2e6});
     spec_repeat_layer(reader->spec, layer);
-
-    for (uint32_t i = 0; i < reader->spec->layer_count; i++)
-        reader->spec->layers[i].attention.skips_rope = skips_rope(reader, i);
+    read_layers_without_rope(reader);
     read_windows(reader);
 }
 
