@@ -61,15 +61,15 @@ def assert_same(actual, expected):
 # ---- gRPC
 
 
-@pytest.mark.parametrize("name", ["glm4_moe", "gpt_oss", "granitemoe", "mixtral", "qwen3_moe"])
-def test_they_are_the_picks_of_transformers(start_server, tiny, name):
+@pytest.mark.parametrize("name", ["gemma4_text", "glm4_moe", "gpt_oss", "granitemoe", "mixtral", "qwen3_moe"])
+def test_they_are_the_picks_of_transformers_in_its_order(start_server, tiny, name):
     expected = family_cases.expected(name)
     server = start_server(tiny(families.model(name)), draft="none")
     experts = server.get_model().experts
     assert [str(layer) for layer in experts.layers] == list(expected["routed_experts"])
     assert experts.all_layers == families.model(name).layers
     picks = np.array(list(expected["routed_experts"].values())).transpose(1, 0, 2)
-    assert np.sort(routing_of_ids(server, expected["ids"])).tolist() == picks[:-1].tolist()
+    assert routing_of_ids(server, expected["ids"]).tolist() == picks[:-1].tolist()
 
 
 def test_the_model_tells_their_shape(sparse, plain):

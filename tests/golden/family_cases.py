@@ -26,7 +26,7 @@ def expected(name: str) -> dict[str, Any]:
     """Takes "mixtral" or "mixtral/window". Gives "ids", and the "logprobs" of all but the first.
 
     A family's MODEL also has "next_tokens", "greedy" and, if it routes, "routed_experts": for each layer that
-    has experts, by its number as a string, each token's experts in ascending order.
+    has experts, by its number as a string, each token's experts, the best first.
     """
     family = name.partition("/")[0]
     stored = read_json(expected_path(family)).get(name, {})

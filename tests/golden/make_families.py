@@ -24,7 +24,16 @@ DISTINCT_NATS = 10 * cases.TOLERANCE_NATS
 
 def chosen(router_output: Any) -> Any:
     (experts,) = (each for each in router_output if each.dtype == torch.int64)
-    return experts.sort().values
+    return experts
+
+
+def ranked(router: Any, router_output: Any) -> Any:
+    """The best first. Only GLM's router leaves its picks unsorted; it chooses by biased scores."""
+    experts = chosen(router_output)
+    if not hasattr(router, "e_score_correction_bias"):
+        return experts
+    merits = router_output[0].sigmoid() + router.e_score_correction_bias
+    return experts.gather(1, merits.gather(1, experts).argsort(descending=True))
 
 
 def routed_experts(model: Any, ids: list[int]) -> dict[str, Any]:
@@ -37,8 +46,9 @@ def routed_experts(model: Any, ids: list[int]) -> dict[str, Any]:
     def record(router: Any, inputs: Any, output: Any) -> None:
         for _ in range(4):
             shaken = inputs[0] * (1 + ROUTER_NOISE * torch.randn_like(inputs[0]))
-            assert chosen(router.forward(shaken)).equal(chosen(output)), "a near tie: take another seed"
-        routed[layers[router].split(".")[2]] = chosen(output).tolist()
+            again = chosen(router.forward(shaken))
+            assert again.sort().values.equal(chosen(output).sort().values), "a near tie: take another seed"
+        routed[layers[router].split(".")[2]] = ranked(router, output).tolist()
 
     torch.manual_seed(0)
     hooks = [router.register_forward_hook(record) for router in layers]
