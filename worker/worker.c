@@ -167,6 +167,36 @@ static bool load_head(struct worker *worker, const struct folders *folders, stru
     return worker->drafter || error_prefix(err, "--draft");
 }
 
+/* Lays the cache out, and tells whether every rank then has the memory for what the flags ask. */
+static bool try_shape(struct worker *worker, struct cache_shape shape, uint32_t context_tokens,
+                      struct resources resources, uint64_t *fits, struct error *err)
+{
+    if (!model_runner_lay_out_cache(worker->runner, shape, err)) return false;
+    uint32_t blocks;
+    struct error refusal;
+    *fits = sizing_cache_blocks(worker->settings, context_tokens, shape,
+                                model_runner_block_bytes(worker->runner), resources, &blocks, &refusal);
+    return group_least(worker->group, fits, err);
+}
+
+/* Padding makes a sliding cache's blocks larger, so flags that ask for nearly all memory may fit only a flat
+ * one. If neither fits, the shape stays. */
+static bool flatten_to_fit(struct worker *worker, struct cache_shape *shape, uint32_t context_tokens,
+                           struct resources resources, struct error *err)
+{
+    uint64_t fits = true;
+    if (shape->sliding_pages && !try_shape(worker, *shape, context_tokens, resources, &fits, err))
+        return false;
+    if (fits) return true;
+    if (!try_shape(worker, FLAT_CACHE, context_tokens, resources, &fits, err)) return false;
+    if (!fits) return model_runner_lay_out_cache(worker->runner, *shape, err);
+    *shape = FLAT_CACHE;
+    if (worker->settings->rank == 0)
+        log_warning("sliding layers keep every position, since only that layout of the KV cache fits the "
+                    "memory; lower --kv-cache-tokens or --max-context");
+    return true;
+}
+
 static bool open_cache(struct worker *worker, uint32_t context_tokens, struct error *err)
 {
     model_runner_set_drafter(worker->runner, worker->drafter);
@@ -176,6 +206,7 @@ static bool open_cache(struct worker *worker, uint32_t context_tokens, struct er
     if (!group_broadcast(worker->group, &shape, sizeof shape, err) ||
         !model_runner_lay_out_cache(worker->runner, shape, err) ||
         !measure_resources(worker, &resources, err) ||
+        !flatten_to_fit(worker, &shape, context_tokens, resources, err) ||
         !sizing_cache_blocks(worker->settings, context_tokens, shape,
                              model_runner_block_bytes(worker->runner), resources, &own_blocks, err))
         return false;

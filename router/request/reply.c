@@ -106,10 +106,13 @@ static void attach_row(struct reply *reply, struct chunk *chunk, struct chunk_to
     const struct logprob_options *options = &reply->request->logprobs;
     if (!options->wanted && !options->shape.routed) return;
     const struct ids selected = request_selected_ids(reply->request, number, token->position);
-    const struct report_shape shape = {options->shape.top, selected.count, options->shape.whole, .routed = 0};
+    const bool has_numbers = token->position >= options->numbers_from;
+    struct report_shape shape = {0};
+    if (has_numbers)
+        shape = (struct report_shape){options->shape.top, selected.count, options->shape.whole, .routed = 0};
     if (options->shape.routed && token->position > options->routed_start)
         token->experts = keep_words(chunk, report_routed_experts(row, shape), options->shape.routed);
-    if (!options->wanted || token->position < options->numbers_from) return;
+    if (!options->wanted || !has_numbers) return;
     token->shape = shape;
     token->selected_ids = selected.ids;
     token->row = keep_words(chunk, row, report_words(shape));

@@ -34,7 +34,7 @@ static bool check_result(const struct step *step, const Lockstep__Worker__V1__Re
 enum progress { GOES_ON, ENDED, FAILED };
 
 static enum progress take_row(struct scheduler *scheduler, struct sequence *sequence, uint32_t position,
-                              struct report_row *row)
+                              const struct report_row *row)
 {
     struct job *job = sequence->job;
     if (!row->valid || row->token >= scheduler->capacity.vocabulary_size) {
@@ -45,9 +45,6 @@ static enum progress take_row(struct scheduler *scheduler, struct sequence *sequ
     job->strikes = 0;
     mark_changed(scheduler, job);
     if (position < job_stem_length(job)) {
-        /* No kernel has seen a row without numbers, so it lacks its token. */
-        if (position + 1 < job->request->logprobs.numbers_from)
-            row->token = sequence->tokens.ids[position + 1];
         reply_add_prompt_row(job->reply, row);
         return GOES_ON;
     }
@@ -60,13 +57,13 @@ static enum progress take_row(struct scheduler *scheduler, struct sequence *sequ
 
 /* Rows after the one that ends the output are dropped. */
 static enum progress take_rows(struct scheduler *scheduler, const struct planned *work, uint32_t accepted,
-                               uint32_t *words)
+                               const uint32_t *words)
 {
     enum progress progress = GOES_ON;
     for (uint32_t i = 0; i < work->reported + accepted && progress == GOES_ON; i++) {
         const uint32_t position = first_reported(work) + i;
         if (i >= work->reported) reply_usage(work->sequence->job->reply)->accepted_draft_tokens++;
-        progress = take_row(scheduler, work->sequence, position, (struct report_row *)words);
+        progress = take_row(scheduler, work->sequence, position, (const struct report_row *)words);
         words += row_words(work->sequence, position);
     }
     return progress;
@@ -85,7 +82,7 @@ static void share_blocks(struct scheduler *scheduler, const struct planned *work
 }
 
 static void commit_work(struct scheduler *scheduler, const struct planned *work, uint32_t drafted,
-                        uint32_t accepted, uint32_t *words)
+                        uint32_t accepted, const uint32_t *words)
 {
     struct sequence *sequence = work->sequence;
     struct job *job = sequence->job;
@@ -158,7 +155,7 @@ bool scheduler_commit(struct scheduler *scheduler, const Lockstep__Worker__V1__R
         const struct planned *work = &step->planned[i];
         if (work->sequence)
             commit_work(scheduler, work, result->drafted[i], result->accepted[i],
-                        (uint32_t *)scheduler->rows.data + words);
+                        (const uint32_t *)scheduler->rows.data + words);
         words += outcome_words(work, result->accepted[i]);
     }
     close_oldest_step(scheduler);

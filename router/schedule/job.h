@@ -150,6 +150,7 @@ static inline uint32_t row_words(const struct sequence *sequence, uint32_t posit
 {
     const struct request *request = sequence->job->request;
     struct report_shape shape = request->logprobs.shape;
+    if (position + 1 < request->logprobs.numbers_from) return REPORT_HEADER_WORDS + shape.routed;
     shape.selected = request_selected_ids(request, sequence->number, position + 1).count;
     return report_words(shape);
 }

@@ -75,7 +75,7 @@ static void add_selected_ids(struct scheduler *scheduler, const struct planned *
             request_selected_ids(sequence->job->request, sequence->number, position + 1);
         Lockstep__Worker__V1__Ids *list =
             message_create(&lockstep__worker__v1__ids__descriptor, &scheduler->arena);
-        list->n_ids = selected.count;
+        list->n_ids = position + 1 < sequence->job->request->logprobs.numbers_from ? 0 : selected.count;
         list->ids = (uint32_t *)selected.ids;
         plan->selected_ids[plan->n_selected_ids++] = list;
     }

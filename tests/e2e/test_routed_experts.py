@@ -138,6 +138,19 @@ def test_scored_tokens_that_select_other_ids_have_them(sparse):
     assert_same(routing_of(sparse, reply), routing_of_ids(sparse, [*PROMPT, 5, 6, 7]))
 
 
+def test_a_prompt_takes_no_room_for_numbers_that_only_the_output_wants(start_server, tiny):
+    """A step's report holds some 64 whole rows of this vocabulary, or 2,048 tokens' selected ids."""
+    model = tiny(MODEL.sized(vocabulary=32768), context=4096)
+    server = start_server(model, draft="none", max_batch_tokens=4096)
+    prompt, logprobs = prompt_ids(2500), {"row": True, "selected_ids": range(1024)}
+    item = {"continuation": {"token_ids": {"ids": [5]}}, "selected_ids": [{"ids": [1, 2]}]}
+    reply = server.score(prompt, items=[item], logprobs=logprobs, **ROUTED)
+    assert metrics(server.http_url)["steps_total"] == 1
+    assert_same(routing_of(server, reply), routing_of_ids(server, [*prompt, 5]))
+    without = server.score(prompt, items=[item], logprobs=logprobs)
+    assert reply.only.tokens[0].logprobs == without.only.tokens[0].logprobs
+
+
 def test_the_start_counts_in_the_truncated_prompt(sparse):
     prompt = {"token_ids": {"ids": PROMPT}, "truncate_prompt_tokens": 10}
     reply = sparse.generate(prompt, 0, routed_experts_prompt_start=4, **ROUTED)

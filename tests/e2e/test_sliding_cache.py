@@ -6,6 +6,7 @@ import pytest
 
 import families
 from golden import eagle
+from support.admin import load
 from support.client import score_request
 from support.examples import (
     PENALISED,
@@ -36,11 +37,17 @@ MODELS = {
     "one in four is full": (TinyModel("qwen2", layers=4), with_layers(SLIDING, FULL, SLIDING, SLIDING)),
     "a wide window": (TinyModel("qwen2", layers=3), with_layers(SLIDING, SLIDING, FULL, window=34)),
     "uneven ranks": (TinyModel("qwen2", heads=6, kv_heads=3), with_layers(FULL, SLIDING, window=17)),
+    "padded": (TinyModel("qwen2", layers=19, head_size=64), with_layers(FULL, *[SLIDING] * 18)),
     "for CUDA": (TinyModel("qwen2", heads=2, kv_heads=1, head_size=64), with_layers(SLIDING, FULL)),
     "for EAGLE": (TinyModel("mistral", layers=8), {"sliding_window": 8}),
 }
 NARROW = ["all slide", "one in four is full"]
 SLIDING_MODELS = [*NARROW, "a wide window"]
+
+
+def position_bytes(name):
+    model, _ = MODELS[name]
+    return model.layers * 2 * model.kv_heads * model.head_size * 4
 
 
 @pytest.fixture(scope="module")
@@ -211,6 +218,43 @@ def test_a_stream_survives_a_restart_in_a_cache_shorter_than_itself(start_server
     assert gather(stream) == expected
     wait_until_ready(server)
     assert server.get_model().limits.context_tokens == 368
+
+
+@pytest.mark.parametrize("name", NARROW)
+def test_new_weights_leave_no_page_of_the_old(start_server, serve, folder, cold, name):
+    new = folder(name, blur=0.3)
+    server = start_server(folder(name), draft="ngram", kv_cache_tokens=8 * BLOCK, weights_dir=new.parent)
+    request = endless_request(prompt_ids(200), 7, n=2)
+    assert server.run(request) == cold(name).run(request)
+    load(server, new)
+    first, second = server.run(request), server.run(request)
+    assert first == second == serve(new, draft="none", no_prefix_cache=True).run(request)
+    assert first.branches != cold(name).run(request).branches
+    assert (first.usage.cached_prompt_tokens, second.usage.cached_prompt_tokens) == (0, 192)
+
+
+def test_a_restart_with_less_memory_keeps_the_context(start_server, folder, cold, faults):
+    name = "one in four is full"
+    server = start_server(folder(name), draft="none", **faults.flags)
+    context = server.get_model().limits.context_tokens
+    faults.set_free_memory(context * position_bytes(name) * 2 // 5)
+    kill_workers(server)
+    wait_until_ready(server)
+    assert metrics(server.http_url)["kv_blocks"] * BLOCK < context // 3
+    request = endless_request(prompt_ids(context - 20), 20, n=2)
+    assert server.run(request) == cold(name).run(request)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_cache_that_fits_only_without_padding_is_flat(start_server, folder, cold, faults, ranks):
+    name, tokens = "padded", 256
+    faults.set_free_memory(tokens * position_bytes(name) * 21 // 20)
+    flags = {"draft": "none", "kv_cache_tokens": tokens, "tensor_parallel": ranks}
+    server = start_server(folder(name), **flags, **faults.flags)
+    assert "sliding layers keep every position" in server.log
+    assert server.get_model().limits.context_tokens == tokens
+    request = endless_request(prompt_ids(tokens - 20), 20, n=2)
+    assert server.run(request) == cold(name).run(request)
 
 
 def test_graphs_on_the_cuda_emulator_read_each_layers_own_pages(start_server, folder, emulated_dir):

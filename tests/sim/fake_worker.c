@@ -113,14 +113,14 @@ static void report(struct fake_worker *worker, const struct slot *slot, uint64_t
     const bool bare = position + 1 < slot->numbers_from;
     struct report_shape shape = slot->shape;
     if (selected) shape.selected = (uint32_t)selected->count;
+    if (bare) shape = (struct report_shape){.routed = shape.routed};
     const struct report_row row = {
         .token = token, .valid = 1, .raw = -(float)(mix(state, token) % 4096) / 256, .rank = 1};
     uint32_t header[REPORT_HEADER_WORDS];
     memcpy(header, bare ? &(struct report_row){.valid = 1} : &row, sizeof row);
     id_list_append(&worker->report, header, REPORT_HEADER_WORDS);
     for (uint32_t i = REPORT_HEADER_WORDS; i < report_words(shape); i++)
-        id_list_push(&worker->report,
-                     bare && i < report_words(shape) - shape.routed ? 0 : (uint32_t)mix(state, i));
+        id_list_push(&worker->report, (uint32_t)mix(state, i));
     worker->step_words += report_words(shape);
 }
 

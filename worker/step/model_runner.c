@@ -119,7 +119,7 @@ bool model_runner_lay_out_cache(struct model_runner *runner, struct cache_shape 
 {
     runner->limits.cache = shape;
     runner->cache.pages = paging_place(block_contents(runner), shape);
-    runner->sequences = sequences_create(runner->device, &runner->limits, err);
+    if (!runner->sequences) runner->sequences = sequences_create(runner->device, &runner->limits, err);
     return runner->sequences && device_finish(runner->device, err);
 }
 
@@ -211,14 +211,14 @@ static struct placement add_work(struct model_runner *runner, const struct work 
     pass_add_rows(runner->pass, work->slot, work->first, work->count + drafted);
     for (uint32_t i = 0; i < work->reported + drafted; i++) {
         struct sample_row row = sequences_sample_row(runner->sequences, work->slot, end - work->reported + i);
-        if (work->selected_ids) sequences_select_ids(runner->sequences, &row, work->selected_ids[i]);
+        const bool is_bare = row.position + 1 < sequence->numbers_from;
+        if (work->selected_ids && !is_bare)
+            sequences_select_ids(runner->sequences, &row, work->selected_ids[i]);
         row.task = row.position < last_token ? SAMPLE_KNOWN : SAMPLE_DRAW;
         row.report_first = *words;
-        if (row.position + 1 < sequence->numbers_from)
-            placement.bare_rows++;
-        else
-            pass_add_sample(runner->pass, &row);
-        const uint32_t number_words = report_words(row.shape),
+        placement.bare_rows += is_bare;
+        if (!is_bare) pass_add_sample(runner->pass, &row);
+        const uint32_t number_words = is_bare ? REPORT_HEADER_WORDS : report_words(row.shape),
                        row_words = number_words + sequence->shape.routed;
         if (sequence->shape.routed)
             routed_add(runner->routed, pass_want_row(runner->pass, row.position), *words + number_words);
@@ -254,15 +254,11 @@ static bool verify(struct model_runner *runner, const struct plan *plan, struct 
 static void complete_reports(struct model_runner *runner, const struct plan *plan, uint32_t *reports)
 {
     for (size_t i = 0; i < plan->work_count; i++) {
-        const struct work *work = &plan->work[i];
+        const uint32_t row_words =
+            REPORT_HEADER_WORDS + runner->sequences->slots[plan->work[i].slot].shape.routed;
         uint32_t *words = reports + runner->placements[i].first_word;
-        for (uint32_t row = 0; row < runner->placements[i].bare_rows; row++) {
-            struct report_shape shape = runner->sequences->slots[work->slot].shape;
-            if (work->selected_ids) shape.selected = (uint32_t)work->selected_ids[row].count;
-            memset(words, 0, report_words(shape) * sizeof *words);
-            ((struct report_row *)words)->valid = 1;
-            words += report_words(shape);
-        }
+        for (uint32_t row = 0; row < runner->placements[i].bare_rows; row++, words += row_words)
+            *(struct report_row *)words = (struct report_row){.valid = 1};
     }
     routed_write(runner->routed, reports);
 }

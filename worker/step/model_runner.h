@@ -18,6 +18,7 @@ void model_runner_set_drafter(struct model_runner *runner, struct drafter *draft
 /* The shape in which sliding layers keep only their window. All ranks must lay out the same one. A cache
  * that is opened without having been laid out is FLAT_CACHE. */
 struct cache_shape model_runner_choose_cache(struct model_runner *runner);
+/* It may be laid out again, with no more pages to a block than the first time. */
 bool model_runner_lay_out_cache(struct model_runner *runner, struct cache_shape shape, struct error *err);
 
 /* Once it is laid out: what each block of the cache will take, with the drafter's part. */

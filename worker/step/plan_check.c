@@ -9,7 +9,7 @@
 /* A sequence once its work has been applied. Sums are wide, so that no count wraps around. */
 struct prospect {
     uint64_t token_count, block_count;
-    uint32_t prompt_tokens, mode;
+    uint32_t prompt_tokens, numbers_from, mode;
     struct report_shape shape;
 };
 
@@ -95,10 +95,14 @@ static struct prospect prospect_of(const struct checker *checker, const struct w
 {
     const struct sequence_settings *open = work->open;
     if (open)
-        return (struct prospect){work->tokens.count, 0, open->prompt_tokens, open->mode,
-                                 settings_shape(open, checker->limits)};
-    return (struct prospect){sequence->token_count + work->tokens.count, sequence->block_count,
-                             sequence->sampler.prompt_tokens, sequence->sampler.mode, sequence->shape};
+        return (struct prospect){work->tokens.count, 0,          open->prompt_tokens,
+                                 open->numbers_from, open->mode, settings_shape(open, checker->limits)};
+    return (struct prospect){sequence->token_count + work->tokens.count,
+                             sequence->block_count,
+                             sequence->sampler.prompt_tokens,
+                             sequence->numbers_from,
+                             sequence->sampler.mode,
+                             sequence->shape};
 }
 
 static bool count_blocks(struct checker *checker, const struct work *work, struct prospect *prospect)
@@ -146,12 +150,14 @@ static bool check_positions(struct checker *checker, const struct work *work, co
 static bool check_reports(struct checker *checker, const struct work *work, const struct prospect *prospect)
 {
     struct report_shape shape = prospect->shape;
+    const uint32_t first_reported = work->first + work->count - work->reported;
     for (uint32_t row = 0; row < work->reported + work_most_drafts(work); row++) {
         if (work->selected_ids && row < work->reported) {
             if (!check_ids(checker, "selected_ids", work->selected_ids[row], MAX_SELECTED_IDS)) return false;
             shape.selected = (uint32_t)work->selected_ids[row].count;
         }
-        checker->report_words += report_words(shape);
+        const bool is_bare = first_reported + row + 1 < prospect->numbers_from;
+        checker->report_words += is_bare ? REPORT_HEADER_WORDS + shape.routed : report_words(shape);
     }
     return require(checker,
                    !work->selected_ids ||

@@ -30,16 +30,18 @@ static const uint32_t *run_prompt(struct tiny_worker worker, bool routed, struct
     ck_assert(model_runner_run(worker.runner, &(struct plan){.work = work, .work_count = 2}, &result, &err));
     ck_assert_uint_eq(result.outcomes[1].accepted, accepted);
     const uint32_t row_words = report_words(shape) - (routed ? 0 : shape.routed);
-    ck_assert_uint_eq(result.reports.count, REPORT_HEADER_WORDS + (PROMPT + accepted) * row_words);
+    const uint32_t saved_words = routed ? (NUMBERS_FROM - 1) * 2 * shape.top : 0;
+    ck_assert_uint_eq(result.reports.count,
+                      REPORT_HEADER_WORDS + (PROMPT + accepted) * row_words - saved_words);
     return result.reports.items + REPORT_HEADER_WORDS;
 }
 
-static void assert_picks_of_row(const struct report_row *row, uint32_t batch_row)
+static void assert_picks_of_row(const uint32_t *words, uint32_t batch_row)
 {
     uint16_t picks[CLAIMED_EXPERT_LAYERS * CLAIMED_TOP_K + 1] = {0};
     for (uint32_t i = 0; i < CLAIMED_EXPERT_LAYERS * CLAIMED_TOP_K; i++)
         picks[i] = (uint16_t)claimed_expert(i / CLAIMED_TOP_K, batch_row, i % CLAIMED_TOP_K);
-    ck_assert_mem_eq(report_routed_experts(row, shape), picks, sizeof picks);
+    ck_assert_mem_eq(words, picks, sizeof picks);
 }
 
 START_TEST(rows_end_with_the_picks_of_their_own_position)
@@ -54,10 +56,13 @@ START_TEST(rows_end_with_the_picks_of_their_own_position)
     const uint32_t finishes = tiny_finishes;
     const uint32_t *words = run_prompt(worker, true, (struct word_list){draft, DRAFTS}, 1);
     ck_assert_uint_eq(tiny_finishes, finishes + _i);
-    const uint32_t bare[NUMBER_WORDS] = {0, 1};
-    for (uint32_t position = 0; position <= PROMPT; position++, words += report_words(shape)) {
-        ck_assert_mem_eq(words, position + 1 < NUMBERS_FROM ? bare : plain[position], sizeof bare);
-        assert_picks_of_row((const struct report_row *)words, OTHER_ROWS + position);
+    const uint32_t bare[REPORT_HEADER_WORDS] = {0, 1};
+    for (uint32_t position = 0; position <= PROMPT; position++) {
+        const bool is_bare = position + 1 < NUMBERS_FROM;
+        const size_t number_words = is_bare ? REPORT_HEADER_WORDS : NUMBER_WORDS;
+        ck_assert_mem_eq(words, is_bare ? bare : plain[position], number_words * sizeof *words);
+        assert_picks_of_row(words + number_words, OTHER_ROWS + position);
+        words += number_words + shape.routed;
     }
     device_destroy(worker.device);
 }
