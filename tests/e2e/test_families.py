@@ -1,12 +1,17 @@
 """Every model of tests/families agrees with transformers in fp32. `-k mixtral` tests one family."""
 
+import functools
+
 import numpy as np
 import pytest
+from transformers import AutoConfig
 
 import families
 from golden import cases, family_cases
+from support.admin import load, status_of
 from support.examples import assert_same_model, endless_request
-from support.files import write_tensors
+from support.files import edit_json, write_tensors
+from support.tiny_decoder import ABSENT
 from support.tiny_tokenizer import prompt_ids, write_tokenizer
 
 # These only warn of a tensor that they do not expect.
@@ -54,9 +59,37 @@ def test_an_unexpected_tensor_stops_the_start(failed_start, tmp_path, family):
 @pytest.mark.parametrize("as_published", [True, False])
 @pytest.mark.parametrize("family", families.NAMES)
 def test_folder_straight_from_save_pretrained(start_server, tiny, tmp_path, family, as_published):
-    from golden.make_logprobs import load
+    from golden import make_logprobs
 
-    model = load(tiny(families.model(family)))
+    model = make_logprobs.load(tiny(families.model(family)))
     model.save_pretrained(tmp_path, max_shard_size="900KB", save_original_format=as_published)
     write_tokenizer(tmp_path)
     cases.check_all(start_server(tmp_path), family_cases.expected(family))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", families.names_in("VARIANTS"))
+def test_config_means_the_same_when_transformers_spells_it_out(start_server, tmp_path, name):
+    """This reaches defaults that a short text does not, such as a window of 4096."""
+    model = families.model(name)
+    if name.endswith("/defaults"):
+        model = model.having(max_position_embeddings=ABSENT)
+    server = start_server(model.write(tmp_path / "ours"), weights_dir=tmp_path, **dict(model.flags))
+    AutoConfig.from_pretrained(tmp_path / "ours").save_pretrained(model.write(tmp_path / "theirs"))
+    fingerprint = server.get_model().fingerprint
+    assert load(server, tmp_path / "theirs") == fingerprint
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("family", families.NAMES)
+def test_sizes_default_as_in_transformers(start_server, tmp_path, family):
+    """No tiny model has these sizes, but the refusal of new weights says what was read."""
+    # With these settings, every size is in use and none is bound by another.
+    model = families.model(family).having(mlp_only_layers=[0], hidden_size_per_layer_input=0)
+    server = start_server(model.write(tmp_path / "served"), weights_dir=tmp_path)
+    defaults = AutoConfig.for_model(family)
+    for key in ("vocab_size", "hidden_size", "intermediate_size", "num_attention_heads", "num_hidden_layers"):
+        folder = model.write(tmp_path / key)
+        edit_json(folder / "config.json", key, "layer_types", "no_rope_layers")
+        _, message = status_of(functools.partial(load, server, folder))
+        assert f"{key}: {getattr(defaults, key)}, but" in message

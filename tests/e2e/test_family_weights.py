@@ -100,6 +100,8 @@ def test_no_variant_with_other_settings_passes_for_new_weights(serve, tiny, root
     before = server.run(REQUEST)
     for name, variant in families.table(family, "VARIANTS").items():
         if variant.config() != model.config():
-            assert "only the weights" in status_of(lambda variant=variant: load(server, tiny(variant)))[1], name
+            assert "only the weights" in status_of(lambda variant=variant: load(server, tiny(variant)))[1], (
+                name
+            )
     after = server.run(REQUEST)
     assert (after, after.fingerprint) == (before, before.fingerprint)

@@ -21,6 +21,7 @@ LLAMA3_ROPE = FAMILIES["llama3"].rope
 ORIGINAL = "original_max_position_embeddings"
 SLIDING, FULL = "sliding_attention", "full_attention"
 LINEAR = {"rope_type": "linear", "factor": 4.0, "rope_theta": 10000.0}
+YARN = {"type": "yarn", "factor": 4.0, ORIGINAL: 32}
 Q = "model.layers.0.self_attn.q_proj"
 
 
@@ -204,6 +205,8 @@ OTHER_MODELS = {
     ),
     "Mistral's layer_types": (TinyModel("mistral", layers=3), config(layer_types=[SLIDING, FULL, SLIDING])),
     "Qwen's layer_types": (TinyModel("qwen2"), config(use_sliding_window=True, layer_types=[SLIDING, FULL])),
+    "Qwen's YaRN": (TinyModel("qwen2", context=32), config(rope_scaling=YARN, rope_theta=1e6)),
+    "Mistral's YaRN": (TinyModel("mistral"), config(rope_parameters=YARN | {"truncate": False})),
     "Qwen's later layers": (TinyModel("qwen2"), config(use_sliding_window=True)),
     "heads that do not divide": (TinyModel("qwen2", hidden=66), config("head_dim")),
     "sizes by default": (TinyModel(heads=32, head_size=2), config("num_attention_heads")),

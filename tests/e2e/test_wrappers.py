@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import families
-from golden import cases
+from golden import cases, family_cases
 from support.admin import load
-from support.examples import assert_same_model
+from support.examples import assert_same_model, refused
 from support.files import edit_json, read_json, write_json, write_tensors
 from support.tiny_model import TinyModel
 from support.tiny_tokenizer import EOS_ID, prompt_ids, write_tokenizer
@@ -126,6 +126,16 @@ def test_an_unexpected_tensor_of_the_text_part_stops_the_start(failed_start, tmp
     assert "layers.0.mlp.up_proj.bias" in failed_start(write_wrapper(tmp_path, "gemma3", layout))
 
 
+def test_the_image_token_may_lie_past_the_last_row(start_server, tmp_path):
+    """So it does in Gemma 3 1B, which has the tokenizer of the larger ones."""
+    model = families.model("gemma3_text")
+    edit_json(model.write(tmp_path) / "tokenizer_config.json", image_token="<image_soft_token>")
+    server = start_server(tmp_path)
+    family_cases.check(server, "gemma3_text")
+    with refused("prompt"):
+        server.generate("a<image_soft_token>", 1)
+
+
 def test_new_weights_may_come_wrapped_or_bare(start_server, tiny, tmp_path, tmp_path_factory):
     model = families.model("gemma3_text")
     server = start_server(write_wrapper(tmp_path, "gemma3"), weights_dir=tmp_path_factory.getbasetemp())
@@ -137,20 +147,26 @@ def test_new_weights_may_come_wrapped_or_bare(start_server, tiny, tmp_path, tmp_
 
 @pytest.mark.full
 @pytest.mark.parametrize("as_published", [True, False])
-@pytest.mark.parametrize("kind", WRAPPERS)
-def test_a_wrapper_straight_from_save_pretrained(start_server, tiny, tmp_path, kind, as_published):
+@pytest.mark.parametrize(
+    ("kind", "model"),
+    [
+        *((kind, WRAPPERS[kind][1]) for kind in WRAPPERS),
+        ("gemma3", families.model("gemma3_text/softcapping")),  # The wrapper does not apply the cap.
+        ("llava", families.model("qwen3_moe")),
+    ],
+)
+def test_a_wrapper_straight_from_save_pretrained(start_server, tiny, tmp_path, kind, model, as_published):
     import transformers
 
     from golden import make_logprobs
 
-    text = make_logprobs.load(tiny(WRAPPERS[kind][1]))
+    text = make_logprobs.load(tiny(model))
     tower = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
     config = transformers.AutoConfig.for_model(
         kind,
         text_config=text.config.to_dict(),
         vision_config=tower | {"intermediate_size": 32},
         tie_word_embeddings=text.config.tie_word_embeddings,
-        # The default ids of these lie outside the tiny vocabulary, as the test needs.
         **({"audio_config": tower} if kind == "gemma4" else {"image_token_index": 32000}),
     )
     wrapper = transformers.AutoModelForImageTextToText.from_config(config, dtype="float32").eval()

@@ -40,6 +40,10 @@ VARIANTS = {
     "softcapping": MODEL.having(final_logit_softcapping=5.0),
     "bias_untied_silu": MODEL.sized(tied=False).having(attention_bias=True, hidden_activation="silu"),
     "yarn": MODEL.having(rope_parameters={SLIDING: LOCAL_ROPE, FULL: yarn()}, rms_norm_eps=1e-2),
+    # transformers looks for `truncate` beside the layer types, and so misses this one.
+    "yarn_is_always_truncated": MODEL.having(
+        rope_parameters={SLIDING: LOCAL_ROPE, FULL: yarn(truncate=False)}
+    ),
     "default_thetas": MODEL.having(
         rope_parameters={SLIDING: {"rope_type": "linear", "factor": 2.0}, FULL: {"rope_type": "default"}}
     ),
