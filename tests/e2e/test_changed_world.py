@@ -21,6 +21,7 @@ from support.examples import draft_counts, endless_request
 from support.faults import LONG_REQUEST, NOT_SERVING, WIDE_MODEL, begin, kill_workers, wait_until_ready
 from support.files import edit_json, read_tensors, write_tensors
 from support.http_api import exchange, post
+from support.marks import full
 from support.mock_hub import MockHub, Storage
 from support.observing import metrics, wait_for_metric
 from support.reply import gather
@@ -33,10 +34,6 @@ REQUEST = endless_request(prompt_ids(40), 6)
 WIDE_REQUEST = endless_request(prompt_ids(20), 80, logprobs={"row": True})  # 10 MiB fill the buffers.
 DOWN = "model.layers.1.mlp.down_proj.weight"
 Code = grpc.StatusCode
-
-
-def full(*values):
-    return pytest.param(*values, marks=pytest.mark.full)
 
 
 def health_message(server):

@@ -11,11 +11,17 @@ from golden import cases, family_cases
 from support.admin import load, status_of
 from support.examples import assert_same_model, endless_request
 from support.files import edit_json, write_tensors
+from support.marks import full_unless
 from support.tiny_decoder import ABSENT
 from support.tiny_tokenizer import prompt_ids, write_tokenizer
 
 # These only warn of a tensor that they do not expect.
 LENIENT = ("llama", "qwen3")
+
+
+def is_quick(name):
+    """Whether a variant or a spelling runs without --full."""
+    return name.endswith(("/defaults", "_factors", "/largest_heads", "/published", "/fused"))
 
 
 @pytest.fixture(scope="module")
@@ -24,7 +30,7 @@ def fingerprints():
     return {}
 
 
-@pytest.mark.parametrize("name", [*families.NAMES, *families.names_in("VARIANTS")])
+@pytest.mark.parametrize("name", [*families.NAMES, *full_unless(is_quick, families.names_in("VARIANTS"))])
 def test_agrees_with_transformers(start_server, tiny, fingerprints, name):
     model = families.model(name)
     server = start_server(tiny(model), draft="none", no_prefix_cache=True, **dict(model.flags))
@@ -35,7 +41,7 @@ def test_agrees_with_transformers(start_server, tiny, fingerprints, name):
     assert fingerprints.setdefault(server.get_model().fingerprint, name) == name
 
 
-@pytest.mark.parametrize("name", families.names_in("SPELLINGS"))
+@pytest.mark.parametrize("name", full_unless(is_quick, families.names_in("SPELLINGS")))
 def test_another_spelling_is_the_same_model(serve, start_server, tiny, name):
     server = start_server(tiny(families.model(name)), draft="none")
     assert_same_model(server, serve(tiny(families.model(name.partition("/")[0])), draft="none"))
@@ -85,7 +91,8 @@ def test_config_means_the_same_when_transformers_spells_it_out(start_server, tmp
 def test_sizes_default_as_in_transformers(start_server, tmp_path, family):
     """No tiny model has these sizes, but the refusal of new weights says what was read."""
     # With these settings, every size is in use and none is bound by another.
-    model = families.model(family).having(mlp_only_layers=[0], hidden_size_per_layer_input=0)
+    unbound = {"mlp_only_layers": [0], "hidden_size_per_layer_input": 0, "num_kv_shared_layers": 0}
+    model = families.model(family).having(**unbound)
     server = start_server(model.write(tmp_path / "served"), weights_dir=tmp_path)
     defaults = AutoConfig.for_model(family)
     for key in ("vocab_size", "hidden_size", "intermediate_size", "num_attention_heads", "num_hidden_layers"):

@@ -10,19 +10,17 @@ from golden import family_cases
 from support.client import score_request
 from support.examples import GREEDY, SAMPLED, assert_same_model, endless_request, refused
 from support.files import write_tensors
+from support.marks import full
 from support.tiny_tokenizer import prompt_ids
 
 ROUTING = ["qwen3_moe", "mixtral", "granitemoe", "gpt_oss", "glm4_moe", "gemma4_text"]
+QUICK = ["granitemoe", "gpt_oss", "glm4_moe", "gemma4_text", "phi3"]
 REQUESTS = [
     endless_request(prompt_ids(1), 24, sampling=GREEDY),
     endless_request(prompt_ids(37, 1), 24, n=2, sampling=SAMPLED, logprobs={"row": True}),
     score_request(prompt_ids(70, 2), prompt_ids(9, 3), logprobs={"prompt_from": 1, "top": 3}),
 ]
 BUSY = {"draft": "self", "draft_tokens": 3, "max_batch_tokens": 48}
-
-
-def full(*values):
-    return pytest.param(*values, marks=pytest.mark.full)
 
 
 def assert_same_replies(server, alone):
@@ -42,7 +40,7 @@ def alone(start_server):
 @pytest.mark.parametrize(
     ("name", "ranks"),
     [
-        *((family, 3) for family in families.NAMES),
+        *((family, 3) if family in QUICK else full(family, 3) for family in families.NAMES),
         *(full(family, ranks) for family in families.NAMES for ranks in (1, 2, 4)),
         *(
             case

@@ -112,10 +112,12 @@ DAMAGED = {
 
 
 @pytest.mark.parametrize("family", DAMAGED)
-def test_a_tensor_that_is_short_or_missing_is_named(failed_start, tmp_path, family):
+def test_a_tensor_that_is_short_long_or_missing_is_named(failed_start, tmp_path, family):
     model, name = families.model(family), DAMAGED[family]
     tensors = model.tensors()
-    assert name in failed_start(write(tmp_path, model, {name: tensors.pop(name)[:-1]}))
+    right = tensors.pop(name)
+    for wrong in (right[:-1], np.concatenate([right, right[:1]])):
+        assert name in failed_start(write(tmp_path, model, {name: wrong}))
     write_tensors(tmp_path, tensors)
     # A stack that is missing may be asked for in any of its layouts.
     assert re.search(rf"{LAYER}\.\S*{name.split('.')[3]}", failed_start(tmp_path))

@@ -6,6 +6,7 @@ import pytest
 import families
 from support.admin import load, status_of
 from support.examples import assert_same_model, draft_counts, endless_request
+from support.marks import full_unless
 from support.tiny_decoder import FULL, SLIDING, yarn
 from support.tiny_tokenizer import prompt_ids
 
@@ -18,10 +19,7 @@ def root(tmp_path_factory):
     return tmp_path_factory.getbasetemp()
 
 
-@pytest.mark.parametrize(
-    "family",
-    [name if name in QUICK else pytest.param(name, marks=pytest.mark.full) for name in families.NAMES],
-)
+@pytest.mark.parametrize("family", full_unless(lambda name: name in QUICK, families.NAMES))
 def test_new_weights_give_the_bits_and_drafts_of_a_cold_start(start_server, tiny, root, family):
     model, flags = families.model(family), {"draft": "self", "draft_tokens": 3}
     # As a trainer leaves it: in fp32, and with its experts as they lie in memory.
@@ -93,6 +91,7 @@ def test_a_changed_setting_changes_the_fingerprint(serve, start_server, tiny, ro
     assert other.get_model().fingerprint != server.get_model().fingerprint
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("family", families.NAMES)
 def test_no_variant_with_other_settings_passes_for_new_weights(serve, tiny, root, family):
     model = families.model(family)

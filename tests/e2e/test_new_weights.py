@@ -15,6 +15,7 @@ from support.examples import changed, draft_counts, endless_request, mixed_reque
 from support.faults import LONG_REQUEST, NOT_SERVING, SERVING, WIDE_MODEL, begin, watch_health
 from support.files import drop_a_merge, edit_json, read_tensors, write_tensors
 from support.http_api import connect, exchange, post
+from support.marks import full
 from support.observing import metrics, wait_for_metric
 from support.reply import gather
 from support.server import wait_until, wait_until_idle
@@ -25,10 +26,6 @@ from support.tiny_tokenizer import EOS_ID, prompt_ids
 OLD, NEW = WIDE_MODEL, replace(WIDE_MODEL, seed=1)
 REQUEST = endless_request(prompt_ids(40), 6)
 Code = grpc.StatusCode
-
-
-def full(*values):
-    return pytest.param(*values, marks=pytest.mark.full)
 
 
 def start_held_load(server, folder, **fields):

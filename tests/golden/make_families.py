@@ -90,9 +90,8 @@ def family_values(family: str) -> dict[str, Any]:
 def main() -> None:
     transformers.logging.disable_progress_bar()
     for family in sys.argv[1:] or families.NAMES:
-        rows = (
-            f'"{name}": {json.dumps(row, separators=",:")}' for name, row in family_values(family).items()
-        )
+        values = family_values(family)
+        rows = (f'"{name}": {json.dumps(row, separators=(",", ":"))}' for name, row in values.items())
         family_cases.expected_path(family).write_text("{\n" + ",\n".join(rows) + "\n}\n")
 
 
