@@ -16,7 +16,7 @@ from golden.make_logprobs import load, logits_of
 from golden.routing import Routing, count_flips, most_flips
 
 
-class Replay(torch.overrides.TorchFunctionMode):
+class Replay(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     """Makes each router's top-k give the experts of `routing`, and notes which it would have given."""
 
     def __init__(self, routing: Routing) -> None:

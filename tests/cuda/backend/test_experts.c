@@ -121,8 +121,8 @@ START_TEST(a_graph_follows_the_routing_of_each_replay)
     struct mixture mixture = mixture_create(STACKS[_i], 2);
     for (uint32_t favourites = 0; favourites <= 2; favourites++) {
         set_logits(&mixture, favourites);
-        run(&mixture, ROWS, false, expected);
-        ck_assert(memcmp(found, expected, sizeof found) != 0);
+        const size_t bytes = run(&mixture, ROWS, false, expected);
+        ck_assert(memcmp(found, expected, bytes) != 0); /* The routing has changed. */
         ck_assert(memcmp(found, expected, run(&mixture, ROWS, true, found)) == 0);
     }
     mixture_destroy(&mixture);
