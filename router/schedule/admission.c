@@ -36,6 +36,7 @@ static void stop_running(struct scheduler *scheduler, struct sequence *sequence)
     TAILQ_REMOVE(&scheduler->running, sequence, link);
     publish_blocks(scheduler, sequence);
     prefix_release(&sequence->prefix, scheduler->pool);
+    stop_watching(scheduler, sequence);
     id_list_push(&scheduler->free_slots, sequence->slot);
     sequence->job->running_count--;
     sequence->job->party->running_count--;

@@ -10,19 +10,21 @@ struct page {
     uint32_t next; /* In its block, or among the free pages. */
 
     /* The rest counts only in a block's first page. */
-    uint32_t references;
+    uint32_t references, watchers;
     enum block_kind kind;
     bool published;
-    TAILQ_ENTRY(page) link; /* In `cached`. */
+    TAILQ_ENTRY(page) link; /* In `cached` or `watched`. */
     struct page *next_in_bucket;
     struct block_key key;
 };
 
+TAILQ_HEAD(page_list, page);
+
 struct block_pool {
     struct cache_shape shape;
     struct page *pages;
-    struct page **buckets; /* As many as there are pages. */
-    TAILQ_HEAD(, page) cached;
+    struct page **buckets;            /* As many as there are pages. */
+    struct page_list cached, watched; /* The cached blocks, without watchers and with. */
     uint32_t last_freed;
     /* Pages from here on have never been used. They are taken last of the free ones, since a CPU
      * worker pays for a page's memory when it is first written. */
@@ -39,6 +41,7 @@ struct block_pool *block_pool_create(uint32_t block_count, struct cache_shape sh
     pool->pages = NEW_ARRAY(struct page, page_count);
     pool->buckets = NEW_ARRAY(struct page *, page_count);
     TAILQ_INIT(&pool->cached);
+    TAILQ_INIT(&pool->watched);
     pool->last_freed = BLOCK_NONE;
     pool->census = (struct cache_census){.free = page_count, .total = page_count};
     return pool;
@@ -83,6 +86,11 @@ static struct page *look_up(struct block_pool *pool, enum block_kind kind, const
     return pages_of(pool, kind) ? *link_to(pool, kind, key) : NULL;
 }
 
+static struct page_list *list_of(struct block_pool *pool, const struct page *block)
+{
+    return block->watchers ? &pool->watched : &pool->cached;
+}
+
 static void free_pages(struct block_pool *pool, uint32_t block)
 {
     for (uint32_t page = block, next; page != BLOCK_NONE; page = next) {
@@ -96,7 +104,7 @@ static void free_pages(struct block_pool *pool, uint32_t block)
 static void evict(struct block_pool *pool, struct page *block)
 {
     pool->census.cached -= pages_of(pool, block->kind);
-    TAILQ_REMOVE(&pool->cached, block, link);
+    TAILQ_REMOVE(list_of(pool, block), block, link);
     *link_to(pool, block->kind, &block->key) = block->next_in_bucket;
     block->published = false;
     free_pages(pool, (uint32_t)(block - pool->pages));
@@ -104,7 +112,8 @@ static void evict(struct block_pool *pool, struct page *block)
 
 static uint32_t take_page(struct block_pool *pool)
 {
-    if (pool->census.free == 0) evict(pool, TAILQ_FIRST(&pool->cached));
+    if (pool->census.free == 0)
+        evict(pool, TAILQ_FIRST(TAILQ_EMPTY(&pool->cached) ? &pool->watched : &pool->cached));
     pool->census.free--;
     pool->census.referenced++;
     const uint32_t page = pool->last_freed;
@@ -138,7 +147,7 @@ void block_pool_release(struct block_pool *pool, uint32_t block)
     if (--released->references > 0) return;
     pool->census.referenced -= pages_of(pool, released->kind);
     if (released->published) {
-        TAILQ_INSERT_TAIL(&pool->cached, released, link);
+        TAILQ_INSERT_TAIL(list_of(pool, released), released, link);
         pool->census.cached += pages_of(pool, released->kind);
     } else {
         free_pages(pool, block);
@@ -159,7 +168,10 @@ void block_pool_publish(struct block_pool *pool, uint32_t block, const struct bl
     /* A prefix whose window has gone runs again beside its old full blocks. Those would be the next to go,
      * and take the prefix with them. */
     if (other && (other->references > 0 || pool->shape.sliding_pages == 0)) return;
-    if (other) evict(pool, other);
+    if (other) {
+        published->watchers = other->watchers;
+        evict(pool, other);
+    }
     published->key = *key;
     published->published = true;
     published->next_in_bucket = NULL;
@@ -171,11 +183,20 @@ uint32_t block_pool_find(struct block_pool *pool, enum block_kind kind, const st
     struct page *block = look_up(pool, kind, key);
     if (!block) return BLOCK_NONE;
     if (block->references++ == 0) {
-        TAILQ_REMOVE(&pool->cached, block, link);
+        TAILQ_REMOVE(list_of(pool, block), block, link);
         pool->census.cached -= pages_of(pool, kind);
         pool->census.referenced += pages_of(pool, kind);
     }
     return (uint32_t)(block - pool->pages);
+}
+
+void block_pool_watch(struct block_pool *pool, const struct block_key *key, bool watches)
+{
+    struct page *block = look_up(pool, BLOCK_SLIDING, key);
+    if (!block || (!watches && block->watchers == 0)) return;
+    if (block->references == 0) TAILQ_REMOVE(list_of(pool, block), block, link);
+    block->watchers = watches ? block->watchers + 1 : block->watchers - 1;
+    if (block->references == 0) TAILQ_INSERT_TAIL(list_of(pool, block), block, link);
 }
 
 enum block_state block_pool_peek(struct block_pool *pool, enum block_kind kind, const struct block_key *key)

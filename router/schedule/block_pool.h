@@ -47,6 +47,10 @@ void block_pool_publish(struct block_pool *pool, uint32_t block, const struct bl
 /* The block with this key and one more reference, or BLOCK_NONE. */
 uint32_t block_pool_find(struct block_pool *pool, enum block_kind kind, const struct block_key *key);
 
+/* Adds a watcher to the sliding block with this key, if there is one, or takes one away. A cached block that
+ * has any still counts as room, but goes only after all those that have none. */
+void block_pool_watch(struct block_pool *pool, const struct block_key *key, bool watches);
+
 enum block_state { BLOCK_ABSENT, BLOCK_CACHED, BLOCK_REFERENCED };
 
 /* What block_pool_find would find. It changes nothing. */

@@ -23,6 +23,7 @@ struct sequence {
     struct prefix prefix;
     uint32_t sent_tokens, sent_blocks; /* What the workers know of it. */
     uint32_t open_rows, open_draws;    /* What open steps run and draw, drafts aside. */
+    uint32_t hit_end, prompt_end;      /* In blocks, or 0: the windows that it watches. See sharing.c. */
     uint64_t planned_step;             /* The last step that it had work in. */
     uint32_t follower_rows;            /* The least that a job which waits for its blocks has left to run. */
     uint64_t followed_round;           /* The round of admission that this holds for. */

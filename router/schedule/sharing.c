@@ -67,6 +67,31 @@ bool follows_another(struct scheduler *scheduler, struct job *job)
     return false;
 }
 
+/* With one block more, for a prompt that comes again and must run its last token. */
+static void watch_window(struct scheduler *scheduler, const struct job *job, uint32_t end, bool watches)
+{
+    if (end == 0 || scheduler->capacity.cache.sliding_pages == 0) return;
+    for (uint32_t i = cache_passed_blocks(scheduler->capacity.cache, end * TOKENS_PER_BLOCK - 1); i < end;
+         i++)
+        block_pool_watch(scheduler->pool, &job->prompt_keys.keys[i], watches);
+}
+
+/* Later requests mostly part from a sequence where its own hit ended, or where its prompt does. While it
+ * runs it watches both windows, or all the blocks that streams pass meanwhile would push them out. */
+static void move_watch(struct scheduler *scheduler, const struct job *job, uint32_t *end, uint32_t new_end)
+{
+    if (*end == new_end) return;
+    watch_window(scheduler, job, *end, false);
+    *end = new_end;
+    watch_window(scheduler, job, *end, true);
+}
+
+void stop_watching(struct scheduler *scheduler, struct sequence *sequence)
+{
+    move_watch(scheduler, sequence->job, &sequence->prompt_end, 0);
+    move_watch(scheduler, sequence->job, &sequence->hit_end, 0);
+}
+
 void skip_cached(struct scheduler *scheduler, struct sequence *sequence, enum search search)
 {
     if (!scheduler->prefix_cache || sequence->open_rows > 0) return;
@@ -75,6 +100,9 @@ void skip_cached(struct scheduler *scheduler, struct sequence *sequence, enum se
     const uint32_t skipped =
         prefix_skip_cached(&sequence->prefix, scheduler->pool, sequence_keyed_tokens(sequence),
                            skippable_positions(sequence), search);
+    if (skipped > 0)
+        move_watch(scheduler, sequence->job, &sequence->hit_end,
+                   MIN(sequence->prefix.keyed_blocks, sequence->job->prompt_keys.count));
     if (sequence->counts_cached)
         reply_usage(sequence->job->reply)->cached_prompt_tokens += MIN(skipped, prompt_left);
 }
@@ -91,5 +119,8 @@ void slide_window(struct scheduler *scheduler, struct sequence *sequence)
     const uint32_t passed = cache_passed_blocks(scheduler->capacity.cache, prefix->computed);
     if (passed == prefix->passed_blocks) return;
     if (prefix->keyed_blocks < passed) publish_blocks(scheduler, sequence);
+    const struct job *job = sequence->job;
+    if (prefix->keyed_blocks >= job->prompt_keys.count)
+        move_watch(scheduler, job, &sequence->prompt_end, job->prompt_keys.count);
     prefix_slide(prefix, scheduler->pool);
 }

@@ -125,6 +125,10 @@ void publish_blocks(struct scheduler *scheduler, struct sequence *sequence);
 /* Gives up the sliding pages that a running sequence has passed, which the cache may keep. */
 void slide_window(struct scheduler *scheduler, struct sequence *sequence);
 
+/* For a sequence that stops running: the windows that the cache preferred for its sake now age as others do.
+ */
+void stop_watching(struct scheduler *scheduler, struct sequence *sequence);
+
 /* ---- commit.c */
 
 /* Does what scheduler_commit has put off: the changed jobs' chunks, blocks' keys and room for tokens. */

@@ -128,6 +128,35 @@ START_TEST(sharers_of_a_prefix_hit_though_the_first_runs_on_past_it)
 }
 END_TEST
 
+/* Each stream passes more blocks than are to spare, and those would push the prefix's window out. */
+START_TEST(a_prefix_outlasts_the_streams_that_hit_it)
+{
+    enum { STREAMS = 7, SHARED = 2 * TOKENS_PER_BLOCK };
+    struct sim sim = sliding_sim(_i, 26, 512, true);
+    serve_one(&sim, plain_request(1, SHARED + 1, 1, 1));
+    struct request *requests[STREAMS];
+    for (uint32_t i = 0; i < STREAMS; i++)
+        requests[i] = forking_request(i, SHARED, SHARED + 4, FAKE_CONTEXT - SHARED - 4);
+    ck_assert_uint_eq(serve(&sim, requests, STREAMS), STREAMS * SHARED);
+    ck_assert_uint_eq(serve_one(&sim, forking_request(STREAMS, SHARED, SHARED + 4, 1)), SHARED);
+    sim_destroy(&sim);
+}
+END_TEST
+
+/* As when a chat's next turn leaves out the last one's reasoning. */
+START_TEST(a_prompt_outlasts_its_output)
+{
+    enum { STREAMS = 7, PROMPT = 2 * TOKENS_PER_BLOCK };
+    struct sim sim = sliding_sim(_i, 32, 512, true);
+    struct request *requests[STREAMS] = {plain_request(1, PROMPT, FAKE_CONTEXT - PROMPT, 1)};
+    for (uint32_t i = 1; i < STREAMS; i++) requests[i] = forking_request(i, 0, 4, FAKE_CONTEXT - 4);
+    serve(&sim, requests, STREAMS);
+    ck_assert_uint_eq(serve_one(&sim, plain_request(2, PROMPT + 4, 1, 1)), PROMPT);
+    ck_assert_uint_eq(serve_one(&sim, plain_request(3, PROMPT, 1, 1)), PROMPT - TOKENS_PER_BLOCK);
+    sim_destroy(&sim);
+}
+END_TEST
+
 START_TEST(a_preempted_choice_does_not_wait_for_one_that_has_passed_the_prompt)
 {
     struct sim sim = sliding_sim(_i, 64, 512, false);
@@ -156,6 +185,8 @@ void add_tests(TCase *tests)
     tcase_add_loop_test(tests, a_next_turn_hits_with_only_the_last_window, 0, VARIANTS);
     tcase_add_loop_test(tests, choices_share_one_run_of_a_prompt_past_the_window, 0, VARIANTS);
     tcase_add_loop_test(tests, sharers_of_a_prefix_hit_though_the_first_runs_on_past_it, 0, VARIANTS);
+    tcase_add_loop_test(tests, a_prefix_outlasts_the_streams_that_hit_it, 0, VARIANTS);
+    tcase_add_loop_test(tests, a_prompt_outlasts_its_output, 0, VARIANTS);
     tcase_add_loop_test(tests, a_preempted_choice_does_not_wait_for_one_that_has_passed_the_prompt, 0,
                         VARIANTS);
 }
