@@ -98,7 +98,6 @@ struct norm_args {
 /* What becomes of y = in * weights^T + bias. */
 enum epilogue {
     EPILOGUE_STORE,  /* Floats: out = y. */
-    EPILOGUE_ADD,    /* Floats: out = out + y, with y summed first. */
     EPILOGUE_GELU,   /* Operands: out = gelu(y), in its tanh form. */
     EPILOGUE_SWIGLU, /* Operands, half as many: out[i] = silu(y[2i]) * y[2i + 1]. */
     EPILOGUE_GEGLU,  /* The same with gelu for silu. */

@@ -126,8 +126,8 @@ static double matmul_result(const struct matmul_args *args, enum number_type typ
     case EPILOGUE_SWIGLU: return silu(y) * up;
     case EPILOGUE_GEGLU: return gelu(y) * up;
     case EPILOGUE_CLAMPED_SWIGLU: return clamped_swiglu(y, up);
-    default: UNREACHABLE();
     }
+    UNREACHABLE();
 }
 
 void reference_matmul(struct backend *backend, const struct matmul_args *args)
