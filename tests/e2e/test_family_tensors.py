@@ -68,6 +68,8 @@ UNEXPECTED = {
     "model.layers.2.input_layernorm.weight": QWEN,
     f"{LAYER}.self_attn.o_proj.bias": GLM,
     f"model.layers.{GLM.layers + 1}.input_layernorm.weight": GLM.having(num_nextn_predict_layers=1),
+    # A layer after the last is for a second token only if it has the tensors of one.
+    f"model.layers.{GLM.layers}.input_layernorm.weight": GLM.having(num_nextn_predict_layers=1),
     f"{LAYER}.self_attn.v_proj.weight": GEMMA4,
     f"{LAYER}.input_layernorm.weight": families.model("olmo2"),
     f"{LAYER}.mlp.experts.down_proj_scales": families.model("gpt_oss"),
@@ -77,6 +79,10 @@ UNEXPECTED = {
 @pytest.mark.parametrize("name", UNEXPECTED)
 def test_a_tensor_that_the_settings_do_not_call_for_stops_the_start(failed_start, tmp_path, name):
     assert name in failed_start(write(tmp_path, UNEXPECTED[name], ones(name)))
+
+
+def test_experts_that_are_stored_twice_stop_the_start(failed_start, tmp_path):
+    assert "also stored as" in failed_start(write(tmp_path, QWEN, QWEN.sized(fused=True).tensors()))
 
 
 @pytest.mark.parametrize("family", RELEASED)

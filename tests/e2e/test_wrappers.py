@@ -108,6 +108,7 @@ def test_the_wrappers_end_ids_come_before_the_text_parts(start_server, tmp_path,
 REFUSED = {
     "quantization_config": {"quantization_config": {"quant_method": "fp8"}},
     "text_config": {"text_config": "gemma3_text"},
+    "OwnForConditionalGeneration": {"architectures": ["OwnForConditionalGeneration"], "auto_map": {}},
     "ministral3": {"model_type": "mistral3", "text_config": {"model_type": "ministral3"}},
     # Its text part attends to the image, and its prompt in both directions.
     "paligemma": {"model_type": "paligemma", "architectures": ["PaliGemmaForConditionalGeneration"]},
@@ -153,6 +154,7 @@ def test_new_weights_may_come_wrapped_or_bare(start_server, tiny, tmp_path, tmp_
         *((kind, WRAPPERS[kind][1]) for kind in WRAPPERS),
         ("gemma3", families.model("gemma3_text/softcapping")),  # The wrapper does not apply the cap.
         ("llava", families.model("qwen3_moe")),
+        ("llava", families.model("granitemoe")),  # Nor does this one scale the logits.
     ],
 )
 def test_a_wrapper_straight_from_save_pretrained(start_server, tiny, tmp_path, kind, model, as_published):

@@ -69,6 +69,9 @@ static bool drop_twins(struct catalog *catalog, struct error *err)
         const struct catalog_item *last = count ? &catalog->items[count - 1] : NULL;
         if (!last || compare_names(last, item) != 0)
             catalog->items[count++] = *item;
+        else if (!last->aliased != !item->aliased)
+            return error_set(err, ERROR_INVALID, "%s: %.150s: also stored as %.150s; keep one of the two",
+                             item->shard->path, last->stored->name, item->stored->name);
         else if (is_wrapped(last) == is_wrapped(item))
             return error_set(err, ERROR_INVALID, "%s: %.200s: also in %s; the shards are not of one model",
                              item->shard->path, item->name, last->shard->path);
@@ -135,6 +138,7 @@ static bool add_item(struct buffer *items, struct catalog_item item, const struc
                          item.shard->path, stored->name, MAX_EXPERTS);
     for (uint32_t i = 0; i < (is_stack ? stored->shape[0] * parts : 1); i++) {
         if (alias) {
+            item.aliased = stored;
             char *ending = expert_tensor_name(alias->names[i % parts], i / parts, "");
             item.name = keep(arena, string_format("%.*s%s", scope_bytes, whole.name, ending));
             free(ending);
@@ -175,7 +179,8 @@ bool catalog_list(struct catalog *catalog, struct shards *shards, const struct t
     for (const struct shard *shard = shards->items; shard < shards->items + shards->count; shard++)
         for (size_t i = 0; ok && i < shard->header.count; i++) {
             const struct stored_tensor *stored = &shard->header.tensors[i];
-            const struct catalog_item item = {unwrap(catalog, stored->name, &shards->arena), stored, shard};
+            const struct catalog_item item = {unwrap(catalog, stored->name, &shards->arena), stored,
+                                              .shard = shard};
             ok = add_item(&items, item, aliases, &shards->arena, err);
         }
     catalog->count = items.size / sizeof *catalog->items;
@@ -208,4 +213,17 @@ const struct catalog_item *catalog_find(const struct catalog *catalog, const cha
     if (!item && span_starts_with(span_of(name), span_of(first_layer)))
         item = item_named(catalog, "midlayer.", name + strlen(first_layer));
     return item;
+}
+
+const struct stored_tensor *catalog_find_stack(const struct catalog *catalog, const char *prefix,
+                                               const char *name)
+{
+    static const char experts[] = ".experts.";
+    const char *number = strstr(name, experts);
+    if (!number) return NULL;
+    number += strlen(experts);
+    char *first = string_format("%.*s0%s", (int)(number - name), name, number + strspn(number, "0123456789"));
+    const struct catalog_item *item = catalog_find(catalog, prefix, first);
+    free(first);
+    return item ? item->aliased : NULL;
 }

@@ -10,6 +10,8 @@ struct catalog_item {
     const char *name; /* Without wrappers or aliases. */
     const struct stored_tensor *stored;
     const struct shard *shard;
+    const struct stored_tensor
+        *aliased; /* What the file holds, if that has an alias: perhaps a whole stack. */
 };
 
 /* A zeroed one is empty. */
@@ -25,3 +27,7 @@ bool catalog_list(struct catalog *catalog, struct shards *shards, const struct t
 
 /* As in transformers, a stored name may lack the decoder's `prefix`, or have one too many. NULL if absent. */
 const struct catalog_item *catalog_find(const struct catalog *catalog, const char *prefix, const char *name);
+
+/* For an expert's tensor that is absent: the stack that the first expert's lies in, or NULL. */
+const struct stored_tensor *catalog_find_stack(const struct catalog *catalog, const char *prefix,
+                                               const char *name);

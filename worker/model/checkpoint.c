@@ -77,7 +77,8 @@ static bool check_unused(const struct checkpoint *checkpoint, struct error *err)
     for (size_t i = 0; i < checkpoint->count; i++) {
         const struct entry *entry = &checkpoint->entries[i];
         if (entry->found || entry == head) continue;
-        const enum unused_verdict verdict = unused_judge(&checkpoint->catalog.items[i], checkpoint->spec);
+        const enum unused_verdict verdict =
+            unused_judge(&checkpoint->catalog, &checkpoint->catalog.items[i], checkpoint->spec);
         if (verdict == UNUSED_SCALE)
             return error_set(err, ERROR_UNSUPPORTED,
                              "%s: %.200s: a quantisation's scale, but quantised weights are not "
@@ -225,6 +226,10 @@ static bool explain_missing(const struct checkpoint *checkpoint, const char *nam
             err, ERROR_UNSUPPORTED,
             "%s: %.200s: PEFT adapters are not supported; save the model after merge_and_unload()",
             checkpoint->shards.listing, checkpoint->catalog.adapter_tensor);
+    const struct stored_tensor *stack = catalog_find_stack(&checkpoint->catalog, checkpoint->prefix, name);
+    if (stack)
+        return error_set(err, ERROR_INVALID, "%s: %.200s: holds %ju experts, but config.json says more",
+                         checkpoint->shards.listing, stack->name, (uintmax_t)stack->shape[0]);
     const bool may_be_tied = checkpoint->head_name && strcmp(name, checkpoint->head_name) == 0;
     return error_set(err, ERROR_INVALID, "%s: %s: missing; %s", checkpoint->shards.listing, name,
                      may_be_tied

@@ -108,9 +108,7 @@ struct model_spec {
     float logit_cap; /* Unless it is 0, logits = tanh(logits / cap) * cap. */
     bool tied_head;
 
-    /* What else the files may hold. */
-    uint32_t unused_layers; /* After the last, such as those for multi-token prediction. */
-    bool tolerates_unused_tensors;
+    bool tolerates_unused_tensors; /* In the files, with a warning. */
 
     /* For an EAGLE head; see worker/eagle/forward.h. */
     uint32_t first_key;          /* The first position that has a row. */

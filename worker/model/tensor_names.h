@@ -51,6 +51,9 @@ struct tensor_names {
         const char *gate, *output, *after;
     } layer_inputs;
     const char *layer_scalar; /* A tensor. */
+    /* A tensor that only a layer for multi-token prediction has. Such layers, after the last, are left
+     * unloaded. */
+    const char *prediction_marker;
 
     const struct tensor_alias *aliases; /* Ended by a zeroed one. May be NULL. */
 };

@@ -10,4 +10,5 @@ enum unused_verdict {
     UNUSED_SCALE,      /* The weights that it belongs to would be served as their raw codes. */
 };
 
-enum unused_verdict unused_judge(const struct catalog_item *item, const struct model_spec *spec);
+enum unused_verdict unused_judge(const struct catalog *catalog, const struct catalog_item *item,
+                                 const struct model_spec *spec);

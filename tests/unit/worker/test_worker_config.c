@@ -2,7 +2,7 @@
 #include "common/numbers.h"
 #include "tests/unit/unit.h"
 #include "tests/unit/worker/support.h"
-#include "worker/model/config/config.h"
+#include "worker/model/config/match.h"
 #include "worker/model/rope_frequencies.h"
 
 #define SIZES                                                                                 \
@@ -161,6 +161,43 @@ START_TEST(every_setting_that_changes_a_bit_changes_the_description)
     ck_assert(mean_the_same(LLAMA, LLAMA ", 'dtype': 'float16', 'attention_dropout': 0.1"));
 }
 
+START_TEST(what_transformers_does_not_read_changes_nothing)
+{
+    ck_assert(mean_the_same(LLAMA, LLAMA ", 'original_max_position_embeddings': -1"));
+    ck_assert(mean_the_same("'model_type': 'gpt_oss'", "'model_type': 'gpt_oss', 'hidden_act': 'gelu'"));
+}
+
+#define GEMMA3 "'model_type': 'gemma3_text'"
+#define GLM "'model_type': 'glm4_moe', 'head_dim': 64"
+
+START_TEST(rope_settings_combine_as_in_transformers)
+{
+    ck_assert(mean_the_same(GLM ", 'partial_rotary_factor': null", GLM ", 'partial_rotary_factor': 1"));
+    ck_assert(!mean_the_same(GLM, GLM ", 'partial_rotary_factor': 1"));
+    ck_assert(mean_the_same(
+        GEMMA3 ", 'rope_theta': 500, 'rope_scaling': {'rope_type': 'linear', 'factor': 8}",
+        GEMMA3 ", 'rope_parameters': {'full_attention': {'rope_type': 'default', 'rope_theta': 500}}, "
+               "'rope_scaling': {'rope_type': 'linear', 'factor': 8}"));
+}
+
+static const struct {
+    const char *served, *given, *message;
+} disagreements[] = {
+    {LLAMA, MISTRAL ", 'sliding_window': null, 'max_position_embeddings': 2048, 'rms_norm_eps': 0.01",
+     "rms_norm_eps: 0.01, but the served model has 1e-06"},
+    {LLAMA, QWEN2 ", 'max_position_embeddings': 2048", "model_type: qwen2, but the served model has llama"},
+    {GPT2, GPT2 ", 'n_positions': 64", "n_positions: 64, but the served model has 1024"},
+};
+
+START_TEST(other_weights_are_refused_for_the_setting_that_differs)
+{
+    const struct model_config served = parsed(disagreements[_i].served);
+    struct model_config given = parsed(disagreements[_i].given);
+    struct error err;
+    ck_assert(!config_agrees(&given, &served, &err));
+    assert_error(&err, disagreements[_i].message);
+}
+
 START_TEST(special_ids_are_one_or_a_list)
 {
     const struct model_config config = parsed(LLAMA ", 'bos_token_id': 0, 'eos_token_id': [7, 100, 99]");
@@ -220,6 +257,10 @@ void add_tests(TCase *tests)
     tcase_add_test(tests, every_setting_that_changes_a_bit_changes_the_description);
     tcase_add_loop_test(tests, yarn_has_the_frequencies_of_transformers, 0, COUNT_OF(yarns));
     tcase_add_test(tests, yarn_reaches_as_far_as_it_is_scaled_for);
+    tcase_add_test(tests, what_transformers_does_not_read_changes_nothing);
+    tcase_add_test(tests, rope_settings_combine_as_in_transformers);
+    tcase_add_loop_test(tests, other_weights_are_refused_for_the_setting_that_differs, 0,
+                        COUNT_OF(disagreements));
     tcase_add_test(tests, special_ids_are_one_or_a_list);
     tcase_add_loop_test(tests, what_the_decoder_lacks_is_refused_by_name, 0, COUNT_OF(refusals));
 }

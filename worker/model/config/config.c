@@ -67,7 +67,7 @@ static bool read_special_ids(const struct json_object *json, struct model_config
 
 /* ---- Files */
 
-static bool read_family(const struct json_object *json, const struct family *family, bool is_wrapped,
+static bool read_family(const struct json_object *json, const struct family *family,
                         struct model_config *config, struct error *err)
 {
     struct model_spec *spec = &config->spec;
@@ -77,7 +77,7 @@ static bool read_family(const struct json_object *json, const struct family *fam
     config->model_type = family->model_type;
 
     struct buffer settings = {0};
-    struct config_reader reader = {json, spec, config->longrope, is_wrapped, .settings = &settings};
+    struct config_reader reader = {json, spec, config->longrope, .settings = &settings};
     check_computation(&reader, family);
     family->read_config(&reader);
     /* They only word a message, so any that find no room are left out. */
@@ -95,10 +95,9 @@ static bool read_text_part(const struct json_object *json, const struct wrapper 
 {
     const struct json_object *text = json_member(json, "text_config");
     const struct family *family = family_find(wrapper_text_type(wrapper, text), NULL, err);
-    if (!family || !check_unquantised(text, err) || !read_family(text, family, true, config, err))
+    if (!family || !check_unquantised(text, err) || !read_family(text, family, config, err))
         return error_prefix(err, "text_config");
-    return wrapper_settle_head(wrapper, json, &config->spec.tied_head, err) &&
-           read_special_ids(json, config, err);
+    return wrapper_settle_head(wrapper, json, &config->spec, err) && read_special_ids(json, config, err);
 }
 
 bool config_parse(const struct json_object *json, enum longrope longrope, struct model_config *config,
@@ -112,7 +111,7 @@ bool config_parse(const struct json_object *json, enum longrope longrope, struct
         return wrapper_check(wrapper, json, err) && check_unquantised(json, err) &&
                read_text_part(json, wrapper, config, err);
     const struct family *family = family_find(type, json, err);
-    return family && check_unquantised(json, err) && read_family(json, family, false, config, err);
+    return family && check_unquantised(json, err) && read_family(json, family, config, err);
 }
 
 static bool read_generation_config(const char *folder, struct model_config *config, struct error *err)

@@ -39,14 +39,14 @@ static void add_special_ids(struct buffer *out, const struct model_config *confi
 void config_describe(const struct model_config *config, struct buffer *out)
 {
     const struct model_spec *spec = &config->spec;
-    buffer_printf(out, "model_type: %s\n", config->model_type);
-    /* These two come before the file's own, which the weights or a flag may have overruled. */
+    buffer_append_string(out, config->settings);
+    /* The weights may have overruled the file's setting. */
     buffer_printf(out, "tie_word_embeddings: %s\n", spec->tied_head ? "true" : "false");
-    buffer_printf(out, "max_position_embeddings: %u\n", spec->positions);
-    add_special_ids(out, config);
-    buffer_printf(out, "%scomputation: ", config->settings);
+    buffer_printf(out, "model_type: %s\n", config->model_type);
+    buffer_printf(out, "computation: %u positions, ", spec->positions);
     spec_describe(spec, out);
     buffer_append_byte(out, '\n');
+    add_special_ids(out, config);
 }
 
 static struct span line_at(const char *text)
@@ -101,17 +101,29 @@ static bool name_difference(const char *given, const char *served, struct error 
         "its configuration computes something else than the served model's; only the weights may change");
 }
 
+/* Another family need not be the cause, so it comes after any setting that differs. */
+static bool explain(const char *given, const char *served, struct error *err)
+{
+    const struct span key = span_of("model_type: "), type = find_line(given, key),
+                      served_type = find_line(served, key);
+    struct error cause;
+    name_difference(given, served, &cause);
+    if (span_equal(type, served_type) || span_starts_with(span_of(cause.message), key))
+        return error_set(err, ERROR_INVALID, "%s", cause.message);
+    return error_set(err, ERROR_INVALID, "%s (it also has %.*s, not %.*s)", cause.message, SPAN_EXCERPT(type),
+                     SPAN_EXCERPT(span_from(served_type, key.size)));
+}
+
 /* Families that compute the same, as Llama and a Mistral without a window do, may replace each other. */
 bool config_fits_description(const struct model_config *config, const char *served, struct error *err)
 {
     struct buffer text = {0};
     config_describe(config, &text);
     const char *given = text.data;
-    const bool fits =
-        (compare_key(given, served, "computation: ", err) || name_difference(given, served, err)) &&
-        compare_key(given, served, "max_position_embeddings: ", err) &&
-        compare_key(given, served, "eos_token_id: ", err) &&
-        compare_key(given, served, "bos_token_id: ", err);
+    const bool fits = (compare_key(given, served, "computation: ", err) || explain(given, served, err)) &&
+
+                      compare_key(given, served, "eos_token_id: ", err) &&
+                      compare_key(given, served, "bos_token_id: ", err);
     buffer_free(&text);
     return fits;
 }

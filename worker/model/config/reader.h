@@ -11,7 +11,6 @@ struct config_reader {
     const struct json_object *json;
     struct model_spec *spec; /* The result. It begins zeroed, but for its tensors' names. */
     enum longrope longrope;
-    bool is_wrapped; /* The text part of a multimodal model. */
     struct error failure;
     struct buffer *settings; /* Gains a line "key: value" for each that is read, to name those that differ. */
 };

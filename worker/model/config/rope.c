@@ -7,6 +7,7 @@
 #include "worker/model/rope_frequencies.h"
 
 static const char original_key[] = "original_max_position_embeddings";
+static const char share_key[] = "partial_rotary_factor";
 
 /* Up to here, every frequency is a normal float, and every angle is one that math_rotation takes. */
 static const double LARGEST = 1e15;
@@ -104,7 +105,7 @@ static enum rope_kind read_kind(struct config_reader *reader, bool has_longrope_
 static void read_rotated_part(struct config_reader *reader, struct rope_spec *rope, double outer_share,
                               bool is_partial)
 {
-    static const char key[] = "partial_rotary_factor";
+    const char *key = share_key;
     const double share = read_number(reader, key, outer_share, 0, 1);
     const uint32_t part = (uint32_t)(rope->size * share);
     if (rope->kind == ROPE_PROPORTIONAL)
@@ -121,20 +122,28 @@ static void read_rotated_part(struct config_reader *reader, struct rope_spec *ro
                "%s: this family rotates whole heads, so it cannot scale a part of them", key);
 }
 
+/* One at the top level, which `outer` is if it is not NULL, wins. */
+static uint32_t read_original(struct config_reader *reader, const struct json_object *outer,
+                              uint32_t fallback, uint32_t least)
+{
+    const bool is_outside = fallback || json_member(outer, original_key);
+    struct config_reader source = reader_enter(reader, is_outside ? outer : reader->json);
+    const uint32_t positions =
+        read_integer(&source, original_key, fallback ? fallback : reader->spec->positions, least, UINT32_MAX);
+    reader_leave(reader, &source, NULL);
+    return positions;
+}
+
 /* `share` is that of the top level. */
-static struct rope_spec read_parameters(struct config_reader *reader, uint32_t head_size, double share,
-                                        struct rope_defaults defaults)
+static struct rope_spec read_parameters(struct config_reader *reader, const struct json_object *outer,
+                                        uint32_t head_size, double share, struct rope_defaults defaults)
 {
     struct rope_spec rope = {read_kind(reader, defaults.has_longrope_aliases), .size = head_size};
     rope.theta = read_number(reader, "rope_theta", defaults.theta, 1, LARGEST);
     read_rotated_part(reader, &rope, share, defaults.rotated_share > 0);
     if (rope.kind == ROPE_LLAMA3 || rope.kind == ROPE_YARN || rope.kind == ROPE_LONG)
         rope.original_positions =
-            defaults.original_positions
-                ? defaults.original_positions
-                : read_integer(reader, original_key, reader->spec->positions, 1, UINT32_MAX);
-    if (rope.original_positions)
-        buffer_printf(reader->settings, "%s: %u\n", original_key, rope.original_positions);
+            read_original(reader, outer, defaults.original_positions, rope.kind != ROPE_LLAMA3);
     switch (rope.kind) {
     case ROPE_LINEAR: rope.factor = read_number(reader, "factor", 0, 1, LARGEST); break;
     case ROPE_PROPORTIONAL: rope.factor = read_number(reader, "factor", 1, 1e-3, LARGEST); break;
@@ -166,11 +175,9 @@ static double read_outer(struct config_reader *reader, const char *key, double f
 
 void read_rope(struct config_reader *reader, uint32_t head_size, struct rope_defaults defaults)
 {
-    const double share = read_outer(reader, "partial_rotary_factor",
-                                    defaults.rotated_share ? defaults.rotated_share : 1, 0, 1);
+    const bool has_default_share = defaults.rotated_share && !is_null(reader, share_key);
+    const double share = read_outer(reader, share_key, has_default_share ? defaults.rotated_share : 1, 0, 1);
     defaults.theta = read_outer(reader, "rope_theta", defaults.theta, 1, LARGEST);
-    defaults.original_positions =
-        (uint32_t)read_outer(reader, original_key, defaults.original_positions, 0, UINT32_MAX);
     /* As in transformers, the older key wins. */
     const char *key = is_true(json_member(reader->json, "rope_scaling")) ? "rope_scaling" : "rope_parameters";
     const struct json_object *given = json_member(reader->json, key);
@@ -179,7 +186,7 @@ void read_rope(struct config_reader *reader, uint32_t head_size, struct rope_def
     struct config_reader inner = reader_enter(reader, given ? given : stand_in);
     if (json_member(given, "full_attention") || json_member(given, "sliding_attention"))
         REFUSE(&inner, ERROR_UNSUPPORTED, "settings for each type of layer are not supported by this family");
-    reader->spec->ropes[0] = read_parameters(&inner, head_size, share, defaults);
+    reader->spec->ropes[0] = read_parameters(&inner, reader->json, head_size, share, defaults);
     reader_leave(reader, &inner, given ? key : NULL);
     json_object_put(stand_in);
 }
@@ -187,9 +194,10 @@ void read_rope(struct config_reader *reader, uint32_t head_size, struct rope_def
 struct rope_spec read_layer_rope(struct config_reader *reader, const struct json_object *parameters,
                                  const char *key, uint32_t head_size, double theta)
 {
-    const double share = read_outer(reader, "partial_rotary_factor", 1, 0, 1);
+    const double share = read_outer(reader, share_key, 1, 0, 1);
     struct config_reader inner = reader_enter(reader, parameters);
-    struct rope_spec rope = read_parameters(&inner, head_size, share, (struct rope_defaults){.theta = theta});
+    struct rope_spec rope =
+        read_parameters(&inner, NULL, head_size, share, (struct rope_defaults){.theta = theta});
     reader_leave(reader, &inner, key);
     /* transformers looks for `truncate` beside the types of layer, where no valid file has it. */
     rope.rounds_ramp = rope.kind == ROPE_YARN;

@@ -47,7 +47,8 @@ struct layer_spec read_usual(struct config_reader *reader, struct usual_defaults
     spec->vocabulary = read_integer(reader, "vocab_size", defaults.vocabulary, 1, MAX_VOCABULARY);
     spec->hidden = read_size(reader, "hidden_size", defaults.hidden);
     layer.feed_forward.dense.width = read_size(reader, "intermediate_size", defaults.intermediate);
-    layer.feed_forward.dense.activation = read_gated_activation(reader, defaults.is_gemma);
+    layer.feed_forward.dense.activation =
+        defaults.activation ? defaults.activation : read_gated_activation(reader, defaults.is_gemma);
     spec->layer_count = read_integer(reader, "num_hidden_layers", defaults.layers, 1, MAX_LAYERS);
     defaults.heads.queries = read_size(reader, "num_attention_heads", defaults.heads.queries);
     layer.attention.heads = read_heads(reader, defaults.heads);

@@ -10,6 +10,7 @@ struct usual_defaults {
     double epsilon;
     bool tied_head;
     bool is_gemma; /* Its activation is named by hidden_activation, and is GELU unless that says otherwise. */
+    enum epilogue activation; /* If not 0, the family has this one whatever the file says. */
 };
 
 /* Fills in the model's sizes, norms and head. Returns a layer like Llama's, with the norms that have names,

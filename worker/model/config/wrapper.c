@@ -6,16 +6,18 @@
 #include "worker/model/config/family.h"
 
 struct wrapper {
-    const char *model_type, *text_type;
+    const char *model_type, *class, *text_type;
     bool takes_any_text_type; /* Otherwise text_config's own model_type is not read. */
     bool ties_head;           /* By default. One that does not still ties it if its text part does. */
+    bool adjusts_logits;      /* As its text part would. Otherwise its head is a bare matrix. */
 };
 
 static const struct wrapper wrappers[] = {
-    {"gemma3", "gemma3_text", .ties_head = true},
-    {"gemma4", "gemma4_text", .ties_head = true},
-    {"mistral3", "mistral", .takes_any_text_type = true, .ties_head = true},
-    {"llava", "llama", .takes_any_text_type = true},
+    {"gemma3", "Gemma3ForConditionalGeneration", "gemma3_text", .ties_head = true},
+    {"gemma4", "Gemma4ForConditionalGeneration", "gemma4_text", .adjusts_logits = true, .ties_head = true},
+    {"mistral3", "Mistral3ForConditionalGeneration", "mistral", .takes_any_text_type = true,
+     .ties_head = true},
+    {"llava", "LlavaForConditionalGeneration", "llama", .takes_any_text_type = true},
 };
 
 const struct wrapper *wrapper_find(struct span model_type)
@@ -28,11 +30,12 @@ const struct wrapper *wrapper_find(struct span model_type)
 bool wrapper_check(const struct wrapper *wrapper, const struct json_object *config, struct error *err)
 {
     const struct span class = config_class(config);
-    if (class.size && fnmatch("*ForConditionalGeneration", class.data, 0) != 0 &&
-        fnmatch("*ForCausalLM", class.data, 0) != 0)
-        return error_set(err, ERROR_UNSUPPORTED,
-                         "architectures: \"%.*s\" is not supported, only a class for conditional generation",
-                         SPAN_EXCERPT(class));
+    /* As for a family, a trainer's name for it passes, but not a class with code of its own. */
+    const bool is_renamed = fnmatch("*ForConditionalGeneration", class.size ? class.data : "", 0) == 0 &&
+                            !json_member(config, "auto_map");
+    if (class.size && !span_is(class, wrapper->class) && !is_renamed)
+        return error_set(err, ERROR_UNSUPPORTED, "architectures: \"%.*s\" is not supported, only %s",
+                         SPAN_EXCERPT(class), wrapper->class);
     return json_object_is_type(json_member(config, "text_config"), json_type_object) ||
            error_set(err, ERROR_INVALID, "text_config: must be an object, since model_type is %s",
                      wrapper->model_type);
@@ -44,11 +47,12 @@ struct span wrapper_text_type(const struct wrapper *wrapper, const struct json_o
     return wrapper->takes_any_text_type && given.size ? given : span_of(wrapper->text_type);
 }
 
-bool wrapper_settle_head(const struct wrapper *wrapper, const struct json_object *config, bool *tied,
-                         struct error *err)
+bool wrapper_settle_head(const struct wrapper *wrapper, const struct json_object *config,
+                         struct model_spec *spec, struct error *err)
 {
     bool own = wrapper->ties_head;
     if (!json_get_bool(config, "tie_word_embeddings", &own, err)) return false;
-    *tied = own || (!wrapper->ties_head && *tied);
+    spec->tied_head = own || (!wrapper->ties_head && spec->tied_head);
+    if (!wrapper->adjusts_logits) spec->logit_factor = spec->logit_cap = 0;
     return true;
 }

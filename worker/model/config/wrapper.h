@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/json.h"
+#include "worker/model/spec.h"
 
 struct wrapper;
 
@@ -13,6 +14,6 @@ bool wrapper_check(const struct wrapper *wrapper, const struct json_object *conf
 
 struct span wrapper_text_type(const struct wrapper *wrapper, const struct json_object *text_config);
 
-/* The head belongs to the wrapper. `*tied` arrives as the text part has it. */
-bool wrapper_settle_head(const struct wrapper *wrapper, const struct json_object *config, bool *tied,
-                         struct error *err);
+/* The head belongs to the wrapper. `spec` arrives as the text part has it. */
+bool wrapper_settle_head(const struct wrapper *wrapper, const struct json_object *config,
+                         struct model_spec *spec, struct error *err);

@@ -24,26 +24,40 @@ static void name_tensors(struct tensor_names *names)
     names->after_feed_forward = "post_feedforward_layernorm";
 }
 
-/* The older layout has the two thetas at the top level, and `rope_scaling` for the full layers alone. */
+/* The older layout has the two thetas at the top level, and `rope_scaling`, for the full layers alone. Its
+ * members replace those of the newer layout. */
+static struct rope_spec read_full_rope(struct config_reader *reader, const struct json_object *parameters,
+                                       uint32_t head_size)
+{
+    const double theta = read_number(reader, "rope_theta", 1e6, 1, 1e15);
+    struct json_object *scaling = json_member(reader->json, "rope_scaling");
+    if (!json_object_is_type(scaling, json_type_object))
+        return read_layer_rope(reader, scaling ? scaling : parameters,
+                               scaling ? "rope_scaling" : "rope_parameters", head_size, theta);
+    if (json_member(scaling, "type") && !json_member(scaling, "rope_type"))
+        REFUSE(reader, ERROR_UNSUPPORTED,
+               "rope_scaling: transformers would ignore its `type` here; call it rope_type");
+    struct json_object *merged = json_object_new_object();
+    const struct json_object *sources[] = {parameters, scaling};
+    for (size_t i = 0; i < 2; i++) {
+        if (!json_object_is_type(sources[i], json_type_object)) continue;
+        json_object_object_foreach(sources[i], key, value)
+            json_object_object_add(merged, key, json_object_get(value));
+    }
+    const struct rope_spec rope = read_layer_rope(reader, merged, "rope_scaling", head_size, theta);
+    json_object_put(merged);
+    return rope;
+}
+
 static void read_ropes(struct config_reader *reader, uint32_t head_size)
 {
     const struct json_object *types = json_member(reader->json, "rope_parameters");
-    const struct json_object *full = json_member(types, "full_attention"),
-                             *scaling = json_member(reader->json, "rope_scaling");
-    const bool is_scaled = scaling && !(json_object_is_type(scaling, json_type_object) &&
-                                        json_object_object_length(scaling) == 0);
-    if (is_scaled && (types || !json_member(scaling, "rope_type")))
-        REFUSE(reader, ERROR_UNSUPPORTED,
-               "rope_scaling: must have a rope_type, and no rope_parameters beside it");
     if (json_member(types, "rope_type") || json_member(types, "rope_theta"))
         REFUSE(reader, ERROR_UNSUPPORTED, "rope_parameters: must have a set for each type of layer");
-    struct rope_spec *ropes = reader->spec->ropes;
-    ropes[FULL_ROPE] = read_layer_rope(reader, is_scaled ? scaling : full,
-                                       is_scaled ? "rope_scaling" : "rope_parameters: full_attention",
-                                       head_size, read_number(reader, "rope_theta", 1e6, 1, 1e15));
-    ropes[SLIDING_ROPE] =
-        read_layer_rope(reader, json_member(types, "sliding_attention"), "rope_parameters: sliding_attention",
-                        head_size, read_number(reader, "rope_local_base_freq", 1e4, 1, 1e15));
+    reader->spec->ropes[FULL_ROPE] = read_full_rope(reader, json_member(types, "full_attention"), head_size);
+    const double theta = read_number(reader, "rope_local_base_freq", 1e4, 1, 1e15);
+    reader->spec->ropes[SLIDING_ROPE] =
+        read_layer_rope(reader, json_member(types, "sliding_attention"), "rope_parameters", head_size, theta);
 }
 
 static void read_config(struct config_reader *reader)
@@ -56,8 +70,7 @@ static void read_config(struct config_reader *reader)
     struct layer_spec layer = read_usual(reader, defaults);
     spec->norm.plus_one = true;
     spec->embedding_factor = sqrtf((float)spec->hidden);
-    /* In transformers, the multimodal class leaves the cap out. */
-    if (!reader->is_wrapped) spec->logit_cap = read_optional_factor(reader, "final_logit_softcapping");
+    spec->logit_cap = read_optional_factor(reader, "final_logit_softcapping");
     layer.attention.qk_norm = QK_NORM_EACH_HEAD;
     layer.attention.scale = 1 / sqrtf(read_factor(reader, "query_pre_attn_scalar", 256));
     read_attention_bias(reader, &layer, false);

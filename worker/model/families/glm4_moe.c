@@ -11,6 +11,11 @@ static const struct usual_defaults defaults = {
     .epsilon = 1e-5,
 };
 
+static void name_tensors(struct tensor_names *names)
+{
+    names->prediction_marker = "eh_proj.weight";
+}
+
 static void read_groups(struct config_reader *reader, struct routing *routing)
 {
     routing->groups = read_integer(reader, "n_group", 1, 1, routing->experts);
@@ -52,12 +57,11 @@ static void read_config(struct config_reader *reader)
     for (uint32_t i = read_integer(reader, "first_k_dense_replace", 1, 0, UINT32_MAX); i < spec->layer_count;
          i++)
         spec->layers[i].feed_forward = sparse;
-    spec->unused_layers = read_integer(
-        reader, either_key(reader, "num_mtp_layers", "num_nextn_predict_layers"), 1, 0, MAX_LAYERS);
 }
 
 const struct family glm4_moe_family = {
     .model_type = "glm4_moe",
     .classes = {"Glm4MoeForCausalLM", "Glm4MoeModel"},
+    .name_tensors = name_tensors,
     .read_config = read_config,
 };

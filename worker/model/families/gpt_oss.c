@@ -9,6 +9,7 @@ static const struct usual_defaults defaults = {
     .positions = 131072,
     .heads = {64, 8, 64},
     .epsilon = 1e-5,
+    .activation = EPILOGUE_CLAMPED_SWIGLU,
 };
 
 static void name_tensors(struct tensor_names *names)
@@ -28,11 +29,11 @@ static void name_tensors(struct tensor_names *names)
     names->aliases = stacks;
 }
 
-static struct experts_spec read_biased_experts(struct config_reader *reader, uint32_t width)
+static struct experts_spec read_biased_experts(struct config_reader *reader, struct mlp_spec each)
 {
     if (read_factor(reader, "swiglu_limit", GLU_LIMIT) != GLU_LIMIT)
         REFUSE(reader, ERROR_UNSUPPORTED, "swiglu_limit: only %g is supported", (double)GLU_LIMIT);
-    const struct mlp_spec each = {width, EPILOGUE_CLAMPED_SWIGLU, .bias = true};
+    each.bias = true;
     struct experts_spec experts = read_experts(
         reader, each, either_key(reader, "num_local_experts", "num_experts"), 128, "num_experts_per_tok", 4);
     experts.router_bias = true;
@@ -47,7 +48,7 @@ static void read_config(struct config_reader *reader)
     read_attention_bias(reader, &layer, true);
     layer.attention.sinks = true;
     layer.feed_forward =
-        (struct feed_forward_spec){.experts = read_biased_experts(reader, layer.feed_forward.dense.width)};
+        (struct feed_forward_spec){.experts = read_biased_experts(reader, layer.feed_forward.dense)};
     read_rope(reader, layer.attention.heads.size,
               (struct rope_defaults){.theta = 150000, .parameters = yarn});
     spec_repeat_layer(reader->spec, layer);
