@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import families
 from golden import cases
 from support import published
 from support.api import pb
@@ -24,7 +25,19 @@ KV_TYPES = ("f32", "f16")
 
 # No size fills a whole number of vectors.
 RAGGED = TinyModel(hidden=100, heads=6, kv_heads=2, head_size=20, intermediate=150)
-TINY_MODELS = (*cases.TINY_MODELS, "ragged")
+FAMILY_MODELS = (
+    "gemma3_text",
+    "gemma4_text",
+    "glm4_moe",
+    "gpt_oss",
+    "granitemoe",
+    "mixtral",
+    "olmo2",
+    "phi3",
+    "qwen3_moe",
+    "smollm3",
+)
+TINY_MODELS = (*cases.TINY_MODELS, "ragged", *FAMILY_MODELS)
 PUBLISHED_MODELS = (published.SMOL_135M_INSTRUCT, published.SMOL_360M_INSTRUCT, published.GPT2)
 
 
@@ -32,6 +45,8 @@ def source(model: str, scratch: Path) -> str | Path:
     """What to give --model. A tiny model is written to `scratch`."""
     if model in PUBLISHED_MODELS:
         return model
+    if model in FAMILY_MODELS:
+        return families.model(model).write(scratch)
     return RAGGED.write(scratch) if model == "ragged" else cases.write_tiny_model(model, scratch)
 
 
