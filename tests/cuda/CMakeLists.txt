@@ -80,9 +80,10 @@ add_conformance_program(test_emulated_kernels lockstep_cuda_emulated)
 if(LOCKSTEP_SANITIZE MATCHES thread)
     # A barrier takes TSan long, and a race shows at any size, so these run each kernel and little more.
     set(cases update copy/words move/rows embed/bf16 norm/layer/768 matmul/store/19 matmul/swiglu/70
-        matmul/low-bit-add attention/long-window sample/random/515 sample/invalid accept
-        attention/size-256-window pointwise/add route/groups/ route/softmax-tall combine/9 grouped/swiglu/19
-        grouped/swiglu-tall grouped/low-bit/23)
+        matmul/low-bit-add attention/long-window attention/size-256-window
+        sample/random/515 sample/invalid accept)
+    add_cuda_test(emulated_experts test_emulated_kernels --size small pointwise/add route/groups/ route/softmax-tall
+                  grouped/swiglu/19 grouped/swiglu-tall grouped/low-bit/23 combine/9)
 endif()
 add_cuda_test(emulated_kernels test_emulated_kernels --size small ${cases})
 

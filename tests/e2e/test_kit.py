@@ -204,6 +204,14 @@ def test_the_sanitizers_verdict_is_passed_on(kit, run, tmp_path, text, verdict):
     assert list(done.checks("sanitizer", verdict)) == ["memcheck", "racecheck", "synccheck"]
 
 
+def test_the_sanitizer_is_given_cases_that_exist(kit, run, tmp_path):
+    every_name_lists_one = """program=$4 size=$5; shift 5
+        for name in "$@"; do "$program" "$size" --list "$name" | grep -q "^$name" || exit 1; done
+        exec "$program" "$size" --list "$@" """
+    write_script(tmp_path / "compute-sanitizer", every_name_lists_one)
+    assert len(run(kit, "sanitizer", PATH=f"{tmp_path}:{os.defpath}").checks("sanitizer", "passed")) == 3
+
+
 def test_the_timings_run_on_the_emulator(emulated_kit, run):
     done = run(emulated_kit, "--size=tiny", "bench", "serving")
     assert done.status == 0
