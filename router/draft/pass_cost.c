@@ -5,17 +5,21 @@
 /* A few cores have their knee near 5 rows and a GPU above 100; a few steps find either from here. */
 static const double FIRST_KNEE_ROWS = 6, LEAST_KNEE_ROWS = 1, MOST_KNEE_ROWS = 4096;
 static const double FLOOR_RATE = 0.2, KNEE_RATE = 0.3;
+/* The first is about what Granite's tokens show. */
+static const double FIRST_SPREAD = 0.75, LEAST_SPREAD = 0.4, SPREAD_RATE = 0.3, SPREAD_STEP = 0.01;
 
 struct pass_cost pass_cost_unmeasured(void)
 {
-    return (struct pass_cost){.knee_rows = FIRST_KNEE_ROWS};
+    return (struct pass_cost){.knee_rows = FIRST_KNEE_ROWS, .spread = FIRST_SPREAD};
 }
 
 /* The experts that this many rows read, over those of one row. */
 static double expert_reads(const struct pass_cost *cost, double rows)
 {
     if (cost->routed_share == 0 || rows <= 1) return 1;
-    return (1 - pow(1 - cost->picked_share, rows)) / cost->picked_share;
+    const double sequences = fmin(fmax(cost->sequences, 1), rows);
+    return (1 - pow(1 - cost->picked_share, sequences * pow(rows / sequences, cost->spread))) /
+           cost->picked_share;
 }
 
 /* Of weights that take `reads` to read. */
@@ -52,25 +56,35 @@ static double arithmetic_share(const struct pass_cost *cost, double rows)
     return ratio * ratio * (dense + routed) / pass_cost_relative(cost, rows);
 }
 
-static void move_knee(struct pass_cost *cost, double rows, double seconds)
+static double ratio_to_last(const struct pass_cost *cost, double rows)
 {
-    const double expected =
-        cost->last_seconds * pass_cost_relative(cost, rows) / pass_cost_relative(cost, cost->last_rows);
-    const double slope = arithmetic_share(cost, rows) - arithmetic_share(cost, cost->last_rows);
-    const double knee = cost->knee_rows * exp(-KNEE_RATE * surprise(seconds, expected) * slope);
+    return pass_cost_relative(cost, rows) / pass_cost_relative(cost, cost->last_rows);
+}
+
+/* Each moves by the error, times how much it has to do with this ratio. */
+static void move_knee_and_spread(struct pass_cost *cost, double rows, double seconds)
+{
+    const double ratio = ratio_to_last(cost, rows), error = surprise(seconds, cost->last_seconds * ratio);
+    struct pass_cost wider = *cost;
+    wider.spread += SPREAD_STEP;
+    const double spread_slope = log(ratio_to_last(&wider, rows) / ratio) / SPREAD_STEP;
+    const double knee_slope = arithmetic_share(cost, rows) - arithmetic_share(cost, cost->last_rows);
+    const double knee = cost->knee_rows * exp(-KNEE_RATE * error * knee_slope);
     cost->knee_rows = fmin(fmax(knee, LEAST_KNEE_ROWS), MOST_KNEE_ROWS);
+    cost->spread = fmin(fmax(cost->spread + SPREAD_RATE * error * spread_slope, LEAST_SPREAD), 1);
 }
 
 void pass_cost_measure(struct pass_cost *cost, double rows, double seconds)
 {
     if (!(seconds > 0)) return;
     if (cost->floor_seconds > 0) {
-        move_knee(cost, rows, seconds);
+        move_knee_and_spread(cost, rows, seconds);
         cost->floor_seconds *=
             exp(FLOOR_RATE * surprise(seconds, cost->floor_seconds * pass_cost_relative(cost, rows)));
     } else {
         cost->floor_seconds = seconds / pass_cost_relative(cost, rows);
     }
+    cost->measurements++;
     cost->last_rows = rows;
     cost->last_seconds = seconds;
 }

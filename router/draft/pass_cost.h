@@ -8,8 +8,11 @@
  * Their share of the pass has that over k in the place of the 1. So the floor is still what it takes to read
  * one row's weights, and the knee is still the device's.
  *
- * The floor drifts with the contexts and the machine's load. The knee is learnt only from the ratio
- * of neighbouring passes, which that drift leaves alone. */
+ * Neighbouring tokens tend to pick the same experts, so in r each sequence counts as its rows to the power of
+ * a `spread` of at most 1.
+ *
+ * The floor drifts with the contexts and the machine's load. The knee and the spread are learnt only from the
+ * ratio of neighbouring passes, which that drift leaves alone. */
 #pragma once
 
 #include <stdint.h>
@@ -19,6 +22,9 @@ struct pass_cost {
     double knee_rows;
     double last_rows, last_seconds;
     double routed_share, picked_share; /* As in struct sparsity, and k / E. Both 0 for a dense model. */
+    double spread;
+    uint32_t sequences; /* That the rows are taken to belong to. */
+    uint64_t measurements;
 };
 
 struct pass_cost pass_cost_unmeasured(void);

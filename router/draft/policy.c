@@ -10,6 +10,9 @@ enum { LEVEL_COUNT = 20 };
 /* How far past the chosen length a drafter may go when it is sure of its guesses. */
 enum { CONFIDENT_EXTRA_TOKENS = 3 };
 
+/* A drafter's first passes find the caches cold. It takes this many for them to be forgotten. */
+enum { SETTLED_MEASUREMENTS = 16 };
+
 static const float PRIOR_ACCEPTANCE = 0.8F, PRIOR_TRIALS = 6;
 /* With experts, only drafts that are far better than that pay, so that prior alone would never try one. */
 static const float HOPED_ACCEPTANCE = 0.95F;
@@ -159,6 +162,7 @@ static struct strategy choose_strategy(const struct draft_policy *policy, const 
     if (strategy.with_worker || !policy->worker_drafts || policy->sparsity.layers == 0) return strategy;
     struct draft_policy hopeful = *policy;
     hopeful.acceptance.accepted += PRIOR_TRIALS * (HOPED_ACCEPTANCE - PRIOR_ACCEPTANCE);
+    if (hopeful.draft.measurements < SETTLED_MEASUREMENTS) hopeful.draft.floor_seconds = 0;
     strategy.with_worker = strategy.is_trial =
         best_level(&hopeful, choices, count, true).speed > strategy.speed;
     return strategy;
@@ -172,6 +176,7 @@ static void fit_costs_to_experts(struct draft_policy *policy)
     policy->verify.picked_share = policy->draft.picked_share = (double)sparsity->top_k / sparsity->experts;
     policy->verify.routed_share = sparsity->routed_share;
     policy->draft.routed_share = policy->drafts_with_self ? sparsity->routed_share : 0;
+    policy->draft.spread = 1; /* Its rows are of different sequences. */
 }
 
 static void choose_fixed(const struct draft_policy *policy, struct draft_choice *choice)
@@ -183,6 +188,7 @@ static void choose_fixed(const struct draft_policy *policy, struct draft_choice 
 void draft_policy_choose(struct draft_policy *policy, struct draft_choice *choices, uint32_t count,
                          bool thrifty)
 {
+    policy->verify.sequences = count;
     if (policy->fixed_tokens > 0) {
         for (uint32_t i = 0; i < count; i++) choose_fixed(policy, &choices[i]);
         return;

@@ -15,17 +15,20 @@ struct device {
     uint32_t experts, top_k; /* 0 for a dense model. */
     float routed_share;
     double knee_rows;
+    double repeats; /* The chance that a row picks as the one before it did. */
 };
 
 enum { ON_CPU, ON_GPU };
 
-static const struct device SPARSE[] = {[ON_CPU] = {32, 8, 0.7F, 6}, [ON_GPU] = {128, 8, 0.6F, 150}};
+static const struct device SPARSE[] = {
+    [ON_CPU] = {32, 8, 0.7F, .knee_rows = 6}, [ON_GPU] = {128, 8, 0.6F, .knee_rows = 150}};
 
 /* In one layer. */
 static uint32_t experts_read(struct device device, uint32_t rows, unsigned short random[3])
 {
     uint32_t last_rows[MOST_EXPERTS] = {0}, count = 0;
     for (uint32_t row = 1; row <= rows && count < device.experts; row++) {
+        if (row > 1 && device.repeats > 0 && erand48(random) < device.repeats) continue;
         for (uint32_t picked = 0; picked < device.top_k;) {
             uint32_t *last_row = &last_rows[(uint32_t)(erand48(random) * device.experts)];
             count += *last_row == 0;
@@ -51,6 +54,7 @@ struct run {
     uint32_t sequences;
     double acceptance;  /* 0 for no drafter. */
     bool hides_experts; /* From the policy. */
+    bool starts_cold;   /* The drafter's first step takes three times as long. */
 
     struct draft_policy policy;
     struct acceptance records[MOST_SEQUENCES];
@@ -78,6 +82,7 @@ static void run_step(struct run *run)
     }
     for (uint32_t pass = 0; pass < step.draft_passes; pass++)
         step.draft_seconds += pass_seconds(run->device, pass_rows[pass], SELF_READ_SHARE, run->random);
+    if (run->starts_cold && step.draft_passes) step.draft_seconds *= 3, run->starts_cold = false;
     step.rows = run->sequences + step.draft_rows;
     step.seconds = pass_seconds(run->device, step.rows, 1, run->random);
     draft_policy_measure(&run->policy, step);
@@ -175,6 +180,19 @@ END_TEST
 START_TEST(a_drafter_that_is_better_than_expected_is_found)
 {
     ck_assert_double_gt(gain(run_of(SPARSE[ON_CPU], 1, 0.95)), 1.25);
+    const struct run cold = {SPARSE[ON_CPU], .sequences = 1, .acceptance = 0.95, .starts_cold = true};
+    ck_assert_double_gt(gain(simulate(cold)), 1.25);
+}
+END_TEST
+
+START_TEST(drafts_are_longer_where_neighbouring_tokens_share_experts)
+{
+    struct device alike = SPARSE[ON_CPU];
+    alike.repeats = 0.5;
+    const struct run apart = run_of(SPARSE[ON_CPU], 1, 0.8), together = run_of(alike, 1, 0.8);
+    ck_assert_double_lt(together.policy.verify.spread, apart.policy.verify.spread - 0.15);
+    ck_assert_double_gt(draft_length(together), 1.5 * draft_length(apart));
+    ck_assert_double_gt(gain(together), 1.1);
 }
 END_TEST
 
@@ -207,6 +225,7 @@ void add_tests(TCase *tests)
     tcase_add_loop_test(tests, drafting_does_not_lose_to_no_drafting, 0, COUNT_OF(SPARSE));
     tcase_add_test(tests, drafting_returns_where_the_batch_reads_every_expert);
     tcase_add_test(tests, a_drafter_that_is_better_than_expected_is_found);
+    tcase_add_test(tests, drafts_are_longer_where_neighbouring_tokens_share_experts);
     tcase_add_test(tests, only_the_self_drafter_pays_for_experts);
     tcase_add_test(tests, a_prompt_is_not_held_to_the_experts_of_a_few_rows);
 }
