@@ -20,8 +20,9 @@ static const float HOPED_ACCEPTANCE = 0.95F;
 static const float SEQUENCE_FADE = 0.97F, SERVER_FADE = 0.99F;
 /* Until it has been measured, a drafter's pass is taken to cost this share of the target's. */
 static const double PRIOR_DRAFT_COST = 0.3, LEAST_DRAFT_SHARE = 0.05;
-/* A draft must promise this much, as the estimates are rough. */
-static const double LEAST_GAIN = 1.03;
+/* A draft must promise this much, as the estimates are rough. With experts, a batch's drafts have
+ * taken about 15% longer than the curves said. */
+static const double LEAST_GAIN = 1.03, LEAST_SPARSE_BATCH_GAIN = 1.15;
 
 static float acceptance_rate(const struct acceptance *record, float prior)
 {
@@ -133,7 +134,8 @@ static struct strategy best_level(const struct draft_policy *policy, const struc
         tally_offer(&offer, levels);
     }
     struct tally sum = levels[0];
-    struct strategy best = {with_worker, .speed = LEAST_GAIN * speed_with(policy, &sum, count)};
+    const double least_gain = policy->sparsity.layers && count > 1 ? LEAST_SPARSE_BATCH_GAIN : LEAST_GAIN;
+    struct strategy best = {with_worker, .speed = least_gain * speed_with(policy, &sum, count)};
     for (uint32_t level = 1; level < LEVEL_COUNT; level++) {
         sum.expected_tokens += levels[level].expected_tokens;
         sum.rows += levels[level].rows;
