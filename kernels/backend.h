@@ -6,6 +6,7 @@
 #pragma once
 
 #include "common/error.h"
+#include "kernels/coding.h"
 #include "kernels/operations.h"
 
 enum number_type { NUMBER_F32, NUMBER_BF16, NUMBER_F16 };
@@ -15,10 +16,14 @@ static inline size_t number_bytes(enum number_type type)
     return type == NUMBER_F32 ? 4 : 2;
 }
 
-/* How a matrix keeps its weights. */
+/* What fills a matrix, and how it keeps that. */
 enum matrix_format {
-    MATRIX_PLAIN,   /* As the numbers that fill it, or as operands. */
-    MATRIX_LOW_BIT, /* In about 4 bits each: for drafters only, which may be approximate. */
+    MATRIX_PLAIN, /* Numbers, which it keeps as they are, or as operands. */
+    MATRIX_CODED, /* A quantised checkpoint's codes, which it keeps as they are. */
+    /* Numbers, which it rounds to codes that depend on their own group alone. See matrix_coding. */
+    MATRIX_INT8,
+    MATRIX_INT4,
+    MATRIX_DRAFT, /* MATRIX_INT4 for a drafter, and so multiplied in the fastest way, however coarse. */
 };
 
 /* Weights of [outputs, inputs], or a stack of such experts, in a layout of the back end's own. */
@@ -29,6 +34,7 @@ struct matrix_shape {
     enum number_type type; /* Of the numbers that fill it. */
     enum matrix_format format;
     uint32_t experts; /* 0 for one matrix. Only `grouped_matmul` takes a stack, and it takes nothing else. */
+    struct coding coding; /* For MATRIX_CODED, in place of `type`. */
 };
 
 /* The largest arguments that kernels will get, so that their scratch memory is sized once. */
@@ -74,11 +80,14 @@ struct backend_ops {
 
     /* Refuses, by name, a shape that the kernels lack. */
     struct matrix *(*matrix_create)(struct backend *, const struct matrix_shape *, struct error *);
-    /* Sets `count` outputs, of one expert if it is a stack, from the host's [count, inputs], which may be
-     * reused at once. `first` is a multiple of MATRIX_FILL_UNIT, and so is `count` unless it reaches the last
-     * output. */
+    /* Sets `count` outputs, of one expert if it is a stack, from matrix_output_bytes each on the host, which
+     * may be reused at once. `first` is a multiple of MATRIX_FILL_UNIT, and so is `count` unless it reaches
+     * the last output. */
     void (*matrix_fill)(struct backend *, struct matrix *, uint32_t expert, uint32_t first, uint32_t count,
                         const void *numbers);
+    /* For a reordered coding: code i of each output multiplies input order[i]. `order` is a permutation on
+     * the host, which may be reused at once. Each expert has its own. `embed` takes no such matrix. */
+    void (*matrix_reorder)(struct backend *, struct matrix *, uint32_t expert, const uint32_t *order);
     void (*matrix_destroy)(struct backend *, struct matrix *);
     /* The bytes of one block of one layer; 0, with an error, for heads that the kernels lack. */
     size_t (*kv_block_bytes)(struct backend *, struct head_shape, struct error *);

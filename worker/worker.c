@@ -89,7 +89,7 @@ static bool measure_resources(struct worker *worker, struct resources *resources
 static bool takes_low_bit_inputs(const struct device *device, uint32_t inputs)
 {
     const struct matrix_shape shape = {MATRIX_FILL_UNIT, inputs, MATRIX_FILL_UNIT, NUMBER_BF16,
-                                       .format = MATRIX_LOW_BIT};
+                                       .format = MATRIX_DRAFT};
     struct error refusal;
     struct matrix *matrix = device->ops->matrix_create(device->backend, &shape, &refusal);
     if (matrix) device->ops->matrix_destroy(device->backend, matrix);

@@ -1,7 +1,7 @@
 /* What every kernel is given. */
 #pragma once
 
-#include "kernels/backend.h"
+#include "kernels/cpu/cpu.h"
 #include "kernels/cpu/pool.h"
 
 /* Files that use vectors are compiled once for each instruction set, so every name that they export
@@ -17,4 +17,5 @@ struct cpu_context {
     void *scratch;
     struct backend_demand demand;
     enum number_type kv_type;
+    enum activations activations;
 };

@@ -33,7 +33,7 @@ struct matrix {
 static inline size_t matrix_panel_bytes(const struct matrix_shape *shape)
 {
     const size_t inputs = shape->inputs;
-    if (shape->format == MATRIX_LOW_BIT)
+    if (shape->format == MATRIX_DRAFT)
         return DIVIDE_UP(inputs, LOW_BIT_INPUTS) * sizeof(struct low_bit_block);
     return ROUND_UP(inputs, 2) * PANEL_OUTPUTS * number_bytes(shape->type);
 }

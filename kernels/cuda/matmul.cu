@@ -8,7 +8,7 @@ template <class Product> void multiply(cuda_device *device, const Product &job)
 {
     CHECK(is_aligned(job.args.in, sizeof(uint4)) && Product::grouped == (job.weights.shape.experts > 0));
     if (job.args.rows == 0 || job.weights.tiles == 0) return;
-    if (job.weights.shape.format == MATRIX_LOW_BIT)
+    if (job.weights.shape.format == MATRIX_DRAFT)
         matmul_low_bit(device, job);
     else if (!try_matmul_streamed(device, job))
         matmul_tiled(device, job);

@@ -142,7 +142,7 @@ bool shape_is_supported(const matrix_shape &shape, error *err)
  * a row is taken to pick a quarter of the experts, and no more than 8. */
 uint32_t wanted_split_k(const matrix_shape &shape)
 {
-    const uint32_t warp_outputs = (shape.format == MATRIX_LOW_BIT ? 2 : 1) * TILE_OUTPUTS;
+    const uint32_t warp_outputs = (shape.format == MATRIX_DRAFT ? 2 : 1) * TILE_OUTPUTS;
     const uint32_t split_warps =
         DIVIDE_UP(shape.whole_outputs, warp_outputs) * MIN(MAX(shape.experts / 4, 1), 8);
     uint32_t split_k = 1;
@@ -152,7 +152,7 @@ uint32_t wanted_split_k(const matrix_shape &shape)
 
 matrix lay_out(const matrix_shape &shape)
 {
-    const bool low_bit = shape.format == MATRIX_LOW_BIT;
+    const bool low_bit = shape.format == MATRIX_DRAFT;
     const uint32_t padding_chunks = low_bit ? LOW_BIT_CHUNKS : DENSE_PADDING_CHUNKS;
     matrix layout = {};
     layout.shape = shape;
@@ -210,7 +210,7 @@ void cuda_matrix_fill(backend *backend, matrix *weights, uint32_t expert, uint32
                              piece.count * output_bytes);
         const dim3 grid(DIVIDE_UP(weights->chunks, PACK_WARPS), DIVIDE_UP(piece.count, TILE_OUTPUTS));
         device_launch(device, "packing weights",
-                      shape.format == MATRIX_LOW_BIT ? pack_low_bit_kernel : pack_dense_kernel,
+                      shape.format == MATRIX_DRAFT ? pack_low_bit_kernel : pack_dense_kernel,
                       {grid, PACK_WARPS * WARP_LANES}, piece);
     }
     /* The caller may reuse `numbers` at once, and matmuls read weights before their turn. */

@@ -99,7 +99,7 @@ struct probe_plan probe_dense_plan(void)
                 [GATE_UP] = {2 * INNER, WIDTH, PROBE_UNSPLIT_OUTPUTS, .type = NUMBER_BF16},
                 [NARROW] = {LAST, INNER, LAST, .type = NUMBER_BF16},
                 [NARROW_GATE_UP] = {2 * LAST, WIDTH, 2 * LAST, .type = NUMBER_BF16},
-                [LOW_BIT] = {LAST, WIDTH, LAST, NUMBER_BF16, .format = MATRIX_LOW_BIT},
+                [LOW_BIT] = {LAST, WIDTH, LAST, NUMBER_BF16, .format = MATRIX_DRAFT},
             },
         .demand = {.rows = PROBE_ROWS, .matmul_inputs = WIDTH, .matmul_outputs = 2 * INNER},
     };

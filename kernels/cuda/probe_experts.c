@@ -80,7 +80,7 @@ struct probe_plan probe_experts_plan(void)
             {
                 [GATE_UP] = {2 * INNER, WIDTH, PROBE_UNSPLIT_OUTPUTS, NUMBER_BF16, MATRIX_PLAIN, EXPERTS},
                 [DOWN] = {LAST, INNER, LAST, NUMBER_BF16, MATRIX_PLAIN, EXPERTS},
-                [LOW_BIT] = {LAST, WIDTH, LAST, NUMBER_BF16, MATRIX_LOW_BIT, EXPERTS},
+                [LOW_BIT] = {LAST, WIDTH, LAST, NUMBER_BF16, MATRIX_DRAFT, EXPERTS},
             },
         .demand = {.rows = PROBE_ROWS,
                    .picks = PROBE_ROWS * TOP_K,

@@ -56,6 +56,19 @@ MATH_INLINE uint16_t bf16_from_float(float value)
     return (uint16_t)shift_right_rounding(bits, 16);
 }
 
+/* The bits of 2^-56. Products of bf16 numbers from there on are multiples of 2^-126, and so are their sums.
+ */
+#define LEAST_OPERAND_BITS 0x23800000U
+
+/* Rounds to bf16, and what is below 2^-56 to +0. So no sum of products is subnormal, and an instruction that
+ * flushes those gives the bits of fused multiply-adds. */
+MATH_INLINE float bf16_operand(float value)
+{
+    return (float_to_bits(value) & ~FLOAT_SIGN_BIT) < LEAST_OPERAND_BITS
+               ? 0.0F
+               : bf16_to_float(bf16_from_float(value));
+}
+
 enum {
     F16_SIGN_BIT = 0x8000,
     F16_INFINITY_BITS = 0x7c00,

@@ -244,7 +244,7 @@ void loader_load_matrix(struct loader *loader, const struct weight_mapping *mapp
     if (!find_shape(loader, &assembly, ".weight")) return;
     struct destination *destination = add_destination(loader, &assembly, ".weight");
     if (exact) *exact = destination->matrices[0] = create_matrix(loader, &assembly, MATRIX_PLAIN);
-    if (low_bit) *low_bit = destination->matrices[1] = create_matrix(loader, &assembly, MATRIX_LOW_BIT);
+    if (low_bit) *low_bit = destination->matrices[1] = create_matrix(loader, &assembly, MATRIX_DRAFT);
     fill(loader, &assembly, destination);
 }
 

@@ -15,7 +15,7 @@ INLINE float table_number(const struct matrix *table, uint32_t entry, uint32_t i
 {
     if (entry >= table->shape.outputs) return 0;
     const void *panel = matrix_panel(table, entry);
-    if (table->shape.format == MATRIX_LOW_BIT) return low_bit_number(panel, input, entry % LANES);
+    if (table->shape.format == MATRIX_DRAFT) return low_bit_number(panel, input, entry % LANES);
     return panel_number(panel, table->shape.type, input, entry % LANES);
 }
 

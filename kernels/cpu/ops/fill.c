@@ -52,7 +52,7 @@ INLINE void fill_panel(const struct fill_job *job, enum number_type type, uint32
     for (uint32_t input = 0; input < shape->inputs; input += STRETCH_INPUTS) {
         patch.numbers = job->numbers + output * patch.stride_bytes + input * number_bytes(type);
         patch.inputs = MIN(shape->inputs - input, STRETCH_INPUTS);
-        if (shape->format == MATRIX_LOW_BIT)
+        if (shape->format == MATRIX_DRAFT)
             quantize_patch((struct low_bit_block *)panel + input / STRETCH_INPUTS, type, patch);
         else
             transpose(panel + panel_place(type, input, 0) * number_bytes(type), type, patch);

@@ -8,14 +8,14 @@
 
 size_t ISA(cpu_prepared_row_bytes)(size_t inputs, enum matrix_format format)
 {
-    if (format == MATRIX_LOW_BIT) return sizeof(struct low_bit_inputs) * DIVIDE_UP(inputs, LOW_BIT_INPUTS);
+    if (format == MATRIX_DRAFT) return sizeof(struct low_bit_inputs) * DIVIDE_UP(inputs, LOW_BIT_INPUTS);
     return sizeof(float) * ROUND_UP(inputs, 2);
 }
 
 void ISA(cpu_block_prepare)(const struct row_block *block, const float *const *in)
 {
     const struct matrix_shape *shape = &block->weights->shape;
-    if (shape->format == MATRIX_LOW_BIT)
+    if (shape->format == MATRIX_DRAFT)
         ISA(cpu_quantize_rows)(block->prepared, in, block->rows, shape->inputs);
     else
         ISA(cpu_pack_rows)(block->prepared, in, block->rows, shape->inputs);
@@ -67,7 +67,7 @@ void ISA(cpu_block_multiply)(const struct row_block *block, uint32_t first_outpu
                                     .outputs = outputs,
                                     .rows = block->rows};
     memset(sums, 0, block->rows * sizeof *sums);
-    if (block->weights->shape.format == MATRIX_LOW_BIT)
+    if (block->weights->shape.format == MATRIX_DRAFT)
         ISA(cpu_low_bit_product)(&product);
     else
         ISA(cpu_dense_product)(&product);

@@ -28,7 +28,7 @@ size_t ISA(cpu_prepared_row_bytes)(size_t inputs, enum matrix_format format);
 INLINE size_t most_prepared_row_bytes(size_t inputs)
 {
     return MAX(ISA(cpu_prepared_row_bytes)(inputs, MATRIX_PLAIN),
-               ISA(cpu_prepared_row_bytes)(inputs, MATRIX_LOW_BIT));
+               ISA(cpu_prepared_row_bytes)(inputs, MATRIX_DRAFT));
 }
 
 /* `in` points to each row. */

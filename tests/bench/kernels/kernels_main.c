@@ -111,7 +111,7 @@ static struct experts_measurement best_of_experts(struct experts_workload *workl
 static void time_experts(struct backend *backend, const struct options *options, const struct limits *limits)
 {
     struct experts_workload *workload = options->weights == WEIGHTS_LOW_BIT
-                                            ? experts_create(backend, NUMBER_BF16, MATRIX_LOW_BIT)
+                                            ? experts_create(backend, NUMBER_BF16, MATRIX_DRAFT)
                                             : experts_create(backend, options->weights, MATRIX_PLAIN);
     printf("\nexperts: rows %8s %8s %8s %8s %9s %9s %7s\n", "route", "gate, up", "down", "combine", "all, ms",
            "of memory", "of FMA");

@@ -52,7 +52,7 @@ static struct measurement create_matrices(struct workload *workload, enum number
     for (size_t i = 0; i < MATRICES; i++) {
         const struct projection *projection = &projections[i % COUNT_OF(projections)];
         const struct matrix_shape shape = {projection->outputs, projection->inputs, projection->outputs, type,
-                                           .format = low_bit ? MATRIX_LOW_BIT : MATRIX_PLAIN};
+                                           .format = low_bit ? MATRIX_DRAFT : MATRIX_PLAIN};
         workload->matrices[i] = made_up_matrix(backend, shape, numbers);
         filling.bytes += (double)number_bytes(type) * shape.outputs * shape.inputs;
     }

@@ -96,7 +96,7 @@ enum { OUTPUTS = 40 };
 static const struct matrix_shape STACKS[] = {
     {OUTPUTS, 136, OUTPUTS, NUMBER_BF16, MATRIX_PLAIN, 6},
     {OUTPUTS, 40, MAX_VOCABULARY, NUMBER_BF16, MATRIX_PLAIN, 6}, /* Without split-K. */
-    {OUTPUTS, 192, OUTPUTS, NUMBER_BF16, MATRIX_LOW_BIT, 6}, /* Its last unit is half full, as at 2,880. */
+    {OUTPUTS, 192, OUTPUTS, NUMBER_BF16, MATRIX_DRAFT, 6}, /* Its last unit is half full, as at 2,880. */
 };
 
 /* Every row picks the first expert, which so needs several blocks of most kernels. */

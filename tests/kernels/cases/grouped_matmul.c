@@ -35,7 +35,7 @@ static struct matrix_shape matrix_shape_of(const struct share *share, uint32_t e
                                  shape->inputs,
                                  shape->outputs,
                                  shape->type,
-                                 shape->low_bit ? MATRIX_LOW_BIT : MATRIX_PLAIN,
+                                 shape->low_bit ? MATRIX_DRAFT : MATRIX_PLAIN,
                                  experts};
 }
 

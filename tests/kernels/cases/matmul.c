@@ -41,7 +41,7 @@ static const struct matrix *share_create(struct trial *trial, const struct produ
 {
     const struct product_shape *shape = &product->shape;
     const struct matrix_shape share = {outputs.count, shape->inputs, shape->outputs, shape->type,
-                                       .format = shape->low_bit ? MATRIX_LOW_BIT : MATRIX_PLAIN};
+                                       .format = shape->low_bit ? MATRIX_DRAFT : MATRIX_PLAIN};
     return device_matrix(trial, share, product->weights + (size_t)outputs.first * shape->inputs);
 }
 

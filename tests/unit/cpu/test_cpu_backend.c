@@ -56,7 +56,7 @@ START_TEST(low_bit_weights_take_at_most_35_percent_of_the_room)
     for (uint32_t inputs = 128; inputs < 1000; inputs += 8) {
         const size_t full = matrix_panel_bytes(&(struct matrix_shape){.inputs = inputs, .type = NUMBER_BF16});
         ck_assert_uint_le(
-            100 * matrix_panel_bytes(&(struct matrix_shape){.inputs = inputs, .format = MATRIX_LOW_BIT}),
+            100 * matrix_panel_bytes(&(struct matrix_shape){.inputs = inputs, .format = MATRIX_DRAFT}),
             35 * full);
     }
 }

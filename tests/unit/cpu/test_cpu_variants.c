@@ -37,7 +37,7 @@ static float *multiply(struct trial *trial, const float *weights, const float *i
 {
     device_reserve(trial,
                    (struct backend_demand){.rows = rows, .matmul_inputs = INPUTS, .matmul_outputs = OUTPUTS});
-    const struct matrix_shape shape = {OUTPUTS, INPUTS, OUTPUTS, NUMBER_F32, .format = MATRIX_LOW_BIT};
+    const struct matrix_shape shape = {OUTPUTS, INPUTS, OUTPUTS, NUMBER_F32, .format = MATRIX_DRAFT};
     const struct grid out = grid_create(trial, (struct grid){.rows = rows, .width = OUTPUTS}, NULL);
     const struct matmul_args args = {.out = out.first,
                                      .out_stride = out.stride,
@@ -124,7 +124,7 @@ static void look_up_rows(struct trial *trial, const void *unused)
         .out = out.first,
         .out_stride = out.stride,
         .table = device_matrix(
-            trial, (struct matrix_shape){OUTPUTS, INPUTS, OUTPUTS, NUMBER_F32, .format = MATRIX_LOW_BIT},
+            trial, (struct matrix_shape){OUTPUTS, INPUTS, OUTPUTS, NUMBER_F32, .format = MATRIX_DRAFT},
             weights),
         .batch = batch_create(trial, tables, &(struct piece){0, 0, ROWS}, 1, (struct batch_style){0})};
     trial->backend->ops->embed(trial->backend, &args);
@@ -148,7 +148,7 @@ static void multiply_by_a_stack(struct trial *trial, const void *unused)
                 *in = random_floats(trial, ROWS * INPUTS, 1);
     device_reserve(
         trial, (struct backend_demand){.picks = ROWS * EXPERTS, .experts = EXPERTS, .expert_inputs = INPUTS});
-    const struct matrix_shape shape = {OUTPUTS, INPUTS, OUTPUTS, NUMBER_F32, MATRIX_LOW_BIT, EXPERTS};
+    const struct matrix_shape shape = {OUTPUTS, INPUTS, OUTPUTS, NUMBER_F32, MATRIX_DRAFT, EXPERTS};
     const struct grid out = grid_create(trial, (struct grid){.rows = ROWS * EXPERTS, .width = OUTPUTS}, NULL);
     const struct grouped_matmul_args args = {.out = out.first,
                                              .out_stride = out.stride,
