@@ -131,6 +131,9 @@ bool shape_is_supported(const matrix_shape &shape, error *err)
                          "a matrix of %u inputs: the CUDA kernels need a multiple of %u, up to %u; "
                          "use --device cpu",
                          shape.inputs, LANE_INPUTS, MOST_INPUTS);
+    if (shape.format != MATRIX_PLAIN && shape.format != MATRIX_DRAFT)
+        return error_set(err, ERROR_UNSUPPORTED,
+                         "the CUDA kernels take no quantised weights; use --device cpu");
     if (shape.outputs > MOST_OUTPUTS)
         return error_set(err, ERROR_UNSUPPORTED,
                          "a matrix of %u outputs: the CUDA kernels take up to %u; use --device cpu",
