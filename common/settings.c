@@ -32,6 +32,15 @@ static const struct flag rows[] = {
      .fallback = "auto", .audience = WORKER,
      .help = "Cast the model's weights to this type, as torch would. auto keeps the stored types. A GPU has "
              "only auto and bf16."},
+    {FLAG("quantize", FLAG_CHOICE, quantize), .value_name = "none|int8|int4", .fallback = "none",
+     .audience = WORKER,
+     .help =
+         "Round the model's weights to integers as they are loaded. Each choice has its own fingerprint."},
+    {FLAG("activations", FLAG_CHOICE, activations), .value_name = "auto|f32|bf16|int8", .fallback = "auto",
+     .audience = WORKER,
+     .help =
+         "What a matmul rounds its inputs to. Each choice has its own fingerprint, and int8 needs integer "
+         "weights. auto is f32 on a CPU. A GPU has only bf16."},
     {FLAG("longrope", FLAG_CHOICE, longrope), .value_name = "short|long", .fallback = "short",
      .audience = WORKER,
      .help = "Which of a longrope model's two sets of factors turns every position. short keeps the model's "
@@ -44,7 +53,9 @@ static const struct flag rows[] = {
     {FLAG("threads", FLAG_COUNT, threads), .value_name = "N", .least = 1, .most = 1024, .audience = WORKER,
      .help = "CPU threads for each worker. Default: the cores that the container may use."},
     {FLAG("cpu-kernels", FLAG_TEXT, cpu_kernels), .value_name = "NAME", .fallback = "auto",
-     .audience = WORKER, .help = "The instruction set, such as avx2 or portable. All give the same bits."},
+     .audience = WORKER,
+     .help = "The instruction set: portable, avx2, avx512, avx512-vnni, avx512-bf16, neon or neon-dot. All "
+             "give the same bits."},
     {FLAG("no-cuda-graphs", FLAG_SWITCH, no_cuda_graphs), .audience = WORKER,
      .help = "Launch every CUDA kernel by itself."},
 

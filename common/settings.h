@@ -11,6 +11,15 @@ enum device_choice { DEVICE_AUTO, DEVICE_CPU, DEVICE_CUDA };
 
 enum kv_cache_type { KV_CACHE_AUTO, KV_CACHE_F32, KV_CACHE_F16 };
 
+enum quantize { QUANTIZE_NONE, QUANTIZE_INT8, QUANTIZE_INT4 };
+
+enum activations_choice {
+    CHOOSE_ACTIVATIONS_AUTO,
+    CHOOSE_ACTIVATIONS_F32,
+    CHOOSE_ACTIVATIONS_BF16,
+    CHOOSE_ACTIVATIONS_INT8
+};
+
 enum longrope { LONGROPE_SHORT, LONGROPE_LONG };
 
 enum plan_ahead { PLAN_AHEAD_NEVER, PLAN_AHEAD_AUTO, PLAN_AHEAD_ALWAYS };
@@ -25,9 +34,11 @@ struct settings {
     uint32_t draft_tokens;
     bool draft_low_bit;
 
-    uint32_t dtype;    /* See settings_dtype. */
-    uint32_t longrope; /* enum longrope */
-    uint32_t device;   /* enum device_choice */
+    uint32_t dtype;       /* See settings_dtype. */
+    uint32_t quantize;    /* enum quantize */
+    uint32_t activations; /* enum activations_choice */
+    uint32_t longrope;    /* enum longrope */
+    uint32_t device;      /* enum device_choice */
     uint32_t tensor_parallel;
     uint32_t threads; /* For each rank. */
     const char *cpu_kernels;

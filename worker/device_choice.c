@@ -28,13 +28,20 @@ static void announce_cpu(uint32_t gpus, const struct error *why)
         log_info("--device auto chose cpu: %s", why->message);
 }
 
+static enum activations cpu_activations(const struct settings *settings)
+{
+    if (settings->activations == CHOOSE_ACTIVATIONS_INT8) return ACTIVATIONS_INT8;
+    return settings->activations == CHOOSE_ACTIVATIONS_BF16 ? ACTIVATIONS_BF16 : ACTIVATIONS_F32;
+}
+
 static struct device *open_cpu(const struct settings *settings, struct group *group, struct error *err)
 {
     const uint32_t ranks = settings->tensor_parallel;
     const struct cpu_options options = {.kernels = settings->cpu_kernels,
                                         .threads = settings->threads,
                                         .ranks = ranks,
-                                        .kv_16_bit = settings->kv_cache_type == KV_CACHE_F16};
+                                        .kv_16_bit = settings->kv_cache_type == KV_CACHE_F16,
+                                        .activations = cpu_activations(settings)};
     struct backend *backend = cpu_backend_create(&options, err);
     if (!backend) return NULL;
     return device_create(backend, ranks > 1 ? group_collective_create(group, backend) : NULL);

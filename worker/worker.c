@@ -121,12 +121,19 @@ static bool drafts_with_self(const struct worker *worker, const struct folders *
            has_low_bit_shapes(device, spec);
 }
 
+static enum matrix_format quantized_format(const struct settings *settings)
+{
+    if (settings->quantize == QUANTIZE_NONE) return MATRIX_PLAIN;
+    return settings->quantize == QUANTIZE_INT8 ? MATRIX_INT8 : MATRIX_INT4;
+}
+
 static bool load_target(struct worker *worker, const struct folders *folders, struct error *err)
 {
     struct resources resources;
     if (!measure_resources(worker, &resources, err)) return false;
     const struct model_options options = {.context_tokens = folders->context_tokens,
                                           .exact = true,
+                                          .format = quantized_format(worker->settings),
                                           .low_bit = drafts_with_self(worker, folders, resources)};
     const struct model *model =
         model_load(worker->device, &worker->config.spec, checkpoint_source(folders->target), options, err);

@@ -24,15 +24,25 @@ static void add_share(struct split *split, uint32_t rank, uint32_t count)
     split->most = MAX(split->most, count);
 }
 
-struct split split_columns(uint32_t total, struct rank rank)
+static struct split split_units(uint32_t total, uint32_t unit, struct rank rank)
 {
-    const uint32_t unit = total >= PANEL_COLUMNS * rank.count ? PANEL_COLUMNS : 1;
     struct split split = {0};
     for (struct rank other = {0, rank.count}; other.index < rank.count; other.index++)
         add_share(&split, other.index,
                   MIN(deal(DIVIDE_UP(total, unit), other).count * unit, total - split.total));
     split.own = split.shares[rank.index];
     return split;
+}
+
+struct split split_columns(uint32_t total, struct rank rank)
+{
+    return split_units(total, total >= PANEL_COLUMNS * rank.count ? PANEL_COLUMNS : 1, rank);
+}
+
+struct split split_groups(uint32_t total, uint32_t group_columns, struct rank rank)
+{
+    const bool too_few = DIVIDE_UP(total, group_columns) < rank.count;
+    return split_units(total, group_columns, too_few ? (struct rank){0, 1} : rank);
 }
 
 /* A rank's key heads, and its place among the ranks that hold them. */

@@ -26,6 +26,8 @@ struct rank {
 bool split_check_ranks(const struct model_spec *spec, uint32_t ranks, struct error *err);
 
 struct split split_columns(uint32_t total, struct rank rank);
+/* Cuts no group in two. If there are too few to go round, every rank has all of them. */
+struct split split_groups(uint32_t total, uint32_t group_columns, struct rank rank);
 
 /* A rank has whole key heads and the queries that use them. With more ranks than key heads, several hold the
  * same one, and share out its queries. */

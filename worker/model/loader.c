@@ -243,8 +243,11 @@ void loader_load_matrix(struct loader *loader, const struct weight_mapping *mapp
     if (mapping->columns.count == 0) assembly.mapping.columns.count = mapping->inputs;
     if (!find_shape(loader, &assembly, ".weight")) return;
     struct destination *destination = add_destination(loader, &assembly, ".weight");
-    if (exact) *exact = destination->matrices[0] = create_matrix(loader, &assembly, MATRIX_PLAIN);
-    if (low_bit) *low_bit = destination->matrices[1] = create_matrix(loader, &assembly, MATRIX_DRAFT);
+    if (exact) *exact = destination->matrices[0] = create_matrix(loader, &assembly, mapping->format);
+    if (low_bit && exact && mapping->format == MATRIX_INT4)
+        *low_bit = *exact;
+    else if (low_bit)
+        *low_bit = destination->matrices[1] = create_matrix(loader, &assembly, MATRIX_DRAFT);
     fill(loader, &assembly, destination);
 }
 

@@ -23,10 +23,11 @@ struct weight_mapping {
     bool interleaved; /* The parts, which are equally long, take turns. Otherwise they follow one another. */
     bool transposed;  /* The tensors are [inputs, outputs]. */
     uint32_t inputs;
-    struct share columns;   /* The inputs to keep. All of them if its count is 0. */
-    uint32_t whole_outputs; /* See matrix_shape. 0 stands for those of the first part's module. */
-    uint32_t experts;       /* 0 unless it is a stack. */
-    float factor, addend;   /* Unless `factor` is 0, a vector is stored * factor + addend. */
+    struct share columns;      /* The inputs to keep. All of them if its count is 0. */
+    uint32_t whole_outputs;    /* See matrix_shape. 0 stands for those of the first part's module. */
+    enum matrix_format format; /* What the exact matrix makes of numbers: plain, INT8 or INT4. */
+    uint32_t experts;          /* 0 unless it is a stack. */
+    float factor, addend;      /* Unless `factor` is 0, a vector is stored * factor + addend. */
 };
 
 /* All of one module. A vector has no inputs. */
@@ -43,7 +44,8 @@ struct loader {
     struct buffer piece, stored; /* A piece of the result, and the numbers for it as they are stored. */
 };
 
-/* Makes the matrix at full precision, in low bits, or both, from one reading. Either may be NULL. */
+/* Makes the matrix at full precision, in low bits, or both, from one reading. Either may be NULL. They are
+ * one matrix if the exact one has 4 bits. */
 void loader_load_matrix(struct loader *loader, const struct weight_mapping *mapping, struct matrix **exact,
                         struct matrix **low_bit);
 

@@ -33,12 +33,13 @@ static void load_embedding_and_head(struct builder *builder, struct model *model
     struct weight_mapping head =
         builder_split(builder, spec->names.embedding, &model->vocabulary, spec->hidden);
     if (!spec->tied_head) head.parts[0].module = spec->names.head;
+    head.format = vocabulary_format(builder);
     const bool one_matrix = spec->tied_head && builder->rank.count == 1;
     builder->options.exact |= one_matrix;
     model->head = load_linear(builder, head, false);
-    model->embedding = one_matrix
-                           ? model->head.weights[PRECISION_EXACT]
-                           : load_table(builder, spec->names.embedding, spec->vocabulary, &builder->hidden);
+    model->embedding = one_matrix ? model->head.weights[PRECISION_EXACT]
+                                  : load_table(builder, spec->names.embedding, spec->vocabulary,
+                                               &model->stream.residual.split, head.format);
 }
 
 /* In the order of use, which is then their order in memory. */
@@ -54,14 +55,17 @@ static void load_weights(struct builder *builder, struct model *model)
     if (names->head)
         load_embedding_and_head(builder, model);
     else if (names->embedding)
-        model->embedding = load_table(builder, names->embedding, spec->vocabulary, &builder->hidden);
+        model->embedding = load_table(builder, names->embedding, spec->vocabulary,
+                                      &model->stream.residual.split, vocabulary_format(builder));
     if (names->positions)
-        model->positions = load_table(builder, names->positions, spec->positions, &builder->hidden);
+        model->positions = load_table(builder, names->positions, spec->positions,
+                                      &model->stream.residual.split, MATRIX_PLAIN);
 }
 
 static void declare_stream(struct builder *builder, struct stream_columns *stream)
 {
-    stream->residual = declare_columns(builder, builder->hidden, sizeof(float), 1);
+    stream->residual =
+        declare_columns(builder, table_columns(builder, builder->hidden.total), sizeof(float), 1);
     stream->output = declare_columns(builder, builder->hidden, sizeof(float), 1);
     stream->normed = declare_own(builder, builder->hidden.total, operand_bytes(builder->loader.device), 1);
     builder_keep_declared(builder);

@@ -70,6 +70,7 @@ static struct linear load_at(struct builder *builder, const struct weight_mappin
 
 struct linear load_linear(struct builder *builder, struct weight_mapping mapping, bool biased)
 {
+    if (mapping.format == MATRIX_PLAIN) mapping.format = builder->options.format;
     return load_at(builder, &mapping, biased, builder->options.exact, builder->options.low_bit);
 }
 
@@ -80,11 +81,18 @@ struct linear load_exact_linear(struct builder *builder, struct weight_mapping m
     return linear;
 }
 
+struct split table_columns(const struct builder *builder, uint32_t width)
+{
+    if (vocabulary_format(builder) == MATRIX_PLAIN) return split_columns(width, builder->rank);
+    return split_groups(width, CODE_BLOCK_INPUTS, builder->rank);
+}
+
 struct matrix *load_table(struct builder *builder, const char *module, uint32_t entries,
-                          const struct split *columns)
+                          const struct split *columns, enum matrix_format format)
 {
     struct weight_mapping mapping = builder_whole(builder, module, entries, columns->total);
     mapping.columns = columns->own;
+    mapping.format = format;
     struct matrix *table = NULL;
     loader_load_matrix(&builder->loader, &mapping, &table, NULL);
     return table;

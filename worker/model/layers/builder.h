@@ -28,9 +28,10 @@ struct columns {
 };
 
 struct model_options {
-    uint32_t context_tokens; /* See spec_set_context. */
-    bool exact, low_bit;     /* The precisions to load; at least one. */
-    bool replicated;         /* Every rank holds all of it. */
+    uint32_t context_tokens;   /* See spec_set_context. */
+    bool exact, low_bit;       /* The precisions to load; at least one. */
+    enum matrix_format format; /* Of the layers' exact matrices: plain, INT8 or INT4. */
+    bool replicated;           /* Every rank holds all of it. */
 };
 
 /* What a pass takes for each row of its batch. */
@@ -72,13 +73,21 @@ struct weight_mapping builder_whole(struct builder *builder, const char *module,
 struct weight_mapping builder_split(struct builder *builder, const char *module, const struct split *outputs,
                                     uint32_t inputs);
 
-/* At the precisions of the options. */
+/* Of the head and the embeddings, which lose too much in 4 bits. */
+static inline enum matrix_format vocabulary_format(const struct builder *builder)
+{
+    return builder->options.format == MATRIX_PLAIN ? MATRIX_PLAIN : MATRIX_INT8;
+}
+
+/* At the precisions of the options, and in their format if the mapping's is plain. */
 struct linear load_linear(struct builder *builder, struct weight_mapping mapping, bool biased);
 /* For a matrix too small to be worth low bits. It serves every precision. */
 struct linear load_exact_linear(struct builder *builder, struct weight_mapping mapping, bool biased);
+/* The columns of a table of vocabulary_format. Weights that share a scale stay on one rank. */
+struct split table_columns(const struct builder *builder, uint32_t width);
 /* A table is split by its columns, so that every rank has a part of every entry. */
 struct matrix *load_table(struct builder *builder, const char *module, uint32_t entries,
-                          const struct split *columns);
+                          const struct split *columns, enum matrix_format format);
 /* A vector, by its whole name within the scope. */
 const float *load_tensor(struct builder *builder, const char *name, uint32_t size);
 

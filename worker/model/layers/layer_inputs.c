@@ -6,10 +6,11 @@ const struct layer_inputs *layer_inputs_load(struct builder *builder)
 {
     const struct model_spec *spec = builder->spec;
     const struct split split = split_columns(spec->layer_count * spec->layer_inputs.width, builder->rank);
+    const struct split columns = table_columns(builder, split.total);
     struct layer_inputs *inputs = ARENA_NEW(&builder->loader.device->arena, struct layer_inputs);
     inputs->layer_count = spec->layer_count;
-    inputs->table =
-        load_table(builder, spec->names.layer_inputs.table, spec->layer_inputs.vocabulary, &split);
+    inputs->table = load_table(builder, spec->names.layer_inputs.table, spec->layer_inputs.vocabulary,
+                               &columns, vocabulary_format(builder));
     inputs->projection = load_exact_linear(
         builder, builder_split(builder, spec->names.layer_inputs.projection, &split, spec->hidden), false);
     inputs->norm = load_scaled_norm(builder, spec->names.layer_inputs.norm, ".weight",
@@ -17,7 +18,7 @@ const struct layer_inputs *layer_inputs_load(struct builder *builder)
     inputs->unchanged = load_norm(builder, NULL, spec->hidden);
     inputs->inputs = declare_columns(builder, split, sizeof(float), 1);
     builder_keep_declared(builder);
-    inputs->looked_up = declare_columns(builder, split, sizeof(float), 1);
+    inputs->looked_up = declare_columns(builder, columns, sizeof(float), 1);
     return inputs;
 }
 
