@@ -18,3 +18,9 @@ static inline void number_write(void *numbers, enum number_type type, size_t ind
     else
         ((uint16_t *)numbers)[index] = type == NUMBER_BF16 ? bf16_from_float(value) : f16_from_float(value);
 }
+
+static inline float number_rounded(enum number_type type, float value)
+{
+    if (type == NUMBER_F32) return value;
+    return type == NUMBER_BF16 ? bf16_to_float(bf16_from_float(value)) : f16_to_float(f16_from_float(value));
+}

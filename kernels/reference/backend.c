@@ -3,6 +3,7 @@
 #include "common/check.h"
 #include "common/memory.h"
 #include "common/numbers.h"
+#include "kernels/math/codes.h"
 #include "kernels/math/numbers.h"
 #include "kernels/reference/kernels.h"
 #include "kernels/reference/reference.h"
@@ -53,37 +54,69 @@ static bool finish(struct backend *backend, struct error *err)
     return true;
 }
 
-/* A low-bit matrix keeps all its bits here: it is what the approximation is measured against. */
+/* No number is rounded to a code here: this is what such rounding is measured against. */
 static struct matrix *matrix_create(struct backend *backend, const struct matrix_shape *shape,
                                     struct error *err)
 {
-    (void)err;
+    (void)backend, (void)err;
+    const size_t stack_inputs = (size_t)MAX(shape->experts, 1) * shape->inputs;
     struct plain_matrix *plain = NEW(struct plain_matrix);
     plain->shape = *shape;
-    plain->operands = memory_allocate((size_t)MAX(shape->experts, 1) * shape->outputs * shape->inputs,
-                                      number_bytes(backend->operand_type));
+    plain->weights = memory_allocate(stack_inputs * shape->outputs, sizeof(float));
+    if (shape->format == MATRIX_CODED && shape->coding.reordered)
+        plain->order = NEW_ARRAY(uint32_t, stack_inputs);
     return (struct matrix *)plain;
+}
+
+static void decode_record(float *weights, const struct matrix_shape *shape, const uint8_t *record)
+{
+    const struct record_layout layout = record_layout_for(&shape->coding, shape->inputs);
+    for (uint32_t i = 0; i < shape->inputs; i++)
+        weights[i] = record_weight(record, &shape->coding, layout, i);
+}
+
+static void round_numbers(float *weights, const struct matrix_shape *shape, const void *numbers,
+                          enum number_type operand_type)
+{
+    for (uint32_t i = 0; i < shape->inputs; i++)
+        weights[i] = number_rounded(operand_type, number_read(numbers, shape->type, i));
 }
 
 static void matrix_fill(struct backend *backend, struct matrix *matrix, uint32_t expert, uint32_t first,
                         uint32_t count, const void *numbers)
 {
     struct plain_matrix *plain = (struct plain_matrix *)matrix;
-    CHECK(first % MATRIX_FILL_UNIT == 0 && first + count <= plain->shape.outputs);
-    CHECK(count % MATRIX_FILL_UNIT == 0 || first + count == plain->shape.outputs);
-    CHECK(expert < MAX(plain->shape.experts, 1));
-    const size_t inputs = plain->shape.inputs, first_row = (size_t)expert * plain->shape.outputs + first;
-    for (size_t i = 0; i < count * inputs; i++)
-        number_write(plain->operands, backend->operand_type, first_row * inputs + i,
-                     number_read(numbers, plain->shape.type, i));
+    const struct matrix_shape *shape = &plain->shape;
+    CHECK(first % MATRIX_FILL_UNIT == 0 && first + count <= shape->outputs);
+    CHECK(count % MATRIX_FILL_UNIT == 0 || first + count == shape->outputs);
+    CHECK(expert < MAX(shape->experts, 1));
+    for (size_t i = 0; i < count; i++) {
+        float *weights = plain->weights + ((size_t)expert * shape->outputs + first + i) * shape->inputs;
+        const uint8_t *output = (const uint8_t *)numbers + i * matrix_output_bytes(shape);
+        if (shape->format == MATRIX_CODED)
+            decode_record(weights, shape, output);
+        else
+            round_numbers(weights, shape, output, backend->operand_type);
+    }
+}
+
+static void matrix_reorder(struct backend *backend, struct matrix *matrix, uint32_t expert,
+                           const uint32_t *order)
+{
+    (void)backend;
+    struct plain_matrix *plain = (struct plain_matrix *)matrix;
+    CHECK(plain->order && expert < MAX(plain->shape.experts, 1));
+    memcpy(plain->order + (size_t)expert * plain->shape.inputs, order, plain->shape.inputs * sizeof *order);
 }
 
 static void matrix_destroy(struct backend *backend, struct matrix *matrix)
 {
     (void)backend;
-    if (!matrix) return;
-    free(((struct plain_matrix *)matrix)->operands);
-    free(matrix);
+    struct plain_matrix *plain = (struct plain_matrix *)matrix;
+    if (!plain) return;
+    free(plain->weights);
+    free(plain->order);
+    free(plain);
 }
 
 static const struct backend_ops reference_ops = {
@@ -99,6 +132,7 @@ static const struct backend_ops reference_ops = {
     .finish = finish,
     .matrix_create = matrix_create,
     .matrix_fill = matrix_fill,
+    .matrix_reorder = matrix_reorder,
     .matrix_destroy = matrix_destroy,
     .kv_block_bytes = reference_kv_block_bytes,
     .embed = reference_embed,

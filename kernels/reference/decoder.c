@@ -6,24 +6,24 @@
 #include "kernels/reference/kernels.h"
 #include "kernels/reference/sums.h"
 
-static const void *matrix_row(const struct plain_matrix *matrix, enum number_type type, uint32_t output)
+static const float *matrix_row(const struct plain_matrix *matrix, uint32_t output)
 {
     CHECK(output < matrix->shape.outputs);
-    return number_at(matrix->operands, type, (size_t)output * matrix->shape.inputs);
+    return matrix->weights + (size_t)output * matrix->shape.inputs;
 }
 
 void reference_embed(struct backend *backend, const struct embed_args *args)
 {
-    const enum number_type type = backend->operand_type;
+    (void)backend;
     const struct plain_matrix *table = (const void *)args->table, *positions = (const void *)args->positions;
+    CHECK(!table->order && !(positions && positions->order));
     for (uint32_t r = 0; r < args->batch.row_count; r++) {
         const struct batch_row row = args->batch.rows[r];
         if (row.slot == SLOT_NONE) continue;
         const uint32_t token = slot_tokens(&args->batch.tables, row.slot)[row.position];
         for (uint32_t i = 0; i < table->shape.inputs; i++) {
-            double sum =
-                token < table->shape.outputs ? number_read(matrix_row(table, type, token), type, i) : 0;
-            if (positions) sum += number_read(matrix_row(positions, type, row.position), type, i);
+            double sum = token < table->shape.outputs ? matrix_row(table, token)[i] : 0;
+            if (positions) sum += matrix_row(positions, row.position)[i];
             args->out[(size_t)r * args->out_stride + i] = (float)sum;
         }
     }
@@ -110,7 +110,10 @@ static double product(const struct matmul_args *args, enum number_type type, uin
 {
     const struct plain_matrix *weights = (const void *)args->weights;
     const void *in = number_at(args->in, type, (size_t)row * weights->shape.inputs);
-    const double sum = dot(in, matrix_row(weights, type, output), type, weights->shape.inputs);
+    const float *factors = matrix_row(weights, output);
+    double sum = 0;
+    for (uint32_t i = 0; i < weights->shape.inputs; i++)
+        sum += (double)number_read(in, type, weights->order ? weights->order[i] : i) * factors[i];
     return args->bias ? sum + args->bias[output] : sum;
 }
 

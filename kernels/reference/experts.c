@@ -120,8 +120,8 @@ void reference_grouped_matmul(struct backend *backend, const struct grouped_matm
         const uint32_t expert = args->picks.experts[i];
         if (expert == EXPERT_NONE) continue;
         CHECK(expert < stack->shape.experts);
-        struct plain_matrix alone = {stack->shape,
-                                     number_at(stack->operands, type, expert * outputs * inputs)};
+        struct plain_matrix alone = {stack->shape, stack->weights + expert * outputs * inputs,
+                                     stack->order ? stack->order + expert * inputs : NULL};
         alone.shape.experts = 0;
         const struct matmul_args one = {
             .out = number_at(args->out, out_type, i * args->out_stride),

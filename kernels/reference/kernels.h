@@ -6,7 +6,8 @@
 /* What the reference's `struct matrix` pointers point to. */
 struct plain_matrix {
     struct matrix_shape shape;
-    void *operands; /* [outputs, inputs], for each expert of a stack. */
+    float *weights;  /* [outputs, inputs], for each expert of a stack. */
+    uint32_t *order; /* [inputs] for each expert, or NULL: the input that each weight multiplies. */
 };
 
 /* A block holds operands of [TOKENS_PER_BLOCK, 2, heads.keys, heads.size]: keys, then values. */

@@ -4,6 +4,6 @@
 
 #include "kernels/backend.h"
 
-/* Operands, keys and values are rounded to `operand_type`, and so are weights if it is not
- * NUMBER_F32, to mirror the back end under test. Release it with ops->destroy. */
+/* Operands, keys, values and weights that come as numbers are rounded to `operand_type`, to mirror the back
+ * end under test. Codes give their exact weights. Release it with ops->destroy. */
 struct backend *reference_backend_create(enum number_type operand_type);

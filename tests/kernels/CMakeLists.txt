@@ -1,5 +1,5 @@
 file(GLOB cases CONFIGURE_DEPENDS cases/*.c)
-add_library(lockstep_conformance STATIC batches.c conformance.c device.c picks.c trial.c ${cases})
+add_library(lockstep_conformance STATIC batches.c conformance.c device.c picks.c trial.c weights.c ${cases})
 target_link_libraries(lockstep_conformance PUBLIC lockstep_reference)
 
 add_executable(test_cpu_kernels test_cpu_kernels.c)

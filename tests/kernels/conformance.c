@@ -10,8 +10,8 @@
 #include "tests/kernels/cases/cases.h"
 
 static const struct kernel_case *const case_lists[] = {
-    transfer_cases,       embed_cases,   norm_cases,      matmul_cases, pointwise_cases, route_cases,
-    grouped_matmul_cases, combine_cases, attention_cases, sample_cases, accept_cases,
+    transfer_cases,       embed_cases,     norm_cases,    matmul_cases,    pointwise_cases, route_cases,
+    grouped_matmul_cases, quantized_cases, combine_cases, attention_cases, sample_cases,    accept_cases,
 };
 
 struct options {
@@ -34,6 +34,7 @@ struct contestant {
 struct suite {
     struct contestant *contestants;
     uint32_t contestant_count;
+    bool rounds_factors;
     uint32_t verdict_counts[VERDICT_SKIPPED + 1];
 };
 
@@ -65,6 +66,7 @@ static void run_contestant(struct suite *suite, struct contestant *contestant,
                            const struct kernel_case *kernel_case)
 {
     struct trial *trial = &contestant->trial;
+    trial->rounds_factors = contestant->reference.rounds_factors = suite->rounds_factors;
     trial->reference = reference_for(suite, contestant, kernel_case);
     trial->peer = peer_for(suite, contestant);
     trial->verdict = VERDICT_FAILED;
@@ -145,6 +147,12 @@ static int run_cases(struct suite *suite, const struct options *options, const s
 
 int conformance_main(int argc, char **argv, const struct subject *subjects, uint32_t subject_count)
 {
+    return conformance_main_rounding(argc, argv, subjects, subject_count, false);
+}
+
+int conformance_main_rounding(int argc, char **argv, const struct subject *subjects, uint32_t subject_count,
+                              bool rounds_factors)
+{
     const struct flag_table table = {.rows = flags, .count = COUNT_OF(flags)};
     struct options options = {0};
     struct parsed_flags parsed;
@@ -160,7 +168,8 @@ int conformance_main(int argc, char **argv, const struct subject *subjects, uint
     }
 
     struct suite suite = {.contestants = NEW_ARRAY(struct contestant, subject_count),
-                          .contestant_count = subject_count};
+                          .contestant_count = subject_count,
+                          .rounds_factors = rounds_factors};
     int status = CONFORMANCE_PASSED;
     for (uint32_t i = 0; i < subject_count && status == CONFORMANCE_PASSED && !options.list; i++)
         status = enter(&suite.contestants[i], &subjects[i]);

@@ -21,3 +21,7 @@ enum { CONFORMANCE_PASSED = 0, CONFORMANCE_FAILED = 1, CONFORMANCE_USAGE = 2, CO
  * each case. A shape that a subject refuses is reported as a skip; a subject that the machine lacks gives
  * CONFORMANCE_SKIPPED, and runs nothing. */
 int conformance_main(int argc, char **argv, const struct subject *subjects, uint32_t subject_count);
+/* The same for subjects that may, whatever their operand type, round a matmul's weights to bf16 and its
+ * inputs to bf16 or bytes. */
+int conformance_main_rounding(int argc, char **argv, const struct subject *subjects, uint32_t subject_count,
+                              bool rounds_factors);

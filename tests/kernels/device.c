@@ -2,6 +2,7 @@
 
 #include "common/check.h"
 #include "common/numbers.h"
+#include "kernels/math/codes.h"
 #include "kernels/math/numbers.h"
 
 enum { GUARD_BYTES = 256 }; /* Keeps the back end's alignment. */
@@ -106,28 +107,35 @@ const void *device_operands(struct trial *trial, const float *floats, size_t cou
     return device_input(trial, numbers_from_floats(trial, type, floats, count), count * number_bytes(type));
 }
 
-static void fill_in_pieces(struct trial *trial, struct matrix *matrix, struct matrix_shape shape,
-                           uint32_t expert, const float *weights)
+struct matrix *device_empty_matrix(struct trial *trial, const struct matrix_shape *shape)
 {
-    for (uint32_t first = 0, units = 1; first < shape.outputs; units++) {
-        const uint32_t count = MIN(units * MATRIX_FILL_UNIT, shape.outputs - first);
-        const size_t elements = (size_t)count * shape.inputs;
-        void *numbers =
-            numbers_from_floats(trial, shape.type, weights + (size_t)first * shape.inputs, elements);
-        trial->backend->ops->matrix_fill(trial->backend, matrix, expert, first, count, numbers);
-        memset(numbers, 0xff, elements * number_bytes(shape.type)); /* The caller may reuse it at once. */
+    struct matrix *matrix = trial->backend->ops->matrix_create(trial->backend, shape, &trial->reason);
+    if (!matrix) trial_skip(trial);
+    return add_allocation(trial)->matrix = matrix;
+}
+
+void device_fill(struct trial *trial, struct matrix *matrix, const struct matrix_shape *shape,
+                 uint32_t expert, const void *outputs)
+{
+    const size_t output_bytes = matrix_output_bytes(shape);
+    for (uint32_t first = 0, units = 1; first < shape->outputs; units++) {
+        const uint32_t count = MIN(units * MATRIX_FILL_UNIT, shape->outputs - first);
+        void *piece = arena_allocate(&trial->arena, count, output_bytes);
+        memcpy(piece, (const char *)outputs + first * output_bytes, count * output_bytes);
+        trial->backend->ops->matrix_fill(trial->backend, matrix, expert, first, count, piece);
+        memset(piece, 0xff, count * output_bytes); /* The caller may reuse it at once. */
         first += count;
     }
 }
 
 const struct matrix *device_matrix(struct trial *trial, struct matrix_shape shape, const float *weights)
 {
-    struct matrix *matrix = trial->backend->ops->matrix_create(trial->backend, &shape, &trial->reason);
-    if (!matrix) trial_skip(trial);
-    add_allocation(trial)->matrix = matrix;
+    struct matrix *matrix = device_empty_matrix(trial, &shape);
+    const size_t count = (size_t)shape.outputs * shape.inputs;
     /* Backwards, so that an expert that spills into the next is noticed. */
     for (uint32_t expert = MAX(shape.experts, 1); expert-- > 0;)
-        fill_in_pieces(trial, matrix, shape, expert, weights + (size_t)expert * shape.outputs * shape.inputs);
+        device_fill(trial, matrix, &shape, expert,
+                    numbers_from_floats(trial, shape.type, weights + expert * count, count));
     return matrix;
 }
 

@@ -19,7 +19,12 @@ const float *device_floats(struct trial *trial, const float *floats, size_t coun
 const uint32_t *device_words(struct trial *trial, const uint32_t *words, size_t count);
 const void *device_operands(struct trial *trial, const float *floats, size_t count);
 
-/* Filled in several calls, from [outputs, inputs] for each expert. Skips the case if the shape is refused. */
+/* Skips the case if the shape is refused. */
+struct matrix *device_empty_matrix(struct trial *trial, const struct matrix_shape *shape);
+/* Sets all outputs of one expert, in several calls. */
+void device_fill(struct trial *trial, struct matrix *matrix, const struct matrix_shape *shape,
+                 uint32_t expert, const void *outputs);
+/* Both, from [outputs, inputs] for each expert. */
 const struct matrix *device_matrix(struct trial *trial, struct matrix_shape shape, const float *weights);
 
 /* Rows of numbers with poison before and between them. */

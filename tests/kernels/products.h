@@ -9,7 +9,7 @@
 /* With inputs from -1 to 1, this scale gives the sums a variance of 1. */
 static inline float *random_weights(struct trial *trial, size_t outputs, uint32_t inputs)
 {
-    return random_floats(trial, outputs * inputs, 3 / sqrtf((float)inputs));
+    return random_factors(trial, outputs * inputs, 3 / sqrtf((float)inputs));
 }
 
 /* Where there are clamps, it carries sums past them on both sides. */
@@ -39,4 +39,14 @@ static inline struct tolerance product_tolerance(const struct trial *trial, enum
     if (epilogue_is_gated(epilogue))
         tolerance.absolute *= epilogue == EPILOGUE_CLAMPED_SWIGLU ? GLU_LIMIT : 2;
     return tolerance;
+}
+
+/* Floats `first` to `first + count` of each row. */
+static inline float *columns_from(struct trial *trial, const float *floats, size_t rows, size_t width,
+                                  size_t first, size_t count)
+{
+    float *part = TRIAL_ARRAY(trial, float, rows *count);
+    for (size_t row = 0; row < rows; row++)
+        memcpy(part + row * count, floats + row * width + first, count * sizeof(float));
+    return part;
 }

@@ -85,8 +85,7 @@ static const void *observed_by(const struct trial *other, size_t index, size_t c
     return other->observations[index].words;
 }
 
-/* Records the words, and returns what the reference recorded at this point. */
-static const void *observe(struct trial *trial, const char *what, const void *words, size_t count)
+void expect_as_peer(struct trial *trial, const char *what, const void *words, size_t count)
 {
     const size_t index = trial->observation_count++;
     RESERVE(trial->observations, trial->observation_capacity, trial->observation_count);
@@ -94,7 +93,13 @@ static const void *observe(struct trial *trial, const char *what, const void *wo
     trial->observations[index] = (struct observation){copy, count};
     if (trial->peer)
         compare_words(trial, what, "the first subject", words, observed_by(trial->peer, index, count), count);
-    return trial->reference ? observed_by(trial->reference, index, count) : copy;
+}
+
+/* Records the words, and returns what the reference recorded at this point. */
+static const void *observe(struct trial *trial, const char *what, const void *words, size_t count)
+{
+    expect_as_peer(trial, what, words, count);
+    return observed_by(trial->reference ? trial->reference : trial, trial->observation_count - 1, count);
 }
 
 void expect_words(struct trial *trial, const char *what, const uint32_t *words, size_t count)
@@ -151,6 +156,13 @@ float *random_floats(struct trial *trial, size_t count, float scale)
 {
     float *floats = TRIAL_ARRAY(trial, float, count);
     for (size_t i = 0; i < count; i++) floats[i] = random_float(trial, scale);
+    return floats;
+}
+
+float *random_factors(struct trial *trial, size_t count, float scale)
+{
+    float *floats = random_floats(trial, count, scale);
+    for (size_t i = 0; trial->rounds_factors && i < count; i++) floats[i] = bf16_operand(floats[i]);
     return floats;
 }
 

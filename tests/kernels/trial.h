@@ -32,6 +32,7 @@ struct trial {
     struct backend *backend;
     const struct trial *reference; /* NULL when this is the reference's own trial. */
     const struct trial *peer;      /* An earlier trial that must have had the same bits, or NULL. */
+    bool rounds_factors;           /* See conformance_main_rounding. The reference's trial has it too. */
 
     enum verdict verdict;
     struct error reason; /* Unless it passed. */
@@ -44,7 +45,7 @@ struct trial {
     jmp_buf end;
 };
 
-/* Set the first three fields and zero the rest. The back end may be destroyed afterwards. */
+/* Set the first four fields and zero the rest. The back end may be destroyed afterwards. */
 void trial_run(struct trial *trial, const struct kernel_case *kernel_case);
 void trial_release(struct trial *trial);
 
@@ -72,6 +73,8 @@ void expect_close(struct trial *trial, const char *what, const float *values, si
 void expect_close_or_nan(struct trial *trial, const char *what, const float *values, size_t count,
                          struct tolerance tolerance);
 void expect_words(struct trial *trial, const char *what, const uint32_t *words, size_t count);
+/* Compares with the peer's bits alone. It must follow all that the reference observes. */
+void expect_as_peer(struct trial *trial, const char *what, const void *words, size_t count);
 /* Compares two results of this trial, as 32-bit words. */
 void expect_same(struct trial *trial, const char *what, const void *actual, const void *expected,
                  size_t count);
@@ -85,6 +88,8 @@ uint32_t random_below(struct trial *trial, uint32_t limit);
 /* Uniform from -scale to scale. */
 float random_float(struct trial *trial, float scale);
 float *random_floats(struct trial *trial, size_t count, float scale);
+/* The same, but such that a subject that rounds its factors to bf16 leaves them as they are. */
+float *random_factors(struct trial *trial, size_t count, float scale);
 uint32_t *random_permutation(struct trial *trial, uint32_t count);
 /* A copy of some rows of `width` 32-bit words, in the order given. */
 void *chosen_rows(struct trial *trial, const void *words, size_t width, const uint32_t *rows, uint32_t count);

@@ -3,5 +3,5 @@
 #include "tests/kernels/trial.h"
 
 extern const struct kernel_case transfer_cases[], embed_cases[], norm_cases[], matmul_cases[],
-    pointwise_cases[], route_cases[], grouped_matmul_cases[], combine_cases[], attention_cases[],
-    sample_cases[], accept_cases[];
+    pointwise_cases[], route_cases[], grouped_matmul_cases[], quantized_cases[], combine_cases[],
+    attention_cases[], sample_cases[], accept_cases[];

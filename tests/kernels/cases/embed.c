@@ -13,7 +13,7 @@ struct embed_shape {
 static const struct matrix *random_table(struct trial *trial, const struct embed_shape *shape, uint32_t rows)
 {
     const struct matrix_shape matrix = {rows, shape->width, rows, .type = shape->type};
-    return device_matrix(trial, matrix, random_floats(trial, (size_t)rows * shape->width, 1));
+    return device_matrix(trial, matrix, random_factors(trial, (size_t)rows * shape->width, 1));
 }
 
 static void check_embed(struct trial *trial, const void *argument)

@@ -1,5 +1,4 @@
 #include <math.h>
-#include <string.h>
 
 #include "common/numbers.h"
 #include "tests/kernels/cases/cases.h"
@@ -36,7 +35,7 @@ static struct matrix_shape matrix_shape_of(const struct share *share, uint32_t e
                                  shape->outputs,
                                  shape->type,
                                  shape->low_bit ? MATRIX_DRAFT : MATRIX_PLAIN,
-                                 experts};
+                                 .experts = experts};
 }
 
 static struct grid out_grid(struct trial *trial, const struct share *share, uint32_t rows)
@@ -117,16 +116,6 @@ static void check_fewer_rows(struct trial *trial, const struct share *share, con
     if (padding < picks->rows) check_rows(trial, share, picks, in, whole, &padding, 1);
 }
 
-/* Floats `first` to `first + count` of each row. */
-static float *columns_from(struct trial *trial, const float *floats, size_t rows, size_t width, size_t first,
-                           size_t count)
-{
-    float *part = TRIAL_ARRAY(trial, float, rows *count);
-    for (size_t row = 0; row < rows; row++)
-        memcpy(part + row * count, floats + row * width + first, count * sizeof(float));
-    return part;
-}
-
 static void check_share(struct trial *trial, const struct share *all, const struct picks *picks,
                         const float *in, const float *whole)
 {
@@ -177,7 +166,7 @@ static void check_stack(struct trial *trial, const void *argument)
     const size_t outputs = (size_t)shape->experts * shape->outputs, in_floats = in_floats_per_row(shape);
     reserve_for(trial, shape);
     const struct picks picks = picks_random(trial, shape->rows, shape->top_k, shape->experts);
-    float *in = random_floats(trial, shape->rows * in_floats, 1);
+    float *in = random_factors(trial, shape->rows * in_floats, 1);
     for (size_t i = 0; i < shape->rows * in_floats; i++)
         if (picks_pad(&picks, i / in_floats)) in[i] = NAN;
     struct share all = {.shape = shape, .outputs = shape->outputs};

@@ -130,7 +130,7 @@ static void check_product(struct trial *trial, const void *argument)
                                                   .matmul_inputs = shape->inputs,
                                                   .matmul_outputs = shape->outputs});
     struct product product = {.shape = *shape};
-    product.in = random_floats(trial, (size_t)shape->rows * shape->inputs, 1);
+    product.in = random_factors(trial, (size_t)shape->rows * shape->inputs, 1);
     product.weights = random_weights(trial, shape->outputs, shape->inputs);
     product.bias = random_bias(trial, shape->outputs, shape->epilogue);
 
