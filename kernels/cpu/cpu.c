@@ -204,3 +204,8 @@ struct backend *cpu_backend_create(const struct cpu_options *options, struct err
     const struct cpu_kernels *kernels = cpu_kernels_find(options->kernels, err);
     return kernels ? cpu_backend_create_with(kernels, options, err) : NULL;
 }
+
+bool cpu_has_bf16_dot(const struct backend *backend)
+{
+    return ((const struct cpu_backend *)backend)->kernels->has_bf16_dot;
+}

@@ -25,3 +25,6 @@ struct cpu_options {
 
 /* Release it with ops->destroy. */
 struct backend *cpu_backend_create(const struct cpu_options *options, struct error *err);
+
+/* Whether its kernels multiply bf16 faster than floats. */
+bool cpu_has_bf16_dot(const struct backend *backend);

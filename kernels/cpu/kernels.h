@@ -6,6 +6,7 @@
 
 struct cpu_kernels {
     const char *label; /* For people. */
+    bool has_bf16_dot;
     size_t (*scratch_bytes)(const struct backend_demand *, uint32_t threads);
     void (*fill)(const struct cpu_context *, struct matrix *, uint32_t first, uint32_t count,
                  const void *numbers);
@@ -22,7 +23,8 @@ struct cpu_kernels {
 };
 
 /* A build has those of its architecture, and the portable ones. */
-extern const struct cpu_kernels cpu_kernels_portable, cpu_kernels_avx2, cpu_kernels_avx512, cpu_kernels_neon;
+extern const struct cpu_kernels cpu_kernels_portable, cpu_kernels_avx2, cpu_kernels_avx512,
+    cpu_kernels_avx512_vnni, cpu_kernels_avx512_bf16, cpu_kernels_neon, cpu_kernels_neon_dot;
 
 /* By the name of cpu_options.kernels. Refuses a set that this CPU lacks. */
 const struct cpu_kernels *cpu_kernels_find(const char *name, struct error *err);

@@ -10,6 +10,8 @@
 #include <stdint.h>
 #include <string.h>
 
+#include "kernels/math/formats.h"
+
 /* Unrolled tiles are slow to compile, so the builds that they would not make fast do without. */
 #ifdef ISA_UNTUNED
 #define INLINE static inline
@@ -60,6 +62,15 @@ INLINE float_part part_splat(float value)
 {
     return value - (float_part){0}; /* Adding zero would lose the sign of -0. */
 }
+
+#if !HAS_BF16_DOT
+/* Each word is two numbers from bf16_operand. Adds the product of the high halves, then that of the low. */
+INLINE float_part part_dot_pairs(float_part sum, word_part a, word_part b)
+{
+    sum = part_accumulate(sum, (float_part)(a & 0xffff0000), (float_part)(b & 0xffff0000));
+    return part_accumulate(sum, (float_part)(a << 16), (float_part)(b << 16));
+}
+#endif
 
 /* ---- Memory. No pointer needs alignment. */
 
@@ -240,6 +251,30 @@ INLINE uint32_t mask_bits(struct words mask)
     uint32_t bits = 0;
     FOR_UNROLLED(p, PARTS) bits |= part_mask_bits(mask.part[p]) << (p * PART_LANES);
     return bits;
+}
+
+/* ---- Operands of bf16 products */
+
+INLINE float_part part_operand(float_part v)
+{
+    const word_part bits = (word_part)v;
+    const integer_part size = (integer_part)(bits & ~FLOAT_SIGN_BIT);
+    const word_part rounded = part_select((word_part)(size > (int32_t)FLOAT_INFINITY_BITS), bits | 0x400000,
+                                          bits + 0x7fff + (bits >> 16 & 1));
+    return (float_part)(rounded & 0xffff0000 & (word_part)(size >= (int32_t)LEAST_OPERAND_BITS));
+}
+
+/* bf16_operand */
+INLINE struct floats floats_operand(struct floats v)
+{
+    RETURN_PARTS(floats, part_operand(v.part[p]));
+}
+
+/* Rounds both, and joins them for part_dot_pairs. */
+INLINE struct words words_pair(struct floats first, struct floats second)
+{
+    return words_or(floats_bits(floats_operand(first)),
+                    words_shift_right(floats_bits(floats_operand(second)), 16));
 }
 
 /* ---- Across lanes */

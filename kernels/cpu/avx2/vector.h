@@ -4,8 +4,9 @@
 #include <immintrin.h>
 
 #define ISA_LABEL "AVX2"
+#define HAS_BF16_DOT 0
 
-enum { PART_LANES = 8, SUM_PARTS = 12 };
+enum { PART_LANES = 8, SUM_PARTS = 12, SIGNED_CODES = 1 };
 
 #include "kernels/cpu/parts.h"
 
@@ -59,15 +60,37 @@ INLINE void part_store_f16(uint16_t *to, float_part part)
     _mm_storeu_si128((__m128i *)to, _mm256_cvtps_ph(part, _MM_FROUND_TO_NEAREST_INT));
 }
 
+/* The bytes take the codes' signs, so that a pair of products stays below 2^15, where it would saturate. */
+INLINE word_part part_dot_bytes(word_part sums, word_part codes, word_part bytes)
+{
+    const __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8((__m256i)codes),
+                                               _mm256_sign_epi8((__m256i)bytes, (__m256i)codes));
+    sums += (word_part)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
+    __asm__ volatile("" : "+x"(sums)); /* Or GCC regroups the sums into a tree, which spills. */
+    return sums;
+}
+
+INLINE word_part part_nibbles_begin(word_part start)
+{
+    (void)start;
+    return (word_part){0};
+}
+
 /* Two 16-bit sums to a lane: 8 * 2 * 15 * 127 just fits. */
-INLINE word_part part_dot_add(word_part sums, word_part nibbles, word_part bytes)
+INLINE word_part part_dot_nibbles(word_part sums, word_part nibbles, word_part bytes)
 {
     __m256i result = _mm256_add_epi16((__m256i)sums, _mm256_maddubs_epi16((__m256i)nibbles, (__m256i)bytes));
-    __asm__ volatile("" : "+x"(result)); /* Or GCC regroups the sums into a tree, which spills. */
+    __asm__ volatile("" : "+x"(result));
     return (word_part)result;
 }
 
-INLINE integer_part part_dot_end(word_part sums)
+INLINE word_part part_nibbles_end(word_part sums, word_part start)
 {
-    return (integer_part)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(1));
+    return (word_part)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(1)) + start;
+}
+
+INLINE word_part part_look_up(const uint8_t table[16], word_part nibbles)
+{
+    const __m256i entries = _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i *)table));
+    return (word_part)_mm256_shuffle_epi8(entries, (__m256i)nibbles);
 }

@@ -1,9 +1,19 @@
-/* x86-64 with AVX-512 F, BW and DQ: 32 registers of 16 lanes. portable/vector.h defines each function. */
+/* x86-64 with AVX-512 F, BW and DQ: 32 registers of 16 lanes. ISA_VNNI and ISA_BF16 add those extensions.
+ * portable/vector.h defines each function. */
 #pragma once
 
 #include <immintrin.h>
 
+#if defined(ISA_BF16)
+#define ISA_LABEL "AVX-512 with VNNI and BF16"
+#define HAS_BF16_DOT 1
+#elif defined(ISA_VNNI)
+#define ISA_LABEL "AVX-512 with VNNI"
+#define HAS_BF16_DOT 0
+#else
 #define ISA_LABEL "AVX-512"
+#define HAS_BF16_DOT 0
+#endif
 
 enum { PART_LANES = 16, SUM_PARTS = 24 };
 
@@ -57,13 +67,90 @@ INLINE void part_store_f16(uint16_t *to, float_part part)
     _mm256_storeu_si256((__m256i *)to, _mm512_cvtps_ph(part, _MM_FROUND_TO_NEAREST_INT));
 }
 
-/* Two 16-bit sums to a lane, as with AVX2. */
-INLINE word_part part_dot_add(word_part sums, word_part nibbles, word_part bytes)
+INLINE word_part part_look_up(const uint8_t table[16], word_part nibbles)
 {
-    return (word_part)_mm512_add_epi16((__m512i)sums, _mm512_maddubs_epi16((__m512i)nibbles, (__m512i)bytes));
+    const __m512i entries = _mm512_broadcast_i32x4(_mm_loadu_si128((const __m128i *)table));
+    return (word_part)_mm512_shuffle_epi8(entries, (__m512i)nibbles);
 }
 
-INLINE integer_part part_dot_end(word_part sums)
+/* With the intrinsics of the dot products, GCC copies each sum to another register and back. */
+
+#ifdef ISA_BF16
+INLINE float_part part_dot_pairs(float_part sum, word_part a, word_part b)
 {
-    return (integer_part)_mm512_madd_epi16((__m512i)sums, _mm512_set1_epi16(1));
+#ifdef ISA_UNTUNED
+    return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
+#else
+    __asm__("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+#endif
 }
+#endif
+
+#ifdef ISA_VNNI
+enum { SIGNED_CODES = 0 };
+
+INLINE word_part part_dot_bytes(word_part sums, word_part codes, word_part bytes)
+{
+#ifdef ISA_UNTUNED
+    return (word_part)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)codes, (__m512i)bytes);
+#else
+    __asm__ volatile("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(codes), "v"(bytes));
+    return sums;
+#endif
+}
+
+INLINE word_part part_nibbles_begin(word_part start)
+{
+    return start;
+}
+
+INLINE word_part part_dot_nibbles(word_part sums, word_part nibbles, word_part bytes)
+{
+    return part_dot_bytes(sums, nibbles, bytes);
+}
+
+INLINE word_part part_nibbles_end(word_part sums, word_part start)
+{
+    (void)start;
+    return sums;
+}
+#else
+enum { SIGNED_CODES = 1 };
+
+/* Keeps GCC from regrouping the sums into a tree, which spills. */
+INLINE word_part part_in_order(word_part sums)
+{
+#ifndef ISA_UNTUNED
+    __asm__ volatile("" : "+v"(sums));
+#endif
+    return sums;
+}
+
+/* These four work as with AVX2. */
+
+INLINE word_part part_dot_bytes(word_part sums, word_part codes, word_part bytes)
+{
+    const __m512i flipped = _mm512_mask_sub_epi8((__m512i)bytes, _mm512_movepi8_mask((__m512i)codes),
+                                                 _mm512_setzero_si512(), (__m512i)bytes);
+    const __m512i pairs = _mm512_maddubs_epi16(_mm512_abs_epi8((__m512i)codes), flipped);
+    return part_in_order(sums + (word_part)_mm512_madd_epi16(pairs, _mm512_set1_epi16(1)));
+}
+
+INLINE word_part part_nibbles_begin(word_part start)
+{
+    (void)start;
+    return (word_part){0};
+}
+
+INLINE word_part part_dot_nibbles(word_part sums, word_part nibbles, word_part bytes)
+{
+    return part_in_order(
+        (word_part)_mm512_add_epi16((__m512i)sums, _mm512_maddubs_epi16((__m512i)nibbles, (__m512i)bytes)));
+}
+
+INLINE word_part part_nibbles_end(word_part sums, word_part start)
+{
+    return (word_part)_mm512_madd_epi16((__m512i)sums, _mm512_set1_epi16(1)) + start;
+}
+#endif

@@ -1,11 +1,17 @@
-/* Any 64-bit Arm CPU: 32 registers of 4 lanes. portable/vector.h defines each function. */
+/* Any 64-bit Arm CPU: 32 registers of 4 lanes. ISA_DOT adds the dot products of bytes. Those of bf16 round in
+ * their own way, and are of no use. portable/vector.h defines each function. */
 #pragma once
 
 #include <arm_neon.h>
 
+#ifdef ISA_DOT
+#define ISA_LABEL "NEON with dot products"
+#else
 #define ISA_LABEL "NEON"
+#endif
+#define HAS_BF16_DOT 0
 
-enum { PART_LANES = 4, SUM_PARTS = 24 };
+enum { PART_LANES = 4, SUM_PARTS = 24, SIGNED_CODES = 1 };
 
 #include "kernels/cpu/parts.h"
 
@@ -58,15 +64,59 @@ INLINE void part_store_f16(uint16_t *to, float_part part)
     vst1_u16(to, vreinterpret_u16_f16(vcvt_f16_f32(part)));
 }
 
-/* Two 16-bit sums to a lane, as with AVX2. The dot-product instructions are not on every Arm CPU. */
-INLINE word_part part_dot_add(word_part sums, word_part nibbles, word_part bytes)
+INLINE word_part part_look_up(const uint8_t table[16], word_part nibbles)
 {
-    const int8x16_t a = (int8x16_t)nibbles, b = (int8x16_t)bytes;
-    const int16x8_t pairs = vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b));
-    return (word_part)vaddq_s16((int16x8_t)sums, pairs);
+    return (word_part)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)nibbles);
 }
 
-INLINE integer_part part_dot_end(word_part sums)
+#ifdef ISA_DOT
+INLINE word_part part_dot_bytes(word_part sums, word_part codes, word_part bytes)
 {
-    return vpaddlq_s16((int16x8_t)sums);
+    __asm__ volatile("sdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(codes), "w"(bytes));
+    return sums;
 }
+
+INLINE word_part part_nibbles_begin(word_part start)
+{
+    return start;
+}
+
+INLINE word_part part_dot_nibbles(word_part sums, word_part nibbles, word_part bytes)
+{
+    return part_dot_bytes(sums, nibbles, bytes);
+}
+
+INLINE word_part part_nibbles_end(word_part sums, word_part start)
+{
+    (void)start;
+    return sums;
+}
+#else
+/* Two 16-bit sums to a lane, as with AVX2. */
+INLINE int16x8_t part_pair_products(word_part codes, word_part bytes)
+{
+    const int8x16_t a = (int8x16_t)codes, b = (int8x16_t)bytes;
+    return vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b));
+}
+
+INLINE word_part part_dot_bytes(word_part sums, word_part codes, word_part bytes)
+{
+    return (word_part)vpadalq_s16((int32x4_t)sums, part_pair_products(codes, bytes));
+}
+
+INLINE word_part part_nibbles_begin(word_part start)
+{
+    (void)start;
+    return (word_part){0};
+}
+
+INLINE word_part part_dot_nibbles(word_part sums, word_part nibbles, word_part bytes)
+{
+    return (word_part)vaddq_s16((int16x8_t)sums, part_pair_products(nibbles, bytes));
+}
+
+INLINE word_part part_nibbles_end(word_part sums, word_part start)
+{
+    return (word_part)vpadalq_s16((int32x4_t)start, (int16x8_t)sums);
+}
+#endif

@@ -24,14 +24,15 @@ INLINE void dot_block(int rows, struct words *dots, const struct low_bit_block *
             words_and(words_shift_right(word, nibble_shift((uint32_t)four * 4)), words_splat(0x0f0f0f0f));
         FOR_UNROLLED(r, rows) {
             const word_part bytes = splat_four_bytes(in[r * stride].bytes + 4 * four);
-            FOR_UNROLLED(p, PARTS) dots[r].part[p] = part_dot_add(dots[r].part[p], nibbles.part[p], bytes);
+            FOR_UNROLLED(p, PARTS)
+                dots[r].part[p] = part_dot_nibbles(dots[r].part[p], nibbles.part[p], bytes);
         }
     }
 }
 
 INLINE struct words finish_dots(struct words dots, int32_t offset)
 {
-    RETURN_PARTS(words, (word_part)(part_dot_end(dots.part[p]) + offset));
+    RETURN_PARTS(words, part_nibbles_end(dots.part[p], (word_part){0}) + (uint32_t)offset);
 }
 
 /* Adds the products of one stretch of some rows, for every panel of the group. */

@@ -1,7 +1,8 @@
 /* A panel holds 16 outputs' numbers as one vector for each input, in the type that they came in.
  *
  * Widening a bf16 only takes moving it to the top of its word. So each two neighbouring parts are
- * stored interleaved: one load, a shift and a mask then give both. */
+ * stored interleaved: one load, a mask and a shift then give both. The earlier is the high half. Where a
+ * part is a whole vector, a word so holds two inputs as part_dot_pairs takes them. */
 #pragma once
 
 #include "kernels/cpu/matrix.h"
@@ -15,7 +16,7 @@ INLINE size_t panel_place(enum number_type type, size_t input, uint32_t lane)
 {
     if (type != NUMBER_BF16) return input * LANES + lane;
     const size_t part = input * PARTS + lane / PART_LANES;
-    return (part / 2 * PART_LANES + lane % PART_LANES) * 2 + part % 2;
+    return (part / 2 * PART_LANES + lane % PART_LANES) * 2 + 1 - part % 2;
 }
 
 INLINE float panel_number(const void *panel, enum number_type type, size_t input, uint32_t lane)
@@ -33,7 +34,7 @@ INLINE float_part panel_part(const void *panel, enum number_type type, size_t in
     if (type == NUMBER_F32) return part_load((const float *)panel + part * PART_LANES);
     if (type == NUMBER_F16) return part_load_f16((const uint16_t *)panel + part * PART_LANES);
     const word_part pair = (word_part)part_load((const uint32_t *)panel + part / 2 * PART_LANES);
-    return (float_part)(part % 2 ? pair & 0xffff0000 : pair << 16);
+    return (float_part)(part % 2 ? pair << 16 : pair & 0xffff0000);
 }
 
 INLINE struct floats panel_vector(const void *panel, enum number_type type, size_t input)

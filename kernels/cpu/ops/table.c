@@ -15,6 +15,7 @@ static size_t scratch_bytes(const struct backend_demand *demand, uint32_t thread
 
 const struct cpu_kernels ISA(cpu_kernels) = {
     .label = ISA_LABEL,
+    .has_bf16_dot = HAS_BF16_DOT,
     .scratch_bytes = scratch_bytes,
     .fill = ISA(cpu_fill),
     .embed = ISA(cpu_embed),

@@ -5,10 +5,12 @@
 #include "kernels/math/formats.h"
 
 #define ISA_LABEL "portable"
+#define HAS_BF16_DOT 0 /* Whether part_dot_pairs is one instruction. */
 
 enum {
     PART_LANES = 4,
-    SUM_PARTS = 24, /* The registers that a tile may fill with sums. */
+    SUM_PARTS = 24,   /* The registers that a tile may fill with sums. */
+    SIGNED_CODES = 1, /* Whether part_dot_bytes takes its codes as signed. */
 };
 
 #include "kernels/cpu/parts.h"
@@ -65,16 +67,38 @@ INLINE void part_store_f16(uint16_t *to, float_part part)
     for (int i = 0; i < PART_LANES; i++) to[i] = f16_from_float(part[i]);
 }
 
-/* Adds the products of each lane's four nibbles, one to a byte, and four signed bytes. The sums
- * have a form of the set's own: start from zero, add at most eight times, and end with part_dot_end. */
-INLINE word_part part_dot_add(word_part sums, word_part nibbles, word_part bytes)
+/* Adds the products of each lane's four codes and four signed bytes, of which none is -128. */
+INLINE word_part part_dot_bytes(word_part sums, word_part codes, word_part bytes)
 {
     for (int shift = 0; shift < 32; shift += 8)
-        sums += (nibbles >> shift & 0xff) * (word_part)((integer_part)(bytes << (24 - shift)) >> 24);
+        sums += (word_part)(((integer_part)(codes << shift) >> 24) * ((integer_part)(bytes << shift) >> 24));
     return sums;
 }
 
-INLINE integer_part part_dot_end(word_part sums)
+/* The same for codes below 16. These sums have a form of the set's own: begin, add at most eight times, and
+ * end with the same `start`, which the result includes once. */
+INLINE word_part part_nibbles_begin(word_part start)
 {
-    return (integer_part)sums;
+    return start;
+}
+
+INLINE word_part part_dot_nibbles(word_part sums, word_part nibbles, word_part bytes)
+{
+    return part_dot_bytes(sums, nibbles, bytes);
+}
+
+INLINE word_part part_nibbles_end(word_part sums, word_part start)
+{
+    (void)start;
+    return sums;
+}
+
+/* Replaces each byte, which is below 16, with that entry of the table. */
+INLINE word_part part_look_up(const uint8_t table[16], word_part nibbles)
+{
+    word_part found = {0};
+    for (int i = 0; i < PART_LANES; i++)
+        for (int shift = 0; shift < 32; shift += 8)
+            found[i] |= (uint32_t)table[nibbles[i] >> shift & 15] << shift;
+    return found;
 }
