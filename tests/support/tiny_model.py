@@ -75,10 +75,13 @@ class TinyModel:
         return replace(self, blur=blur)
 
     def write(self, folder: Path) -> Path:
+        self.write_weights(self.write_without_weights(folder))
+        return folder
+
+    def write_without_weights(self, folder: Path) -> Path:
         folder.mkdir(parents=True, exist_ok=True)
         write_json(folder / "config.json", self.config())
         write_json(folder / "generation_config.json", {"bos_token_id": BOS_ID, "eos_token_id": EOS_ID})
-        self.write_weights(folder)
         write_tokenizer(folder)
         return folder
 
