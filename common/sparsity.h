@@ -10,7 +10,8 @@ enum { SPARSITY_MAX_LAYERS = 1024 };
 struct sparsity {
     uint32_t layers; /* Those that have experts. */
     uint32_t experts, top_k;
-    float routed_share;  /* Of the weights that one token is multiplied by, those of its routed experts. */
+    float routed_share;  /* Of the weights that one token reads, those of its routed experts. Hello has it by
+                            bytes. */
     uint32_t all_layers; /* The dense ones too. */
     uint8_t layer_bits[SPARSITY_MAX_LAYERS / 8]; /* Which of those have experts. */
 };

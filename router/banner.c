@@ -58,6 +58,8 @@ void banner_print(const struct settings *settings, const struct served_model *mo
                   model->context_tokens, served_model_fingerprint(model).text);
     buffer_printf(&text, "  device  %s", model->device);
     if (model->ranks > 1) buffer_printf(&text, " x %u ranks", model->ranks);
+    buffer_printf(&text, "\n  mode    quantize %s, activations %s", model->quantize, model->activations);
+    if (*model->stored_codes) buffer_printf(&text, ", %s checkpoint", model->stored_codes);
     buffer_printf(&text, "\n  draft   %s\n  gRPC    %s\n  HTTP    %s://%s\n", model->draft, grpc,
                   settings->tls_cert ? "https" : "http", http);
     append_command(&text, settings, server);

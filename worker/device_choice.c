@@ -64,6 +64,14 @@ static struct device *open_cuda(const struct settings *settings, struct group *g
                   "--kv-cache-type: a GPU keeps bf16; leave the flag out, or use --device cpu");
         return NULL;
     }
+    if (settings->activations != CHOOSE_ACTIVATIONS_AUTO &&
+        settings->activations != CHOOSE_ACTIVATIONS_BF16) {
+        error_set(err, ERROR_UNSUPPORTED,
+                  "--activations: %s is not supported on CUDA, which multiplies in bf16; leave the flag out, "
+                  "or use --device cpu",
+                  settings->activations == CHOOSE_ACTIVATIONS_F32 ? "f32" : "int8");
+        return NULL;
+    }
     const struct cuda_options options = {.device = settings->rank, .graphs = !settings->no_cuda_graphs};
     struct backend *backend = cuda_backend_create(&options, err);
     if (!backend) return NULL;

@@ -77,8 +77,24 @@ static void describe_model(struct link *link, Lockstep__Worker__V1__Hello *hello
     hello->bos_id = config->bos.items[0];
     hello->eos_ids = (uint32_t *)config->eos.items;
     hello->n_eos_ids = config->eos.count;
-    const struct sparsity *sparsity = &model_runner_decoder(worker->runner)->model->sparsity;
+    struct sparsity *sparsity = ARENA_NEW(&link->arena, struct sparsity);
+    *sparsity = model_runner_decoder(worker->runner)->model->sparsity;
+    if (sparsity->layers)
+        sparsity->routed_share = sizing_routed_share(&config->spec, mode_weight_bits(&worker->mode));
     hello->sparsity = message_bytes((struct span){(const char *)sparsity, sizeof *sparsity});
+}
+
+static void describe_mode(struct link *link, Lockstep__Worker__V1__Hello *hello)
+{
+    const struct worker *worker = link->worker;
+    const struct mode_names names = mode_names(&worker->mode);
+    hello->quantize = message_bytes(span_of(names.quantize));
+    hello->activations = message_bytes(span_of(names.activations));
+    hello->stored_codes = message_bytes(span_of(names.stored_codes));
+    struct buffer arithmetic = {0};
+    mode_describe_arithmetic(&worker->mode, worker->device->backend, &arithmetic);
+    hello->arithmetic = message_bytes(arena_copy(&link->arena, buffer_span(&arithmetic)));
+    buffer_free(&arithmetic);
 }
 
 static bool send_hello(struct link *link, struct error *err)
@@ -87,10 +103,10 @@ static bool send_hello(struct link *link, struct error *err)
     const struct step_limits *limits = model_runner_limits(worker->runner);
     Lockstep__Worker__V1__Hello hello = LOCKSTEP__WORKER__V1__HELLO__INIT;
     describe_model(link, &hello);
+    describe_mode(link, &hello);
     hello.folder = message_bytes(span_of(link->folder));
     hello.group = group_id(worker->group);
     hello.device = message_bytes(span_of(worker->device->backend->description));
-    hello.arithmetic = message_bytes(span_of(worker->device->backend->arithmetic));
     hello.drafter = message_bytes(span_of(worker->drafter ? worker->drafter->kind : ""));
     hello.vocabulary_size = limits->vocabulary;
     hello.context_tokens = limits->context_tokens;

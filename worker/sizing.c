@@ -8,10 +8,16 @@ enum {
     DEVICE_BATCH_ROWS = 2048,
     MOST_BLOCKS = 1 << 24,
     LEAST_CACHED_CONTEXTS = 64, /* So that a server with few slots still has a prefix cache. */
-    /* Below this, a pass is so short that sampling and overheads outweigh what a low-bit copy saves. */
+    /* Below this, a pass is so short that sampling and overheads outweigh what a low-bit copy saves. These
+     * are weights of 16 bits: narrower ones must save as many bytes. */
     LEAST_HOST_SELF_DRAFT_WEIGHTS = 250000000,
     LEAST_DEVICE_SELF_DRAFT_WEIGHTS = 2000000000,
 };
+
+static const double DRAFT_BITS = 4.5;
+/* A drafter that reads more of what the target reads gains next to nothing, even if nine guesses in ten are
+ * right. */
+static const double MOST_DRAFT_SHARE = 2.0 / 3;
 
 bool sizing_context(const struct settings *settings, const struct model_spec *spec, uint32_t *context_tokens,
                     struct error *err)
@@ -28,16 +34,50 @@ uint32_t sizing_batch_rows(const struct settings *settings, struct resources res
     return resources.on_host ? HOST_BATCH_ROWS : DEVICE_BATCH_ROWS;
 }
 
-/* Both copies together must leave a third of the memory to the cache. */
-bool sizing_wants_self_drafter(const struct model_spec *spec, size_t weight_bytes, uint32_t ranks,
-                               struct resources resources)
+/* The head, the dense layers and the experts, of which `weights` counts either the picked or all. */
+static double matrix_bytes(const struct model_spec *spec, uint64_t weights, struct weight_bits bits)
+{
+    const double head = (double)spec->vocabulary * spec->hidden;
+    const double common = (double)spec_multiplied_weights(spec) * (1.0 - spec_sparsity(spec).routed_share);
+    return (head * bits.vocabulary + (common - head) * bits.dense +
+            ((double)weights - common) * bits.experts) /
+           8;
+}
+
+float sizing_routed_share(const struct model_spec *spec, struct weight_bits bits)
 {
     const uint64_t multiplied = spec_multiplied_weights(spec);
-    const uint64_t matrices = spec_matrix_weights(spec), low_bit_bytes = matrices * 5 / 8;
-    const uint64_t bytes = ((matrices + spec_table_weights(spec)) * weight_bytes + low_bit_bytes) / ranks;
-    const uint64_t least =
-        resources.on_host ? LEAST_HOST_SELF_DRAFT_WEIGHTS : LEAST_DEVICE_SELF_DRAFT_WEIGHTS;
-    return multiplied >= least && bytes <= resources.free_bytes / 3 * 2;
+    return (float)(matrix_bytes(spec, multiplied, (struct weight_bits){.experts = bits.experts}) /
+                   matrix_bytes(spec, multiplied, bits));
+}
+
+/* The drafter shares a matrix that has 4 bits already. */
+static double copied_bits(double bits)
+{
+    return bits > DRAFT_BITS ? DRAFT_BITS : 0;
+}
+
+static bool copy_saves_enough(const struct model_spec *spec, struct weight_bits bits, bool on_host)
+{
+    const uint64_t multiplied = spec_multiplied_weights(spec);
+    const uint64_t least = on_host ? LEAST_HOST_SELF_DRAFT_WEIGHTS : LEAST_DEVICE_SELF_DRAFT_WEIGHTS;
+    const double target_bytes = matrix_bytes(spec, multiplied, bits);
+    const double draft_bytes = (double)multiplied * DRAFT_BITS / 8;
+    return multiplied >= least && draft_bytes <= MOST_DRAFT_SHARE * target_bytes &&
+           target_bytes - draft_bytes >= (double)least * (16 - DRAFT_BITS) / 8;
+}
+
+/* Both copies together must leave a third of the memory to the cache. */
+bool sizing_wants_self_drafter(const struct model_spec *spec, struct weight_bits bits, uint32_t ranks,
+                               struct resources resources)
+{
+    const struct weight_bits both = {bits.dense + copied_bits(bits.dense),
+                                     bits.experts + copied_bits(bits.experts),
+                                     bits.vocabulary + copied_bits(bits.vocabulary)};
+    const double bytes = matrix_bytes(spec, spec_matrix_weights(spec), both) +
+                         (double)spec_table_weights(spec) * bits.vocabulary / 8;
+    return copy_saves_enough(spec, bits, resources.on_host) &&
+           bytes / ranks <= (double)resources.free_bytes / 3 * 2;
 }
 
 static uint64_t default_blocks(const struct settings *settings, uint32_t context_tokens,

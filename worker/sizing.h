@@ -17,8 +17,17 @@ bool sizing_context(const struct settings *settings, const struct model_spec *sp
 
 uint32_t sizing_batch_rows(const struct settings *settings, struct resources resources);
 
-/* Whether `--draft auto` should load a low-bit copy beside weights of `weight_bytes` each. */
-bool sizing_wants_self_drafter(const struct model_spec *spec, size_t weight_bytes, uint32_t ranks,
+/* What a weight takes in memory, with its share of a scale. */
+struct weight_bits {
+    double dense, experts; /* In the layers. */
+    double vocabulary;     /* In the head and the embeddings. */
+};
+
+/* The experts' share of the bytes that one token reads. */
+float sizing_routed_share(const struct model_spec *spec, struct weight_bits bits);
+
+/* Whether `--draft auto` should load a 4-bit copy of the matrices that have more bits. */
+bool sizing_wants_self_drafter(const struct model_spec *spec, struct weight_bits bits, uint32_t ranks,
                                struct resources resources);
 
 /* Refuses a cache or a context that a flag asks for and the memory cannot hold. */

@@ -109,22 +109,14 @@ static bool has_low_bit_shapes(const struct device *device, const struct model_s
     return fits;
 }
 
-static bool drafts_with_self(const struct worker *worker, const struct folders *folders,
-                             struct resources resources)
+static bool drafts_with_self(const struct worker *worker, struct resources resources)
 {
     const struct device *device = worker->device;
     const struct model_spec *spec = &worker->config.spec;
     const struct span draft = span_of(worker->settings->draft);
     if (!span_is(draft, "auto")) return span_is(draft, "self");
-    return sizing_wants_self_drafter(spec, checkpoint_number_bytes(folders->target), device->ranks,
-                                     resources) &&
+    return sizing_wants_self_drafter(spec, mode_weight_bits(&worker->mode), device->ranks, resources) &&
            has_low_bit_shapes(device, spec);
-}
-
-static enum matrix_format quantized_format(const struct settings *settings)
-{
-    if (settings->quantize == QUANTIZE_NONE) return MATRIX_PLAIN;
-    return settings->quantize == QUANTIZE_INT8 ? MATRIX_INT8 : MATRIX_INT4;
 }
 
 static bool load_target(struct worker *worker, const struct folders *folders, struct error *err)
@@ -133,8 +125,8 @@ static bool load_target(struct worker *worker, const struct folders *folders, st
     if (!measure_resources(worker, &resources, err)) return false;
     const struct model_options options = {.context_tokens = folders->context_tokens,
                                           .exact = true,
-                                          .format = quantized_format(worker->settings),
-                                          .low_bit = drafts_with_self(worker, folders, resources)};
+                                          .format = mode_format(&worker->mode),
+                                          .low_bit = drafts_with_self(worker, resources)};
     const struct model *model =
         model_load(worker->device, &worker->config.spec, checkpoint_source(folders->target), options, err);
     if (!model || !checkpoint_hash(folders->target, &worker->weights_hash, err)) return false;
@@ -253,6 +245,13 @@ static bool join_and_open_device(struct worker *worker, void *context, struct er
     return worker->device && check_dtype(worker, err);
 }
 
+static bool choose_mode(struct worker *worker, const struct folders *folders, struct error *err)
+{
+    const struct stored_weights stored = {.number_bytes = checkpoint_number_bytes(folders->target)};
+    return mode_choose(worker->settings, worker->device->backend->shares_host_memory, stored, &worker->mode,
+                       err);
+}
+
 /* A tensor is hashed by one rank and loaded by all, so the hash holds only if all have read the same files.
  */
 static bool check_files(struct worker *worker, const struct folders *folders, struct error *err)
@@ -271,7 +270,8 @@ bool worker_start(struct worker *worker, const struct settings *settings, const 
     *worker = (struct worker){.settings = settings};
     struct folders folders = {0};
     const bool ok = open_folders(worker, assignment, &folders, err) &&
-                    join_and_open_device(worker, context, err) && load_target(worker, &folders, err) &&
+                    join_and_open_device(worker, context, err) && choose_mode(worker, &folders, err) &&
+                    load_target(worker, &folders, err) &&
                     (!folders.draft || load_draft_model(worker, &folders, err)) &&
                     (!folders.head.checkpoint || load_head(worker, &folders, err)) &&
                     check_files(worker, &folders, err) && device_connect_ranks(worker->device, err) &&
@@ -290,7 +290,8 @@ struct checkpoint *worker_open_weights(const struct worker *worker, const char *
                                                .ranks = worker->device->ranks,
                                                .types = worker->served_types,
                                                .counts_rounding = true,
-                                               .bf16_matrices = has_bf16_matrices(worker->device)};
+                                               .bf16_matrices =
+                                                   worker->mode.activations != CHOOSE_ACTIVATIONS_F32};
     struct model_config config;
     if (!folder_check_no_adapter(folder, err) || !config_read(folder, worker->config.longrope, &config, err))
         return NULL;

@@ -3,6 +3,7 @@
 
 #include "common/settings.h"
 #include "worker/group/group.h"
+#include "worker/mode.h"
 #include "worker/model/checkpoint.h"
 #include "worker/model/config/config.h"
 #include "worker/step/model_runner.h"
@@ -12,6 +13,7 @@ struct worker {
     struct model_config config;
     struct group *group;
     struct device *device;
+    struct mode mode;
     struct weights_hash weights_hash;
     char *served_types; /* Such as "bf16". The same on every rank, and for as long as the worker lives. */
     const struct destination *destinations; /* All that was filled from the model's own tensors. */

@@ -36,13 +36,25 @@ static enum verdict verdict_of(const struct trial *trial)
     return trial_was_exercised(trial) ? VERDICT_SAME : VERDICT_UNTESTED;
 }
 
+static void print_mode(const ApiModel *model)
+{
+    if (!model->activations.len) return; /* An older server. */
+    style_printf(stdout, STYLE_PLAIN, "mode         quantize %.*s, activations %.*s",
+                 SPAN_EXCERPT(message_span(model->quantize)), SPAN_EXCERPT(message_span(model->activations)));
+    if (model->stored_codes.len)
+        style_printf(stdout, STYLE_PLAIN, ", %.*s checkpoint",
+                     SPAN_EXCERPT(message_span(model->stored_codes)));
+    putchar('\n');
+}
+
 static void print_heading(struct probe_plan plan)
 {
     const ApiModel *model = plan.model;
-    style_printf(stdout, STYLE_PLAIN,
-                 "model        %.*s\nfingerprint  %.*s\ndevice       %.*s\ndraft        %.*s\n\n",
+    style_printf(stdout, STYLE_PLAIN, "model        %.*s\nfingerprint  %.*s\ndevice       %.*s\n",
                  SPAN_EXCERPT(message_span(model->model)), SPAN_EXCERPT(message_span(model->fingerprint)),
-                 SPAN_EXCERPT(message_span(model->device)), SPAN_EXCERPT(message_span(model->draft)));
+                 SPAN_EXCERPT(message_span(model->device)));
+    print_mode(model);
+    style_printf(stdout, STYLE_PLAIN, "draft        %.*s\n\n", SPAN_EXCERPT(message_span(model->draft)));
     printf("Comparing with %u requests of %u tokens that ran alone, greedy and sampled (--seed %" PRIu64
            ").\n%s\n",
            plan.count, plan.output_tokens, plan.seed,

@@ -169,12 +169,19 @@ static void list_token_texts(struct served_model *model)
     model->token_texts = texts;
 }
 
+static void copy_text(char *to, size_t bytes, struct span text)
+{
+    if (text.size) snprintf(to, bytes, "%.*s", (int)text.size, text.data);
+}
+
 void served_model_complete(struct served_model *model, const Lockstep__Worker__V1__Hello *hello,
                            struct weights_sum weights)
 {
     served_model_set_fingerprint(model, served_model_fingerprint_with(model, hello, weights));
-    const struct span device = message_span(hello->device);
-    snprintf(model->device, sizeof model->device, "%.*s", (int)device.size, device.data);
+    copy_text(model->device, sizeof model->device, message_span(hello->device));
+    copy_text(model->quantize, sizeof model->quantize, message_span(hello->quantize));
+    copy_text(model->activations, sizeof model->activations, message_span(hello->activations));
+    copy_text(model->stored_codes, sizeof model->stored_codes, message_span(hello->stored_codes));
     model->vocabulary_size = hello->vocabulary_size;
     model->context_tokens = hello->context_tokens;
     if (hello->sparsity.len == sizeof model->sparsity)

@@ -194,6 +194,9 @@ const ProtobufCMessage *model_response(const struct served_model *model, struct 
     response->eos_token_ids = model->eos_ids.ids;
     response->limits = limits_of(model, arena);
     response->device = message_bytes(span_of(model->device));
+    response->quantize = message_bytes(span_of(model->quantize));
+    response->activations = message_bytes(span_of(model->activations));
+    response->stored_codes = message_bytes(span_of(model->stored_codes));
     response->tensor_parallel = model->ranks;
     response->draft = message_bytes(span_of(model->draft));
     response->experts = experts_of(&model->sparsity, arena);

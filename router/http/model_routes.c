@@ -34,6 +34,13 @@ static void write_experts(const struct sparsity *sparsity, struct buffer *out)
     buffer_append_string(out, "]}");
 }
 
+static void write_name(const char *key, const char *name, struct buffer *out)
+{
+    if (!*name) return;
+    buffer_printf(out, ",\"%s\":", key);
+    json_write_string(out, span_of(name));
+}
+
 static void write_model(struct exchange *exchange)
 {
     buffer_append_string(&exchange->answer, "{\"id\":");
@@ -43,6 +50,9 @@ static void write_model(struct exchange *exchange)
                   ",\"owned_by\":\"lockstep\",\"max_model_len\":%u,\"system_fingerprint\":\"%s\"",
                   exchange->context->started_unix_seconds, exchange->model->context_tokens,
                   served_model_fingerprint(exchange->model).text);
+    write_name("quantize", exchange->model->quantize, &exchange->answer);
+    write_name("activations", exchange->model->activations, &exchange->answer);
+    write_name("stored_codes", exchange->model->stored_codes, &exchange->answer);
     write_experts(&exchange->model->sparsity, &exchange->answer);
     buffer_append_byte(&exchange->answer, '}');
 }

@@ -55,6 +55,7 @@ struct run {
     double acceptance;  /* 0 for no drafter. */
     bool hides_experts; /* From the policy. */
     bool starts_cold;   /* The drafter's first step takes three times as long. */
+    double read_share;  /* The drafter's bytes over the target's. 0: SELF_READ_SHARE. */
 
     struct draft_policy policy;
     struct acceptance records[MOST_SEQUENCES];
@@ -81,7 +82,7 @@ static void run_step(struct run *run)
         run->tokens += 1 + accepted;
     }
     for (uint32_t pass = 0; pass < step.draft_passes; pass++)
-        step.draft_seconds += pass_seconds(run->device, pass_rows[pass], SELF_READ_SHARE, run->random);
+        step.draft_seconds += pass_seconds(run->device, pass_rows[pass], run->read_share, run->random);
     if (run->starts_cold && step.draft_passes) step.draft_seconds *= 3, run->starts_cold = false;
     step.rows = run->sequences + step.draft_rows;
     step.seconds = pass_seconds(run->device, step.rows, 1, run->random);
@@ -94,6 +95,7 @@ static void run_step(struct run *run)
 static struct run simulate(struct run run)
 {
     const struct device device = run.device;
+    if (run.read_share == 0) run.read_share = SELF_READ_SHARE;
     run.policy = (struct draft_policy){.worker_drafts = run.acceptance > 0,
                                        .drafts_with_self = true,
                                        .verify = pass_cost_unmeasured(),
@@ -217,8 +219,50 @@ START_TEST(a_prompt_is_not_held_to_the_experts_of_a_few_rows)
 }
 END_TEST
 
+/* Beside 8-bit weights the self drafter reads over half as much as the target, and beside 4-bit ones all. */
+START_TEST(a_costly_drafter_is_measured_and_does_not_lose)
+{
+    const struct device devices[] = {SPARSE[_i], dense_like(SPARSE[_i])};
+    for (size_t i = 0; i < COUNT_OF(devices); i++)
+        for (uint32_t sequences = 1; sequences <= 16; sequences *= 4) {
+            struct run run = {devices[i], sequences, .acceptance = 0.9, .read_share = 0.55};
+            ck_assert_double_gt(gain(simulate(run)), 0.95);
+            run.read_share = 1;
+            ck_assert_double_gt(gain(simulate(run)), 0.95);
+        }
+}
+END_TEST
+
+/* Every sequence has a guess of one token, whose row costs nothing. So the guess's chance is its gain. */
+static uint32_t drafted_for_gain(uint32_t sparse_layers, uint32_t sequences, float gain)
+{
+    struct draft_policy policy = {
+        .sparsity = {.layers = sparse_layers, .experts = 8, .top_k = 8, .routed_share = 0.5F},
+        .verify = {.floor_seconds = FLOOR_SECONDS, .knee_rows = 1e6, .spread = 1}};
+    struct acceptance record = {0};
+    struct draft_choice choices[MOST_SEQUENCES];
+    for (uint32_t i = 0; i < sequences; i++)
+        choices[i] = (struct draft_choice){
+            .most_tokens = 1, .guess = {.count = 1, .chances = {gain}}, .acceptance = &record};
+    draft_policy_choose(&policy, choices, sequences, false);
+    uint32_t drafted = 0;
+    for (uint32_t i = 0; i < sequences; i++) drafted += choices[i].tokens;
+    return drafted;
+}
+
+START_TEST(a_batch_with_experts_drafts_only_for_15_percent_more)
+{
+    ck_assert_uint_eq(drafted_for_gain(LAYERS, 2, 0.14F), 0);
+    ck_assert_uint_eq(drafted_for_gain(LAYERS, 2, 0.16F), 2);
+    ck_assert_uint_eq(drafted_for_gain(LAYERS, 1, 0.06F), 1);
+    ck_assert_uint_eq(drafted_for_gain(0, 2, 0.06F), 2);
+}
+END_TEST
+
 void add_tests(TCase *tests)
 {
+    tcase_add_loop_test(tests, a_costly_drafter_is_measured_and_does_not_lose, 0, COUNT_OF(SPARSE));
+    tcase_add_test(tests, a_batch_with_experts_drafts_only_for_15_percent_more);
     tcase_add_loop_test(tests, the_floor_and_the_knee_are_those_of_the_device, 0, COUNT_OF(SPARSE));
     tcase_add_loop_test(tests, drafts_are_shorter_than_for_a_dense_model_of_the_same_floor, 0,
                         COUNT_OF(SPARSE));

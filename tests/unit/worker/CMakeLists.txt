@@ -5,6 +5,7 @@ foreach(test IN ITEMS cast config gather gpu_presence group plan_check rope_cach
                       state_dict model_runner)
     add_unit_test(test_worker_${test} worker_test_support)
 endforeach()
+add_unit_test(test_worker_mode worker_test_support)
 add_unit_test(test_worker_paging worker_test_support)
 add_unit_test(test_worker_routed worker_test_support)
 target_compile_definitions(test_worker_state_dict PRIVATE GOLDEN_FOLDER="${PROJECT_SOURCE_DIR}/tests/golden")

@@ -60,19 +60,58 @@ START_TEST(a_context_longer_than_the_models_is_refused)
     assert_error(&err, "--max-context: 97");
 }
 
+static const struct weight_bits BF16 = {16, 16, 16}, INT8 = {8.5, 8.5, 8.5}, INT4 = {4.5, 4.5, 8.5};
+static const struct llama_sizes LLAMA_8B = {
+    .vocabulary = 128256, .hidden = 4096, .intermediate = 14336, .layers = 32, .heads = {32, 8, 128}};
+
 START_TEST(a_low_bit_copy_needs_a_large_model_and_spare_memory)
 {
-    const struct model_spec llama_8b = llama_spec((struct llama_sizes){
-        .vocabulary = 128256, .hidden = 4096, .intermediate = 14336, .layers = 32, .heads = {32, 8, 128}});
+    const struct model_spec llama_8b = llama_spec(LLAMA_8B);
     const struct resources large = {80ULL << 30, false}, small = {24ULL << 30, false};
-    ck_assert(sizing_wants_self_drafter(&llama_8b, 2, 1, large));
-    ck_assert(!sizing_wants_self_drafter(&llama_8b, 2, 1, small));
-    ck_assert(sizing_wants_self_drafter(&llama_8b, 2, 2, small));
-    ck_assert(!sizing_wants_self_drafter(&tiny_spec, 2, 1, large));
+    ck_assert(sizing_wants_self_drafter(&llama_8b, BF16, 1, large));
+    ck_assert(!sizing_wants_self_drafter(&llama_8b, BF16, 1, small));
+    ck_assert(sizing_wants_self_drafter(&llama_8b, BF16, 2, small));
+    ck_assert(!sizing_wants_self_drafter(&tiny_spec, BF16, 1, large));
+}
+
+START_TEST(a_low_bit_copy_must_read_far_less_than_quantised_weights)
+{
+    const struct model_spec llama_8b = llama_spec(LLAMA_8B);
+    const struct resources host = {64ULL << 30, true}, small = {24ULL << 30, false};
+    ck_assert(sizing_wants_self_drafter(&llama_8b, INT8, 1, small));
+    ck_assert(!sizing_wants_self_drafter(&llama_8b, INT4, 1, host));
+    ck_assert(!sizing_wants_self_drafter(&llama_8b, (struct weight_bits){4.5, 4.5, 16}, 1, host));
+
+    const struct model_spec smol_360m = llama_spec((struct llama_sizes){
+        .vocabulary = 49152, .hidden = 960, .intermediate = 2560, .layers = 32, .heads = {15, 5, 64}});
+    ck_assert(sizing_wants_self_drafter(&smol_360m, BF16, 1, host));
+    ck_assert(!sizing_wants_self_drafter(&smol_360m, INT8, 1, host));
+}
+
+/* gpt-oss-20b's sizes. Its checkpoint has 4-bit experts, and all else in bf16. */
+START_TEST(experts_count_by_their_bytes)
+{
+    struct model_spec spec = llama_spec((struct llama_sizes){
+        .vocabulary = 201088, .hidden = 2880, .intermediate = 2880, .layers = 24, .heads = {64, 8, 64}});
+    for (uint32_t layer = 0; layer < spec.layer_count; layer++) {
+        struct feed_forward_spec *block = &spec.layers[layer].feed_forward;
+        *block = (struct feed_forward_spec){
+            .experts = {.routing = {.experts = 32, .top_k = 4}, .each = block->dense}};
+    }
+    const struct weight_bits mxfp4 = {16, 4.5, 16};
+    /* A token reads 2,389 million weights of experts, and 1,218 million others. */
+    ck_assert_float_eq_tol(sizing_routed_share(&spec, BF16), 2389.0F / (2389 + 1218), 0.001F);
+    ck_assert_float_eq_tol(sizing_routed_share(&spec, mxfp4), 2389 * 4.5F / (2389 * 4.5F + 1218 * 16),
+                           0.001F);
+    /* The weights take 14.3 GB, and the copy of those in bf16 0.7 GB. */
+    ck_assert(sizing_wants_self_drafter(&spec, mxfp4, 1, (struct resources){23000000000, true}));
+    ck_assert(!sizing_wants_self_drafter(&spec, mxfp4, 1, (struct resources){22000000000, true}));
 }
 
 void add_tests(TCase *tests)
 {
+    tcase_add_test(tests, a_low_bit_copy_must_read_far_less_than_quantised_weights);
+    tcase_add_test(tests, experts_count_by_their_bytes);
     tcase_add_loop_test(tests, the_cache_follows_the_flags_or_the_free_memory, 0, COUNT_OF(caches));
     tcase_add_test(tests, a_context_longer_than_the_models_is_refused);
     tcase_add_test(tests, a_low_bit_copy_needs_a_large_model_and_spare_memory);
