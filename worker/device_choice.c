@@ -1,7 +1,7 @@
 #include "worker/device_choice.h"
 
 #include "common/log.h"
-#include "kernels/cpu/cpu.h"
+#include "kernels/cpu/kernels.h"
 #include "kernels/cuda/cuda.h"
 #include "worker/gpu_presence.h"
 
@@ -98,6 +98,22 @@ struct device *device_choose(const struct settings *settings, struct group *grou
     }
     if (announces) announce_cpu(gpus, &why_not);
     return open_cpu(settings, group, err);
+}
+
+void device_log_faster_flags(const struct device *device, const struct settings *settings,
+                             const struct mode *mode)
+{
+    if (device->rank != 0 || !device->backend->shares_host_memory) return;
+    struct error err;
+    const struct cpu_abilities cpu = {.vectors = cpu_kernels_find(settings->cpu_kernels, &err) !=
+                                                 &cpu_kernels_portable,
+                                      .bf16_dot = cpu_has_bf16_dot(device->backend)};
+    struct buffer flags = {0};
+    mode_list_faster_flags(mode, settings->kv_cache_type, cpu, &flags);
+    if (flags.size)
+        log_info("these flags round more, and are faster on this CPU, each with its own fingerprint: %s",
+                 flags.data);
+    buffer_free(&flags);
 }
 
 bool device_connect_ranks(struct device *device, struct error *err)

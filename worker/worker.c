@@ -276,6 +276,7 @@ bool worker_start(struct worker *worker, const struct settings *settings, const 
                     (!folders.head.checkpoint || load_head(worker, &folders, err)) &&
                     check_files(worker, &folders, err) && device_connect_ranks(worker->device, err) &&
                     open_cache(worker, folders.context_tokens, err);
+    if (ok && !assignment->again) device_log_faster_flags(worker->device, settings, &worker->mode);
     if (ok) worker->destinations = checkpoint_source(folders.target)->destinations;
     if (ok) worker->served_types = checkpoint_served_types(folders.target);
     checkpoint_close(folders.target);

@@ -1,18 +1,18 @@
 """No server setting changes a bit, whether a request runs alone or in a batch."""
 
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 
 from support.examples import assert_accepted_and_rejected, draft_counts, mixed_requests
+from support.modes import PRESENT_SETS
 from support.tiny_model import FAMILIES, TinyModel
 
 # No size here is a multiple of a vector's 16 lanes.
 RAGGED = TinyModel(hidden=72, heads=3, kv_heads=1, head_size=24, intermediate=100)
 
-# What /proc/cpuinfo lists on a machine that can run each set of kernels.
-INSTRUCTION_SETS = {"portable": "", "avx2": " avx2", "avx512": " avx512f", "neon": " asimd"}
+# The other sets add only products of bf16 and of integers, which test_modes.py covers.
+INSTRUCTION_SETS = ["portable", "avx2", "avx512", "neon"]
 
 
 @pytest.fixture
@@ -100,7 +100,7 @@ def test_thread_count(check, threads):
     ids=lambda model: model.dtype,
 )
 def test_instruction_set(check, model, kernels):
-    if INSTRUCTION_SETS[kernels] not in Path("/proc/cpuinfo").read_text():
+    if kernels not in PRESENT_SETS:
         pytest.skip(f"this CPU lacks {kernels}")
     check(model, draft="none", cpu_kernels=kernels)
 
