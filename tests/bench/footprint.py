@@ -3,7 +3,6 @@
 import time
 
 from bench.harness import Bench, seconds_of, show, some_ids
-from bench.model_cost import ModelCost
 from support import published
 from support.server import Server, serve_arguments
 
@@ -22,8 +21,10 @@ def peak_bytes(bench: Bench, draft: str) -> int:
 def memory(bench: Bench) -> None:
     """The peak of all processes while four choices follow a prompt of 512 tokens; measured once."""
     peak = peak_bytes(bench, "none")
-    cost = ModelCost(bench.model)
-    kv = cost.kv_bytes(PROMPT_TOKENS + STREAMS * OUTPUT_TOKENS)
+    cost = bench.cost()
+    kv = cost.kv_bytes(
+        PROMPT_TOKENS + STREAMS * OUTPUT_TOKENS, bench.flags.get("kv_cache_type", "f32").upper()
+    )
     show("peak resident", peak / 1e6, "MB", 0)
     show("weights", cost.weight_bytes / 1e6, "MB", 0)
     show("KV cache in use", kv / 1e6, "MB", 0)
@@ -51,9 +52,7 @@ def start(bench: Bench) -> None:
     )
     show("ready with --draft none", plain, "s", 2)
     show("ready with the default drafter", default, "s", 2)
-    show(
-        "added for each GB of weights", (default - plain) * 1e9 / ModelCost(bench.model).weight_bytes, "s", 2
-    )
+    show("added for each GB of weights", (default - plain) * 1e9 / bench.cost().weight_bytes, "s", 2)
     show("reading the weights into memory", read, "s", 2)
 
 

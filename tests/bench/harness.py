@@ -1,16 +1,18 @@
 """Measuring side by side. A shared machine's speed drifts, so only figures of the same round are divided."""
 
+import functools
 import json
 import subprocess
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from bench.model_cost import ModelCost
 from support import seeded
 from support.client import generate_request
 from support.server import Server, serve_arguments
@@ -29,8 +31,12 @@ class Limits:
 
 @dataclass(frozen=True)
 class PeerOptions:
-    program: Path
+    ik_server: Path  # Its other programs are beside it.
+    ik_version: str | None
+    vllm: Path | None  # A Python environment.
+    modes: list[str]
     loads: list[str]
+    cache: Path
     save: Path | None
 
 
@@ -43,11 +49,19 @@ class Bench:
     threads: int | None
     rounds: int
     peer: PeerOptions | None
+    flags: dict[str, Any] = field(default_factory=dict)  # For every server, unless a part says otherwise.
+
+    @functools.cached_property
+    def thread_count(self) -> int:
+        return self.threads or self.machine_limits().threads
 
     def serve(self, **flags: Any) -> Server:
         """Use it in a `with` statement. Unless told otherwise it neither speculates nor caches prefixes."""
-        flags = {"draft": "none", "no_prefix_cache": True, "threads": self.threads} | flags
+        flags = {"draft": "none", "no_prefix_cache": True, "threads": self.threads} | self.flags | flags
         return Server(self.bin_dir, self.log_dir, serve_arguments(self.model, **flags))
+
+    def cost(self, **flags: Any) -> ModelCost:
+        return ModelCost(self.model, (self.flags | flags).get("quantize"))
 
     def machine_limits(self) -> Limits:
         threads = ["--threads", str(self.threads)] if self.threads else []

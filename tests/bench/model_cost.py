@@ -9,12 +9,16 @@ from safetensors import safe_open
 from support.files import read_json
 
 NUMBER_BYTES = {"BF16": 2, "F16": 2, "F32": 4}
-EMBEDDING = "model.embed_tokens.weight"
+CODE_BITS = {"int8": 8, "int4": 4}
+GROUP_WEIGHTS, SCALE_BYTES = 32, 2
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+ROUTER = re.compile(r"\.(router|gate)\.")
 EXPERT = re.compile(r"\.experts\.|\.block_sparse_moe\.(in|out)put_linear\.")
 
 
 class ModelCost:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, quantize: str | None = None) -> None:
+        """`quantize` is the value of the server's flag."""
         self._counts: dict[str, int] = {}
         self._bytes: dict[str, int] = {}
         self._layer_matrices: list[str] = []
@@ -26,8 +30,18 @@ class ModelCost:
                 self._bytes[name] = self._counts[name] * NUMBER_BYTES[tensor.get_dtype()]
                 if ".layers." in name and len(tensor.get_shape()) > 1 and not name.endswith("bias"):
                     self._layer_matrices.append(name)
+        if quantize in CODE_BITS:
+            self._quantize(CODE_BITS[quantize])
         self._config = read_json(folder / "config.json")
         self._hidden: int = self._config["hidden_size"]
+
+    def _quantize(self, layer_bits: int) -> None:
+        bits = {name: layer_bits for name in self._layer_matrices if not ROUTER.search(name)}
+        bits |= {name: CODE_BITS["int8"] for name in (EMBEDDING, HEAD) if name in self._counts}
+        for name, each in bits.items():
+            self._bytes[name] = (
+                self._counts[name] * (GROUP_WEIGHTS * each // 8 + SCALE_BYTES) // GROUP_WEIGHTS
+            )
 
     def _active(self, name: str, amount: int) -> int:
         """As much of a tensor's `amount` as one token uses, on average."""
@@ -52,7 +66,7 @@ class ModelCost:
     def decode_bytes(self) -> int:
         """The weights that one token reads: not other experts, nor an embedding that is not the head."""
         active = sum(self._active(name, size) for name, size in self._bytes.items())
-        return active - (self._bytes[EMBEDDING] if "lm_head.weight" in self._bytes else 0)
+        return active - (self._bytes[EMBEDDING] if HEAD in self._bytes else 0)
 
     def kv_bytes(self, tokens: int, numbers: str = "F32") -> int:
         return tokens * 2 * self._count("k_proj.weight") // self._hidden * NUMBER_BYTES[numbers]

@@ -7,55 +7,68 @@ from typing import Any
 
 import numpy as np
 
+from bench.peer.loads import LOADS
+from bench.peer.tables import Entry, measured_modes, over_fastest_peer
 from support.files import read_json
 
-WIDTH, TOP, ROW_HEIGHT, BAR_HEIGHT = 720, 62, 50, 16
-BARS_LEFT, BARS_WIDTH = 250, 340
-INK, OURS, THEIRS = "#24292f", "#1f6fb2", "#a8b1bb"
+WIDTH, TOP, ROW_HEIGHT, BAR_HEIGHT, MODE_GAP = 720, 70, 20, 16, 14
+BARS_LEFT, BARS_WIDTH = 190, 460
+INK, OURS, TARGET = "#24292f", "#7fb3de", "#cf222e"
 
 
 def text(x: float, y: float, words: str, anchor: str = "start") -> str:
     return f'<text x="{x:.0f}" y="{y:.0f}" text-anchor="{anchor}" fill="{INK}">{escape(words)}</text>'
 
 
-def box(x: float, y: float, width: float, colour: str) -> str:
-    return f'<rect x="{x:.0f}" y="{y:.0f}" width="{width:.0f}" height="{BAR_HEIGHT}" fill="{colour}"/>'
+def bar(y: float, width: float) -> str:
+    return f'<rect x="{BARS_LEFT}" y="{y:.0f}" width="{width:.0f}" height="{BAR_HEIGHT}" fill="{OURS}"/>'
 
 
-def draw_load(load: dict[str, Any], y: float, scale: float) -> list[str]:
-    rates = load["tokens_per_second"]
-    ratios = np.divide(rates["lockstep"], rates["peer"])
+def line(x: float, y: float, path: str, colour: str) -> str:
+    return f'<path d="M{x:.0f} {y:.0f}{path}" stroke="{colour}" stroke-width="1.5"/>'
+
+
+def draw_entry(title: str, entry: Entry, y: float, scale: float) -> list[str]:
+    ratios, target = over_fastest_peer(entry), entry["target"] or 0
     ratio, low, high = float(np.median(ratios)), ratios.min(), ratios.max()
-    return [
-        text(BARS_LEFT - 10, y + BAR_HEIGHT + 5, load["title"], "end"),
-        box(BARS_LEFT, y, scale * ratio, OURS),
-        f'<path d="M{BARS_LEFT + scale * low:.0f} {y + BAR_HEIGHT / 2:.0f}H{BARS_LEFT + scale * high:.0f}"'
-        f' stroke="{INK}"/>',
-        text(BARS_LEFT + scale * high + 6, y + 13, f"{ratio:.2f} times"),
-        box(BARS_LEFT, y + BAR_HEIGHT + 2, scale, THEIRS),
+    shapes = [
+        text(BARS_LEFT - 10, y + 13, title, "end"),
+        bar(y, scale * ratio),
+        line(BARS_LEFT + scale * low, y + BAR_HEIGHT / 2, f"h{scale * (high - low):.0f}", INK),
+        line(BARS_LEFT + scale, y - 2, f"v{ROW_HEIGHT}", INK),
+        text(BARS_LEFT + scale * max(high, target, 1) + 6, y + 13, f"{ratio:.2f}"),
     ]
+    return shapes + ([line(BARS_LEFT + scale * target, y, f"v{BAR_HEIGHT}", TARGET)] if target else [])
 
 
 def draw_chart(results: dict[str, Any]) -> str:
-    """Each load's bars are scaled to the peer's, since only ratios carry over between runs."""
-    loads = results["loads"]
-    rates = [load["tokens_per_second"] for load in loads]
-    scale = BARS_WIDTH / max(1, *(np.divide(each["lockstep"], each["peer"]).max() for each in rates))
-    height = TOP + ROW_HEIGHT * len(loads)
+    """Bars are scaled to the faster peer's rate, since only ratios carry over between runs."""
+    every = [entry for _, entries in measured_modes(results) for entry in entries.values()]
+    scale = BARS_WIDTH / max(max(1, each["target"] or 0, *over_fastest_peer(each)) for each in every)
     shapes = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{height}"'
-        f' viewBox="0 0 {WIDTH} {height}" font-family="sans-serif" font-size="13">',
+        text(10, 20, "Lockstep's tokens a second over the faster peer's: median and range of the rounds"),
+        line(12, 30, f"v{BAR_HEIGHT}", INK),
+        text(20, 43, "the peer"),
+        line(102, 30, f"v{BAR_HEIGHT}", TARGET),
+        text(110, 43, "the target"),
+    ]
+    y = TOP
+    for mode, entries in measured_modes(results):
+        peers = dict.fromkeys(name for entry in entries.values() for name in entry["peers"])
+        heading = text(10, y + 4, f"{mode.spelled_flags or 'The default'}, beside {' and '.join(peers)}")
+        shapes.append(f'<g font-weight="bold">{heading}</g>')
+        y += MODE_GAP
+        for load, entry in entries.items():
+            shapes += draw_entry(LOADS[load].title, entry, y, scale)
+            y += ROW_HEIGHT
+        y += MODE_GAP
+    frame = [
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{y}"'
+        f' viewBox="0 0 {WIDTH} {y}" font-family="sans-serif" font-size="13">',
         f"<title>{escape(results['setting'])}</title>",
         '<rect width="100%" height="100%" fill="white"/>',
-        text(BARS_LEFT, 20, "Tokens a second over the peer's: median and range of the rounds"),
-        box(BARS_LEFT, 30, BAR_HEIGHT, OURS),
-        text(BARS_LEFT + 22, 43, "Lockstep"),
-        box(BARS_LEFT + 100, 30, BAR_HEIGHT, THEIRS),
-        text(BARS_LEFT + 122, 43, "ik_llama.cpp"),
     ]
-    for row, load in enumerate(loads):
-        shapes += draw_load(load, TOP + row * ROW_HEIGHT, scale)
-    return "\n".join([*shapes, "</svg>", ""])
+    return "\n".join([*frame, *shapes, "</svg>", ""])
 
 
 if __name__ == "__main__":

@@ -1,21 +1,21 @@
-"""Gives Lockstep and the peer each load in turn."""
+"""Gives each load to Lockstep and its peers in turn, while the others are idle."""
 
+import contextlib
 import json
 import statistics
 from collections.abc import Iterator
-from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 from bench import prompts
 from bench.harness import Bench, show
-from bench.model_cost import ModelCost
-from bench.peer.chart import draw_chart
+from bench.peer import ik, vllm
 from bench.peer.loads import LOADS, Load
-from bench.peer.server import Peer, serve_peer
-from bench.peer.weights import write_gguf
-from support.files import write_json
+from bench.peer.modes import MODES, VLLM, VLLM_16_BIT, Mode, numbers_of
+from bench.peer.results import Results
+from bench.peer.server import Peer
+from bench.peer.tables import over_fastest_peer, spell_tables
 from support.server import Server
 
 CHECKED_TOKENS = 16
@@ -26,12 +26,11 @@ def chat_text(server: Server, question: str) -> str:
     return server.detokenize(server.tokenize({"chat": {"messages": [{"role": "user", "content": question}]}}))
 
 
-def check_same_model(server: Server, peer: Peer) -> None:
+def check_same_model(servers: dict[str, Peer], prompt: str) -> None:
     """Copying leaves so little doubt that rounding changes no token, but it needs every weight in place."""
-    prompt = chat_text(server, prompts.COPYING)
-    ours = server.generate(prompt, CHECKED_TOKENS, sampling={"temperature": 0}).only.text
-    if ours != (theirs := peer.greedy_text(prompt, CHECKED_TOKENS)):
-        raise SystemExit(f"the peer does not run the same model: it says {theirs!r}, and Lockstep {ours!r}")
+    texts = {name: server.greedy_text(prompt, CHECKED_TOKENS) for name, server in servers.items()}
+    if len(set(texts.values())) > 1:
+        raise SystemExit(f"the servers do not run the same model; they say {texts}")
 
 
 def prompt_flags(bench: Bench, server: Server, load: Load) -> list[dict[str, Path]]:
@@ -44,64 +43,92 @@ def prompt_flags(bench: Bench, server: Server, load: Load) -> list[dict[str, Pat
     return [{"file": path} for path in paths]
 
 
-def rates(bench: Bench, load: Load, runs: list[dict[str, Path]], **address: str) -> Iterator[float]:
+def rates(bench: Bench, load: Load, runs: list[dict[str, Path]], server: Peer) -> Iterator[float]:
     """One for each round, whose number is its seed."""
 
     def rate(**flags: Any) -> float:
-        figures = bench.put_load(**address, **load.flags, **flags)
+        figures = bench.put_load(url=server.url, **load.flags, **flags)
+        server.wait_until_idle()
         # Random prompts can begin with the same id.
         cache_helped = figures["cached_prompt_tokens"] > figures["requests"]
-        if cache_helped or figures["output_tokens"] != figures["requests"] * load.flags["output_tokens"]:
-            raise SystemExit(f"{address} did not do the work that was asked for: {figures}")
+        asked = {name: figures["requests"] * size for name, size in load.flags.items() if "_tokens" in name}
+        if cache_helped or not asked.items() <= figures.items():
+            raise SystemExit(f"{server.url} did not do the work that was asked for: {figures}")
         return load.rate(figures)
 
-    return (statistics.harmonic_mean([rate(seed=seed, **run) for run in runs]) for seed in count(1))
+    return (statistics.harmonic_mean([rate(seed=seed, **run) for run in runs]) for seed in count())
 
 
-def measure(bench: Bench, program: Path, load: Load, threads: int) -> dict[str, list[float]]:
-    weights = bench.log_dir / f"{load.peer_numbers}.gguf"
-    if not weights.exists():
-        write_gguf(bench.model, load.peer_numbers, weights)
-    slots = int(load.flags.get("streams", 1))
-    tokens = int(load.flags.get("prompt_tokens", 0) + load.flags["output_tokens"]) + SPARE_SLOT_TOKENS
-    with (
-        bench.serve(**load.serve_flags) as server,
-        serve_peer(program, weights, threads=threads, slots=slots, slot_tokens=tokens) as peer,
-    ):
-        if slots == 1:  # Or the check's prompt would stay in a slot, and lengthen the others' attention.
-            check_same_model(server, peer)
-        runs = prompt_flags(bench, server, load)
-        sides = {
-            "lockstep": rates(bench, load, runs, server=server.grpc_address),
-            "peer": rates(bench, load, runs, url=peer.url),
+def take_turns(bench: Bench, load: Load, ours: Server, servers: dict[str, Peer]) -> dict[str, list[float]]:
+    """After a whole round that does not count: vLLM compiles each shape when it first meets it."""
+    if load.streams == 1:  # Or the check's prompt would stay in a slot, and lengthen the others' attention.
+        check_same_model(servers, chat_text(ours, prompts.COPYING))
+    runs = prompt_flags(bench, ours, load)
+    sides = [rates(bench, load, runs, server) for server in servers.values()]
+    for side in sides:
+        next(side)
+    samples = bench.interleave(*(side.__next__ for side in sides))
+    return {name: each.round(2).tolist() for name, each in zip(servers, samples, strict=True)}
+
+
+def measure(bench: Bench, modes: list[Mode], load: Load, running: dict[str, Peer]) -> dict[str, Any]:
+    """For modes that have the same peers. Those that are `running` take too long to start for each load."""
+    with contextlib.ExitStack() as stack:
+        servers = {}
+        for mode in modes:
+            ours = stack.enter_context(bench.serve(kv_cache_type="f16", **mode.flags, **load.serve_flags))
+            servers[mode.server] = Peer(ours.http_url, ours.process.pid)
+        for name in peers_of(modes[0], load):
+            if name in running:
+                servers[name] = running[name]
+            elif name != VLLM_16_BIT:
+                started = ik.serve(bench, numbers_of(name), load.streams, load.tokens + SPARE_SLOT_TOKENS)
+                servers[name] = stack.enter_context(started)
+        measured = take_turns(bench, load, ours, servers)
+        return {
+            name: {"tokens_per_second": measured[name], "peak_bytes": server.peak_resident_bytes()}
+            for name, server in servers.items()
         }
-        if limit := load.limit:
-            sides["limit"] = (limit(ModelCost(bench.model), bench.machine_limits()) for _ in count())
-        samples = bench.interleave(*(side.__next__ for side in sides.values()))
-    ours, theirs, *limits = samples
-    show("Lockstep", ours, "tokens/s")
-    show(f"the peer, with {load.peer_numbers}", theirs, "tokens/s")
-    for most in limits:
-        show("the machine's limit", most, "tokens/s")
-        show("Lockstep's share of it", 100 * ours / most, "%")
-    target = f"; the target is {load.target}" if load.target else ""
-    show(f"over the peer{target}", ours / theirs, "times", 2)
-    return {name: each.round(2).tolist() for name, each in zip(sides, samples, strict=True)}
+
+
+def peers_of(mode: Mode, load: Load) -> tuple[str, ...]:
+    return (mode.chat_peer,) if load.chats else mode.peers
+
+
+def compare_load(bench: Bench, load_name: str, running: dict[str, Peer], results: Results) -> None:
+    assert bench.peer
+    load, chosen = LOADS[load_name], [MODES[name] for name in bench.peer.modes]
+    has_targets = not bench.cost().has_experts
+    for peers in dict.fromkeys(peers_of(mode, load) for mode in chosen):
+        modes = [mode for mode in chosen if peers_of(mode, load) == peers]
+        measured = measure(bench, modes, load, running)
+        for name, figures in measured.items():
+            show(name, figures["tokens_per_second"], "tokens/s")
+        for mode in modes:
+            target = mode.targets.get(load_name) if has_targets else None
+            beside = {name: measured[name] for name in peers if name in measured}
+            entry = {"target": target, "lockstep": measured[mode.server], "peers": beside}
+            results.speed.setdefault(mode.name, {})[load_name] = entry
+            label = f"{mode.name} over the peer" + (f"; target {target}" if target else "")
+            show(label, over_fastest_peer(entry), "times", 2)
+        results.save()
 
 
 def compare(bench: Bench) -> None:
-    """Lockstep beside the server given with --peer, under the same loads."""
+    """Lockstep's modes beside the servers of --peer and --vllm, under the same loads."""
     assert bench.peer
-    threads = bench.machine_limits().threads
-    loads = []
-    chosen = [LOADS[name] for name in bench.peer.loads]
-    if ModelCost(bench.model).has_experts:
-        chosen = [replace(load, target=None) for load in chosen]
-    for load in chosen:
-        print(f" {load.title}", flush=True)
-        measured = measure(bench, bench.peer.program, load, threads)
-        loads.append({"title": load.title, "target": load.target, "tokens_per_second": measured})
-        if stem := bench.peer.save:
-            results = {"setting": bench.setting, "threads": threads, "loads": loads}
-            write_json(stem.with_suffix(".json"), results)
-            stem.with_suffix(".svg").write_text(draw_chart(results))
+    results, running = Results(bench), {}
+    peers = {
+        peer
+        for mode in bench.peer.modes
+        for load in bench.peer.loads
+        for peer in peers_of(MODES[mode], LOADS[load])
+    }
+    with contextlib.ExitStack() as stack:
+        if bench.peer.vllm and VLLM_16_BIT in peers:
+            running[VLLM_16_BIT] = stack.enter_context(vllm.serve(bench))
+            results.versions[VLLM] = running[VLLM_16_BIT].call("/version")["version"]
+        for name in bench.peer.loads:
+            print(f" {LOADS[name].title}", flush=True)
+            compare_load(bench, name, running, results)
+    print(f"\n{spell_tables(results.saved)}")

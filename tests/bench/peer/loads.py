@@ -1,12 +1,10 @@
-"""The loads that both servers get, as flags of `lockstep bench`."""
+"""The loads that every server gets, as flags of `lockstep bench`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from bench.harness import Figures, Limits
-from bench.model_cost import ModelCost
-from bench.peer.weights import best_16_bit_numbers
+from bench.harness import Figures
 
 STREAMS = 16
 
@@ -24,46 +22,35 @@ def all_output(figures: Figures) -> float:
     return float(figures["output_tokens_per_second"])
 
 
-def decode_limit(cost: ModelCost, limits: Limits, streams: int = 1) -> float:
-    by_memory = streams * limits.read_bytes_per_second / cost.decode_bytes
-    return min(by_memory, limits.flops_per_second / cost.prefill_flops(1))
-
-
 @dataclass(frozen=True)
 class Load:
     title: str
-    target: float | None  # Lockstep's rate over the peer's, for a model without experts.
     flags: dict[str, float]
-    rate: Callable[[Figures], float]  # This and the next are in tokens a second.
-    limit: Callable[[ModelCost, Limits], float] | None
+    rate: Callable[[Figures], float]  # In tokens a second.
     serve_flags: dict[str, Any] = field(default_factory=dict)
-    peer_numbers: str = field(default_factory=best_16_bit_numbers)
     chats: bool = False  # Real questions take the place of random ids.
 
+    @property
+    def streams(self) -> int:
+        return int(self.flags.get("streams", 1))
 
-def prefill(tokens: int, target: float, **serve_flags: Any) -> Load:
-    return Load(
-        f"Prompt of {tokens:,} tokens",
-        target,
-        {"prompt_tokens": tokens, "output_tokens": 1, "requests": 1},
-        until_first_token,
-        lambda cost, limits: tokens * limits.flops_per_second / cost.prefill_flops(tokens),
-        serve_flags,
-    )
+    @property
+    def tokens(self) -> int:
+        return int(self.flags.get("prompt_tokens", 0) + self.flags["output_tokens"])
+
+
+def prefill(tokens: int, requests: int) -> Load:
+    flags: dict[str, float] = {"prompt_tokens": tokens, "output_tokens": 1, "requests": requests}
+    return Load(f"{tokens:,}-token prompt", flags, until_first_token)
 
 
 LOADS = {
     "stream": Load(
-        "One stream, no speculation",
-        1.5,
-        {"prompt_tokens": 16, "output_tokens": 64, "requests": 1},
-        after_first_token,
-        decode_limit,
+        "One stream", {"prompt_tokens": 16, "output_tokens": 64, "requests": 1}, after_first_token
     ),
-    "prompt": prefill(512, 1.4),
+    "prompt": prefill(512, 3),
     "batch": Load(
-        f"{STREAMS} streams, top-20 logprobs",
-        1.9,
+        f"{STREAMS} streams, top-20",
         {
             "prompt_tokens": 4,
             "output_tokens": 48,
@@ -72,17 +59,14 @@ LOADS = {
             "top_logprobs": 20,
         },
         all_output,
-        lambda cost, limits: decode_limit(cost, limits, STREAMS),
     ),
+    "long-prompt": prefill(4096, 1),
     "chat": Load(
-        "Chat with speculation; peer at 8 bits",
-        1.1,
+        "Chat with speculation",
         {"output_tokens": 96, "temperature": 0.7},
         after_first_token,
-        None,
         {"draft": None},
-        peer_numbers="Q8_0",
         chats=True,
     ),
-    "long-prompt": prefill(4096, 1, kv_cache_type="f16"),
 }
+USUAL_LOADS = [name for name, load in LOADS.items() if not load.chats]

@@ -1,67 +1,95 @@
-"""Runs the peer's `llama-server` with the settings that suit it best."""
+"""A running server, Lockstep or another, as the comparison sees it: an OpenAI API and some processes."""
 
 import contextlib
 import json
 import os
+import re
+import signal
 import subprocess
+import time
 import urllib.request
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from support.client import TIMEOUT_SECONDS
-from support.server import ENDING_WITH_PARENT, START_SECONDS, wait_until
+from support.server import ENDING_WITH_PARENT, wait_until
 from support.tools import free_ports
 
-# Flash attention and a 16-bit KV cache are its defaults.
-SPEED_FLAGS = ["--run-time-repack"]
-# Huge pages, as Lockstep has. The peer's own flag for them needs pages that root has set aside.
-SPEED_ENVIRONMENT = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
-# A slot still remembers its last prompt, which the warm-up of `lockstep bench` replaces.
-NO_CACHE_FLAGS = ["--cache-ram", "0", "--ctx-checkpoints", "0"]
+START_SECONDS = 1200  # vLLM compiles the model at its first start.
+IDLE_SECONDS, IDLE_SHARE = 0.2, 0.1
 
 
 @dataclass(frozen=True)
 class Peer:
     url: str
+    pid: int
 
-    def _call(self, path: str, body: Any = None) -> Any:
+    def call(self, path: str, body: Any = None) -> Any:
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with opener.open(self.url + path, body and json.dumps(body).encode(), TIMEOUT_SECONDS) as response:
-            return json.load(response)
+        headers = {"Content-Type": "application/json"}
+        request = urllib.request.Request(self.url + path, body and json.dumps(body).encode(), headers)
+        with opener.open(request, timeout=TIMEOUT_SECONDS) as response:
+            return json.loads(response.read() or "null")
 
     def is_ready(self) -> bool:
-        with contextlib.suppress(OSError):
-            return bool(self._call("/health")["status"] == "ok")
-        return False
+        try:
+            self.call("/health")
+        except OSError:
+            time.sleep(0.1)
+            return False
+        return True
 
     def greedy_text(self, prompt: str, tokens: int) -> str:
-        reply = self._call("/v1/completions", {"prompt": prompt, "max_tokens": tokens, "temperature": 0})
+        reply = self.call("/v1/completions", {"prompt": prompt, "max_tokens": tokens, "temperature": 0})
         return str(reply["choices"][0]["text"])
+
+    def _processes(self) -> list[psutil.Process]:
+        first = psutil.Process(self.pid)
+        return [first, *first.children(recursive=True)]
+
+    def peak_resident_bytes(self) -> int:
+        """The sum of each process's own peak."""
+        statuses = "".join(Path(f"/proc/{each.pid}/status").read_text() for each in self._processes())
+        return sum(int(kib) for kib in re.findall(r"VmHWM:\s*(\d+)", statuses)) * 1024
+
+    def wait_until_idle(self) -> None:
+        """Threads that spin after their work would slow the next server."""
+
+        def processor_seconds() -> float:
+            return sum(sum(each.cpu_times()[:2]) for each in self._processes())
+
+        def is_idle() -> bool:
+            before = processor_seconds()
+            time.sleep(IDLE_SECONDS)
+            return processor_seconds() - before < IDLE_SHARE * IDLE_SECONDS
+
+        wait_until(is_idle, f"{self.url} to go idle")
 
 
 @contextlib.contextmanager
-def serve_peer(program: Path, weights: Path, *, threads: int, slots: int, slot_tokens: int) -> Iterator[Peer]:
-    """It writes its logs beside the weights."""
-    port, log = free_ports(1)[0], weights.with_suffix(".log")
-    command = [*ENDING_WITH_PARENT, program, "--model", weights, "--host", "127.0.0.1", "--port", port]
-    command += ["--threads", threads, "--parallel", slots, "--ctx-size", slots * slot_tokens]
-    command += ["--threads-http", slots + 2, *SPEED_FLAGS, *NO_CACHE_FLAGS]
+def serve_peer(command: Sequence[object], environment: dict[str, str], log: Path) -> Iterator[Peer]:
+    port = free_ports(1)[0]
     with log.open("wb") as out:
         process = subprocess.Popen(
-            list(map(str, command)),
+            [*ENDING_WITH_PARENT, *map(str, command), "--host", "127.0.0.1", "--port", str(port)],
+            stdin=subprocess.DEVNULL,
             stdout=out,
             stderr=out,
-            cwd=weights.parent,
-            env=os.environ | SPEED_ENVIRONMENT,
+            cwd=log.parent,
+            env=os.environ | environment,
+            process_group=0,
         )
     try:
-        peer = Peer(f"http://127.0.0.1:{port}")
+        peer = Peer(f"http://127.0.0.1:{port}", process.pid)
         wait_until(lambda: process.poll() is not None or peer.is_ready(), "the peer", START_SECONDS)
         if process.poll() is not None:
-            raise SystemExit(f"the peer ended at its start:\n{log.read_text(errors='replace')[-2000:]}")
+            raise SystemExit(f"the peer ended at its start:\n{log.read_text(errors='replace')[-4000:]}")
         yield peer
     finally:
-        process.kill()
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
         process.wait()

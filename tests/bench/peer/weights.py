@@ -1,4 +1,4 @@
-"""Writes a model folder of SmolLM2's kind, or of Granite's with experts, as a GGUF file, for timing only."""
+"""Writes a model folder of SmolLM2's kind, or of Granite's with experts, as a GGUF file."""
 
 import re
 from collections.abc import Iterator
@@ -12,11 +12,7 @@ from tokenizers.decoders import ByteLevel
 
 from support.files import read_json, read_tensors
 
-FILE_TYPES = {
-    "F16": gguf.LlamaFileType.MOSTLY_F16,
-    "BF16": gguf.LlamaFileType.MOSTLY_BF16,
-    "Q8_0": gguf.LlamaFileType.MOSTLY_Q8_0,
-}
+FILE_TYPES = {"F16": gguf.LlamaFileType.MOSTLY_F16, "BF16": gguf.LlamaFileType.MOSTLY_BF16}
 # The peer gets Granite's residual sum wrong, and writes nonsense. Without its multipliers, Granite is
 # ERNIE 4.5 without a shared expert, which the peer runs well.
 ARCHITECTURES = {"llama": "llama", "granitemoe": "ernie4_5-moe"}
@@ -128,3 +124,12 @@ def write_gguf(folder: Path, number_type: str, path: Path) -> None:
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+
+
+def describe_gguf(path: Path) -> dict[str, Any]:
+    tensors = {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
+    head = tensors.get("output.weight", tensors["token_embd.weight"])
+    return {
+        "weight_bytes": sum(int(each.n_bytes) for each in tensors.values()),
+        "head": head.tensor_type.name,
+    }
