@@ -1,6 +1,8 @@
 #include "common/arena.h"
 
 #include <stdalign.h>
+#include <stdarg.h>
+#include <stdio.h>
 
 #include "common/check.h"
 #include "common/memory.h"
@@ -67,6 +69,20 @@ struct span arena_copy(struct arena *arena, struct span bytes)
     char *copy = arena_allocate(arena, bytes.size + 1, 1);
     if (bytes.size) memcpy(copy, bytes.data, bytes.size);
     return (struct span){copy, bytes.size};
+}
+
+const char *arena_format(struct arena *arena, const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    const int size = vsnprintf(NULL, 0, format, arguments);
+    va_end(arguments);
+    CHECK(size >= 0);
+    char *text = arena_allocate(arena, (size_t)size + 1, 1);
+    va_start(arguments, format);
+    vsnprintf(text, (size_t)size + 1, format, arguments);
+    va_end(arguments);
+    return text;
 }
 
 void arena_clear(struct arena *arena)

@@ -17,6 +17,8 @@ __attribute__((returns_nonnull)) void *arena_allocate(struct arena *arena, size_
 /* A NUL follows the copy. */
 struct span arena_copy(struct arena *arena, struct span bytes);
 
+__attribute__((format(printf, 2, 3))) const char *arena_format(struct arena *arena, const char *format, ...);
+
 /* Ends every allocation but keeps some room, so that the next ones of a usual size need no malloc. */
 void arena_clear(struct arena *arena);
 

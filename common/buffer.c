@@ -15,6 +15,12 @@ char *buffer_extend(struct buffer *buffer, size_t size)
     return added;
 }
 
+char *buffer_at_least(struct buffer *buffer, size_t size)
+{
+    if (size > buffer->size) buffer_extend(buffer, size - buffer->size);
+    return buffer->data;
+}
+
 void buffer_append(struct buffer *buffer, struct span bytes)
 {
     char *added = buffer_extend(buffer, bytes.size);

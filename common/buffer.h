@@ -13,6 +13,8 @@ struct buffer {
 
 /* Adds `size` bytes for the caller to fill. */
 char *buffer_extend(struct buffer *buffer, size_t size);
+/* For one that serves as scratch: grows it to `size` bytes if it has fewer, and returns them all. */
+char *buffer_at_least(struct buffer *buffer, size_t size);
 void buffer_append(struct buffer *buffer, struct span bytes);
 void buffer_append_string(struct buffer *buffer, const char *string);
 void buffer_append_byte(struct buffer *buffer, char byte);

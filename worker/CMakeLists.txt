@@ -4,10 +4,11 @@ add_library(lockstep_decoder STATIC
     draft/eagle_drafter.c draft/follower.c draft/proposer.c draft/model_drafter.c draft/self_drafter.c
     eagle/forward.c eagle/head.c
     group/gather.c group/split.c
-    model/decoder.c model/kv_cache.c model/loader.c model/model.c model/rope_cache.c model/rope_frequencies.c
-    model/spec.c model/spec_text.c model/tensor_names.c
+    model/assembly.c model/decoder.c model/destination.c model/kv_cache.c model/loader.c model/model.c
+    model/quantization.c model/rope_cache.c model/rope_frequencies.c model/spec.c model/spec_text.c
+    model/tensor_names.c
     model/layers/attention.c model/layers/builder.c model/layers/experts.c model/layers/feed_forward.c
-    model/layers/flow.c model/layers/layer_inputs.c model/layers/mlp.c
+    model/layers/flow.c model/layers/fused.c model/layers/layer_inputs.c model/layers/mlp.c
     step/paging.c step/pass.c step/plan_check.c step/routed.c step/sequences.c step/model_runner.c)
 target_link_libraries(lockstep_decoder PUBLIC lockstep_base)
 
@@ -31,6 +32,8 @@ add_library(lockstep_worker STATIC
     model/shards.c model/stored_check.c model/stored_file.c model/strided.c model/unused.c
     model/config/config.c model/config/family.c model/config/match.c model/config/reader.c model/config/rope.c
     model/config/usual.c model/config/window.c model/config/wrapper.c
+    model/quantized/awq.c model/quantized/compressed_tensors.c model/quantized/gptq.c model/quantized/module.c
+    model/quantized/scheme.c model/quantized/unpack.c
     ${family_sources}
     torch/pickle.c torch/saved_tensor.c torch/state_dict.c torch/zip.c)
 target_include_directories(lockstep_worker PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/generated)

@@ -10,7 +10,7 @@
 #include "common/numbers.h"
 #include "kernels/cpu/machine.h"
 #include "kernels/cpu/pages.h"
-#include "worker/model/loader.h"
+#include "worker/model/destination.h"
 
 enum { ALIGNMENT_BYTES = 64 };
 

@@ -169,7 +169,7 @@ BROKEN = {
         config(architectures=["MambaForCausalLM"], model_type="mamba"),
         ["config.json", "mamba"],
     ),
-    "quantised": (config(quantization_config={"quant_method": "awq"}), ["config.json", "awq"]),
+    "quantised": (config(quantization_config={"quant_method": "hqq"}), ["config.json", "hqq"]),
     "activation": (config(hidden_act="relu2"), ["config.json", "relu2"]),
     "dynamic rope": (config("rope_parameters", rope_scaling=rope("dynamic")), ["config.json", "dynamic"]),
     "unknown rope": (config(rope_parameters=rope("spiral")), ["config.json", "spiral"]),

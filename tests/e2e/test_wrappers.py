@@ -106,7 +106,7 @@ def test_the_wrappers_end_ids_come_before_the_text_parts(start_server, tmp_path,
 
 
 REFUSED = {
-    "quantization_config": {"quantization_config": {"quant_method": "fp8"}},
+    "quantization_config": {"quantization_config": {"quant_method": "hqq"}},
     "text_config": {"text_config": "gemma3_text"},
     "OwnForConditionalGeneration": {"architectures": ["OwnForConditionalGeneration"], "auto_map": {}},
     "ministral3": {"model_type": "mistral3", "text_config": {"model_type": "ministral3"}},

@@ -61,5 +61,5 @@ SPELLINGS = {
 REFUSED = {
     "swiglu_limit": MODEL.having(swiglu_limit=5.0),  # transformers keeps 7, and other engines do not.
     "layer_types": MODEL.having(layer_types=[SLIDING, "chunked_attention"]),
-    "quantization_config": MODEL.having(quantization_config={"quant_method": "mxfp4"}),
+    "quantization_config": MODEL.having(quantization_config={"quant_method": "quark"}),
 }

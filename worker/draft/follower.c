@@ -86,7 +86,7 @@ bool follower_init(struct follower *follower, const struct decoder *decoder, con
                    struct error *err)
 {
     const struct model *model = decoder->model;
-    if (!kv_cache_init(&follower->cache, decoder->device, model->cache_layers, model->layer_count, err))
+    if (!kv_cache_init(&follower->cache, decoder->device, model->cache_layers, model->spec.layer_count, err))
         return false;
     follower->drafter = (struct drafter){
         .cache = &follower->cache,

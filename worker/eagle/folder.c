@@ -16,6 +16,7 @@ static const char *const refused_keys[] = {
 /* Tensors of variants whose config.json need not say so. */
 static const char *const refused_tensors[] = {
     "layers.1.self_attn.q_proj.weight",
+    "layers.1.post_attention_layernorm.weight",
     "layers.0.self_attn.q_norm.weight",
     "fc_norm.weight",
     "fc_norm.0.weight",
@@ -118,7 +119,7 @@ static void adapt_layer(struct eagle_folder *folder)
     struct tensor_names *names = &model->names;
     names->prefix = "";
     names->head = NULL;
-    if (!checkpoint_has(folder->checkpoint, "embed_tokens.weight")) names->embedding = NULL;
+    if (!checkpoint_has_matrix(folder->checkpoint, "embed_tokens")) names->embedding = NULL;
     if (folder->spec.kind == EAGLE_1) names->before_mixer = names->final_norm = NULL;
     model->first_key = 1;
     model->joined_attention_input = folder->spec.kind == EAGLE_3;
@@ -164,13 +165,14 @@ bool eagle_folder_open(struct eagle_folder *folder, const char *path, const stru
     *folder = (struct eagle_folder){.checkpoint = checkpoint_open_head(path, err)};
     if (!folder->checkpoint)
         return err->kind == ERROR_NOT_FOUND; /* Opening it as a model says what it lacks. */
-    if (!checkpoint_has(folder->checkpoint, "fc.weight")) {
+    if (!checkpoint_has_matrix(folder->checkpoint, "fc")) {
         eagle_folder_close(folder);
         return true;
     }
     folder->spec.kind = checkpoint_has(folder->checkpoint, "layers.0.hidden_norm.weight") ? EAGLE_3 : EAGLE_1;
     if (!read_config(path, &folder->spec, target, err)) return false;
     if (!check_tensors(folder->checkpoint, err)) return error_prefix(err, "%s", path);
+    checkpoint_set_quantization(folder->checkpoint, &folder->spec.model.quantization);
     adapt_layer(folder);
     return folder->spec.kind == EAGLE_1 || read_draft_ids(folder, path, err);
 }

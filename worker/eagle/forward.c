@@ -149,7 +149,7 @@ static void compute_logits_1(const void *context, const uint32_t *batch_rows, ui
 static void tap_target_3(const void *context, uint32_t layer, uint32_t rows)
 {
     const struct eagle *eagle = context;
-    const uint32_t layers = eagle->target->model->layer_count;
+    const uint32_t layers = eagle->target->model->spec.layer_count;
     const uint32_t taps[EAGLE_3_TAPS] = {2, layers / 2, layers - 3};
     for (uint32_t tap = 0; tap < EAGLE_3_TAPS; tap++)
         if (layer == taps[tap])

@@ -82,18 +82,48 @@ static bool drop_twins(struct catalog *catalog, struct error *err)
 
 /* ---- Aliases */
 
-/* Also gives the size of what comes before the alias in the name. */
-static const struct tensor_alias *find_alias(const struct tensor_alias *alias, const char *name,
-                                             int *scope_bytes)
+/* What follows a weight's name in those of its codes and scales. The scales of a fused expert stay whole,
+ * since a block of them may span its halves. */
+static const struct ending {
+    const char *text;
+    bool is_scale;
+} endings[] = {{"", false}, {"_blocks", false}, {"_scale", true}, {"_scale_inv", true}, {"_scales", true}};
+
+/* A name is its scope, an alias and an ending. */
+struct aliased_name {
+    struct span scope;
+    const struct tensor_alias *alias;
+    const struct ending *ending;
+};
+
+static bool drop_end(struct span *name, const char *end)
 {
-    if (strlen(name) > MAX_ALIASED_BYTES) return NULL;
-    for (; alias && alias->stored; alias++) {
-        *scope_bytes = (int)strlen(name) - (int)strlen(alias->stored);
-        if (*scope_bytes > 0 && name[*scope_bytes - 1] == '.' &&
-            strcmp(name + *scope_bytes, alias->stored) == 0)
-            return alias;
-    }
-    return NULL;
+    if (name->size < strlen(end) || !span_is(span_from(*name, name->size - strlen(end)), end)) return false;
+    name->size -= strlen(end);
+    return true;
+}
+
+static bool find_alias(const struct tensor_alias *alias, struct span name, struct aliased_name *found)
+{
+    if (name.size > MAX_ALIASED_BYTES) return false;
+    for (; alias && alias->stored; alias++)
+        for (const struct ending *ending = endings; ending < endings + COUNT_OF(endings); ending++) {
+            *found = (struct aliased_name){name, alias, ending};
+            struct span *scope = &found->scope;
+            if (drop_end(scope, ending->text) && drop_end(scope, alias->stored) && scope->size > 0 &&
+                scope->data[scope->size - 1] == '.')
+                return true;
+        }
+    return false;
+}
+
+static const char *usual_name(const struct aliased_name *name, uint32_t expert, uint32_t half,
+                              struct arena *arena)
+{
+    char *rest = expert_tensor_name(name->alias->names[half], expert, name->ending->text);
+    const char *usual = arena_format(arena, "%.*s%s", (int)name->scope.size, name->scope.data, rest);
+    free(rest);
+    return usual;
 }
 
 /* One expert's entry of a stack, or one of its `parts` along its first dimension. */
@@ -113,50 +143,56 @@ static struct stored_tensor part_of(struct stored_tensor stack, uint32_t expert,
     return view;
 }
 
-static const char *keep(struct arena *arena, char *text)
+static bool append(struct buffer *items, struct catalog_item item, struct error *err)
 {
-    const char *kept = arena_copy(arena, span_of(text)).data;
-    free(text);
-    return kept;
+    buffer_append(items, (struct span){(const char *)&item, sizeof item});
+    return items->size <= MAX_ITEMS * sizeof item ||
+           error_set(err, ERROR_UNSUPPORTED, "%s: more than %d tensors, counting each expert's",
+                     item.shard->path, MAX_ITEMS);
+}
+
+static struct catalog_item expert_item(struct catalog_item item, const struct aliased_name *name,
+                                       uint32_t expert, uint32_t half, struct arena *arena)
+{
+    const bool is_halved = name->alias->names[1] && !name->ending->is_scale;
+    struct stored_tensor *view = ARENA_NEW(arena, struct stored_tensor);
+    *view = part_of(*item.aliased, expert, is_halved ? half : 0, is_halved ? 2 : 1);
+    const char *which = half ? ", second half" : ", first half";
+    view->name = arena_format(arena, "%.150s[%u]%s", item.aliased->name, expert, is_halved ? which : "");
+    item.name = usual_name(name, expert, half, arena);
+    item.stored = view;
+    item.of_both_halves = name->alias->names[1] && !is_halved;
+    item.is_second_half = half == 1;
+    return item;
+}
+
+static bool add_stack(struct buffer *items, struct catalog_item item, const struct aliased_name *name,
+                      struct arena *arena, struct error *err)
+{
+    const struct stored_tensor *stack = item.aliased;
+    const uint32_t halves = name->alias->names[1] ? 2 : 1;
+    const bool has_entries = name->ending->is_scale ? stack->dimensions >= 1
+                                                    : stack->dimensions >= 2 && stack->shape[1] % halves == 0;
+    if (!has_entries || stack->bytes == 0 || stack->shape[0] > MAX_EXPERTS)
+        return error_set(err, ERROR_INVALID,
+                         "%s: %.200s: must be a stack of at most %d experts; if FSDP or ZeRO "
+                         "sharded it, gather the weights before saving them",
+                         item.shard->path, stack->name, MAX_EXPERTS);
+    for (uint32_t i = 0; i < stack->shape[0] * halves; i++)
+        if (!append(items, expert_item(item, name, i / halves, i % halves, arena), err)) return false;
+    return true;
 }
 
 /* Appends the item to a list of such, under its usual name or as all that it holds. */
 static bool add_item(struct buffer *items, struct catalog_item item, const struct tensor_alias *aliases,
                      struct arena *arena, struct error *err)
 {
-    int scope_bytes = 0;
-    const struct catalog_item whole = item;
-    const struct stored_tensor *stored = item.stored;
-    const struct tensor_alias *alias = find_alias(aliases, item.name, &scope_bytes);
-    const bool is_stack = alias && strchr(alias->names[0], '*');
-    const uint32_t parts = is_stack && alias->names[1] ? 2 : 1;
-    if (is_stack && (stored->dimensions < 2 || stored->bytes == 0 || stored->shape[0] > MAX_EXPERTS ||
-                     stored->shape[1] % parts))
-        return error_set(err, ERROR_INVALID,
-                         "%s: %.200s: must be a stack of at most %d experts; if FSDP or ZeRO "
-                         "sharded it, gather the weights before saving them",
-                         item.shard->path, stored->name, MAX_EXPERTS);
-    for (uint32_t i = 0; i < (is_stack ? stored->shape[0] * parts : 1); i++) {
-        if (alias) {
-            item.aliased = stored;
-            char *ending = expert_tensor_name(alias->names[i % parts], i / parts, "");
-            item.name = keep(arena, string_format("%.*s%s", scope_bytes, whole.name, ending));
-            free(ending);
-        }
-        if (is_stack) {
-            struct stored_tensor *view = ARENA_NEW(arena, struct stored_tensor);
-            *view = part_of(*stored, i / parts, i % parts, parts);
-            view->name = keep(arena, string_format("%.150s[%u]%s", stored->name, i / parts,
-                                                   parts == 1 ? ""
-                                                   : i % 2    ? ", second half"
-                                                              : ", first half"));
-            item.stored = view;
-        }
-        buffer_append(items, (struct span){(const char *)&item, sizeof item});
-    }
-    return items->size <= MAX_ITEMS * sizeof item ||
-           error_set(err, ERROR_UNSUPPORTED, "%s: more than %d tensors, counting each expert's",
-                     item.shard->path, MAX_ITEMS);
+    struct aliased_name name;
+    if (!find_alias(aliases, span_of(item.name), &name)) return append(items, item, err);
+    item.aliased = item.stored;
+    if (strchr(name.alias->names[0], '*')) return add_stack(items, item, &name, arena, err);
+    item.name = usual_name(&name, 0, 0, arena);
+    return append(items, item, err);
 }
 
 /* ---- The list */

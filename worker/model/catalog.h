@@ -12,6 +12,7 @@ struct catalog_item {
     const struct shard *shard;
     const struct stored_tensor
         *aliased; /* What the file holds, if that has an alias: perhaps a whole stack. */
+    bool of_both_halves, is_second_half; /* For the scales of an expert whose gate and up are fused. */
 };
 
 /* A zeroed one is empty. */

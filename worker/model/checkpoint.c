@@ -9,6 +9,7 @@
 #include "common/progress.h"
 #include "worker/model/cast.h"
 #include "worker/model/catalog.h"
+#include "worker/model/quantized/unpack.h"
 #include "worker/model/served_types.h"
 #include "worker/model/stored_check.h"
 #include "worker/model/strided.h"
@@ -20,8 +21,10 @@ struct entry {
     const struct stored_tensor *stored;
     const struct shard *shard;
     bool found;
-    enum number_type type; /* As it is served. */
-    XXH3_state_t *hash;    /* NULL unless this rank hashes it. */
+    enum number_type type; /* As it is served, unless it is `raw`. */
+    bool raw;              /* It belongs to a quantised module, so it is read and hashed as it is stored. */
+    struct coded_weights codes; /* For a module's codes, once they have been found. */
+    XXH3_state_t *hash;         /* NULL unless this rank hashes it. */
     uint64_t hashed_bytes;
 };
 
@@ -36,6 +39,8 @@ struct checkpoint {
     const char *prefix;
     char *embedding_name, *head_name; /* NULL for an EAGLE head. */
     bool tied_head;
+    struct quantization quantization;
+    struct unpacker unpacker;
     struct checkpoint_options options;
     struct served_types types;
     uint32_t found_count;
@@ -70,29 +75,14 @@ static struct entry *look_up(const struct checkpoint *checkpoint, const char *na
     return item ? &checkpoint->entries[item - catalog->items] : NULL;
 }
 
-static bool check_unused(const struct checkpoint *checkpoint, struct error *err)
+static struct entry *entry_of(const struct checkpoint *checkpoint, const struct catalog_item *item)
 {
-    const struct entry *head = look_up(checkpoint, checkpoint->head_name), *example = NULL;
-    size_t count = 0;
-    for (size_t i = 0; i < checkpoint->count; i++) {
-        const struct entry *entry = &checkpoint->entries[i];
-        if (entry->found || entry == head) continue;
-        const enum unused_verdict verdict =
-            unused_judge(&checkpoint->catalog, &checkpoint->catalog.items[i], checkpoint->spec);
-        if (verdict == UNUSED_SCALE)
-            return error_set(err, ERROR_UNSUPPORTED,
-                             "%s: %.200s: a quantisation's scale, but quantised weights are not "
-                             "supported; use the model's bf16, f16 or f32 release",
-                             entry->shard->path, entry->stored->name);
-        if (verdict == UNUSED_UNEXPECTED && count++ == 0) example = entry;
-    }
-    if (!example) return true;
-    error_set(err, ERROR_INVALID,
-              "%s: the model of config.json has no use for %zu of its tensors, such as %.200s",
-              checkpoint->shards.listing, count, example->stored->name);
-    if (checkpoint->spec->tolerates_unused_tensors && checkpoint->options.rank == 0)
-        log_warning("%s", err->message);
-    return checkpoint->spec->tolerates_unused_tensors;
+    return &checkpoint->entries[item - checkpoint->catalog.items];
+}
+
+static struct module_search search_of(const struct checkpoint *checkpoint)
+{
+    return (struct module_search){&checkpoint->catalog, checkpoint->prefix, &checkpoint->quantization};
 }
 
 bool checkpoint_has(const struct checkpoint *checkpoint, const char *name)
@@ -100,10 +90,20 @@ bool checkpoint_has(const struct checkpoint *checkpoint, const char *name)
     return look_up(checkpoint, name) != NULL;
 }
 
+bool checkpoint_has_matrix(const struct checkpoint *checkpoint, const char *module)
+{
+    const struct module_search search = search_of(checkpoint);
+    char *name = string_format("%s.weight", module);
+    const bool has = checkpoint_has(checkpoint, name) || module_codes(&search, module);
+    free(name);
+    return has;
+}
+
 /* ---- Reading and hashing */
 
 static uint64_t served_bytes(const struct entry *entry)
 {
+    if (entry->raw) return entry->stored->bytes;
     return entry->stored->bytes / stored_number_bytes(entry->stored) * number_bytes(entry->type);
 }
 
@@ -152,7 +152,9 @@ static bool read_entry(struct checkpoint *checkpoint, struct entry *entry, uint6
         .count = bytes / number_bytes(entry->type),
         .rounded = hashes && checkpoint->options.counts_rounding ? &checkpoint->rounded_values : NULL,
         .then_bf16 = checkpoint->options.bf16_matrices && entry->stored->dimensions == 2};
-    if (!read_and_cast(checkpoint, entry, offset_bytes / number_bytes(entry->type), cast, err)) return false;
+    if (!(entry->raw ? read_stored(checkpoint, entry, offset_bytes, bytes, to, err)
+                     : read_and_cast(checkpoint, entry, offset_bytes / number_bytes(entry->type), cast, err)))
+        return false;
     if (hashes) {
         XXH3_128bits_update(entry->hash, to, bytes);
         entry->hashed_bytes += bytes;
@@ -166,25 +168,53 @@ static bool read_tensor(struct tensor_source *source, const struct tensor *tenso
     return read_entry((struct checkpoint *)source, tensor->handle, offset_bytes, bytes, to, err);
 }
 
-static void start_hash(struct entry *entry, const char *name, struct tensor_shape shape)
+/* Marks it as found. `label` says what its bytes mean, and is freed. */
+static void adopt(struct checkpoint *checkpoint, struct entry *entry, char *label)
 {
-    entry->hash = XXH3_createState();
-    CHECK(entry->hash);
-    XXH3_128bits_reset(entry->hash);
-    char *label =
-        string_format("%s %s %u %u", name, safetensors_type_name(entry->type), shape.rows, shape.columns);
-    XXH3_128bits_update(entry->hash, label, strlen(label) + 1);
+    const struct checkpoint_options *options = &checkpoint->options;
+    entry->found = true;
+    /* Every rank finds the same tensors in the same order, so they can take turns. */
+    if (options->ranks && checkpoint->found_count++ % options->ranks == options->rank) {
+        entry->hash = XXH3_createState();
+        CHECK(entry->hash);
+        XXH3_128bits_reset(entry->hash);
+        XXH3_128bits_update(entry->hash, label, strlen(label) + 1);
+    }
     free(label);
+}
+
+/* AutoGPTQ gives every module a bias, which is all zeros where the model has none. */
+static bool is_idle_bias(struct checkpoint *checkpoint, const struct catalog_item *item)
+{
+    const struct stored_tensor *stored = item->stored;
+    const char *suffix = strrchr(item->name, '.');
+    struct error ignored;
+    return checkpoint->quantization.method && suffix && strcmp(suffix, ".bias") == 0 && stored->usable &&
+           !stored->strided && stored->bytes <= SCAN_BYTES &&
+           read_stored(checkpoint, entry_of(checkpoint, item), 0, stored->bytes, checkpoint->scan,
+                       &ignored) &&
+           (stored->bytes == 0 || (checkpoint->scan[0] == 0 &&
+                                   memcmp(checkpoint->scan, checkpoint->scan + 1, stored->bytes - 1) == 0));
+}
+
+static bool check_unused(struct checkpoint *checkpoint, struct error *err)
+{
+    const struct entry *head = look_up(checkpoint, checkpoint->head_name);
+    struct unused_tally tally = {0};
+    for (size_t i = 0; i < checkpoint->count; i++) {
+        const struct entry *entry = &checkpoint->entries[i];
+        const struct catalog_item *item = &checkpoint->catalog.items[i];
+        if (!entry->found && entry != head && !is_idle_bias(checkpoint, item))
+            unused_count(&tally, &checkpoint->catalog, item, checkpoint->spec);
+    }
+    return unused_judge(&tally, checkpoint->shards.listing, checkpoint->spec, checkpoint->options.rank == 0,
+                        err);
 }
 
 bool checkpoint_hash(struct checkpoint *checkpoint, struct weights_hash *hash, struct error *err)
 {
     *hash = (struct weights_hash){0};
-    struct error unused;
-    if (!check_unused(checkpoint, &unused)) {
-        *err = unused;
-        return false;
-    }
+    if (!check_unused(checkpoint, err)) return false;
     for (size_t i = 0; i < checkpoint->count; i++) {
         struct entry *entry = &checkpoint->entries[i];
         if (!entry->hash) continue;
@@ -258,17 +288,6 @@ static bool stays_f32(const struct checkpoint *checkpoint, const char *name)
     return bias && strstr(name, bias);
 }
 
-static void adopt(struct checkpoint *checkpoint, struct entry *entry, const char *name,
-                  struct tensor_shape shape)
-{
-    const struct checkpoint_options *options = &checkpoint->options;
-    entry->found = true;
-    entry->type = served_types_take(&checkpoint->types, entry->stored->type, stays_f32(checkpoint, name));
-    /* Every rank finds the same tensors in the same order, so they can take turns. */
-    if (options->ranks && checkpoint->found_count++ % options->ranks == options->rank)
-        start_hash(entry, name, shape);
-}
-
 static bool find_tensor(struct tensor_source *source, const char *name, struct tensor *tensor,
                         struct error *err)
 {
@@ -279,10 +298,70 @@ static bool find_tensor(struct tensor_source *source, const char *name, struct t
                                                     strcmp(name, checkpoint->embedding_name) == 0);
     if (!stored_check_weights(entry->stored, tensor->shape, by_token, err))
         return error_prefix(err, "%s: %s", entry->shard->path, entry->stored->name);
-    if (!entry->found) adopt(checkpoint, entry, name, tensor->shape);
+    if (!entry->found) {
+        entry->type = served_types_take(&checkpoint->types, entry->stored->type, stays_f32(checkpoint, name));
+        adopt(checkpoint, entry,
+              string_format("%s %s %u %u", name, safetensors_type_name(entry->type), tensor->shape.rows,
+                            tensor->shape.columns));
+    }
     tensor->type = entry->type;
     tensor->handle = entry;
     return true;
+}
+
+/* ---- Quantised modules */
+
+static bool read_raw(void *context, const struct catalog_item *item, uint64_t offset_bytes, size_t bytes,
+                     void *to, struct error *err)
+{
+    return read_entry(context, entry_of(context, item), offset_bytes, bytes, to, err);
+}
+
+static bool adopt_module(struct checkpoint *checkpoint, const struct module_request *request,
+                         struct coded_weights *codes, struct error *err)
+{
+    const struct module_search search = search_of(checkpoint);
+    struct quantized_module *module = ARENA_NEW(&checkpoint->shards.arena, struct quantized_module);
+    if (!module_find(&search, request, module, err)) return false;
+    for (const struct stored_grid *grid = module->tensors; grid < module->tensors + MODULE_TENSORS; grid++) {
+        if (!grid->item) continue;
+        struct entry *entry = entry_of(checkpoint, grid->item);
+        entry->raw = true;
+        if (!entry->found) adopt(checkpoint, entry, module_label(module, request->module, grid));
+    }
+    if (!unpack_coding(&checkpoint->unpacker, module, codes, err)) return false;
+    codes->handle = module;
+    return true;
+}
+
+static bool find_codes(struct tensor_source *source, const struct module_request *request,
+                       struct coded_weights *codes, struct error *err)
+{
+    struct checkpoint *checkpoint = (struct checkpoint *)source;
+    const struct module_search search = search_of(checkpoint);
+    const struct catalog_item *item = module_codes(&search, request->module);
+    if (!item) return module_check_plain(&search, request->module, err);
+    struct entry *entry = entry_of(checkpoint, item);
+    if (!entry->codes.handle && !adopt_module(checkpoint, request, &entry->codes, err)) return false;
+    *codes = entry->codes;
+    return true;
+}
+
+static bool read_order(struct tensor_source *source, const struct coded_weights *codes, uint32_t *order,
+                       struct error *err)
+{
+    return unpack_order(&((struct checkpoint *)source)->unpacker, codes->handle, order, err);
+}
+
+static bool read_records(struct tensor_source *source, const struct coded_weights *codes,
+                         const struct records_args *args, struct error *err)
+{
+    return unpack_records(&((struct checkpoint *)source)->unpacker, codes->handle, args, err);
+}
+
+void checkpoint_set_quantization(struct checkpoint *checkpoint, const struct quantization *quantization)
+{
+    checkpoint->quantization = *quantization;
 }
 
 /* ---- Opening */
@@ -312,6 +391,8 @@ static bool settle_head(struct checkpoint *checkpoint, struct model_spec *spec, 
 {
     struct entry *embedding = look_up(checkpoint, checkpoint->embedding_name);
     struct entry *head = look_up(checkpoint, checkpoint->head_name);
+    const struct module_search search = search_of(checkpoint);
+    if (module_codes(&search, spec->names.head)) spec->tied_head = false;
     if (!spec->tied_head || !head || head == embedding) return true;
     if (checkpoint->types.given) embedding->type = head->type = checkpoint->types.usual;
     if (!compare_contents(checkpoint, embedding, head, &spec->tied_head, err)) return false;
@@ -324,7 +405,12 @@ static bool settle_head(struct checkpoint *checkpoint, struct model_spec *spec, 
 static struct checkpoint *create(const char *prefix)
 {
     struct checkpoint *checkpoint = NEW(struct checkpoint);
-    checkpoint->source = (struct tensor_source){.find = find_tensor, .read = read_tensor};
+    checkpoint->source = (struct tensor_source){.find = find_tensor,
+                                                .read = read_tensor,
+                                                .find_codes = find_codes,
+                                                .read_order = read_order,
+                                                .read_records = read_records};
+    checkpoint->unpacker = (struct unpacker){.read = read_raw, .context = checkpoint};
     checkpoint->prefix = prefix;
     checkpoint->scan = NEW_ARRAY(char, 2 * (size_t)SCAN_BYTES);
     checkpoint->uncast = NEW_ARRAY(char, SCAN_BYTES);
@@ -339,6 +425,7 @@ struct checkpoint *checkpoint_open(const char *folder, struct model_spec *spec,
     checkpoint->head_name = string_format("%s.weight", spec->names.head);
     checkpoint->spec = memory_duplicate(spec, sizeof *spec);
     checkpoint->tied_head = spec->tied_head;
+    checkpoint->quantization = spec->quantization;
     checkpoint->options = options;
     if (served_types_parse(&checkpoint->types, options.types, err) && list_entries(checkpoint, folder, err) &&
         settle_head(checkpoint, spec, err))
@@ -361,6 +448,7 @@ void checkpoint_close(struct checkpoint *checkpoint)
     for (size_t i = 0; i < checkpoint->count; i++) XXH3_freeState(checkpoint->entries[i].hash);
     shards_close(&checkpoint->shards);
     strided_free(&checkpoint->strided);
+    unpacker_free(&checkpoint->unpacker);
     free(checkpoint->entries);
     free((void *)checkpoint->spec);
     free(checkpoint->embedding_name);

@@ -1,4 +1,5 @@
-/* A folder's weights as a source of tensors, which are cast and then hashed as they are read. */
+/* A folder's weights as a source of tensors, which are cast and then hashed as they are read. Those of
+ * a quantised module are never cast. */
 #pragma once
 
 #include "worker/model/spec.h"
@@ -23,11 +24,15 @@ struct checkpoint *checkpoint_open(const char *folder, struct model_spec *spec,
                                    struct checkpoint_options options, struct error *err);
 /* For an EAGLE head, which is neither hashed nor cast, and may call its layer `midlayer`. */
 struct checkpoint *checkpoint_open_head(const char *folder, struct error *err);
+/* Gives a head its scheme, which is known only once its config.json has been read. */
+void checkpoint_set_quantization(struct checkpoint *checkpoint, const struct quantization *quantization);
 void checkpoint_close(struct checkpoint *checkpoint);
 
 struct tensor_source *checkpoint_source(struct checkpoint *checkpoint);
 
 bool checkpoint_has(const struct checkpoint *checkpoint, const char *name);
+/* Plain or quantised. */
+bool checkpoint_has_matrix(const struct checkpoint *checkpoint, const char *module);
 
 /* Reads a vector of exactly `count` integers. */
 bool checkpoint_read_integers(struct checkpoint *checkpoint, const char *name, uint32_t count, int64_t *to,

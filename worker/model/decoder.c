@@ -44,10 +44,11 @@ void decoder_run(const struct decoder *decoder, const struct batch *batch, struc
     struct flow flow = decoder_flow(decoder, batch);
     decoder_embed(&flow, model);
     if (model->layer_inputs) layer_inputs_run(&flow, model->layer_inputs);
-    for (uint32_t i = 0; i < model->layer_count; i++) {
+    for (uint32_t i = 0; i < model->spec.layer_count; i++) {
         normalise(&flow, &model->layers[i].before_mixer);
         if (decoder->forward.tap) decoder->forward.tap(decoder->forward.context, i, batch->row_count);
-        decoder_finish_layer(&flow, &model->layers[i], i + 1 < model->layer_count ? all_rows(batch) : wanted);
+        decoder_finish_layer(&flow, &model->layers[i],
+                             i + 1 < model->spec.layer_count ? all_rows(batch) : wanted);
         if (batch->row_count > MOST_UNWATCHED_ROWS) device_catch_up(decoder->device);
     }
     flow_settle(&flow);

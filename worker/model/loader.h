@@ -21,6 +21,8 @@ struct weight_mapping {
     struct weight_part parts[MAX_PARTS];
     uint32_t part_count;
     bool interleaved; /* The parts, which are equally long, take turns. Otherwise they follow one another. */
+    bool stops_short; /* One more part follows those counted, which cannot share their matrix. */
+    bool is_table;    /* `embed` will read it. */
     bool transposed;  /* The tensors are [inputs, outputs]. */
     uint32_t inputs;
     struct share columns;      /* The inputs to keep. All of them if its count is 0. */
@@ -37,14 +39,31 @@ static inline struct weight_mapping whole_module(const char *module, uint32_t ou
         .parts = {{module, outputs, {0, outputs}}}, .part_count = 1, .inputs = inputs};
 }
 
+static inline uint32_t mapping_outputs(const struct weight_mapping *mapping)
+{
+    uint32_t outputs = 0;
+    for (uint32_t i = 0; i < mapping->part_count; i++) outputs += mapping->parts[i].taken.count;
+    return outputs;
+}
+
 struct loader {
-    struct device *device;
+    struct device *device; /* NULL if it only reads. */
     struct tensor_source *source;
     struct error failure;
     struct buffer piece, stored; /* A piece of the result, and the numbers for it as they are stored. */
+    struct buffer order, floats; /* Of quantised weights. */
 };
 
-/* Makes the matrix at full precision, in low bits, or both, from one reading. Either may be NULL. They are
+static inline bool loader_has_failed(const struct loader *loader)
+{
+    return loader->failure.kind != ERROR_NONE;
+}
+
+/* How many of the first parts can be one matrix: at least one. A checkpoint may quantise each in its own way.
+ * The answer is the same on every rank. */
+uint32_t loader_fusible_parts(struct loader *loader, const struct weight_mapping *mapping);
+
+/* Makes the matrix as it is served, in low bits, or both, from one reading. Either may be NULL. They are
  * one matrix if the exact one has 4 bits. */
 void loader_load_matrix(struct loader *loader, const struct weight_mapping *mapping, struct matrix **exact,
                         struct matrix **low_bit);
@@ -56,25 +75,3 @@ const float *loader_load_vector(struct loader *loader, const struct weight_mappi
 
 /* Frees the buffers, and reports the first failure. */
 bool loader_finish(struct loader *loader, struct error *err);
-
-/* ---- Loading again */
-
-/* A matrix or vector that has been loaded, and what it takes to fill it from another source. */
-struct destination {
-    struct destination *next;
-    struct weight_mapping mapping;
-    const char *suffix;
-    struct matrix_shape shape;
-    struct matrix *matrices[2]; /* Either precision may be NULL. */
-    float *vector;              /* NULL for a matrix. */
-};
-
-size_t destination_bytes(const struct destination *destination);
-
-/* Assembles its numbers on the host, from a source that gives the served types. Refuses NaN and infinity. Any
- * thread. */
-bool destination_read(const struct destination *destination, struct tensor_source *source, void *to,
-                      struct error *err);
-
-/* The device keeps any failure. */
-void destination_fill(const struct destination *destination, struct device *device, const void *numbers);

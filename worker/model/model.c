@@ -33,6 +33,7 @@ static void load_embedding_and_head(struct builder *builder, struct model *model
     struct weight_mapping head =
         builder_split(builder, spec->names.embedding, &model->vocabulary, spec->hidden);
     if (!spec->tied_head) head.parts[0].module = spec->names.head;
+    head.is_table = spec->tied_head;
     head.format = vocabulary_format(builder);
     const bool one_matrix = spec->tied_head && builder->rank.count == 1;
     builder->options.exact |= one_matrix;
@@ -82,17 +83,26 @@ static bool check_heads(struct device *device, const struct model_spec *spec, st
     return true;
 }
 
+static bool check_format(const struct model_spec *spec, enum matrix_format format, struct error *err)
+{
+    return format == MATRIX_PLAIN || spec->quantization.form_count == 0 ||
+           error_set(err, ERROR_INVALID,
+                     "--quantize: the checkpoint is quantised already, with %s; omit the flag",
+                     spec->quantization.method);
+}
+
 const struct model *model_load(struct device *device, const struct model_spec *spec,
                                struct tensor_source *source, struct model_options options, struct error *err)
 {
     const struct rank rank =
         options.replicated ? (struct rank){0, 1} : (struct rank){device->rank, device->ranks};
-    if (!split_check_ranks(spec, rank.count, err) || !check_heads(device, spec, rank, err)) return NULL;
+    if (!check_format(spec, options.format, err) || !split_check_ranks(spec, rank.count, err) ||
+        !check_heads(device, spec, rank, err))
+        return NULL;
     struct model *model = ARENA_NEW(&device->arena, struct model);
     model->spec = *spec;
     model->sparsity = spec_sparsity(spec);
     model->context_tokens = options.context_tokens;
-    model->layer_count = spec->layer_count;
     model->layers = ARENA_ARRAY(&device->arena, struct layer, spec->layer_count);
     model->cache_layers = ARENA_ARRAY(&device->arena, struct cache_layer, spec->layer_count);
     model->vocabulary = split_columns(spec->vocabulary, rank);

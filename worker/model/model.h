@@ -21,7 +21,6 @@ struct model {
     struct matrix *embedding, *positions;    /* This rank's hidden columns. NULL if the spec names none. */
     const struct layer_inputs *layer_inputs; /* May be NULL. */
     struct rope_cache *ropes[MAX_ROPES];     /* NULL for one that it lacks. */
-    uint32_t layer_count;
     struct layer *layers;
     struct cache_layer *cache_layers;
     struct norm final_norm;

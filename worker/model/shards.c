@@ -77,10 +77,7 @@ static bool read_header(struct shards *shards, struct shard *shard, struct error
 
 static const char *path_in(struct shards *shards, const char *folder, const char *name)
 {
-    char *path = string_format("%s/%s", folder, name);
-    const char *kept = arena_copy(&shards->arena, span_of(path)).data;
-    free(path);
-    return kept;
+    return arena_format(&shards->arena, "%s/%s", folder, name);
 }
 
 static bool add_shard(struct shards *shards, const char *path, struct error *err)

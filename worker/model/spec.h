@@ -7,6 +7,7 @@
 #include "common/buffer.h"
 #include "common/sparsity.h"
 #include "kernels/operations.h"
+#include "worker/model/quantization.h"
 #include "worker/model/tensor_names.h"
 
 enum {
@@ -108,7 +109,8 @@ struct model_spec {
     float logit_cap; /* Unless it is 0, logits = tanh(logits / cap) * cap. */
     bool tied_head;
 
-    bool tolerates_unused_tensors; /* In the files, with a warning. */
+    bool tolerates_unused_tensors;    /* In the files, with a warning. */
+    struct quantization quantization; /* It enters the fingerprint with the tensors that it describes. */
 
     /* For an EAGLE head; see worker/eagle/forward.h. */
     uint32_t first_key;          /* The first position that has a row. */

@@ -2,8 +2,6 @@
 
 #include <inttypes.h>
 
-#include "common/buffer.h"
-
 static const char *shape_advice(const struct stored_tensor *stored, struct tensor_shape shape, bool by_token)
 {
     if (stored->bytes == 0 || (stored->dimensions == 1 && shape.columns))
@@ -13,20 +11,31 @@ static const char *shape_advice(const struct stored_tensor *stored, struct tenso
     return "both files must be of one model";
 }
 
+bool stored_has_shape(const struct stored_tensor *stored, const uint64_t *shape, uint32_t dimensions)
+{
+    return stored->dimensions == dimensions && memcmp(stored->shape, shape, dimensions * sizeof *shape) == 0;
+}
+
+void stored_contrast_shape(const struct stored_tensor *stored, const uint64_t *shape, uint32_t dimensions,
+                           struct buffer *out)
+{
+    buffer_append_string(out, "its shape is [");
+    for (uint32_t i = 0; i < stored->dimensions; i++)
+        buffer_printf(out, "%s%" PRIu64, i ? ", " : "", stored->shape[i]);
+    buffer_append_string(out, "], but config.json makes it [");
+    for (uint32_t i = 0; i < dimensions; i++) buffer_printf(out, "%s%" PRIu64, i ? ", " : "", shape[i]);
+    buffer_append_byte(out, ']');
+}
+
 bool stored_check_shape(const struct stored_tensor *stored, struct tensor_shape shape, bool by_token,
                         struct error *err)
 {
     const uint64_t wanted[] = {shape.rows, shape.columns};
     const uint32_t dimensions = shape.columns ? 2 : 1;
-    if (stored->dimensions == dimensions && memcmp(stored->shape, wanted, dimensions * sizeof *wanted) == 0)
-        return true;
+    if (stored_has_shape(stored, wanted, dimensions)) return true;
     struct buffer message = {0};
-    buffer_append_string(&message, "its shape is [");
-    for (uint32_t i = 0; i < stored->dimensions; i++)
-        buffer_printf(&message, "%s%" PRIu64, i ? ", " : "", stored->shape[i]);
-    buffer_append_string(&message, "], but config.json makes it [");
-    for (uint32_t i = 0; i < dimensions; i++) buffer_printf(&message, "%s%" PRIu64, i ? ", " : "", wanted[i]);
-    error_set(err, ERROR_INVALID, "%s]; %s", message.data, shape_advice(stored, shape, by_token));
+    stored_contrast_shape(stored, wanted, dimensions, &message);
+    error_set(err, ERROR_INVALID, "%s; %s", message.data, shape_advice(stored, shape, by_token));
     buffer_free(&message);
     return false;
 }
@@ -35,6 +44,8 @@ bool stored_check_weights(const struct stored_tensor *stored, struct tensor_shap
                           struct error *err)
 {
     if (stored->usable) return stored_check_shape(stored, shape, by_token, err);
-    return error_set(err, ERROR_UNSUPPORTED, "dtype: %.40s is not supported, only BF16, F16, F32 and F64",
+    return error_set(err, ERROR_UNSUPPORTED,
+                     "dtype: %.40s is not supported, only BF16, F16, F32 and F64, "
+                     "or a matrix's codes as quantization_config describes them",
                      stored->type_name);
 }

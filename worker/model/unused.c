@@ -3,6 +3,7 @@
 #include <fnmatch.h>
 #include <stdlib.h>
 
+#include "common/log.h"
 #include "common/memory.h"
 
 static const char *const harmless[] = {
@@ -27,7 +28,25 @@ static const char *const scales[] = {"*.weight_scale*",
                                      "*.kv_scale",
                                      "*.SCB",
                                      "*absmax",
+                                     "*.qweight",
+                                     "*.qzeros",
+                                     "*g_idx",
+                                     "*.weight_packed",
+                                     "*.weight_blocks",
+                                     "*.weight_zero_point",
                                      NULL};
+
+static const char *const activation_scales[] = {"*.input_scale",
+                                                "*.input_scale_ub",
+                                                "*.input_zero_point",
+                                                "*.output_scale",
+                                                "*.output_zero_point",
+                                                "*activation_scale",
+                                                "*.[qkv]_scale",
+                                                "*.[qkv]_zero_point",
+                                                "*.kv_scale",
+                                                "*.prob_scale",
+                                                NULL};
 
 static bool matches(const char *name, const char *const *patterns)
 {
@@ -67,11 +86,44 @@ static bool is_spare(const struct catalog *catalog, const char *name, const stru
             begins_with_module(rest, names->attention.key_norm));
 }
 
-enum unused_verdict unused_judge(const struct catalog *catalog, const struct catalog_item *item,
-                                 const struct model_spec *spec)
+static enum unused_verdict verdict_on(const struct catalog *catalog, const struct catalog_item *item,
+                                      const struct model_spec *spec)
 {
     if (matches(item->name, harmless) || is_spare(catalog, item->name, spec)) return UNUSED_HARMLESS;
     /* As of a shared expert of width 0. */
     if (item->stored->bytes == 0 && strstr(item->name, "shared_expert")) return UNUSED_HARMLESS;
+    if (spec->quantization.method && matches(item->name, activation_scales)) return UNUSED_ACTIVATION_SCALE;
     return matches(item->name, scales) ? UNUSED_SCALE : UNUSED_UNEXPECTED;
+}
+
+void unused_count(struct unused_tally *tally, const struct catalog *catalog, const struct catalog_item *item,
+                  const struct model_spec *spec)
+{
+    const enum unused_verdict verdict = verdict_on(catalog, item, spec);
+    if (tally->counts[verdict]++ == 0) tally->first[verdict] = item;
+}
+
+bool unused_judge(const struct unused_tally *tally, const char *listing, const struct model_spec *spec,
+                  bool logs, struct error *err)
+{
+    const struct catalog_item *scale = tally->first[UNUSED_SCALE], *other = tally->first[UNUSED_UNEXPECTED];
+    if (scale)
+        return error_set(err, ERROR_UNSUPPORTED, "%s: %.200s: part of a quantisation, but %s",
+                         scale->shard->path, scale->stored->name,
+                         spec->quantization.method ? "config.json's quantization_config has no use for it"
+                                                   : "config.json has no quantization_config");
+    if (logs && tally->first[UNUSED_ACTIVATION_SCALE])
+        log_info("%s: %zu scales of activations and of the KV cache, such as %.200s, are not applied",
+                 listing, tally->counts[UNUSED_ACTIVATION_SCALE],
+                 tally->first[UNUSED_ACTIVATION_SCALE]->stored->name);
+    if (!other) return true;
+    struct error unexpected;
+    error_set(&unexpected, ERROR_INVALID,
+              "%s: the model of config.json has no use for %zu of its tensors, such as %.200s", listing,
+              tally->counts[UNUSED_UNEXPECTED], other->stored->name);
+    if (!spec->tolerates_unused_tensors)
+        *err = unexpected;
+    else if (logs)
+        log_warning("%s", unexpected.message);
+    return spec->tolerates_unused_tensors;
 }

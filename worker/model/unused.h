@@ -6,9 +6,21 @@
 
 enum unused_verdict {
     UNUSED_HARMLESS,
-    UNUSED_UNEXPECTED, /* config.json may be of another model, or the family may lack a part. */
-    UNUSED_SCALE,      /* The weights that it belongs to would be served as their raw codes. */
+    UNUSED_UNEXPECTED,       /* config.json may be of another model, or the family may lack a part. */
+    UNUSED_SCALE,            /* The weights that it belongs to would be served as their raw codes. */
+    UNUSED_ACTIVATION_SCALE, /* Of a quantised checkpoint, which is served as its dequantised weights. */
+    UNUSED_VERDICTS,
 };
 
-enum unused_verdict unused_judge(const struct catalog *catalog, const struct catalog_item *item,
-                                 const struct model_spec *spec);
+/* A zeroed one is empty. */
+struct unused_tally {
+    size_t counts[UNUSED_VERDICTS];
+    const struct catalog_item *first[UNUSED_VERDICTS];
+};
+
+void unused_count(struct unused_tally *tally, const struct catalog *catalog, const struct catalog_item *item,
+                  const struct model_spec *spec);
+
+/* Refuses those that may do harm. If it `logs`, it tells of those that the spec tolerates. */
+bool unused_judge(const struct unused_tally *tally, const char *listing, const struct model_spec *spec,
+                  bool logs, struct error *err);

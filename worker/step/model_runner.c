@@ -70,7 +70,8 @@ struct model_runner *model_runner_create(struct device *device, const struct mod
                                           .batch_rows = batch_rows,
                                           .routed_words = sparsity_report_words(model->sparsity)};
     runner->limits.report_words = report_capacity(&runner->limits);
-    if (!kv_cache_init(&runner->cache, device, model->cache_layers, model->layer_count, err)) return NULL;
+    if (!kv_cache_init(&runner->cache, device, model->cache_layers, model->spec.layer_count, err))
+        return NULL;
     runner->decoder = decoder_create(device, model, PRECISION_EXACT, &runner->cache, batch_rows);
     runner->routed = routed_create(runner->decoder);
     allocate_output(runner);

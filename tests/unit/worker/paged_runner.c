@@ -6,8 +6,8 @@ static const struct model *with_claims(struct device *device, const struct model
 {
     struct model *model = ARENA_NEW(&device->arena, struct model);
     *model = *tiny;
-    model->cache_layers = ARENA_ARRAY(&device->arena, struct cache_layer, tiny->layer_count);
-    memcpy(model->cache_layers, tiny->cache_layers, tiny->layer_count * sizeof *tiny->cache_layers);
+    model->cache_layers = ARENA_ARRAY(&device->arena, struct cache_layer, tiny->spec.layer_count);
+    memcpy(model->cache_layers, tiny->cache_layers, tiny->spec.layer_count * sizeof *tiny->cache_layers);
     model->cache_layers[0].window = TOKENS_PER_BLOCK;
     model->sparsity = (struct sparsity){.layers = CLAIMED_EXPERT_LAYERS, .top_k = CLAIMED_TOP_K};
     return model;

@@ -4,20 +4,9 @@
 #include "common/numbers.h"
 #include "worker/model/config/wrapper.h"
 #include "worker/model/folder.h"
+#include "worker/model/quantized/scheme.h"
 
 /* ---- What is refused */
-
-static bool check_unquantised(const struct json_object *json, struct error *err)
-{
-    const char *key = json_member(json, "quantization") ? "quantization" : "quantization_config";
-    const struct json_object *quantisation = json_member(json, key);
-    if (!quantisation) return true;
-    const struct span method = json_span(json_member(quantisation, "quant_method"));
-    return error_set(
-        err, ERROR_UNSUPPORTED,
-        "%s: %.*s%squantised weights are not supported; use the model's bf16, f16 or f32 release", key,
-        SPAN_EXCERPT(method), method.size ? "-" : "");
-}
 
 static bool is_filled(const struct json_object *value)
 {
@@ -95,7 +84,7 @@ static bool read_text_part(const struct json_object *json, const struct wrapper 
 {
     const struct json_object *text = json_member(json, "text_config");
     const struct family *family = family_find(wrapper_text_type(wrapper, text), NULL, err);
-    if (!family || !check_unquantised(text, err) || !read_family(text, family, config, err))
+    if (!family || !scheme_read(text, &config->spec, err) || !read_family(text, family, config, err))
         return error_prefix(err, "text_config");
     return wrapper_settle_head(wrapper, json, &config->spec, err) && read_special_ids(json, config, err);
 }
@@ -108,10 +97,10 @@ bool config_parse(const struct json_object *json, enum longrope longrope, struct
     const struct span type = json_span(json_member(json, "model_type"));
     const struct wrapper *wrapper = wrapper_find(type);
     if (wrapper)
-        return wrapper_check(wrapper, json, err) && check_unquantised(json, err) &&
-               read_text_part(json, wrapper, config, err);
+        return wrapper_check(wrapper, json, err) && read_text_part(json, wrapper, config, err) &&
+               scheme_read(json, &config->spec, err);
     const struct family *family = family_find(type, json, err);
-    return family && check_unquantised(json, err) && read_family(json, family, config, err);
+    return family && scheme_read(json, &config->spec, err) && read_family(json, family, config, err);
 }
 
 static bool read_generation_config(const char *folder, struct model_config *config, struct error *err)

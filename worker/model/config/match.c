@@ -46,6 +46,9 @@ void config_describe(const struct model_config *config, struct buffer *out)
     buffer_printf(out, "computation: %u positions, ", spec->positions);
     spec_describe(spec, out);
     buffer_append_byte(out, '\n');
+    buffer_append_string(out, "quantization_config: ");
+    quantization_describe(&spec->quantization, out);
+    buffer_append_byte(out, '\n');
     add_special_ids(out, config);
 }
 
@@ -121,7 +124,7 @@ bool config_fits_description(const struct model_config *config, const char *serv
     config_describe(config, &text);
     const char *given = text.data;
     const bool fits = (compare_key(given, served, "computation: ", err) || explain(given, served, err)) &&
-
+                      compare_key(given, served, "quantization_config: ", err) &&
                       compare_key(given, served, "eos_token_id: ", err) &&
                       compare_key(given, served, "bos_token_id: ", err);
     buffer_free(&text);

@@ -40,7 +40,7 @@ static void load_weights(struct builder *builder, struct attention *attention)
     const struct attention_spec *spec = attention->spec;
     const struct tensor_names *names = &builder->spec->names;
     const struct head_split *split = &attention->split;
-    attention->qkv = load_linear(builder, qkv_mapping(builder, attention), spec->qkv_bias);
+    attention->qkv = load_fused(builder, qkv_mapping(builder, attention), spec->qkv_bias);
     if (spec->qk_norm) {
         const bool spans = spec->qk_norm == QK_NORM_ALL_HEADS;
         attention->query_norm =
@@ -180,7 +180,7 @@ static void attend(const struct flow *flow, const struct attention *attention)
 
 void attention_run(struct flow *flow, const struct attention *attention, struct share wanted)
 {
-    flow_project(flow, &attention->qkv, flow->input, EPILOGUE_STORE, &attention->projected);
+    fused_project(flow, &attention->qkv, NULL, EPILOGUE_STORE, &attention->projected);
     store_keys_and_values(flow, attention);
     if (wanted.count) attend(flow, attention);
     flow->rows = wanted;

@@ -1,7 +1,7 @@
 /* The mixer of a transformer: causal attention over the KV cache. */
 #pragma once
 
-#include "worker/model/layers/flow.h"
+#include "worker/model/layers/fused.h"
 #include "worker/model/rope_cache.h"
 
 struct attention {
@@ -14,7 +14,8 @@ struct attention {
     const float *rope_cache; /* May be NULL. */
     uint32_t rotary_size;
 
-    struct linear qkv, output;
+    struct fused qkv;
+    struct linear output;
     struct norm query_norm, key_norm;
     const float *sinks; /* May be NULL. */
 

@@ -8,23 +8,16 @@ enum { ACTIVATION_ALIGNMENT = 256 };
 
 /* ---- Names */
 
-static const char *keep_name(struct builder *builder, char *name)
-{
-    const char *kept = arena_copy(&builder->names, span_of(name)).data;
-    free(name);
-    return kept;
-}
-
 void builder_enter_layer(struct builder *builder, uint32_t layer)
 {
     const struct tensor_names *names = &builder->spec->names;
-    builder->scope = keep_name(builder, string_format("%s%s.%u.", names->prefix, names->layers, layer));
+    builder->scope = arena_format(&builder->names, "%s%s.%u.", names->prefix, names->layers, layer);
 }
 
 struct weight_part builder_part(struct builder *builder, const char *module, uint32_t outputs,
                                 struct share taken)
 {
-    return (struct weight_part){keep_name(builder, string_format("%s%s", builder->scope, module)), outputs,
+    return (struct weight_part){arena_format(&builder->names, "%s%s", builder->scope, module), outputs,
                                 taken};
 }
 
@@ -56,8 +49,7 @@ static struct linear load_at(struct builder *builder, const struct weight_mappin
     loader_load_matrix(&builder->loader, mapping, exact ? &linear.weights[PRECISION_EXACT] : NULL,
                        low_bit ? &linear.weights[PRECISION_LOW_BIT] : NULL);
     if (biased) linear.bias = loader_load_vector(&builder->loader, mapping, ".bias");
-    uint32_t outputs = 0;
-    for (uint32_t i = 0; i < mapping->part_count; i++) outputs += mapping->parts[i].taken.count;
+    const uint32_t outputs = mapping_outputs(mapping);
     if (mapping->experts)
         builder_demand(builder, (struct backend_demand){.experts = mapping->experts,
                                                         .expert_inputs = mapping->inputs,
@@ -92,6 +84,7 @@ struct matrix *load_table(struct builder *builder, const char *module, uint32_t 
 {
     struct weight_mapping mapping = builder_whole(builder, module, entries, columns->total);
     mapping.columns = columns->own;
+    mapping.is_table = true;
     mapping.format = format;
     struct matrix *table = NULL;
     loader_load_matrix(&builder->loader, &mapping, &table, NULL);

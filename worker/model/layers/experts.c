@@ -44,34 +44,15 @@ void experts_route(const struct flow *flow, const struct experts *experts)
     flow->device->ops->route(flow->device->backend, &args);
 }
 
-/* As flow_project, with a row of `out` for each pick. */
-static void project_picks(const struct flow *flow, const struct linear *stack,
-                          struct grouped_matmul_args args, const struct columns *out)
-{
-    args.out = flow_own_memory(flow, out);
-    args.out_stride = out->split.total;
-    args.weights = stack->weights[flow->precision];
-    args.bias = stack->bias;
-    flow->device->ops->grouped_matmul(flow->device->backend, &args);
-    flow_gather(flow, out);
-}
-
 void experts_run(const struct flow *flow, const struct experts *experts, const struct columns *out)
 {
-    const struct mlp *stack = &experts->stack;
     const struct picks picks = picks_of(flow, experts);
-    const struct grouped_matmul_args up = {.in = flow->input, .picks = picks, .epilogue = stack->activation};
-    const struct grouped_matmul_args down = {.in = flow_memory(flow, &stack->activated),
-                                             .in_by_pick = true,
-                                             .picks = picks,
-                                             .epilogue = EPILOGUE_STORE};
     const struct combine_args sum = {.out = flow_own_memory(flow, out),
                                      .out_stride = out->split.total,
                                      .in = flow_memory(flow, &experts->outputs),
                                      .width = out->split.own.count,
                                      .picks = picks};
-    project_picks(flow, &stack->up, up, &stack->activated);
-    project_picks(flow, &stack->down, down, &experts->outputs);
+    mlp_run(flow, &experts->stack, &picks, &experts->outputs);
     flow->device->ops->combine(flow->device->backend, &sum);
     flow_gather(flow, out);
 }

@@ -47,7 +47,7 @@ void feed_forward_run(struct flow *flow, const struct feed_forward *block)
 {
     const struct columns *output = &flow->stream->output;
     const bool is_dense = block->spec->dense.width > 0;
-    if (is_dense) mlp_run(flow, &block->dense, output);
+    if (is_dense) mlp_run(flow, &block->dense, NULL, output);
     if (block->spec->experts.routing.experts == 0) return;
     if (block->spec->separate_norms) {
         run_experts_apart(flow, block);

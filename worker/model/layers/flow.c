@@ -25,17 +25,38 @@ void flow_gather(const struct flow *flow, const struct columns *columns)
     gather_columns(flow->device, &args);
 }
 
+void flow_multiply(const struct flow *flow, const struct linear *linear, struct product product,
+                   const struct columns *out, uint32_t first_column)
+{
+    const struct device *device = flow->device;
+    void *to = (char *)flow_own_memory(flow, out) + first_column * out->element_bytes;
+    const struct matrix *weights = linear->weights[flow->precision];
+    if (product.picks) {
+        const struct grouped_matmul_args args = {.out = to,
+                                                 .out_stride = out->split.total,
+                                                 .in = product.in,
+                                                 .in_by_pick = product.in_by_pick,
+                                                 .weights = weights,
+                                                 .bias = linear->bias,
+                                                 .picks = *product.picks,
+                                                 .epilogue = product.epilogue};
+        device->ops->grouped_matmul(device->backend, &args);
+        return;
+    }
+    const struct matmul_args args = {.out = to,
+                                     .out_stride = out->split.total,
+                                     .in = product.in,
+                                     .weights = weights,
+                                     .bias = linear->bias,
+                                     .rows = flow->rows.count,
+                                     .epilogue = product.epilogue};
+    device->ops->matmul(device->backend, &args);
+}
+
 void flow_project(const struct flow *flow, const struct linear *linear, const void *in,
                   enum epilogue epilogue, const struct columns *out)
 {
-    const struct matmul_args args = {.out = flow_own_memory(flow, out),
-                                     .out_stride = out->split.total,
-                                     .in = in,
-                                     .weights = linear->weights[flow->precision],
-                                     .bias = linear->bias,
-                                     .rows = flow->rows.count,
-                                     .epilogue = epilogue};
-    flow->device->ops->matmul(flow->device->backend, &args);
+    flow_multiply(flow, linear, (struct product){.in = in, .epilogue = epilogue}, out, 0);
     flow_gather(flow, out);
 }
 

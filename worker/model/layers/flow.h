@@ -40,6 +40,18 @@ void *flow_first_row(const struct flow *flow, const struct columns *columns);
 
 /* Brings in the columns of the other ranks. */
 void flow_gather(const struct flow *flow, const struct columns *columns);
+
+/* epilogue(in * weights^T + bias). For a stack it has a row for each pick. */
+struct product {
+    const void *in;
+    enum epilogue epilogue;
+    const struct picks *picks; /* NULL unless the weights are a stack. */
+    bool in_by_pick;           /* As in grouped_matmul_args. */
+};
+
+/* Into this rank's columns of `out`, from that one of them on. */
+void flow_multiply(const struct flow *flow, const struct linear *linear, struct product product,
+                   const struct columns *out, uint32_t first_column);
 /* This rank's columns of `out` = epilogue(in * weights^T + bias), and then the others'. */
 void flow_project(const struct flow *flow, const struct linear *linear, const void *in,
                   enum epilogue epilogue, const struct columns *out);

@@ -32,15 +32,20 @@ struct mlp mlp_load(struct builder *builder, const struct mlp_spec *spec, const 
     up.transposed = down.transposed = names->transposed;
     up.experts = down.experts = routing ? routing->experts : 0;
     struct mlp mlp = {.activation = spec->activation};
-    mlp.up = load_linear(builder, up, spec->bias);
+    mlp.up = load_fused(builder, up, spec->bias);
     mlp.down = load_linear(builder, down, spec->bias);
     mlp.activated =
         declare_columns(builder, split, operand_bytes(builder->loader.device), routing ? routing->top_k : 1);
+    fused_declare(builder, &mlp.up, &mlp.activated);
     return mlp;
 }
 
-void mlp_run(const struct flow *flow, const struct mlp *mlp, const struct columns *out)
+void mlp_run(const struct flow *flow, const struct mlp *mlp, const struct picks *picks,
+             const struct columns *out)
 {
-    flow_project(flow, &mlp->up, flow->input, mlp->activation, &mlp->activated);
-    flow_project(flow, &mlp->down, flow_memory(flow, &mlp->activated), EPILOGUE_STORE, out);
+    const struct product down = {flow_memory(flow, &mlp->activated), EPILOGUE_STORE, picks,
+                                 .in_by_pick = true};
+    fused_project(flow, &mlp->up, picks, mlp->activation, &mlp->activated);
+    flow_multiply(flow, &mlp->down, down, out, 0);
+    flow_gather(flow, out);
 }
