@@ -98,9 +98,11 @@ static void download(struct backend *backend, void *to, const void *from, size_t
 
 static bool reserve(struct backend *backend, const struct backend_demand *demand, struct error *err)
 {
-    const size_t layer_bytes = MAX(cuda_matmul_scratch_bytes(demand), cuda_attention_scratch_bytes(demand));
+    struct cuda_device *device = device_of(backend);
+    device->demand = greater_demand(&device->demand, demand);
+    const size_t layer_bytes = MAX(cuda_matmul_scratch_bytes(device), cuda_attention_scratch_bytes(demand));
     const size_t sample_bytes = cuda_sample_scratch_bytes(demand);
-    return device_grow_scratch(device_of(backend), MAX(layer_bytes, sample_bytes), err);
+    return device_grow_scratch(device, MAX(layer_bytes, sample_bytes), err);
 }
 
 static void destroy(struct backend *backend)
@@ -126,6 +128,7 @@ static const struct backend_ops OPERATIONS = {
     .finish = finish,
     .matrix_create = cuda_matrix_create,
     .matrix_fill = cuda_matrix_fill,
+    .matrix_reorder = cuda_matrix_reorder,
     .matrix_destroy = cuda_matrix_destroy,
     .kv_block_bytes = cuda_kv_block_bytes,
     .embed = cuda_embed,

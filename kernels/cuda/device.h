@@ -23,7 +23,9 @@ struct cuda_device {
     /* Any operation may use all of it, and finds it holding anything. Aligned to 256 bytes. */
     void *scratch;
     size_t scratch_bytes;
-    struct graph_cache *graphs; /* NULL if they are off. */
+    struct backend_demand demand; /* The greatest so far. */
+    uint32_t reordered_matrices;  /* Those that exist, whose inputs pass through the scratch memory. */
+    struct graph_cache *graphs;   /* NULL if they are off. */
     bool recording;
     bool starts_kernels_early; /* Whether graphs may use programmatic dependent launch. */
 };
@@ -63,7 +65,7 @@ void cuda_update(struct backend *backend, const struct update_args *args);
 void cuda_copy(struct backend *backend, const struct copy_args *copies, uint32_t count);
 void cuda_move(struct backend *backend, const struct move_args *args);
 
-size_t cuda_matmul_scratch_bytes(const struct backend_demand *demand);
+size_t cuda_matmul_scratch_bytes(const struct cuda_device *device);
 size_t cuda_attention_scratch_bytes(const struct backend_demand *demand);
 size_t cuda_sample_scratch_bytes(const struct backend_demand *demand);
 
@@ -71,6 +73,8 @@ struct matrix *cuda_matrix_create(struct backend *backend, const struct matrix_s
                                   struct error *err);
 void cuda_matrix_fill(struct backend *backend, struct matrix *weights, uint32_t expert, uint32_t first,
                       uint32_t count, const void *numbers);
+void cuda_matrix_reorder(struct backend *backend, struct matrix *weights, uint32_t expert,
+                         const uint32_t *order);
 void cuda_matrix_destroy(struct backend *backend, struct matrix *weights);
 size_t cuda_kv_block_bytes(struct backend *backend, struct head_shape heads, struct error *err);
 

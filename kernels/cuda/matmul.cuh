@@ -1,6 +1,7 @@
 /* What the matmul kernels share: fetching fragments, multiplying them, and the epilogues. */
 #pragma once
 
+#include "kernels/cuda/formats.cuh"
 #include "kernels/cuda/matmul_work.cuh"
 #include "kernels/math/elementary.h"
 
@@ -12,7 +13,7 @@ template <class Product> bool try_matmul_streamed(cuda_device *device, const Pro
 /* Takes any product, and gives the bits that the streamed kernel gives. */
 void matmul_tiled(cuda_device *device, const product &job);
 void matmul_tiled(cuda_device *device, const grouped_product &job);
-template <class Product> void matmul_low_bit(cuda_device *device, const Product &job);
+size_t tiled_scratch_bytes(const backend_demand &demand);
 
 /* ---- Fetching and multiplying */
 
@@ -36,11 +37,6 @@ DEVICE_INLINE void fetch_rows(fragment &to, const lane_row &row, uint32_t chunk)
     cp_async_16(&to.lanes[this_lane()], row.start + chunk * QUAD_LANES, chunk < row.chunks);
 }
 
-DEVICE_INLINE void fetch_fragment(fragment &to, const fragment &from)
-{
-    cp_async_16(&to.lanes[this_lane()], &from.lanes[this_lane()]);
-}
-
 /* `rows` is a lane's activations for a whole chunk, of which `step` takes half. */
 DEVICE_INLINE void multiply_step(float (&sums)[4], const uint4 &weights, const uint4 &rows, uint32_t step)
 {
@@ -53,14 +49,16 @@ template <uint32_t Tiles, uint32_t Groups> struct chunk_operands {
     uint4 weights[Tiles][CHUNK_STEPS], rows[Groups];
 };
 
-/* The arrays are in shared memory. */
-template <uint32_t Tiles, uint32_t Groups>
-DEVICE_INLINE chunk_operands<Tiles, Groups> load_operands(const dense_chunk *tiles, const fragment *groups)
+/* The arrays are in shared memory. `chunk` counts within the tiles' units. */
+template <uint32_t Tiles, uint32_t Groups, class Format>
+DEVICE_INLINE chunk_operands<Tiles, Groups> load_operands(const coding &coding,
+                                                          const typename Format::unit *tiles, uint32_t chunk,
+                                                          const fragment *groups)
 {
     chunk_operands<Tiles, Groups> loaded;
 #pragma unroll
-    for (uint32_t i = 0; i < CHUNK_STEPS * Tiles; i++)
-        loaded.weights[i % Tiles][i / Tiles] = tiles[i % Tiles].steps[i / Tiles].lanes[this_lane()];
+    for (uint32_t tile = 0; tile < Tiles; tile++)
+        load_weights(Format{}, loaded.weights[tile], tiles[tile], coding, chunk);
 #pragma unroll
     for (uint32_t group = 0; group < Groups; group++) loaded.rows[group] = groups[group].lanes[this_lane()];
     return loaded;
@@ -170,19 +168,21 @@ DEVICE_INLINE void fold_splits(const block_work &work, uint32_t tile, uint32_t f
 }
 
 /* For a block with a warp for each split: adds the warps' sums in order, and writes them. Each warp owns
- * `warp_fragments` of the block's shared memory, and has no copy into them under way. */
+ * `warp_bytes` of the block's shared memory, and has no copy into them under way. */
 template <uint32_t Tiles, uint32_t Groups>
 DEVICE_INLINE void finish_splits(const block_work &work, const float (&sums)[Tiles][Groups][4],
-                                 uint32_t warp_fragments)
+                                 uint32_t warp_bytes)
 {
-    fragment *partials = dynamic_shared<fragment>();
+    const auto partial = [&](uint32_t warp, uint32_t i) -> uint4 & {
+        return reinterpret_cast<fragment *>(dynamic_shared<char>() + warp * warp_bytes)[i].lanes[this_lane()];
+    };
 #pragma unroll
     for (uint32_t i = 0; i < Tiles * Groups; i++)
-        partials[this_warp() * warp_fragments + i].lanes[this_lane()] = bits_of(sums[i / Groups][i % Groups]);
+        partial(this_warp(), i) = bits_of(sums[i / Groups][i % Groups]);
     __syncthreads();
 
 #pragma unroll 1
     for (uint32_t i = this_warp(); i < Tiles * Groups; i += work.weights.split_k)
         fold_splits(work, work.first_tile + i / Groups, work.first_row + i % Groups * GROUP_ROWS,
-                    [&](uint32_t split) { return partials[split * warp_fragments + i].lanes[this_lane()]; });
+                    [&](uint32_t split) { return partial(split, i); });
 }

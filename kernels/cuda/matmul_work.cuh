@@ -55,6 +55,19 @@ template <class Product> uint32_t block_count(const Product &job, uint32_t tiles
     return static_cast<uint32_t>(blocks);
 }
 
+static inline size_t scratch_for_operands(size_t count)
+{
+    return ROUND_UP(count * sizeof(uint16_t), sizeof(fragment));
+}
+
+/* What the product's own rows take of the scratch memory. */
+template <class Product> size_t reordered_bytes(const Product &job)
+{
+    return job.weights.coding.reordered
+               ? scratch_for_operands(size_t{job.args.rows} * job.weights.shape.inputs)
+               : 0;
+}
+
 /* ---- In a block */
 
 /* One matrix, with its own bias, and where the block begins in it and in its rows. */

@@ -2,7 +2,7 @@
 
 #include "common/memory.h"
 #include "kernels/cuda/self_test.h"
-#include "kernels/math/formats.h"
+#include "kernels/math/codes.h"
 
 size_t probe_offset_bytes(const struct probe_plan *plan, uint32_t stage, uint32_t row)
 {
@@ -43,19 +43,59 @@ static bool upload_inputs(const struct probe *probe, struct error *err)
     return uploaded;
 }
 
+/* Its weights are about as large as plain ones, whatever the codes. */
+static void fill_record(uint8_t *record, const struct matrix_shape *shape, uint32_t *state)
+{
+    static const float LEAST_SCALES[] = {
+        [CODE_INT8] = 0x1p-12F, [CODE_INT4] = 0x1p-8F, [CODE_FP8] = 0x1p-12F, [CODE_FP4] = 0x1p-7F};
+    const struct coding coding = shape->coding;
+    const struct record_layout layout = record_layout_for(&coding, shape->inputs);
+    for (size_t i = layout.zeros_offset; i < layout.bytes; i++) {
+        record[i] = (uint8_t)(128 * (self_test_number(state) + 1));
+        if (i < layout.codes_offset) record[i] >>= 8 - code_bits(coding.code);
+        if (coding.code == CODE_FP8 && (record[i] & FP8_NAN_BITS) == FP8_NAN_BITS) record[i]--;
+    }
+    for (uint32_t group = 0; group < layout.groups; group++) {
+        const float wanted = LEAST_SCALES[coding.code] * (3 + 2 * self_test_number(state));
+        const float scale = scale_from_bits(coding.scale, scale_to_bits(coding.scale, wanted));
+        memcpy(record + group * sizeof scale, &scale, sizeof scale);
+    }
+}
+
+void *self_test_weights(const struct matrix_shape *shape, uint32_t *state)
+{
+    const size_t output_bytes = matrix_output_bytes(shape);
+    void *weights = memory_allocate(shape->outputs, output_bytes);
+    if (shape->format == MATRIX_CODED)
+        for (size_t i = 0; i < shape->outputs; i++)
+            fill_record((uint8_t *)weights + i * output_bytes, shape, state);
+    else
+        for (size_t i = 0; i < (size_t)shape->outputs * shape->inputs; i++)
+            ((uint16_t *)weights)[i] = bf16_from_float(0.125F * self_test_number(state));
+    return weights;
+}
+
+/* Backwards, from another place for each expert. */
+static void reorder(struct backend *backend, struct matrix *matrix, uint32_t expert, uint32_t inputs)
+{
+    uint32_t *order = NEW_ARRAY(uint32_t, inputs);
+    for (uint32_t i = 0; i < inputs; i++) order[i] = (inputs - i + 3 * expert) % inputs;
+    backend->ops->matrix_reorder(backend, matrix, expert, order);
+    free(order);
+}
+
 static struct matrix *create_matrix(struct backend *backend, const struct matrix_shape *shape,
                                     struct error *err)
 {
     struct matrix *matrix = backend->ops->matrix_create(backend, shape, err);
     if (!matrix) return NULL;
-    const size_t count = (size_t)shape->outputs * shape->inputs;
-    uint16_t *numbers = NEW_ARRAY(uint16_t, count);
     uint32_t state = shape->outputs;
     for (uint32_t expert = 0; expert < MAX(shape->experts, 1); expert++) {
-        for (size_t i = 0; i < count; i++) numbers[i] = bf16_from_float(0.125F * self_test_number(&state));
-        backend->ops->matrix_fill(backend, matrix, expert, 0, shape->outputs, numbers);
+        void *weights = self_test_weights(shape, &state);
+        backend->ops->matrix_fill(backend, matrix, expert, 0, shape->outputs, weights);
+        free(weights);
+        if (shape->coding.reordered) reorder(backend, matrix, expert, shape->inputs);
     }
-    free(numbers);
     return matrix;
 }
 

@@ -14,7 +14,7 @@ enum {
     PROBE_NORM_ROOM = 512,
     PROBE_ROW_ROOM = 2048,
     PROBE_MOST_STAGES = 11,
-    PROBE_MOST_MATRICES = 6,
+    PROBE_MOST_MATRICES = 8,
     /* A share of a matrix this wide has no split-K, and so reaches the tiles that cannot fold. */
     PROBE_UNSPLIT_OUTPUTS = MAX_VOCABULARY,
 };
@@ -24,7 +24,7 @@ struct probe_stage {
     const char *name;
     enum number_type type;
     uint32_t width;
-    bool approximate; /* Made from low-bit weights. */
+    bool approximate; /* Made from weights that the back end rounded to codes. */
 };
 
 struct probe;
@@ -49,6 +49,7 @@ struct probe_heads {
 
 /* Embedding, norms, every kind of matmul, and the pointwise operations. */
 struct probe_plan probe_dense_plan(void);
+struct probe_plan probe_coded_plan(void);
 struct probe_plan probe_experts_plan(void);
 /* `heads` must outlive the result. */
 struct probe_plan probe_attention_plan(const struct probe_heads *heads);

@@ -4,9 +4,9 @@
 
 enum { WIDTH = 72, INNER = 72, LAST = 19, EXPERTS = 5, TOP_K = 2, GROUPED_EXPERTS = 36 };
 
-enum matrix_name { GATE_UP, DOWN, LOW_BIT };
+enum matrix_name { GATE_UP, DOWN, LOW_BIT, CODED };
 
-enum stage_name { NORMED, GROUPED_WEIGHTS, WEIGHTS, GATED, PRODUCTS, COMBINED, DRAFTED };
+enum stage_name { NORMED, GROUPED_WEIGHTS, WEIGHTS, GATED, PRODUCTS, COMBINED, DRAFTED, REORDERED };
 
 struct pick_lists {
     uint32_t experts[PROBE_ROWS * TOP_K], by_expert[PROBE_ROWS * TOP_K], starts[GROUPED_EXPERTS + 1];
@@ -41,7 +41,7 @@ static void multiply(const struct probe *probe, struct picks picks, enum stage_n
                                              .in = probe_rows(probe, in),
                                              .in_by_pick = in != NORMED,
                                              .weights = probe->matrices[name],
-                                             .bias = name == LOW_BIT ? NULL : probe->inputs->numbers,
+                                             .bias = name >= LOW_BIT ? NULL : probe->inputs->numbers,
                                              .picks = picks,
                                              .epilogue =
                                                  name == GATE_UP ? EPILOGUE_CLAMPED_SWIGLU : EPILOGUE_STORE};
@@ -60,6 +60,7 @@ static void run(const struct probe *probe)
     backend->ops->combine(backend, &(struct combine_args){probe_rows(probe, COMBINED), LAST,
                                                           probe_rows(probe, PRODUCTS), LAST, picks});
     multiply(probe, picks, DRAFTED, NORMED, LOW_BIT);
+    multiply(probe, picks, REORDERED, NORMED, CODED);
 }
 
 struct probe_plan probe_experts_plan(void)
@@ -75,12 +76,19 @@ struct probe_plan probe_experts_plan(void)
                 [PRODUCTS] = {"grouped matmul", NUMBER_F32, TOP_K * LAST},
                 [COMBINED] = {"combine", NUMBER_F32, LAST},
                 [DRAFTED] = {"low-bit grouped matmul", NUMBER_F32, TOP_K * LAST, .approximate = true},
+                [REORDERED] = {"grouped matmul of reordered int8", NUMBER_F32, TOP_K * LAST},
             },
         .matrices =
             {
                 [GATE_UP] = {2 * INNER, WIDTH, PROBE_UNSPLIT_OUTPUTS, NUMBER_BF16, MATRIX_PLAIN, EXPERTS},
                 [DOWN] = {LAST, INNER, LAST, NUMBER_BF16, MATRIX_PLAIN, EXPERTS},
                 [LOW_BIT] = {LAST, WIDTH, LAST, NUMBER_BF16, MATRIX_DRAFT, EXPERTS},
+                [CODED] = {LAST,
+                           WIDTH,
+                           PROBE_UNSPLIT_OUTPUTS,
+                           .format = MATRIX_CODED,
+                           EXPERTS,
+                           {CODE_INT8, SCALE_F32, 32, .has_zeros = true, .reordered = true}},
             },
         .demand = {.rows = PROBE_ROWS,
                    .picks = PROBE_ROWS * TOP_K,

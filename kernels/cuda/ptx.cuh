@@ -83,7 +83,7 @@ DEVICE_INLINE uint32_t shared_address(const void *pointer)
     return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-/* ---- Tensor cores. All lanes of a warp make these calls together. */
+/* ---- Numbers */
 
 /* Rounds to nearest, ties to even. */
 DEVICE_INLINE uint32_t pack_bf16(float low, float high)
@@ -92,6 +92,31 @@ DEVICE_INLINE uint32_t pack_bf16(float low, float high)
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
     return pair;
 }
+
+/* a * b + c for each half, rounded once as pack_bf16 does. Subnormal numbers are kept. */
+DEVICE_INLINE uint32_t fma_bf16x2(uint32_t a, uint32_t b, uint32_t c)
+{
+    uint32_t pair;
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(c));
+    return pair;
+}
+
+DEVICE_INLINE float widen_f16(uint16_t half)
+{
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(half));
+    return value;
+}
+
+/* (bits & mask) ^ flipped in one instruction, where the compiler would take two for two literals. */
+DEVICE_INLINE uint32_t and_xor(uint32_t bits, uint32_t mask, uint32_t flipped)
+{
+    uint32_t result;
+    asm("lop3.b32 %0, %1, %2, %3, 0x6a;" : "=r"(result) : "r"(bits), "r"(mask), "r"(flipped));
+    return result;
+}
+
+/* ---- Tensor cores. All lanes of a warp make these calls together. */
 
 /* sums[16, 8] += a[16, 16] * b[16, 8], where
  *   a[i]    holds row g + 8 * (i % 2), columns 2t + 8 * (i / 2) and the next;

@@ -21,9 +21,9 @@ static const struct probe_heads HEADS[] = {
 
 static bool check_probes(struct backend *backend, struct backend *reference, struct error *err)
 {
-    const struct probe_plan dense = probe_dense_plan(), experts = probe_experts_plan();
-    if (!self_test_probe(backend, reference, &dense, MATMUL_TRIALS, err)) return false;
-    if (!self_test_probe(backend, reference, &experts, MATMUL_TRIALS, err)) return false;
+    const struct probe_plan plans[] = {probe_dense_plan(), probe_experts_plan(), probe_coded_plan()};
+    for (size_t i = 0; i < COUNT_OF(plans); i++)
+        if (!self_test_probe(backend, reference, &plans[i], MATMUL_TRIALS, err)) return false;
     for (const struct probe_heads *heads = HEADS; heads < HEADS + COUNT_OF(HEADS); heads++) {
         const struct probe_plan attention = probe_attention_plan(heads);
         if (!self_test_probe(backend, reference, &attention, ATTENTION_TRIALS, err))

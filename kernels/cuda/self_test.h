@@ -24,6 +24,10 @@ bool self_test_probe(struct backend *backend, struct backend *reference, const s
 /* Sampling, acceptance and the kernels around them, against the reference. */
 bool self_test_tokens(struct backend *backend, struct backend *reference, struct error *err);
 
+/* Fixed weights for all outputs of one expert, as backend_ops.matrix_fill takes them: codes, or else bf16.
+ * The caller frees them. */
+void *self_test_weights(const struct matrix_shape *shape, uint32_t *state);
+
 /* The next of a fixed series of numbers between -1 and 1. */
 static inline float self_test_number(uint32_t *state)
 {

@@ -56,6 +56,7 @@ __global__ void update_kernel(update_args args)
 
 void cuda_embed(backend *backend, const embed_args *args)
 {
+    CHECK(!args->table->coding.reordered);
     const dim3 grid(args->batch.row_count, DIVIDE_UP(args->table->shape.inputs, THREADS));
     device_launch(device_of(backend), "embed", embed_kernel, {grid, THREADS}, *args, *args->table,
                   args->positions ? *args->positions : matrix{});

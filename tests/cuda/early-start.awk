@@ -25,7 +25,7 @@ function target_of(branch) {
 
 function may_read_early(opcode) {
     if (kernel ~ /grouped_product/) return 0                                 # Routing chooses its weights.
-    if (kernel ~ /[0-9](streamed|low_bit)_kernel/) return opcode ~ /^LDGSTS/ # Weights.
+    if (kernel ~ /[0-9]streamed_kernel/) return opcode ~ /^LDGSTS/           # Weights.
     return kernel ~ /[0-9]list_work_kernel/                                  # The batch.
 }
 

@@ -6,6 +6,6 @@ if(LOCKSTEP_SANITIZE MATCHES thread)
     return()
 endif()
 
-foreach(name self_test host attention matmul experts)
+foreach(name self_test host attention matmul codes experts)
     add_emulator_test(test_cuda_${name} test_${name}.c lockstep_cuda_emulated)
 endforeach()

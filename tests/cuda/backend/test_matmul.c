@@ -18,7 +18,9 @@ static struct product product_create(struct matrix_shape shape, uint32_t most_ro
                               .weights = backend->ops->matrix_create(backend, &shape, &err)};
     uint16_t *weights = random_operands((size_t)shape.outputs * shape.inputs);
     uint16_t *in = random_operands((size_t)most_rows * shape.inputs);
-    backend->ops->matrix_fill(backend, product.weights, 0, 0, shape.outputs, weights);
+    /* Rounding many weights takes the emulator long, and zeros are as much work for a matmul. */
+    if (shape.format == MATRIX_PLAIN)
+        backend->ops->matrix_fill(backend, product.weights, 0, 0, shape.outputs, weights);
     product.args = (struct matmul_args){
         .out = backend->ops->allocate(backend, sizeof(float) * most_rows * shape.outputs, &err),
         .out_stride = shape.outputs,
@@ -109,9 +111,23 @@ START_TEST(a_share_of_a_matrix_keeps_two_megabytes_in_flight)
 }
 END_TEST
 
+/* Its first two matrices whole, as one stream reads them. */
+START_TEST(codes_keep_two_megabytes_in_flight)
+{
+    static const struct matrix_shape shapes[] = {{6144, 2048, 6144, .format = MATRIX_INT8},
+                                                 {4096, 2048, 4096, .format = MATRIX_INT4}};
+    float *out = NEW_ARRAY(float, shapes[_i].outputs);
+    struct product product = product_create(shapes[_i], 1);
+    ck_assert_uint_ge(multiply(&product, 1, H100_MULTIPROCESSORS, out).bytes_in_flight, 2 << 20);
+    product_destroy(&product);
+    free(out);
+}
+END_TEST
+
 void add_tests(TCase *tests)
 {
     tcase_add_loop_test(tests, any_tile_gives_the_same_bits_spread_or_not, 0, 2);
     tcase_add_test(tests, a_narrow_matrix_fills_the_card_from_33_to_127_rows);
     tcase_add_loop_test(tests, a_share_of_a_matrix_keeps_two_megabytes_in_flight, 0, 3);
+    tcase_add_loop_test(tests, codes_keep_two_megabytes_in_flight, 0, 2);
 }

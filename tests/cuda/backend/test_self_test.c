@@ -80,6 +80,23 @@ static void accept_nothing(struct backend *backend, const struct accept_args *ar
     (void)backend, (void)args;
 }
 
+static void reorder_like_the_first_expert(struct backend *backend, struct matrix *weights, uint32_t expert,
+                                          const uint32_t *order)
+{
+    enum { INPUTS = 72 }; /* Of the probe of experts. */
+    static uint32_t first[INPUTS];
+    if (expert == 0) memcpy(first, order, sizeof first);
+    cuda_matrix_reorder(backend, weights, expert, first);
+}
+
+static struct matrix *create_fp8_as_int8(struct backend *backend, const struct matrix_shape *shape,
+                                         struct error *err)
+{
+    struct matrix_shape wrong = *shape;
+    if (wrong.coding.code == CODE_FP8) wrong.coding.code = CODE_INT8;
+    return cuda_matrix_create(backend, &wrong, err);
+}
+
 static const struct {
     struct backend_ops planted;
     const char *message;
@@ -91,6 +108,8 @@ static const struct {
     {{.route = route_without_groups}, "routing in groups: row"},
     {{.grouped_matmul = grouped_matmul_without_bias}, "grouped matmul: row 0 differs"},
     {{.matmul = matmul_without_last_row}, "matmul: row 143 differs from the reference by"},
+    {{.matrix_reorder = reorder_like_the_first_expert}, "grouped matmul of reordered int8: row"},
+    {{.matrix_create = create_fp8_as_int8}, "matmul of FP8: row 0 differs"},
     {{.attention = attention_that_drifts_alone}, "has other bits in a batch of 1 than in a batch of 144"},
     {{.replay = replay_only_once}, "replayed from a graph"},
     {{.sample = sample_from_fewer_ids}, "sample: row 0's report differs"},
@@ -105,6 +124,8 @@ static void plant(struct backend_ops *operations, const struct backend_ops *plan
     if (planted->route) operations->route = planted->route;
     if (planted->grouped_matmul) operations->grouped_matmul = planted->grouped_matmul;
     if (planted->matmul) operations->matmul = planted->matmul;
+    if (planted->matrix_create) operations->matrix_create = planted->matrix_create;
+    if (planted->matrix_reorder) operations->matrix_reorder = planted->matrix_reorder;
     if (planted->replay) operations->replay = planted->replay;
     if (planted->sample) operations->sample = planted->sample;
     if (planted->accept) operations->accept = planted->accept;

@@ -51,6 +51,14 @@ template <class Type> DEVICE_INLINE Type *dynamic_shared()
 }
 
 uint32_t pack_bf16(float low, float high);
+uint32_t fma_bf16x2(uint32_t a, uint32_t b, uint32_t c);
+float widen_f16(uint16_t half);
+
+DEVICE_INLINE uint32_t and_xor(uint32_t bits, uint32_t mask, uint32_t flipped)
+{
+    return (bits & mask) ^ flipped;
+}
+
 void mma_m16n8k16(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1);
 void ldmatrix_x4(uint32_t (&out)[4], const void *row);
 void ldmatrix_x4_trans(uint32_t (&out)[4], const void *row);

@@ -127,6 +127,20 @@ uint32_t round_to_bf16(float value)
 {
     return isnan(value) ? 0x7fff : bf16_from_float(value);
 }
+
+/* Of the low halves. A sum that a float cannot hold keeps a set last bit, so that it is not taken for a tie.
+ */
+uint32_t fma_bf16(uint32_t a, uint32_t b, uint32_t c)
+{
+    const double product = double{float_from_bits(a << 16)} * float_from_bits(b << 16);
+    const double addend = float_from_bits(c << 16), sum = product + addend;
+    const auto rounded = static_cast<float>(sum);
+    const double missed =
+        fabs(product) > fabs(addend) ? product - rounded + addend : addend - rounded + product;
+    if (missed == 0 || !isfinite(rounded)) return round_to_bf16(rounded);
+    const bool too_large = (missed < 0) != static_cast<bool>(signbit(rounded));
+    return round_to_bf16(float_from_bits((float_to_bits(rounded) - too_large) | 1));
+}
 } // namespace
 
 uint64_t warp_shuffle(uint32_t mask, uint64_t value, uint32_t source_lane)
@@ -150,6 +164,16 @@ using namespace emulator;
 uint32_t pack_bf16(float low, float high)
 {
     return round_to_bf16(low) | round_to_bf16(high) << 16;
+}
+
+uint32_t fma_bf16x2(uint32_t a, uint32_t b, uint32_t c)
+{
+    return fma_bf16(a, b, c) | fma_bf16(a >> 16, b >> 16, c >> 16) << 16;
+}
+
+float widen_f16(uint16_t half)
+{
+    return f16_to_float(half);
 }
 
 void mma_m16n8k16(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1)
