@@ -169,13 +169,21 @@ static void describe(struct cpu_backend *cpu)
 {
     const uint32_t threads = pool_threads(cpu->context.pool);
     const bool kv_16_bit = cpu->context.kv_type != NUMBER_F32;
+    static const char *const kv_types[] = {
+        [NUMBER_F32] = "f32", [NUMBER_BF16] = "bf16", [NUMBER_F16] = "f16"};
     static const char *const activations[] = {[ACTIVATIONS_F32] = "",
                                               [ACTIVATIONS_BF16] = " activations-bf16",
                                               [ACTIVATIONS_INT8] = " activations-int8"};
     snprintf(cpu->backend.description, sizeof cpu->backend.description, "cpu (%s, %u thread%s%s)",
              cpu->kernels->label, threads, threads == 1 ? "" : "s", kv_16_bit ? ", 16-bit KV cache" : "");
     snprintf(cpu->backend.arithmetic, sizeof cpu->backend.arithmetic, ARITHMETIC " kv-%s%s",
-             kv_16_bit ? "f16" : "f32", activations[cpu->context.activations]);
+             kv_types[cpu->context.kv_type], activations[cpu->context.activations]);
+}
+
+static enum number_type kv_type_of(const struct cpu_options *options)
+{
+    if (!options->kv_16_bit) return NUMBER_F32;
+    return options->activations == ACTIVATIONS_F32 ? NUMBER_F16 : NUMBER_BF16;
 }
 
 struct backend *cpu_backend_create_with(const struct cpu_kernels *kernels, const struct cpu_options *options,
@@ -189,9 +197,7 @@ struct backend *cpu_backend_create_with(const struct cpu_kernels *kernels, const
     *cpu = (struct cpu_backend){
         .backend = {.ops = &cpu_ops, .operand_type = NUMBER_F32, .shares_host_memory = true},
         .kernels = kernels,
-        .context = {.pool = pool,
-                    .kv_type = options->kv_16_bit ? NUMBER_F16 : NUMBER_F32,
-                    .activations = options->activations},
+        .context = {.pool = pool, .kv_type = kv_type_of(options), .activations = options->activations},
         .ranks = ranks,
         .weights.shared_bytes = WEIGHT_MAPPING_BYTES,
     };

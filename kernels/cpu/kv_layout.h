@@ -2,7 +2,8 @@
  *
  * Both are panels, so attention multiplies them as matmul does weights. A head's keys are one panel,
  * with a lane for each token. Its values are a panel for each 16 elements, with a lane for each
- * element. Heads are padded to whole panels. */
+ * element. Heads are padded to whole panels. With bf16, panel.h pairs two elements of a key, and one
+ * element of two tokens' values. */
 #pragma once
 
 #include "common/bounds.h"

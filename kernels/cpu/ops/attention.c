@@ -2,11 +2,14 @@
  *
  * Each segment of keys gives each query a partial result, and these are merged in ascending order.
  * A large batch gives a thread all the segments of a bundle of queries. A small one would leave
- * threads idle that way, so its segments are tasks of their own, merged afterwards: the same
- * operations, and so the same bits. A sink belongs to no segment: it joins the merged total. */
+ * threads idle that way, so its segments are tasks of their own, and whoever ends a bundle's last
+ * merges them: the same operations, and so the same bits. A sink belongs to no segment: it joins the
+ * merged total. */
+#include <stdatomic.h>
+
 #include "kernels/cpu/ops/ops.h"
 #include "kernels/cpu/ops/segment.h"
-#include "kernels/math/elementary.h"
+#include "kernels/cpu/vector_math.h"
 
 enum {
     BUNDLE_QUERIES = 16 * TILE_ROWS,
@@ -19,13 +22,19 @@ enum {
 struct bundle {
     struct batch_run run;
     uint32_t index, key_head, first_query, count;
+    struct key_range keys; /* From the first that any query sees to the last. */
 };
 
 /* A thread's scratch memory. */
 struct workspace {
-    struct key_range visible[BUNDLE_QUERIES];
-    float queries[BUNDLE_QUERIES * MAX_HEAD_SIZE];
+    struct query_note notes[BUNDLE_QUERIES];
+    alignas(CACHE_LINE_BYTES) float queries[BUNDLE_QUERIES][QUERY_STRIDE];
     char partials[2][BUNDLE_QUERIES * (sizeof(struct partial) + sizeof(float[MAX_HEAD_SIZE]))];
+};
+
+/* How many segments of a split bundle are done. */
+struct tally {
+    alignas(CACHE_LINE_BYTES) _Atomic uint32_t done;
 };
 
 struct attention_job {
@@ -37,8 +46,36 @@ struct attention_job {
     uint32_t bundles, segments;
     size_t head_bytes;
     struct workspace *workspaces; /* [threads] */
+    struct tally *tallies;        /* [bundles], if they are split. */
     struct partial *split;        /* [bundles, segments, bundle_queries] */
 };
+
+/* A query's place in the batch. */
+struct place {
+    size_t row, head;
+};
+
+static struct place place_of(const struct attention_job *job, const struct bundle *bundle, uint32_t query)
+{
+    query += bundle->first_query;
+    return (struct place){bundle->run.first_row + query / job->group_heads,
+                          bundle->key_head * job->group_heads + query % job->group_heads};
+}
+
+/* Without place_of's division. */
+static struct place place_after(const struct attention_job *job, const struct bundle *bundle,
+                                struct place place)
+{
+    if (++place.head < (bundle->key_head + 1) * job->group_heads) return place;
+    return (struct place){place.row + 1, place.head - job->group_heads};
+}
+
+static struct key_range visible_keys(const struct attention_args *args, size_t row)
+{
+    const uint32_t end = args->batch.rows[row].position + 1;
+    const uint32_t window_first = args->window && end > args->window ? end - args->window : 0;
+    return (struct key_range){MAX(window_first, args->first_key), end};
+}
 
 static struct bundle bundle_at(const struct attention_job *job, uint32_t index)
 {
@@ -49,151 +86,143 @@ static struct bundle bundle_at(const struct attention_job *job, uint32_t index)
                             .key_head = pair / runs,
                             .first_query = index % job->bundles_per_head * BUNDLE_QUERIES};
     const uint32_t queries = bundle.run.row_count * job->group_heads;
-    bundle.count = queries > bundle.first_query ? MIN(queries - bundle.first_query, BUNDLE_QUERIES) : 0;
+    if (queries <= bundle.first_query) return bundle;
+    bundle.count = MIN(queries - bundle.first_query, BUNDLE_QUERIES);
+    bundle.keys.first = visible_keys(job->args, place_of(job, &bundle, 0).row).first;
+    bundle.keys.end = visible_keys(job->args, place_of(job, &bundle, bundle.count - 1).row).end;
     return bundle;
 }
 
-static size_t row_of(const struct attention_job *job, const struct bundle *bundle, uint32_t query)
+static struct key_range visible_segments(const struct bundle *bundle)
 {
-    return bundle->run.first_row + (bundle->first_query + query) / job->group_heads;
+    return (struct key_range){bundle->keys.first / SEGMENT_KEYS, DIVIDE_UP(bundle->keys.end, SEGMENT_KEYS)};
 }
 
-static size_t head_of(const struct attention_job *job, const struct bundle *bundle, uint32_t query)
+static float *result_at(const struct attention_args *args, struct place place)
 {
-    return bundle->key_head * job->group_heads + (bundle->first_query + query) % job->group_heads;
+    return (float *)args->out + place.row * args->out_stride + place.head * args->heads.size;
 }
 
-/* Where the query's head begins in its row. */
-static size_t column_of(const struct attention_job *job, const struct bundle *bundle, uint32_t query)
+static const float *query_at(const struct attention_args *args, size_t row, size_t head)
 {
-    return head_of(job, bundle, query) * job->args->heads.size;
-}
-
-static struct key_range visible_keys(const struct attention_job *job, const struct bundle *bundle,
-                                     uint32_t query)
-{
-    const struct attention_args *args = job->args;
-    const uint32_t end = args->batch.rows[row_of(job, bundle, query)].position + 1;
-    const uint32_t window_first = args->window && end > args->window ? end - args->window : 0;
-    return (struct key_range){MAX(window_first, args->first_key), end};
-}
-
-/* The segments that any of the bundle's queries sees. */
-static struct key_range visible_segments(const struct attention_job *job, const struct bundle *bundle)
-{
-    if (bundle->count == 0) return (struct key_range){0, 0};
-    const uint32_t end = visible_keys(job, bundle, bundle->count - 1).end;
-    return (struct key_range){visible_keys(job, bundle, 0).first / SEGMENT_KEYS,
-                              DIVIDE_UP(end, SEGMENT_KEYS)};
+    return (const float *)args->queries + (row * args->heads.queries + head) * args->heads.size;
 }
 
 static void gather_queries(const struct attention_job *job, const struct bundle *bundle,
                            struct workspace *workspace)
 {
     const struct attention_args *args = job->args;
-    const size_t size = args->heads.size;
+    const uint32_t size = args->heads.size;
     const float scale = args->scale;
-    for (uint32_t q = 0; q < bundle->count;) {
-        const uint32_t rows = next_tile_rows(bundle->count - q);
-        float *packed = workspace->queries + q * size;
-        for (uint32_t row = 0; row < rows; row++, q++) {
-            const float *query = (const float *)args->queries +
-                                 row_of(job, bundle, q) * args->heads.queries * size +
-                                 column_of(job, bundle, q);
-            for (size_t i = 0; i < size; i += 2)
-                FOR_UNROLLED(j, 2) packed[packed_place(rows, row, i) + j] = query[i + j] * scale;
-            workspace->visible[q] = visible_keys(job, bundle, q);
+    const bool bf16 = job->type == NUMBER_BF16;
+    struct place place = place_of(job, bundle, 0);
+    for (uint32_t q = 0; q < bundle->count; q++, place = place_after(job, bundle, place)) {
+        const float *query = query_at(args, place.row, place.head);
+        for (uint32_t i = 0; i < size; i += LANES) {
+            const struct floats scaled = floats_scale(floats_load_first(query + i, size - i, 0), scale);
+            factors_store(workspace->queries[q] + i, bf16 ? floats_operand(scaled) : scaled, bf16);
         }
+        const size_t next_row = MIN(place.row + bundle->run.row_count, args->batch.row_count - 1);
+        workspace->notes[q] = (struct query_note){visible_keys(args, place.row), result_at(args, place),
+                                                  query_at(args, next_row, place.head)};
     }
 }
 
-/* Past the bundle's last key, its block is repeated. */
-static struct segment_blocks blocks_of(const struct attention_job *job, const struct bundle *bundle,
-                                       uint32_t segment)
+static void find_blocks(struct segment_blocks *blocks, const struct attention_job *job,
+                        const struct bundle *bundle, uint32_t segment)
 {
     const struct attention_args *args = job->args;
-    const uint32_t slot = args->batch.rows[bundle->run.first_row].slot;
+    const uint32_t slot = args->batch.rows[bundle->run.first_row].slot, first_key = segment * SEGMENT_KEYS;
     const struct kv_head head =
         kv_head_of(args->cache, &args->batch.tables, slot, bundle->key_head, job->head_bytes);
-    const uint32_t last_key = visible_keys(job, bundle, bundle->count - 1).end - 1;
-    struct segment_blocks blocks;
-    for (uint32_t i = 0; i < SEGMENT_BLOCKS; i++)
-        blocks.keys[i] = kv_keys(&head, MIN(segment * SEGMENT_KEYS + i * TOKENS_PER_BLOCK, last_key));
-    return blocks;
+    blocks->first = (MAX(bundle->keys.first, first_key) - first_key) / TOKENS_PER_BLOCK;
+    blocks->end = MIN(DIVIDE_UP(bundle->keys.end - first_key, TOKENS_PER_BLOCK), SEGMENT_BLOCKS);
+    for (uint32_t i = blocks->first; i < blocks->end; i++)
+        blocks->keys[i] = kv_keys(&head, first_key + i * TOKENS_PER_BLOCK);
 }
 
 /* What this thread will most likely read next, since it takes its tasks in order. */
-static struct segment_blocks blocks_after(const struct attention_job *job, const struct bundle *bundle,
-                                          uint32_t segment)
+static void find_blocks_after(struct segment_blocks *blocks, const struct attention_job *job,
+                              const struct bundle *bundle, uint32_t segment)
 {
-    if (segment + 1 < visible_segments(job, bundle).end) return blocks_of(job, bundle, segment + 1);
-    for (uint32_t index = bundle->index + 1; index < job->bundles; index++) {
-        const struct bundle next = bundle_at(job, index);
-        if (next.count) return blocks_of(job, &next, visible_segments(job, &next).first);
+    if (segment + 1 < visible_segments(bundle).end) {
+        find_blocks(blocks, job, bundle, segment + 1);
+        return;
     }
-    return blocks_of(job, bundle, segment);
+    struct bundle next = {0};
+    for (uint32_t i = bundle->index + 1; i < job->bundles && next.count == 0; i++) next = bundle_at(job, i);
+    blocks->first = blocks->end = 0;
+    if (next.count) find_blocks(blocks, job, &next, visible_segments(&next).first);
 }
 
 static void attend(const struct attention_job *job, const struct bundle *bundle,
                    const struct workspace *workspace, uint32_t segment, struct partial *out)
 {
-    const uint32_t size = job->args->heads.size;
-    const struct segment_blocks blocks = blocks_of(job, bundle, segment),
-                                later = blocks_after(job, bundle, segment);
-    struct segment_args tile = {.first_key = segment * SEGMENT_KEYS,
-                                .blocks = &blocks,
-                                .head_bytes = job->head_bytes,
-                                .head_size = size,
-                                .type = job->type};
-    for (uint32_t first = 0; first < bundle->count; first += tile.count) {
-        tile.out = partial_at(out, first, size);
-        tile.queries = workspace->queries + first * size;
-        tile.count = next_tile_rows(bundle->count - first);
-        tile.visible = workspace->visible + first;
-        tile.ahead = first + tile.count == bundle->count ? &later : &blocks;
-        ISA(cpu_attend_segment)(&tile);
-    }
+    struct segment_blocks blocks, ahead;
+    find_blocks(&blocks, job, bundle, segment);
+    find_blocks_after(&ahead, job, bundle, segment);
+    const struct segment_args args = {.out = out,
+                                      .queries = workspace->queries[0],
+                                      .count = bundle->count,
+                                      .notes = workspace->notes,
+                                      .last = segment + 1 == visible_segments(bundle).end,
+                                      .first_key = segment * SEGMENT_KEYS,
+                                      .blocks = &blocks,
+                                      .ahead = &ahead,
+                                      .head_bytes = job->head_bytes,
+                                      .head_size = job->args->heads.size,
+                                      .type = job->type};
+    ISA(cpu_attend_segment)(&args);
 }
 
-static void merge(struct partial *into, const struct partial *next, uint32_t head_size)
+/* `factors` are those of `into` and of `next`, which bring both to the higher of their highest scores. */
+static void merge(struct partial *into, const struct partial *next, const float factors[2],
+                  uint32_t head_size)
 {
     if (next->total == 0) return;
     if (into->total == 0) {
         memcpy(into, next, partial_bytes(head_size));
         return;
     }
-    const float highest = MAX(into->highest, next->highest);
-    const float old_factor = math_exp(into->highest - highest),
-                new_factor = math_exp(next->highest - highest);
+    const float old_factor = factors[0], new_factor = factors[1];
     for (uint32_t i = 0; i < head_size; i += LANES) {
         const struct floats old = floats_scale(floats_load(into->sums + i), old_factor);
         floats_store(into->sums + i, floats_fma(floats_load(next->sums + i), floats_splat(new_factor), old));
     }
     into->total = fmaf(next->total, new_factor, into->total * old_factor);
-    into->highest = highest;
+    into->highest = MAX(into->highest, next->highest);
 }
 
 static void merge_bundle(struct partial *into, struct partial *next, uint32_t count, uint32_t head_size)
 {
-    for (uint32_t q = 0; q < count; q++)
-        merge(partial_at(into, q, head_size), partial_at(next, q, head_size), head_size);
+    float factors[2 * BUNDLE_QUERIES];
+    floats_store(factors + (2 * count - 1) / LANES * LANES, floats_splat(0));
+    for (size_t q = 0; q < count; q++) {
+        const float old = partial_at(into, q, head_size)->highest,
+                    new = partial_at(next, q, head_size)->highest;
+        factors[2 * q] = old - MAX(old, new);
+        factors[2 * q + 1] = new - MAX(old, new);
+    }
+    for (uint32_t i = 0; i < 2 * count; i += LANES)
+        floats_store(factors + i, floats_exp_bounded(floats_load(factors + i)));
+    for (size_t q = 0; q < count; q++)
+        merge(partial_at(into, q, head_size), partial_at(next, q, head_size), factors + 2 * q, head_size);
 }
 
 static void write_results(const struct attention_job *job, const struct bundle *bundle,
                           struct partial *merged)
 {
     const struct attention_args *args = job->args;
-    for (uint32_t q = 0; q < bundle->count; q++) {
-        const struct partial *partial = partial_at(merged, q, args->heads.size);
-        float *out =
-            (float *)args->out + row_of(job, bundle, q) * args->out_stride + column_of(job, bundle, q);
+    const uint32_t size = args->heads.size;
+    struct place place = place_of(job, bundle, 0);
+    for (uint32_t q = 0; q < bundle->count; q++, place = place_after(job, bundle, place)) {
+        const struct partial *partial = partial_at(merged, q, size);
+        float *out = result_at(args, place);
         /* A sink so high that its weight is infinite gives zeros, as it should. */
-        const float sink_weight =
-            args->sinks ? math_exp(args->sinks[head_of(job, bundle, q)] - partial->highest) : 0;
+        const float sink_weight = args->sinks ? math_exp(args->sinks[place.head] - partial->highest) : 0;
         const float factor = 1 / (partial->total + sink_weight);
-        for (uint32_t i = 0; i < args->heads.size; i += LANES)
-            floats_store_first(out + i, args->heads.size - i,
-                               floats_scale(floats_load(partial->sums + i), factor));
+        for (uint32_t i = 0; i < size; i += LANES)
+            floats_store_first(out + i, size - i, floats_scale(floats_load(partial->sums + i), factor));
     }
 }
 
@@ -201,10 +230,11 @@ static void whole_bundle_task(const void *argument, uint32_t task, uint32_t thre
 {
     const struct attention_job *job = argument;
     const struct bundle bundle = bundle_at(job, task);
+    if (bundle.count == 0) return;
     struct workspace *workspace = &job->workspaces[thread];
     struct partial *merged = (struct partial *)workspace->partials[0],
                    *next = (struct partial *)workspace->partials[1];
-    const struct key_range segments = visible_segments(job, &bundle);
+    const struct key_range segments = visible_segments(&bundle);
     gather_queries(job, &bundle, workspace);
     for (uint32_t segment = segments.first; segment < segments.end; segment++) {
         attend(job, &bundle, workspace, segment, segment == segments.first ? merged : next);
@@ -219,27 +249,27 @@ static struct partial *split_partials(const struct attention_job *job, size_t bu
                       job->args->heads.size);
 }
 
+static void merge_split(const struct attention_job *job, const struct bundle *bundle)
+{
+    const struct key_range segments = visible_segments(bundle);
+    struct partial *merged = split_partials(job, bundle->index, segments.first);
+    for (uint32_t segment = segments.first + 1; segment < segments.end; segment++)
+        merge_bundle(merged, split_partials(job, bundle->index, segment), bundle->count,
+                     job->args->heads.size);
+    write_results(job, bundle, merged);
+}
+
 static void segment_task(const void *argument, uint32_t task, uint32_t thread)
 {
     const struct attention_job *job = argument;
     const uint32_t index = task / job->segments, segment = task % job->segments;
     const struct bundle bundle = bundle_at(job, index);
-    const struct key_range segments = visible_segments(job, &bundle);
+    const struct key_range segments = visible_segments(&bundle);
     if (segment < segments.first || segment >= segments.end) return;
     gather_queries(job, &bundle, &job->workspaces[thread]);
     attend(job, &bundle, &job->workspaces[thread], segment, split_partials(job, index, segment));
-}
-
-static void merge_task(const void *argument, uint32_t task, uint32_t thread)
-{
-    (void)thread;
-    const struct attention_job *job = argument;
-    const struct bundle bundle = bundle_at(job, task);
-    const struct key_range segments = visible_segments(job, &bundle);
-    struct partial *merged = split_partials(job, task, segments.first);
-    for (uint32_t segment = segments.first + 1; segment < segments.end; segment++)
-        merge_bundle(merged, split_partials(job, task, segment), bundle.count, job->args->heads.size);
-    write_results(job, &bundle, merged);
+    if (atomic_fetch_add(&job->tallies[index].done, 1) + 1 == segments.end - segments.first)
+        merge_split(job, &bundle);
 }
 
 static struct attention_job plan_job(const struct cpu_context *cpu, const struct attention_args *args)
@@ -253,22 +283,25 @@ static struct attention_job plan_job(const struct cpu_context *cpu, const struct
     }
     const uint32_t group_heads = args->heads.queries / args->heads.keys;
     const uint32_t bundles_per_head = DIVIDE_UP(longest_run * group_heads, BUNDLE_QUERIES);
-    return (struct attention_job){.args = args,
-                                  .type = cpu->kv_type,
-                                  .group_heads = group_heads,
-                                  .bundle_queries = MIN(longest_run * group_heads, BUNDLE_QUERIES),
-                                  .bundles_per_head = bundles_per_head,
-                                  .bundles = args->batch.run_count * args->heads.keys * bundles_per_head,
-                                  .head_bytes = kv_head_bytes(args->heads.size, cpu->kv_type),
-                                  .segments = last_position / SEGMENT_KEYS + 1,
-                                  .workspaces = cpu->scratch,
-                                  .split =
-                                      (void *)((struct workspace *)cpu->scratch + pool_threads(cpu->pool))};
+    struct workspace *workspaces = cpu->scratch;
+    struct tally *tallies = (struct tally *)(workspaces + pool_threads(cpu->pool));
+    return (struct attention_job){
+        .args = args,
+        .type = cpu->kv_type,
+        .group_heads = group_heads,
+        .bundle_queries = MIN(longest_run * group_heads, BUNDLE_QUERIES),
+        .bundles_per_head = bundles_per_head,
+        .bundles = args->batch.run_count * args->heads.keys * bundles_per_head,
+        .head_bytes = kv_head_bytes(args->heads.size, cpu->kv_type),
+        .segments = last_position / SEGMENT_KEYS + 1,
+        .workspaces = workspaces,
+        .tallies = tallies,
+        .split = (struct partial *)(tallies + BUNDLES_PER_THREAD * pool_threads(cpu->pool))};
 }
 
 size_t ISA(cpu_attention_scratch_bytes)(uint32_t threads)
 {
-    return threads * sizeof(struct workspace) + SPLIT_BYTES;
+    return threads * (sizeof(struct workspace) + sizeof(struct tally[BUNDLES_PER_THREAD])) + SPLIT_BYTES;
 }
 
 void ISA(cpu_attention)(const struct cpu_context *cpu, const struct attention_args *args)
@@ -283,6 +316,6 @@ void ISA(cpu_attention)(const struct cpu_context *cpu, const struct attention_ar
         pool_run(cpu->pool, bundles, whole_bundle_task, &job);
         return;
     }
+    for (uint32_t i = 0; i < bundles; i++) atomic_init(&job.tallies[i].done, 0);
     pool_run(cpu->pool, bundles * job.segments, segment_task, &job);
-    pool_run(cpu->pool, bundles, merge_task, &job);
 }

@@ -1,30 +1,16 @@
 #include "kernels/cpu/ops/segment.h"
 
-#include "kernels/cpu/vector_math.h"
+#include "kernels/cpu/ops/kv_fetch.h"
+#include "kernels/cpu/ops/softmax.h"
 
-enum {
-    SCORE_STRIDE = SEGMENT_KEYS + TILE_PANELS * LANES, /* A tile may write past the last block. */
-    FETCH_STREAMS = 2,
-};
-
-/* How far the fetching of `ahead` has come. */
-struct fetching {
-    size_t block, offset_bytes;
-};
-
+/* The work of one tile of queries. Keys are counted from the segment's first. */
 struct segment {
     const struct segment_args *args;
-    struct key_range visible[TILE_ROWS]; /* Counted from the segment's first key. */
-    struct key_range any;                /* From the first that any query sees to the last. */
-    struct fetching fetching;
-    /* Scores, and then weights, by position within the segment. */
-    alignas(CACHE_LINE_BYTES) float scores[TILE_ROWS][SCORE_STRIDE];
-};
-
-/* Some queries, and keys that all of them see. */
-struct patch {
-    uint32_t first_query;
-    struct key_range keys;
+    const float *queries;
+    struct partial *out;
+    struct key_range any; /* From the first that any query sees to the last. */
+    struct kv_fetch fetch;
+    struct tile_scores tile;
 };
 
 static struct key_range keys_within(struct key_range keys, uint32_t first_key)
@@ -33,154 +19,191 @@ static struct key_range keys_within(struct key_range keys, uint32_t first_key)
                               MIN(MAX(keys.end, first_key) - first_key, SEGMENT_KEYS)};
 }
 
-static uint32_t block_start(uint32_t position)
-{
-    return position - position % TOKENS_PER_BLOCK;
-}
+/* ---- Products */
 
-/* Memory is read fastest as a few streams, so neighbouring blocks are fetched together. */
-INLINE void take_streams(const char *streams[FETCH_STREAMS], struct segment *segment, size_t bytes)
+/* Adds the products of two inputs. */
+INLINE void pair_step(struct tile *tile, struct tile_shape shape, const struct tile_operands *operands)
 {
-    struct fetching *at = &segment->fetching;
-    FOR_UNROLLED(i, FETCH_STREAMS) streams[i] = segment->args->ahead->keys[at->block + i] + at->offset_bytes;
-    at->offset_bytes += bytes / FETCH_STREAMS;
-    if (at->offset_bytes < 2 * segment->args->head_bytes) return;
-    *at = (struct fetching){.block = (at->block + FETCH_STREAMS) % SEGMENT_BLOCKS};
-}
-
-/* Multiplies up to 16 inputs. With all 16, it fetches as much memory as they take, evenly paced. */
-INLINE void multiply_piece(struct tile *tile, struct tile_shape shape, struct tile_operands operands,
-                           size_t inputs, struct segment *segment)
-{
-    if (inputs < LANES) {
-        tile_multiply(tile, shape, operands, inputs, NULL);
+    if (!HAS_BF16_DOT || shape.type != NUMBER_BF16) {
+        tile_step(tile, shape, operands, 0);
+        tile_step(tile, shape, operands, 1);
         return;
     }
-    const int lines = shape.panels * (int)(kv_value_panel_bytes(shape.type) / CACHE_LINE_BYTES);
-    const char *streams[FETCH_STREAMS];
-    take_streams(streams, segment, (size_t)lines * CACHE_LINE_BYTES);
-    FOR_UNROLLED(input, LANES) {
-        tile_step(tile, shape, &operands, input % 2);
-        if (input % 2) tile_advance(shape, &operands);
-        UNROLLED
-        for (int line = input * lines / LANES; line < (input + 1) * lines / LANES; line++)
-            fetch_far(streams[line % FETCH_STREAMS] + line / FETCH_STREAMS * CACHE_LINE_BYTES);
+    word_part pairs[TILE_PANELS];
+    FOR_UNROLLED(c, shape.panels) pairs[c] = (word_part)part_load(operands->panels[c]);
+    FOR_UNROLLED(r, shape.rows) {
+        const word_part factors = float_to_bits(operands->in[r * operands->row_stride]) + (word_part){0};
+        FOR_UNROLLED(c, shape.panels)
+            tile->sums[r][c].part[0] = part_dot_pairs(tile->sums[r][c].part[0], factors, pairs[c]);
     }
 }
+
+/* Multiplies an even number of inputs, from 2 to 16. */
+INLINE void multiply_piece(struct tile *tile, struct tile_shape shape, struct tile_operands operands,
+                           size_t inputs, struct kv_fetch *fetch)
+{
+    kv_fetch_step(fetch);
+    const float *end = operands.in + inputs;
+    _Pragma("GCC unroll 1") do
+    {
+        pair_step(tile, shape, &operands);
+        tile_advance(shape, &operands);
+    }
+    while (operands.in != end)
+        ;
+}
+
+/* ---- Scores */
 
 /* Scores whole blocks. A slot that is masked or stale spoils only its own lane, which is not used. */
+INLINE void score_blocks(struct tile_shape shape, struct segment *segment, uint32_t key)
+{
+    const struct segment_args *args = segment->args;
+    struct tile_operands operands = {.in = segment->queries, .row_stride = QUERY_STRIDE, .pair_stride = 2};
+    FOR_UNROLLED(c, shape.panels)
+        operands.panels[c] =
+            args->blocks->keys[MIN(key + c * LANES, segment->any.end - 1) / TOKENS_PER_BLOCK];
+    struct tile tile;
+    tile_clear(&tile, shape);
+    for (uint32_t i = 0; i < args->head_size; i += LANES) {
+        multiply_piece(&tile, shape, operands, MIN(args->head_size - i, LANES), &segment->fetch);
+        operands.in += LANES;
+        FOR_UNROLLED(c, shape.panels) operands.panels[c] += kv_value_panel_bytes(shape.type);
+    }
+    tile_store(&tile, shape, &segment->tile.scores[0][key], SCORE_STRIDE);
+}
+
 INLINE void score(int rows, enum number_type type, struct segment *segment)
 {
-    const struct segment_args *args = segment->args;
-    const struct key_range keys = segment->any;
     const struct tile_shape shape = tile_shape_for(rows, type);
-    for (uint32_t key = block_start(keys.first); key < keys.end; key += shape.panels * LANES) {
-        struct tile_operands operands = packed_operands(rows, args->queries);
+    const struct tile_shape half = {rows, shape.panels == TILE_PANELS ? TILE_PANELS / 2 : 0, type};
+    uint32_t key = block_start(segment->any.first);
+    for (; key + half.panels * LANES < segment->any.end; key += shape.panels * LANES)
+        score_blocks(shape, segment, key);
+    if (half.panels && key < segment->any.end) score_blocks(half, segment, key);
+}
+
+/* ---- Values */
+
+/* Adds one key's value for those queries that see it. A masked value may be NaN, so it must be skipped, not
+ * weighted by zero. `operands` are those of the key's pair. */
+INLINE void mix_key(struct tile *tile, struct tile_shape shape, const struct tile_operands *operands,
+                    const struct key_range *visible, uint32_t key)
+{
+    FOR_UNROLLED(r, shape.rows) {
+        if (key < visible[r].first || key >= visible[r].end) continue;
+        const uint32_t bits = float_to_bits(operands->in[r * SCORE_STRIDE + key % 2]);
+        const float_part weight =
+            part_splat(float_from_bits(shape.type == NUMBER_BF16 ? bits & 0xffff0000 : bits));
+        FOR_UNROLLED(c, shape.panels) {
+            float_part *sums = tile->sums[r][c].part;
+            FOR_UNROLLED(p, PARTS)
+                sums[p] =
+                    part_accumulate(sums[p], weight, panel_part(operands->panels[c], shape.type, key % 2, p));
+        }
+    }
+}
+
+/* Sums the weighted values of the panels from `panel` on. Whole pairs of keys that all the queries see go
+ * together, and the keys before and after go one by one. */
+INLINE void mix_panels(struct tile_shape shape, struct segment *segment, size_t panel)
+{
+    const struct segment_args *args = segment->args;
+    const size_t last_panel = (args->head_size - 1) / LANES;
+    const struct key_range shared = {ROUND_UP(segment->tile.visible[shape.rows - 1].first, 2),
+                                     segment->tile.visible[0].end / 2 * 2};
+    struct tile tile;
+    tile_clear(&tile, shape);
+    for (uint32_t key = segment->any.first, end; key < segment->any.end; key = end) {
+        const char *values = args->blocks->keys[key / TOKENS_PER_BLOCK] + args->head_bytes +
+                             key % TOKENS_PER_BLOCK / 2 * tile_pair_bytes(shape.type);
+        struct tile_operands operands = {
+            .in = &segment->tile.scores[0][key - key % 2], .row_stride = SCORE_STRIDE, .pair_stride = 2};
         FOR_UNROLLED(c, shape.panels)
-            operands.panels[c] = args->blocks->keys[MIN(key + c * LANES, keys.end - 1) / TOKENS_PER_BLOCK];
-        struct tile tile;
-        tile_clear(&tile, shape);
-        for (uint32_t i = 0; i < args->head_size; i += LANES) {
-            multiply_piece(&tile, shape, operands, MIN(args->head_size - i, LANES), segment);
-            operands.in += rows * LANES;
-            FOR_UNROLLED(c, shape.panels) operands.panels[c] += kv_value_panel_bytes(type);
-        }
-        tile_store(&tile, shape, &segment->scores[0][key], SCORE_STRIDE);
+            operands.panels[c] = values + MIN(panel + c, last_panel) * kv_value_panel_bytes(shape.type);
+        const bool together = key >= shared.first && key < shared.end;
+        end = together ? MIN(block_start(key) + TOKENS_PER_BLOCK, shared.end) : key + 1;
+        if (__builtin_expect(together, true))
+            multiply_piece(&tile, shape, operands, end - key, &segment->fetch);
+        else
+            mix_key(&tile, shape, &operands, segment->tile.visible, key);
     }
+    tile_store(&tile, shape, segment->out->sums + panel * LANES,
+               partial_bytes(args->head_size) / sizeof(float));
 }
 
-/* Turns the scores of `keys`, counted within the segment, into weights. */
-static void weigh(struct partial *partial, float *scores, struct key_range keys)
+INLINE void mix(int rows, enum number_type type, struct segment *segment)
 {
-    const uint32_t first = block_start(keys.first), end = ROUND_UP(keys.end, LANES);
-    for (uint32_t key = first; key < keys.first; key++) scores[key] = -INFINITY;
-    for (uint32_t key = keys.end; key < end; key++) scores[key] = -INFINITY;
-
-    struct floats highest = floats_splat(-INFINITY), totals = floats_splat(0);
-    for (uint32_t key = first; key < end; key += LANES)
-        highest = floats_max(floats_load(scores + key), highest);
-    partial->highest = floats_greatest(highest);
-    highest = floats_splat(partial->highest);
-    for (uint32_t key = first; key < end; key += LANES) {
-        const struct floats weights = floats_exp_bounded(floats_subtract(floats_load(scores + key), highest));
-        floats_store(scores + key, weights);
-        totals = floats_add(totals, weights);
-    }
-    partial->total = floats_sum(totals);
-}
-
-INLINE void mix_typed(int rows, enum number_type type, struct segment *segment, struct patch patch)
-{
-    const struct segment_args *args = segment->args;
     const struct tile_shape shape = tile_shape_for(rows, type);
-    const size_t panels = DIVIDE_UP(args->head_size, LANES), panel_bytes = kv_value_panel_bytes(type),
-                 stride = partial_bytes(args->head_size) / sizeof(float);
-    float *sums = partial_at(args->out, patch.first_query, args->head_size)->sums;
-    struct tile_operands operands = {.row_stride = SCORE_STRIDE, .pair_stride = 2};
-    for (size_t panel = 0; panel < panels; panel += shape.panels) {
-        struct tile tile;
-        tile_load(&tile, shape, sums + panel * LANES, stride);
-        for (uint32_t key = patch.keys.first, end; key < patch.keys.end; key = end) {
-            end = MIN(block_start(key) + TOKENS_PER_BLOCK, patch.keys.end);
-            const char *values = args->blocks->keys[key / TOKENS_PER_BLOCK] + args->head_bytes +
-                                 key % TOKENS_PER_BLOCK * number_bytes(type) * LANES;
-            operands.in = &segment->scores[patch.first_query][key];
-            FOR_UNROLLED(c, shape.panels)
-                operands.panels[c] = values + MIN(panel + c, panels - 1) * panel_bytes;
-            multiply_piece(&tile, shape, operands, end - key, segment);
+    for (size_t panel = 0; panel * LANES < segment->args->head_size; panel += shape.panels)
+        mix_panels(shape, segment, panel);
+}
+
+/* ---- Tiles */
+
+/* Calls function(ROWS, TYPE, segment) with constants. */
+#define WITH_ROWS_AND_TYPE(rows, function, segment)                               \
+    switch ((segment)->args->type) {                                              \
+    case NUMBER_F32: WITH_TILE_ROWS(rows, function, NUMBER_F32, segment) break;   \
+    case NUMBER_F16: WITH_TILE_ROWS(rows, function, NUMBER_F16, segment) break;   \
+    case NUMBER_BF16: WITH_TILE_ROWS(rows, function, NUMBER_BF16, segment) break; \
+    }
+
+__attribute__((noinline)) static void score_tile(struct segment *segment, uint32_t rows)
+{
+    WITH_ROWS_AND_TYPE(rows, score, segment)
+}
+
+__attribute__((noinline)) static void mix_tile(struct segment *segment, uint32_t rows)
+{
+    WITH_ROWS_AND_TYPE(rows, mix, segment)
+}
+
+/* A lone tile waits for memory, so it fetches half a segment ahead, which serves a thread's first segment
+ * too. Several have the time to fetch all of the next. */
+static void plan_fetching(struct kv_fetch *fetch, const struct segment_args *args)
+{
+    const uint32_t tiles = DIVIDE_UP(args->count, TILE_ROWS);
+    const uint32_t panels = (args->blocks->end - args->blocks->first) * DIVIDE_UP(args->head_size, LANES);
+    const uint32_t at_once = tile_shape_for((int)next_tile_rows(args->count), args->type).panels;
+    fetch->count = 0;
+    if (tiles == 1) kv_fetch_add(fetch, args->blocks, args->head_bytes);
+    kv_fetch_add(fetch, args->ahead, 0);
+    if (tiles > 1) kv_fetch_add(fetch, args->ahead, args->head_bytes);
+    kv_fetch_start(fetch, args->head_bytes, 2 * tiles * DIVIDE_UP(panels, at_once));
+}
+
+/* A prompt's queries and results are too many for the near caches, and a head's lie far apart. */
+INLINE void fetch_rows(const struct query_note *notes, uint32_t count, uint32_t head_size)
+{
+    for (uint32_t q = 0; q < count; q++) {
+        for (uint32_t i = 0; i < head_size; i += LANES) {
+            fetch_far((const char *)(notes[q].next_query + i));
+            fetch_far((const char *)(notes[q].out + i));
         }
-        tile_store(&tile, shape, sums + panel * LANES, stride);
     }
-}
-
-/* Adds the weighted values of `keys` to the sums of `count` queries. */
-static void mix(struct segment *segment, uint32_t first_query, uint32_t count, struct key_range keys)
-{
-    const struct patch patch = {first_query, keys};
-    if (keys.first >= keys.end) return;
-    if (segment->args->type == NUMBER_F32)
-        WITH_TILE_ROWS(count, mix_typed, NUMBER_F32, segment, patch)
-    else
-        WITH_TILE_ROWS(count, mix_typed, NUMBER_F16, segment, patch)
-}
-
-/* A masked value may be NaN, so it must be skipped, not weighted by zero. The queries go together over
- * the keys that they all see, and each goes alone over those before and after. */
-static void mix_visible(struct segment *segment)
-{
-    const uint32_t count = segment->args->count;
-    const struct key_range *visible = segment->visible;
-    const struct key_range shared = {visible[count - 1].first, visible[0].end};
-    if (shared.first >= shared.end) {
-        for (uint32_t q = 0; q < count; q++) mix(segment, q, 1, visible[q]);
-        return;
-    }
-    for (uint32_t q = 0; q < count; q++)
-        mix(segment, q, 1, (struct key_range){visible[q].first, shared.first});
-    mix(segment, 0, count, shared);
-    for (uint32_t q = 0; q < count; q++) mix(segment, q, 1, (struct key_range){shared.end, visible[q].end});
 }
 
 void ISA(cpu_attend_segment)(const struct segment_args *args)
 {
-    const uint32_t count = args->count;
-    CHECK(count > 0 && count <= TILE_ROWS);
     struct segment segment;
     segment.args = args;
-    segment.fetching = (struct fetching){0};
-    for (uint32_t q = 0; q < count; q++) segment.visible[q] = keys_within(args->visible[q], args->first_key);
-    memset(args->out, 0, count * partial_bytes(args->head_size));
-
-    segment.any = (struct key_range){segment.visible[0].first, segment.visible[count - 1].end};
-    if (segment.any.first >= segment.any.end) return;
-    if (args->type == NUMBER_F32)
-        WITH_TILE_ROWS(count, score, NUMBER_F32, &segment)
-    else
-        WITH_TILE_ROWS(count, score, NUMBER_F16, &segment)
-
-    for (uint32_t q = 0; q < count; q++) {
-        const struct key_range keys = segment.visible[q];
-        if (keys.first < keys.end) weigh(partial_at(args->out, q, args->head_size), segment.scores[q], keys);
+    plan_fetching(&segment.fetch, args);
+    for (uint32_t first = 0, rows; first < args->count; first += rows) {
+        rows = next_tile_rows(args->count - first);
+        segment.queries = args->queries + (size_t)first * QUERY_STRIDE;
+        segment.out = partial_at(args->out, first, args->head_size);
+        for (uint32_t q = 0; q < rows; q++)
+            segment.tile.visible[q] = keys_within(args->notes[first + q].visible, args->first_key);
+        segment.any = (struct key_range){segment.tile.visible[0].first, segment.tile.visible[rows - 1].end};
+        if (args->last) fetch_rows(args->notes + first, rows, args->head_size);
+        score_tile(&segment, rows);
+        ISA(cpu_weigh_scores)(&segment.tile, rows, args->type == NUMBER_BF16);
+        mix_tile(&segment, rows);
+        for (uint32_t q = 0; q < rows; q++) {
+            struct partial *partial = partial_at(segment.out, q, args->head_size);
+            partial->highest = segment.tile.highest[q];
+            partial->total = segment.tile.total[q];
+        }
     }
-    mix_visible(&segment);
 }

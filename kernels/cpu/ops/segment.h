@@ -1,7 +1,8 @@
-/* Attention of a few queries over one segment of a sequence's keys.
+/* Attention of some queries over one segment of a sequence's keys.
  *
  * Segments lie at fixed positions. Within one, a query's score is a chain over the head's elements,
- * its total is a sum along the row of keys, and its result is a chain over the keys that it sees. */
+ * its total is a sum along the row of keys, and its result is a chain over the keys that it sees.
+ * With a bf16 cache, queries and weights are bf16 too, and the total is that of the rounded weights. */
 #pragma once
 
 #include <stdalign.h>
@@ -10,7 +11,11 @@
 #include "kernels/cpu/kv_layout.h"
 #include "kernels/cpu/ops/tile.h"
 
-enum { SEGMENT_KEYS = 256, SEGMENT_BLOCKS = SEGMENT_KEYS / TOKENS_PER_BLOCK };
+enum {
+    SEGMENT_KEYS = 256,
+    SEGMENT_BLOCKS = SEGMENT_KEYS / TOKENS_PER_BLOCK,
+    QUERY_STRIDE = MAX_HEAD_SIZE + LANES, /* No power of two, or all queries would share their cache sets. */
+};
 
 /* Positions from `first` up to, but not including, `end`. It is empty unless first < end. */
 struct key_range {
@@ -35,17 +40,36 @@ INLINE struct partial *partial_at(struct partial *partials, size_t index, uint32
     return (struct partial *)((char *)partials + index * partial_bytes(head_size));
 }
 
-/* One head's keys in each block of a segment, which its values follow. */
+/* Stores queries or weights. If they have been rounded to bf16, and part_dot_pairs is to take them, each even
+ * lane also gets the next as its low half. */
+INLINE void factors_store(float *to, struct floats factors, bool bf16)
+{
+    typedef uint64_t pair_part __attribute__((vector_size(sizeof(float_part))));
+    const pair_part pairs = (pair_part)factors.part[0];
+    if (HAS_BF16_DOT && bf16) factors.part[0] = (float_part)(pairs | pairs >> 48);
+    floats_store(to, factors);
+}
+
+struct query_note {
+    struct key_range visible; /* Neither end falls from one query to the next. */
+    float *out;               /* Where its result will go. */
+    const float *next_query;  /* What will most likely take its place. */
+};
+
+/* One head's keys in the blocks of a segment, which its values follow. Only those from `first` up to `end`
+ * are set. */
 struct segment_blocks {
     const char *keys[SEGMENT_BLOCKS];
+    uint32_t first, end;
 };
 
 struct segment_args {
-    struct partial *out;             /* [count] */
-    const float *queries;            /* Packed, and already scaled. */
-    uint32_t count;                  /* At most TILE_ROWS. */
-    const struct key_range *visible; /* [count]. Neither end falls from one query to the next. */
-    uint32_t first_key;              /* Of the segment. */
+    struct partial *out;            /* [count] */
+    const float *queries;           /* [count, QUERY_STRIDE], scaled, and from factors_store. */
+    const struct query_note *notes; /* [count] */
+    uint32_t count;
+    bool last;          /* Of the queries' segments. */
+    uint32_t first_key; /* Of the segment. */
     const struct segment_blocks *blocks;
     /* To fetch meanwhile. Blocks lie anywhere, so the hardware cannot guess what is read next. */
     const struct segment_blocks *ahead;

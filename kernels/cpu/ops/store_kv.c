@@ -11,12 +11,19 @@ struct store_job {
     const float *value_norm; /* All ones, or NULL. */
 };
 
-static void rotate(float *restrict head, const float *restrict rotation, size_t half)
+/* `out` may equal `in`. */
+static void rotate(float *out, const float *in, const float *rotation, uint32_t half)
 {
-    for (size_t i = 0; i < half; i++) {
-        const float first = head[i], second = head[half + i], cosine = rotation[i], sine = rotation[half + i];
-        head[i] = first * cosine - second * sine;
-        head[half + i] = second * cosine + first * sine;
+    for (uint32_t i = 0; i < half; i += LANES) {
+        const uint32_t count = half - i;
+        const struct floats first = floats_load_first(in + i, count, 0),
+                            second = floats_load_first(in + half + i, count, 0),
+                            cosine = floats_load_first(rotation + i, count, 0),
+                            sine = floats_load_first(rotation + half + i, count, 0);
+        floats_store_first(out + i, count,
+                           floats_subtract(floats_multiply(first, cosine), floats_multiply(second, sine)));
+        floats_store_first(out + half + i, count,
+                           floats_add(floats_multiply(second, cosine), floats_multiply(first, sine)));
     }
 }
 
@@ -24,31 +31,52 @@ static void prepare_head(const struct store_job *job, float *out, const float *i
                          size_t position)
 {
     const struct store_kv_args *args = job->args;
-    const uint32_t size = args->heads.size;
+    const uint32_t size = args->heads.size, rotated = args->rope_cache ? job->rotary_size : 0;
     if (weight)
         ISA(cpu_rms_norm_row)(out, in, weight, size, args->epsilon);
-    else
-        memcpy(out, in, size * sizeof *out);
-    if (args->rope_cache) rotate(out, args->rope_cache + position * job->rotary_size, job->rotary_size / 2);
+    else if (rotated < size)
+        memcpy(out + rotated, in + rotated, (size - rotated) * sizeof *out);
+    if (rotated) rotate(out, weight ? out : in, args->rope_cache + position * rotated, rotated / 2);
 }
 
-static void store_key(void *panel, enum number_type type, uint32_t token, const float *key, uint32_t size)
+/* Each number is written by itself, since the other half of its word may be another thread's. */
+INLINE void store_bf16(uint16_t *panel, size_t input, uint32_t lane, float operand)
 {
-    if (type == NUMBER_F32) {
-        for (uint32_t i = 0; i < size; i++) ((float *)panel)[panel_place(type, i, token)] = key[i];
-        return;
+    panel[panel_place(NUMBER_BF16, input, lane)] = (uint16_t)(float_to_bits(operand) >> 16);
+}
+
+/* Whole vectors are stored, for which the head's padding has room. */
+static void store_key(char *panel, enum number_type type, uint32_t token, const float *key, uint32_t size)
+{
+    for (uint32_t i = 0; i < size; i += LANES, panel += kv_value_panel_bytes(type)) {
+        const struct floats numbers = floats_load_first(key + i, size - i, 0);
+        float floats[LANES];
+        uint16_t halves[LANES];
+        if (type == NUMBER_F32) {
+            floats_store(floats, numbers);
+            FOR_UNROLLED(j, LANES) ((float *)panel)[panel_place(type, j, token)] = floats[j];
+        } else if (type == NUMBER_F16) {
+            panel_store(halves, type, 0, numbers);
+            FOR_UNROLLED(j, LANES) ((uint16_t *)panel)[panel_place(type, j, token)] = halves[j];
+        } else {
+            floats_store(floats, floats_operand(numbers));
+            FOR_UNROLLED(j, LANES) store_bf16((uint16_t *)panel, j, token, floats[j]);
+        }
     }
-    uint16_t halves[MAX_HEAD_SIZE];
-    for (uint32_t i = 0; i < size; i += LANES)
-        panel_store(halves + i, type, 0, floats_load_first(key + i, size - i, 0));
-    for (uint32_t i = 0; i < size; i++) ((uint16_t *)panel)[panel_place(type, i, token)] = halves[i];
 }
 
-static void store_value(char *panels, enum number_type type, uint32_t token, const float *value,
-                        uint32_t size)
+static void store_value(char *panel, enum number_type type, uint32_t token, const float *value, uint32_t size)
 {
-    for (uint32_t i = 0; i < size; i += LANES, panels += kv_value_panel_bytes(type))
-        panel_store(panels, type, token, floats_load_first(value + i, size - i, 0));
+    for (uint32_t i = 0; i < size; i += LANES, panel += kv_value_panel_bytes(type)) {
+        const struct floats numbers = floats_load_first(value + i, size - i, 0);
+        if (type != NUMBER_BF16) {
+            panel_store(panel, type, token, numbers);
+            continue;
+        }
+        float floats[LANES];
+        floats_store(floats, floats_operand(numbers));
+        FOR_UNROLLED(lane, LANES) store_bf16((uint16_t *)panel, token, lane, floats[lane]);
+    }
 }
 
 static void store_row(const void *argument, uint32_t index, uint32_t thread)

@@ -4,6 +4,7 @@
 
 #include "common/bounds.h"
 #include "common/numbers.h"
+#include "kernels/math/formats.h"
 #include "tests/kernels/batches.h"
 #include "tests/kernels/cases/cases.h"
 
@@ -118,6 +119,13 @@ static void scatter(struct trial *trial, const struct scene *scene, const struct
                piece->count * width * sizeof(float));
 }
 
+/* Sharp enough that a single key can matter. A power of two leaves a query that is bf16 so. */
+static float scale_of(const struct trial *trial, struct head_shape heads)
+{
+    const float scale = 6 / sqrtf((float)heads.size);
+    return trial->rounds_factors ? float_from_bits(float_to_bits(scale) & FLOAT_INFINITY_BITS) : scale;
+}
+
 /* Stores the pieces, and with `results` also attends. */
 static void run_batch(struct trial *trial, const struct scene *scene, const struct piece *pieces,
                       uint32_t piece_count, struct batch_style style, struct results *results)
@@ -143,7 +151,7 @@ static void run_batch(struct trial *trial, const struct scene *scene, const stru
         .queries = queries.first,
         .cache = store.cache,
         .heads = heads,
-        .scale = 6 / sqrtf((float)heads.size), /* Sharp enough that a single key can matter. */
+        .scale = scale_of(trial, heads),
         .sinks = scene->sinks,
         .window = scene->shape.window,
         .first_key = scene->shape.first_key,
@@ -316,7 +324,7 @@ static struct scene scene_create(struct trial *trial, const struct attention_sha
                                                   .context_tokens = positions + PADDING_POSITIONS});
     struct scene scene = {.shape = *shape, .store.epsilon = 1e-2F};
     scene.tables = tables_create(trial, SLOTS, positions, 1);
-    scene.qkv = random_floats(trial, place_of(&scene, SLOTS, 0) * qkv_width(shape->heads), 1);
+    scene.qkv = random_factors(trial, place_of(&scene, SLOTS, 0) * qkv_width(shape->heads), 1);
     scene.store.rotary_size = shape->rotary_size;
     if (shape->rotated || shape->rotary_size)
         scene.store.rope_cache =
@@ -328,6 +336,12 @@ static struct scene scene_create(struct trial *trial, const struct attention_sha
     return scene;
 }
 
+/* Heads that are stored as they came are bf16 already, so only their weights are rounded. */
+static float bf16_products_error(const struct attention_shape *shape)
+{
+    return shape->rotated || shape->rotary_size || shape->norms ? 0x1p-6F : 0x1p-9F;
+}
+
 static void check_attention(struct trial *trial, const void *shape)
 {
     const struct scene scene = scene_create(trial, shape);
@@ -336,6 +350,7 @@ static void check_attention(struct trial *trial, const void *shape)
     expect_close(trial, "queries", whole.queries, result_count(&scene), tolerance);
     /* A 16-bit back end rounds the probabilities too, and their errors need not cancel as the values do. */
     tolerance.absolute += tolerance.relative / 2;
+    if (trial->rounds_factors) tolerance.absolute += bf16_products_error(&scene.shape);
     expect_close(trial, "attention", whole.out, result_count(&scene), tolerance);
     if (!trial->reference) return;
     check_queries_alone(trial, &scene, whole);
@@ -387,6 +402,10 @@ const struct kernel_case attention_cases[] = {
               .played_once = true),
     ATTENTION("sinks-far-below", SIZE_SMALL, {2, 1, 64}, {20, 1, 17}, .attended = 6, .sink = -200,
               .played_once = true),
+    ATTENTION("window-1", SIZE_SMALL, {3, 1, 64}, {262, 2, 19}, .attended = 12, .window = 1),
+    ATTENTION("window-2", SIZE_SMALL, {1, 1, 64}, {262, 2, 19}, .attended = 12, .window = 2),
+    ATTENTION("window-later-nan", SIZE_SMALL, {1, 1, 64}, {258, 36, 19}, .attended = 12, .window = 9,
+              .last_is_nan = true),
     ATTENTION("size-16", SIZE_SMALL, {4, 2, 16}, {40, 9, 17}, .attended = 40, .rotated = true),
     ATTENTION("size-32", SIZE_SMALL, {3, 1, 32}, {40, 9, 17}, .attended = 40, .norms = NORM_BOTH),
     ATTENTION("size-80", SIZE_SMALL, {2, 2, 80}, {40, 9, 17}, .attended = 40, .rotated = true),
