@@ -90,7 +90,7 @@ static void describe_mode(struct link *link, Lockstep__Worker__V1__Hello *hello)
     const struct mode_names names = mode_names(&worker->mode);
     hello->quantize = message_bytes(span_of(names.quantize));
     hello->activations = message_bytes(span_of(names.activations));
-    hello->stored_codes = message_bytes(span_of(names.stored_codes));
+    hello->stored_codes = message_bytes(arena_copy(&link->arena, span_of(names.stored_codes)));
     struct buffer arithmetic = {0};
     mode_describe_arithmetic(&worker->mode, worker->device->backend, &arithmetic);
     hello->arithmetic = message_bytes(arena_copy(&link->arena, buffer_span(&arithmetic)));

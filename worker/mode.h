@@ -1,17 +1,21 @@
-/* What --quantize and --activations make of a checkpoint on a device. It only computes. */
+/* What --quantize and --activations make of a checkpoint on a device. It does no I/O. */
 #pragma once
 
 #include "common/buffer.h"
 #include "common/settings.h"
 #include "kernels/backend.h"
+#include "worker/model/checkpoint.h"
 #include "worker/sizing.h"
 
 /* What a checkpoint's matrices hold. */
 struct stored_weights {
     size_t number_bytes; /* Of those that it leaves unquantised, after --dtype. */
+    uint32_t codes;      /* A bit for each code_type that it has. */
     bool coded_dense, coded_experts;
-    enum code_type code; /* If either is coded. */
 };
+
+/* Its last layers stand for all. */
+struct stored_weights stored_weights_of(const struct checkpoint *checkpoint, const struct model_spec *spec);
 
 struct mode {
     enum quantize quantize;
@@ -28,9 +32,10 @@ enum matrix_format mode_format(const struct mode *mode);
 
 struct weight_bits mode_weight_bits(const struct mode *mode);
 
-/* As the flags spell them. The last is "" for a checkpoint that is not quantised. */
+/* As GetModelResponse spells them. */
 struct mode_names {
-    const char *quantize, *activations, *stored_codes;
+    const char *quantize, *activations;
+    char stored_codes[24];
 };
 
 struct mode_names mode_names(const struct mode *mode);

@@ -247,7 +247,7 @@ static bool join_and_open_device(struct worker *worker, void *context, struct er
 
 static bool choose_mode(struct worker *worker, const struct folders *folders, struct error *err)
 {
-    const struct stored_weights stored = {.number_bytes = checkpoint_number_bytes(folders->target)};
+    const struct stored_weights stored = stored_weights_of(folders->target, &worker->config.spec);
     return mode_choose(worker->settings, worker->device->backend->shares_host_memory, stored, &worker->mode,
                        err);
 }

@@ -29,8 +29,8 @@ struct served_model {
     struct fingerprint fingerprint; /* Only through the functions below. */
     atomic_bool weights_may_change; /* New requests wait, so their fingerprint is not known yet. */
     char device[128];
-    char quantize[8], activations[8], stored_codes[8]; /* See GetModelResponse. */
-    const char *_Atomic draft;                         /* "none" while restarted workers do without it. */
+    char quantize[8], activations[8], stored_codes[24]; /* See GetModelResponse. */
+    const char *_Atomic draft;                          /* "none" while restarted workers do without it. */
     uint32_t ranks;
 
     uint32_t vocabulary_size, context_tokens;

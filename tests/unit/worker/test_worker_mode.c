@@ -6,13 +6,13 @@
     {                     \
         .number_bytes = 4 \
     }
-#define CODED(type)                                                   \
-    {                                                                 \
-        2, .coded_dense = true, .coded_experts = true, .code = (type) \
+#define CODED(type)                                                          \
+    {                                                                        \
+        2, .coded_dense = true, .coded_experts = true, .codes = 1U << (type) \
     }
-#define MXFP4                                      \
-    {                                              \
-        2, .coded_experts = true, .code = CODE_FP4 \
+#define MXFP4                                             \
+    {                                                     \
+        2, .coded_experts = true, .codes = 1U << CODE_FP4 \
     }
 #define INT8_FLAGS "--quantize int8 --activations int8; --quantize int4 --activations int8"
 
