@@ -33,7 +33,7 @@ function(add_vector_sources target)
     endforeach()
 endfunction()
 
-add_library(lockstep_cpu STATIC bookkeeping.c cpu.c kernels.c machine.c pages.c pool.c)
+add_library(lockstep_cpu STATIC bookkeeping.c cpu.c kernels.c machine.c matrix.c pages.c pool.c)
 target_link_libraries(lockstep_cpu PUBLIC lockstep_base)
 
 file(GLOB vector_sources CONFIGURE_DEPENDS ops/*.c sample/*.c)

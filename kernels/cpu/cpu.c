@@ -12,7 +12,7 @@
 #include "kernels/cpu/machine.h"
 #include "kernels/cpu/pages.h"
 
-/* Raise the number with any change to the bits of a kernel that is not low-bit. */
+/* Raise the number with any change to the bits of a kernel that is not for drafts alone. */
 #define ARITHMETIC "cpu-1"
 
 enum { WEIGHT_MAPPING_BYTES = 256 << 20 };
@@ -84,13 +84,16 @@ static bool finish(struct backend *backend, struct error *err)
 static struct matrix *matrix_create(struct backend *backend, const struct matrix_shape *shape,
                                     struct error *err)
 {
-    struct matrix matrix = {.shape = *shape, .panel_bytes = matrix_panel_bytes(shape)};
+    struct matrix matrix = matrix_lay_out(shape, cpu_of(backend)->context.activations);
     const size_t groups = DIVIDE_UP((size_t)shape->outputs, GROUP_OUTPUTS) * MAX(shape->experts, 1);
     size_t bytes;
     if (__builtin_mul_overflow(groups * GROUP_PANELS, matrix.panel_bytes, &bytes)) bytes = SIZE_MAX;
     matrix.plane_bytes = bytes / GROUP_PANELS;
     matrix.panels = pages_allocate(&cpu_of(backend)->weights, bytes, err);
-    return matrix.panels ? memory_duplicate(&matrix, sizeof matrix) : NULL;
+    if (!matrix.panels) return NULL;
+    if (matrix.coding.reordered)
+        matrix.order = NEW_ARRAY(uint32_t, (size_t)MAX(shape->experts, 1) * shape->inputs);
+    return memory_duplicate(&matrix, sizeof matrix);
 }
 
 static void matrix_fill(struct backend *backend, struct matrix *matrix, uint32_t expert, uint32_t first,
@@ -101,10 +104,19 @@ static void matrix_fill(struct backend *backend, struct matrix *matrix, uint32_t
     cpu_of(backend)->kernels->fill(&cpu_of(backend)->context, &filled, first, count, numbers);
 }
 
+static void matrix_reorder(struct backend *backend, struct matrix *matrix, uint32_t expert,
+                           const uint32_t *order)
+{
+    (void)backend;
+    CHECK(matrix->order && expert < MAX(matrix->shape.experts, 1));
+    memcpy(matrix_expert(matrix, expert).order, order, matrix->shape.inputs * sizeof *order);
+}
+
 static void matrix_destroy(struct backend *backend, struct matrix *matrix)
 {
     if (!matrix) return;
     pages_release(&cpu_of(backend)->weights, matrix->panels);
+    free(matrix->order);
     free(matrix);
 }
 
@@ -147,6 +159,7 @@ static const struct backend_ops cpu_ops = {
     .finish = finish,
     .matrix_create = matrix_create,
     .matrix_fill = matrix_fill,
+    .matrix_reorder = matrix_reorder,
     .matrix_destroy = matrix_destroy,
     .kv_block_bytes = kv_block_bytes,
     .embed = embed,

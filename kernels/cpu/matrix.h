@@ -1,5 +1,5 @@
 /* Weights as the kernels read them: panels of 16 outputs, in groups of four. Zeros pad the last group.
- * ops/panel.h and struct low_bit_block say what is inside a panel.
+ * ops/panel.h says what is inside a panel of numbers, and ops/code_block.h what is inside one of codes.
  *
  * A core reads memory fastest as a few long streams. So a matrix is four planes, of which the first
  * holds each group's first panel, and so on: going from group to group reads each plane in order.
@@ -7,36 +7,29 @@
 #pragma once
 
 #include "common/numbers.h"
-#include "kernels/backend.h"
+#include "kernels/cpu/cpu.h"
 
 enum {
     PANEL_OUTPUTS = 16,
     GROUP_OUTPUTS = MATRIX_FILL_UNIT, /* What one task fills or multiplies. */
     GROUP_PANELS = GROUP_OUTPUTS / PANEL_OUTPUTS,
-    LOW_BIT_INPUTS = 32, /* That share a scale. */
-    NIBBLES_PER_WORD = 8,
-};
-
-/* A stretch of a low-bit panel. A weight is (nibble - 8) * its output's scale. Byte j of word w holds
- * input 8w + j in its low half, and input 8w + 4 + j in its high half. */
-struct low_bit_block {
-    uint32_t words[LOW_BIT_INPUTS / NIBBLES_PER_WORD][PANEL_OUTPUTS];
-    uint16_t scales[PANEL_OUTPUTS]; /* f16 */
 };
 
 struct matrix {
     struct matrix_shape shape;
+    enum activations activations; /* What its inputs are rounded to. */
+    enum number_type type;        /* Of a plain matrix's panels, or of those that codes are expanded to. */
     char *panels;
     size_t panel_bytes, plane_bytes;
+
+    /* Unless it is plain. A panel then has its scales, its zeros and its blocks, one after the other. */
+    struct coding coding;
+    size_t zeros_offset, blocks_offset, block_bytes;
+    uint32_t *order; /* [experts, inputs], or NULL. See backend_ops.matrix_reorder. */
 };
 
-static inline size_t matrix_panel_bytes(const struct matrix_shape *shape)
-{
-    const size_t inputs = shape->inputs;
-    if (shape->format == MATRIX_DRAFT)
-        return DIVIDE_UP(inputs, LOW_BIT_INPUTS) * sizeof(struct low_bit_block);
-    return ROUND_UP(inputs, 2) * PANEL_OUTPUTS * number_bytes(shape->type);
-}
+/* All but its memory, for a back end with these activations. */
+struct matrix matrix_lay_out(const struct matrix_shape *shape, enum activations activations);
 
 /* One expert of a stack, as a matrix that borrows its panels. */
 static inline struct matrix matrix_expert(const struct matrix *stack, uint32_t expert)
@@ -44,6 +37,7 @@ static inline struct matrix matrix_expert(const struct matrix *stack, uint32_t e
     struct matrix matrix = *stack;
     matrix.shape.experts = 0;
     matrix.panels += (size_t)expert * DIVIDE_UP(stack->shape.outputs, GROUP_OUTPUTS) * stack->panel_bytes;
+    if (matrix.order) matrix.order += (size_t)expert * stack->shape.inputs;
     return matrix;
 }
 

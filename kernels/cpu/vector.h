@@ -63,6 +63,13 @@ INLINE float_part part_splat(float value)
     return value - (float_part){0}; /* Adding zero would lose the sign of -0. */
 }
 
+INLINE word_part part_splat_word(const void *from)
+{
+    uint32_t word;
+    memcpy(&word, from, sizeof word);
+    return word + (word_part){0};
+}
+
 #if !HAS_BF16_DOT
 /* Each word is two numbers from bf16_operand. Adds the product of the high halves, then that of the low. */
 INLINE float_part part_dot_pairs(float_part sum, word_part a, word_part b)
@@ -109,6 +116,17 @@ INLINE void floats_store_first(float *to, uint32_t count, struct floats v)
     float lanes[LANES];
     floats_store(lanes, v);
     memcpy(to, lanes, count * sizeof(float));
+}
+
+/* Reads twice as many floats as there are lanes, and deals them out in turn. */
+INLINE void floats_load_pairs(const float *from, struct floats *even, struct floats *odd)
+{
+    FOR_UNROLLED(p, PARTS) {
+        const float_part low = part_load(from + 2 * p * PART_LANES),
+                         high = part_load(from + (2 * p + 1) * PART_LANES);
+        even->part[p] = __builtin_shufflevector(low, high, EVERY_OTHER_LANE(0));
+        odd->part[p] = __builtin_shufflevector(low, high, EVERY_OTHER_LANE(1));
+    }
 }
 
 INLINE struct words words_splat(uint32_t value)

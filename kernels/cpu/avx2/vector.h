@@ -8,6 +8,8 @@
 
 enum { PART_LANES = 8, SUM_PARTS = 12, SIGNED_CODES = 1 };
 
+#define EVERY_OTHER_LANE(i) (i), (i) + 2, (i) + 4, (i) + 6, (i) + 8, (i) + 10, (i) + 12, (i) + 14
+
 #include "kernels/cpu/parts.h"
 
 INLINE float_part part_fma(float_part a, float_part b, float_part c)
@@ -53,6 +55,23 @@ INLINE word_part part_multiply_high(word_part a, word_part b)
 INLINE float_part part_load_f16(const uint16_t *from)
 {
     return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)from));
+}
+
+INLINE word_part part_load_halves(const uint16_t *from)
+{
+    return (word_part)_mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i *)from));
+}
+
+INLINE word_part part_load_bytes(const uint8_t *from)
+{
+    return (word_part)_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i *)from));
+}
+
+INLINE void part_store_bytes(int8_t *to, word_part part)
+{
+    const word_part fours = (word_part)_mm256_shuffle_epi8((__m256i)part, _mm256_set1_epi32(0x0c080400));
+    const uint32_t words[] = {fours[0], fours[4]};
+    memcpy(to, words, sizeof words);
 }
 
 INLINE void part_store_f16(uint16_t *to, float_part part)

@@ -17,6 +17,10 @@
 
 enum { PART_LANES = 16, SUM_PARTS = 24 };
 
+#define EVERY_OTHER_LANE(i)                                                                              \
+    (i), (i) + 2, (i) + 4, (i) + 6, (i) + 8, (i) + 10, (i) + 12, (i) + 14, (i) + 16, (i) + 18, (i) + 20, \
+        (i) + 22, (i) + 24, (i) + 26, (i) + 28, (i) + 30
+
 #include "kernels/cpu/parts.h"
 
 INLINE float_part part_fma(float_part a, float_part b, float_part c)
@@ -60,6 +64,21 @@ INLINE word_part part_multiply_high(word_part a, word_part b)
 INLINE float_part part_load_f16(const uint16_t *from)
 {
     return _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *)from));
+}
+
+INLINE word_part part_load_halves(const uint16_t *from)
+{
+    return (word_part)_mm512_cvtepu16_epi32(_mm256_loadu_si256((const __m256i *)from));
+}
+
+INLINE word_part part_load_bytes(const uint8_t *from)
+{
+    return (word_part)_mm512_cvtepu8_epi32(_mm_loadu_si128((const __m128i *)from));
+}
+
+INLINE void part_store_bytes(int8_t *to, word_part part)
+{
+    _mm_storeu_si128((__m128i *)to, _mm512_cvtepi32_epi8((__m512i)part));
 }
 
 INLINE void part_store_f16(uint16_t *to, float_part part)

@@ -13,6 +13,8 @@
 
 enum { PART_LANES = 4, SUM_PARTS = 24, SIGNED_CODES = 1 };
 
+#define EVERY_OTHER_LANE(i) (i), (i) + 2, (i) + 4, (i) + 6
+
 #include "kernels/cpu/parts.h"
 
 INLINE float_part part_fma(float_part a, float_part b, float_part c)
@@ -57,6 +59,21 @@ INLINE word_part part_multiply_high(word_part a, word_part b)
 INLINE float_part part_load_f16(const uint16_t *from)
 {
     return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from)));
+}
+
+INLINE word_part part_load_halves(const uint16_t *from)
+{
+    return vmovl_u16(vld1_u16(from));
+}
+
+INLINE word_part part_load_bytes(const uint8_t *from)
+{
+    return (word_part){from[0], from[1], from[2], from[3]};
+}
+
+INLINE void part_store_bytes(int8_t *to, word_part part)
+{
+    for (int i = 0; i < PART_LANES; i++) to[i] = (int8_t)part[i];
 }
 
 INLINE void part_store_f16(uint16_t *to, float_part part)

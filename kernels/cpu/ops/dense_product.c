@@ -1,52 +1,115 @@
-/* Rows times weights that keep their full precision.
+/* Rows of floats or of bf16 times weights, as chains of fused multiply-adds.
  *
  * A few rows are bound by memory and many by arithmetic; in between, the two must overlap. So the
  * group's panels advance together, a stretch of inputs at a time. The tiles of rows take turns at a
  * stretch, and each fetches its share of the next one. Between stretches the sums rest in memory,
- * which breaks no chain. */
-#include "kernels/cpu/ops/product.h"
-#include "kernels/cpu/ops/tile.h"
+ * which breaks no chain. Codes are expanded a stretch at a time, into the first-level cache. */
+#include <stdalign.h>
 
-/* Measured on Zen 3. */
+#include "kernels/cpu/ops/code_block.h"
+#include "kernels/cpu/ops/fetch.h"
+#include "kernels/cpu/ops/prepare.h"
+#include "kernels/cpu/ops/product.h"
+
 enum {
     MEMORY_BOUND_ROWS = 5, /* Up to here, a tile fetches for itself, a short way ahead. */
     BALANCED_ROWS = 8,
     FETCH_DISTANCE_BYTES = 1024,
+    EXPANDED_PANEL_BYTES = 4096,
+};
+
+/* Some inputs of a group's panels. */
+struct stretch {
+    const char *first_panel;
+    size_t plane_bytes, first_input, inputs;
+    size_t ahead_bytes, ahead_step_bytes; /* For the first tile. The others go on where it ends. */
 };
 
 /* One tile's turn at a stretch. */
 struct turn {
+    struct stretch stretch;
     float *sums;
     const float *in;
-    const char *first_panel;
-    size_t panels, plane_bytes, inputs;
-    size_t ahead_bytes, ahead_step_bytes;
+    size_t panels;
 };
 
-INLINE void take_typed_turn(int rows, enum number_type type, const struct turn *turn)
+/* tile_multiply, where `in` has a word for each two inputs. */
+INLINE void tile_multiply_pairs(struct tile *tile, struct tile_shape shape, struct tile_operands operands,
+                                size_t inputs, struct tile_ahead *ahead)
+{
+#pragma GCC unroll 1
+    for (const float *end = operands.in + DIVIDE_UP(inputs, 2); operands.in != end;
+         tile_advance(shape, &operands)) {
+        FOR_UNROLLED(c, shape.panels) {
+            const word_part weights = (word_part)part_load(operands.panels[c]);
+            FOR_UNROLLED(r, shape.rows) {
+                float_part *sum = tile->sums[r][c].part;
+                *sum = part_dot_pairs(*sum, part_splat_word(operands.in + r * operands.row_stride), weights);
+            }
+        }
+        tile_fetch(shape, ahead);
+    }
+}
+
+INLINE void multiply_chunks(struct tile *tile, struct tile_shape shape, bool pairs,
+                            struct tile_operands operands, size_t inputs, struct tile_ahead *ahead)
+{
+    operands.pair_stride = pairs ? 1 : 2;
+    operands.row_stride = CHUNK_INPUTS / 2 * operands.pair_stride;
+    for (size_t done = 0; done < inputs; done += CHUNK_INPUTS) {
+        if (pairs)
+            tile_multiply_pairs(tile, shape, operands, MIN(inputs - done, CHUNK_INPUTS), ahead);
+        else
+            tile_multiply(tile, shape, operands, MIN(inputs - done, CHUNK_INPUTS), ahead);
+        operands.in += shape.rows * operands.row_stride;
+        FOR_UNROLLED(c, shape.panels) operands.panels[c] += CHUNK_INPUTS / 2 * tile_pair_bytes(shape.type);
+    }
+}
+
+INLINE void take_typed_turn(int rows, enum number_type type, bool pairs, const struct turn *turn)
 {
     const struct tile_shape shape = tile_shape_for(rows, type);
-    struct tile_operands operands = packed_operands(rows, turn->in);
-    struct tile_ahead ahead = {.step_bytes = turn->ahead_step_bytes};
+    const struct stretch *stretch = &turn->stretch;
+    struct tile_operands operands = {.in = turn->in};
+    struct tile_ahead ahead = {.step_bytes = stretch->ahead_step_bytes};
 #pragma GCC unroll 1
     for (size_t panel = 0; panel < turn->panels; panel += shape.panels) {
         FOR_UNROLLED(c, shape.panels) {
-            operands.panels[c] = turn->first_panel + (panel + c) * turn->plane_bytes;
-            ahead.lines[c] = operands.panels[c] + turn->ahead_bytes;
+            operands.panels[c] = stretch->first_panel + (panel + c) * stretch->plane_bytes;
+            ahead.lines[c] = operands.panels[c] + stretch->ahead_bytes;
         }
         struct tile tile;
         tile_load(&tile, shape, turn->sums + panel * LANES, GROUP_OUTPUTS);
-        tile_multiply(&tile, shape, operands, turn->inputs, &ahead);
+        multiply_chunks(&tile, shape, pairs, operands, stretch->inputs, &ahead);
         tile_store(&tile, shape, turn->sums + panel * LANES, GROUP_OUTPUTS);
     }
 }
 
-static void take_turn(uint32_t rows, enum number_type type, const struct turn *turn)
+static void take_turn(uint32_t rows, const struct matrix *weights, const struct turn *turn)
 {
-    switch (type) {
-    case NUMBER_F32: WITH_TILE_ROWS(rows, take_typed_turn, NUMBER_F32, turn) break;
-    case NUMBER_BF16: WITH_TILE_ROWS(rows, take_typed_turn, NUMBER_BF16, turn) break;
-    case NUMBER_F16: WITH_TILE_ROWS(rows, take_typed_turn, NUMBER_F16, turn) break;
+    if (takes_pairs(weights)) {
+        WITH_TILE_ROWS(rows, take_typed_turn, NUMBER_BF16, true, turn)
+        return;
+    }
+    switch (weights->type) {
+    case NUMBER_F32: WITH_TILE_ROWS(rows, take_typed_turn, NUMBER_F32, false, turn) break;
+    case NUMBER_BF16: WITH_TILE_ROWS(rows, take_typed_turn, NUMBER_BF16, false, turn) break;
+    case NUMBER_F16: WITH_TILE_ROWS(rows, take_typed_turn, NUMBER_F16, false, turn) break;
+    }
+}
+
+static void multiply_stretch(const struct product *product, struct stretch stretch)
+{
+    const struct matrix *weights = product->weights;
+    const size_t row_bytes = prepared_row_bytes(weights),
+                 skipped_bytes = stretch.first_input / CHUNK_INPUTS * chunk_bytes(weights);
+    struct turn turn = {.stretch = stretch, .panels = product->outputs / PANEL_OUTPUTS};
+    for (uint32_t row = 0, rows; row < product->rows; row += rows) {
+        rows = prepared_tile_rows(weights, product->rows - row);
+        turn.sums = product->sums[row];
+        turn.in = (const float *)((const char *)product->in + row * row_bytes + rows * skipped_bytes);
+        take_turn(rows, weights, &turn);
+        turn.stretch.ahead_bytes += stretch.inputs / 2 * stretch.ahead_step_bytes;
     }
 }
 
@@ -58,51 +121,54 @@ static size_t stretch_inputs(uint32_t rows, enum number_type type)
     return tile_shape_for((int)rows, type).panels == GROUP_PANELS ? 1024 : 32;
 }
 
-INLINE void pack_tile(int rows, float *restrict out, const float *const *from, size_t inputs)
+static void multiply_numbers(const struct product *product)
 {
-    const float *in[TILE_ROWS];
-    FOR_UNROLLED(r, rows) in[r] = from[r];
-    for (size_t i = 0; i + 2 <= inputs; i += 2)
-        FOR_UNROLLED(r, rows) memcpy(out + packed_place(rows, r, i), in[r] + i, sizeof(float[2]));
-    if (inputs % 2)
-        FOR_UNROLLED(r, rows) out[packed_place(rows, r, inputs - 1)] = in[r][inputs - 1];
+    const struct matrix *weights = product->weights;
+    const size_t inputs = weights->shape.inputs, input_bytes = LANES * number_bytes(weights->type);
+    const size_t length = stretch_inputs(product->rows, weights->type);
+    struct stretch stretch = {
+        .plane_bytes = weights->plane_bytes,
+        .ahead_bytes = product->rows <= MEMORY_BOUND_ROWS ? FETCH_DISTANCE_BYTES : length * input_bytes,
+        .ahead_step_bytes = DIVIDE_UP(2 * input_bytes, DIVIDE_UP(product->rows, TILE_ROWS))};
+    for (; stretch.first_input < inputs; stretch.first_input += length) {
+        stretch.first_panel =
+            matrix_panel(weights, product->first_output) + stretch.first_input * input_bytes;
+        stretch.inputs = MIN(inputs - stretch.first_input, length);
+        multiply_stretch(product, stretch);
+    }
 }
 
-void ISA(cpu_pack_rows)(float *out, const float *const *in, uint32_t count, size_t inputs)
+static void multiply_codes(const struct product *product)
 {
-    for (uint32_t row = 0; row < count;) {
-        const uint32_t rows = next_tile_rows(count - row);
-        WITH_TILE_ROWS(rows, pack_tile, out + row * ROUND_UP(inputs, 2), in + row, inputs)
-        row += rows;
+    alignas(CACHE_LINE_BYTES) char expanded[GROUP_PANELS][EXPANDED_PANEL_BYTES + CACHE_LINE_BYTES];
+    const struct matrix *weights = product->weights;
+    const size_t inputs = weights->shape.inputs, input_bytes = LANES * number_bytes(weights->type);
+    const char *panel = matrix_panel(weights, product->first_output);
+    struct plane_fetch fetch = plane_fetch_for(weights, panel, 0, 2 * (size_t)FETCH_DISTANCE_BYTES, 1);
+    struct stretch stretch = {.first_panel = expanded[0], .plane_bytes = sizeof expanded[0]};
+    for (; stretch.first_input < inputs; stretch.first_input += stretch.inputs) {
+        stretch.inputs = MIN(inputs - stretch.first_input, EXPANDED_PANEL_BYTES / input_bytes);
+        for (size_t i = 0; i < stretch.inputs; i += CODE_BLOCK_INPUTS) {
+            plane_fetch_step(&fetch);
+            for (size_t c = 0; c < GROUP_PANELS; c++) ISA(cpu_expand_block)
+            (expanded[c] + i * input_bytes, weights, panel + c * weights->plane_bytes,
+             (stretch.first_input + i) / CODE_BLOCK_INPUTS);
+        }
+        multiply_stretch(product, stretch);
     }
 }
 
 /* Fewer rows need all four streams of memory. Wide registers make tiles as wide as a group. */
-bool ISA(cpu_dense_product_may_halve)(uint32_t rows)
+bool ISA(cpu_product_may_halve)(const struct matrix *weights, uint32_t rows)
 {
-    return rows > BALANCED_ROWS && tile_shape_for(BALANCED_ROWS / 2, NUMBER_F32).panels < GROUP_PANELS;
+    return weights->shape.format == MATRIX_PLAIN && rows > BALANCED_ROWS &&
+           tile_shape_for(BALANCED_ROWS / 2, NUMBER_F32).panels < GROUP_PANELS;
 }
 
 void ISA(cpu_dense_product)(const struct product *product)
 {
-    const struct matrix *weights = product->weights;
-    const size_t inputs = weights->shape.inputs, input_bytes = LANES * number_bytes(weights->shape.type);
-    const uint32_t tiles = DIVIDE_UP(product->rows, TILE_ROWS);
-    const size_t stretch = stretch_inputs(product->rows, weights->shape.type);
-    const size_t distance = product->rows <= MEMORY_BOUND_ROWS ? FETCH_DISTANCE_BYTES : stretch * input_bytes;
-    struct turn turn = {.panels = product->outputs / PANEL_OUTPUTS,
-                        .plane_bytes = weights->plane_bytes,
-                        .ahead_step_bytes = DIVIDE_UP(2 * input_bytes, tiles)};
-    for (size_t first = 0; first < inputs; first += stretch) {
-        turn.first_panel = matrix_panel(weights, product->first_output) + first * input_bytes;
-        turn.inputs = MIN(inputs - first, stretch);
-        for (uint32_t i = 0, row = 0; i < tiles; i++) {
-            const uint32_t rows = next_tile_rows(product->rows - row);
-            turn.sums = product->sums[row];
-            turn.in = (const float *)product->in + row * ROUND_UP(inputs, 2) + packed_place(rows, 0, first);
-            turn.ahead_bytes = distance + turn.inputs / 2 * turn.ahead_step_bytes * i;
-            take_turn(rows, weights->shape.type, &turn);
-            row += rows;
-        }
-    }
+    if (product->weights->shape.format == MATRIX_PLAIN)
+        multiply_numbers(product);
+    else
+        multiply_codes(product);
 }

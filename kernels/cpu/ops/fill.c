@@ -1,72 +1,121 @@
-/* Turns rows of weights into panels. */
+/* Turns rows of numbers, or records of codes, into panels. */
 #include "common/check.h"
-#include "kernels/cpu/ops/low_bit.h"
+#include "kernels/cpu/ops/code_block.h"
 #include "kernels/cpu/ops/ops.h"
-#include "kernels/cpu/ops/panel.h"
 
-/* Inputs turned at a time: few enough to stay in the first-level cache. */
-enum { STRETCH_INPUTS = LOW_BIT_INPUTS };
-
-struct fill_job {
-    struct matrix *matrix;
-    uint32_t first, count;
-    const char *numbers; /* Not always aligned, as they may lie in a mapped file. */
-};
-
-/* Up to a panel's outputs and a stretch's inputs. */
-struct patch {
-    const char *numbers;
+/* Up to a panel's outputs. */
+struct source {
+    const char *rows; /* Not always aligned, as they may lie in a mapped file. */
     size_t stride_bytes;
-    uint32_t outputs, inputs;
+    uint32_t outputs;
 };
 
-INLINE void transpose(char *panel, enum number_type type, struct patch patch)
+/* Takes `inputs` numbers of each row: few enough to stay in the first-level cache. */
+INLINE void transpose(char *panel, enum number_type type, struct source from, size_t inputs)
 {
     const size_t bytes = number_bytes(type);
-    for (uint32_t lane = 0; lane < patch.outputs; lane++) {
-        const char *row = patch.numbers + lane * patch.stride_bytes;
-        for (size_t input = 0; input < patch.inputs; input++)
+    for (uint32_t lane = 0; lane < from.outputs; lane++) {
+        const char *row = from.rows + lane * from.stride_bytes;
+        for (size_t input = 0; input < inputs; input++)
             memcpy(panel + panel_place(type, input, lane) * bytes, row + input * bytes, bytes);
     }
 }
 
-INLINE void quantize_patch(struct low_bit_block *block, enum number_type type, struct patch patch)
+INLINE void round_block(const struct matrix *matrix, char *panel, uint32_t first, enum number_type type,
+                        struct source from)
 {
+    const uint32_t inputs = MIN(matrix->shape.inputs - first, CODE_BLOCK_INPUTS);
     union {
-        float floats[STRETCH_INPUTS * LANES];
-        uint16_t halves[STRETCH_INPUTS * LANES];
-    } panel = {0};
-    transpose((char *)&panel, type, patch);
-    struct floats weights[STRETCH_INPUTS];
-    for (size_t input = 0; input < STRETCH_INPUTS; input++)
-        weights[input] = panel_vector(&panel, type, input);
-    ISA(cpu_quantize_weights)(block, weights);
+        float floats[CODE_BLOCK_INPUTS * LANES];
+        uint16_t halves[CODE_BLOCK_INPUTS * LANES];
+    } turned = {0};
+    transpose((char *)&turned, type, from, inputs);
+    struct floats weights[CODE_BLOCK_INPUTS];
+    for (size_t i = 0; i < CODE_BLOCK_INPUTS; i++) weights[i] = panel_vector(&turned, type, i);
+    if (matrix->shape.format != MATRIX_PLAIN)
+        ISA(cpu_quantize_block)(matrix, panel, first / CODE_BLOCK_INPUTS, weights);
+    else
+        for (size_t i = 0; i < inputs; i += 2)
+            panel_store_two(panel, NUMBER_BF16, first + i, weights[i], weights[i + 1]);
 }
 
-INLINE void fill_panel(const struct fill_job *job, enum number_type type, uint32_t output)
+INLINE void fill_with_numbers(const struct matrix *matrix, char *panel, enum number_type type,
+                              struct source from)
 {
-    const struct matrix_shape *shape = &job->matrix->shape;
-    char *panel = matrix_panel(job->matrix, job->first + output);
-    struct patch patch = {.stride_bytes = shape->inputs * number_bytes(type),
-                          .outputs = MIN(job->count - output, LANES)};
-    for (uint32_t input = 0; input < shape->inputs; input += STRETCH_INPUTS) {
-        patch.numbers = job->numbers + output * patch.stride_bytes + input * number_bytes(type);
-        patch.inputs = MIN(shape->inputs - input, STRETCH_INPUTS);
-        if (shape->format == MATRIX_DRAFT)
-            quantize_patch((struct low_bit_block *)panel + input / STRETCH_INPUTS, type, patch);
+    const uint32_t inputs = matrix->shape.inputs;
+    const bool exact = matrix->shape.format == MATRIX_PLAIN && matrix->activations == ACTIVATIONS_F32;
+    for (uint32_t first = 0; first < inputs; first += CODE_BLOCK_INPUTS) {
+        if (exact)
+            transpose(panel + (size_t)first * LANES * number_bytes(type), type, from,
+                      MIN(inputs - first, CODE_BLOCK_INPUTS));
         else
-            transpose(panel + panel_place(type, input, 0) * number_bytes(type), type, patch);
+            round_block(matrix, panel, first, type, from);
+        from.rows += CODE_BLOCK_INPUTS * number_bytes(type);
     }
 }
+
+static void store_scale(char *panel, enum scale_type type, size_t place, float scale)
+{
+    const uint32_t bits = scale_to_bits(type, scale);
+    if (type == SCALE_F32)
+        ((uint32_t *)panel)[place] = bits;
+    else if (type == SCALE_E8M0)
+        ((uint8_t *)panel)[place] = (uint8_t)bits;
+    else
+        ((uint16_t *)panel)[place] = (uint16_t)bits;
+}
+
+/* From a record's order of nibbles, 0 to 7, to a block's: 0, 4, 1, 5, 2, 6, 3, 7. */
+INLINE uint32_t shuffle_nibbles(uint32_t word)
+{
+    word = (word & 0xff0000ff) | (word >> 8 & 0x0000ff00) | (word << 8 & 0x00ff0000);
+    return (word & 0xf00ff00f) | (word >> 4 & 0x00f000f0) | (word << 4 & 0x0f000f00);
+}
+
+/* The codes that pad a block may be anything: they meet inputs of zero, or none. */
+static void fill_lane(const struct matrix *matrix, char *panel, uint32_t lane, const uint8_t *record)
+{
+    const struct coding coding = matrix->coding;
+    const struct record_layout layout = record_layout_for(&coding, matrix->shape.inputs);
+    for (size_t group = 0; group < layout.groups; group++) {
+        store_scale(panel, coding.scale, group * LANES + lane, record_scale(record, (uint32_t)group));
+        if (coding.has_zeros)
+            ((uint8_t *)panel)[matrix->zeros_offset + group * LANES + lane] =
+                record[layout.zeros_offset + group];
+    }
+    uint32_t *words = (uint32_t *)(panel + matrix->blocks_offset) + lane;
+    for (size_t at = layout.codes_offset; at < layout.bytes; at += WORD_BYTES, words += LANES) {
+        uint32_t word;
+        memcpy(&word, record + at, sizeof word);
+        *words = code_bits(coding.code) == 4 ? shuffle_nibbles(word) : word ^ code_flips(coding.code);
+    }
+}
+
+struct fill_job {
+    const struct matrix *matrix;
+    uint32_t first, count;
+    const char *rows;
+};
 
 static void fill_task(const void *argument, uint32_t task, uint32_t thread)
 {
     (void)thread;
     const struct fill_job *job = argument;
-    switch (job->matrix->shape.type) {
-    case NUMBER_F32: fill_panel(job, NUMBER_F32, task * LANES); break;
-    case NUMBER_BF16: fill_panel(job, NUMBER_BF16, task * LANES); break;
-    case NUMBER_F16: fill_panel(job, NUMBER_F16, task * LANES); break;
+    const struct matrix *matrix = job->matrix;
+    const uint32_t output = task * LANES;
+    const size_t stride_bytes = matrix_output_bytes(&matrix->shape);
+    const struct source from = {job->rows + output * stride_bytes, stride_bytes,
+                                MIN(job->count - output, LANES)};
+    char *panel = matrix_panel(matrix, job->first + output);
+    if (matrix->shape.format == MATRIX_CODED) {
+        for (uint32_t lane = 0; lane < from.outputs; lane++)
+            fill_lane(matrix, panel, lane, (const uint8_t *)from.rows + lane * stride_bytes);
+        return;
+    }
+    switch (matrix->shape.type) {
+    case NUMBER_F32: fill_with_numbers(matrix, panel, NUMBER_F32, from); break;
+    case NUMBER_BF16: fill_with_numbers(matrix, panel, NUMBER_BF16, from); break;
+    case NUMBER_F16: fill_with_numbers(matrix, panel, NUMBER_F16, from); break;
     }
 }
 

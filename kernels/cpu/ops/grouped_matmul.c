@@ -37,7 +37,7 @@ static void gather(const struct grouped_matmul_args *args, const struct row_bloc
         const size_t row = args->in_by_pick ? block->out_rows[i] : block->out_rows[i] / args->picks.top_k;
         in[i] = (const float *)args->in + row * args->weights->shape.inputs;
     }
-    ISA(cpu_block_prepare)(block, in);
+    ISA(cpu_prepare_rows)(block->prepared, block->weights, in, block->rows);
 }
 
 static void multiply_task(const void *argument, uint32_t task, uint32_t thread)

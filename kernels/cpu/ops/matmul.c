@@ -6,7 +6,7 @@ enum { TASKS_PER_THREAD = 32 };
 
 struct matmul_job {
     const struct matmul_args *args;
-    char *prepared; /* The rows, packed or quantised. */
+    char *prepared;
     size_t prepared_row_bytes;
     uint32_t block_rows, task_outputs, tasks_per_block;
 };
@@ -41,7 +41,7 @@ static void prepare_task(const void *argument, uint32_t task, uint32_t thread)
     const float *in[PRODUCT_MAX_ROWS];
     for (size_t i = 0; i < block.rows; i++)
         in[i] = (const float *)job->args->in + (first_row + i) * block.weights->shape.inputs;
-    ISA(cpu_block_prepare)(&block, in);
+    ISA(cpu_prepare_rows)(block.prepared, block.weights, in, block.rows);
 }
 
 /* Threads that have few tasks each finish far apart, unless the tasks are halved. */
@@ -50,7 +50,7 @@ static uint32_t task_outputs_for(const struct matmul_args *args, uint32_t block_
     const struct matrix_shape *shape = &args->weights->shape;
     const uint32_t blocks = DIVIDE_UP(args->rows, block_rows),
                    last_rows = args->rows - (blocks - 1) * block_rows;
-    const bool may_halve = shape->format == MATRIX_PLAIN && ISA(cpu_dense_product_may_halve)(last_rows);
+    const bool may_halve = ISA(cpu_product_may_halve)(args->weights, last_rows);
     const bool few = blocks * DIVIDE_UP(shape->outputs, GROUP_OUTPUTS) < TASKS_PER_THREAD * threads;
     return may_halve && few ? GROUP_OUTPUTS / 2 : GROUP_OUTPUTS;
 }
@@ -69,8 +69,7 @@ void ISA(cpu_matmul)(const struct cpu_context *cpu, const struct matmul_args *ar
     const uint32_t task_outputs = task_outputs_for(args, block_rows, pool_threads(cpu->pool));
     const struct matmul_job job = {.args = args,
                                    .prepared = cpu->scratch,
-                                   .prepared_row_bytes =
-                                       ISA(cpu_prepared_row_bytes)(shape->inputs, shape->format),
+                                   .prepared_row_bytes = prepared_row_bytes(args->weights),
                                    .block_rows = block_rows,
                                    .task_outputs = task_outputs,
                                    .tasks_per_block = DIVIDE_UP(shape->outputs, task_outputs)};

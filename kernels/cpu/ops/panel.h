@@ -51,3 +51,20 @@ INLINE void panel_store(void *panel, enum number_type type, size_t input, struct
     }
     FOR_UNROLLED(p, PARTS) part_store_f16((uint16_t *)panel + input * LANES + p * PART_LANES, v.part[p]);
 }
+
+/* Stores an even input and the next, as floats, or through bf16_operand. */
+INLINE void panel_store_two(void *panel, enum number_type type, size_t input, struct floats first,
+                            struct floats second)
+{
+    if (type == NUMBER_F32) {
+        panel_store(panel, type, input, first);
+        panel_store(panel, type, input + 1, second);
+        return;
+    }
+    const struct floats both[] = {floats_operand(first), floats_operand(second)};
+    FOR_UNROLLED(i, PARTS) {
+        const word_part high = (word_part)both[2 * i / PARTS].part[2 * i % PARTS];
+        const word_part low = (word_part)both[(2 * i + 1) / PARTS].part[(2 * i + 1) % PARTS];
+        part_store((uint32_t *)panel + input / 2 * LANES + i * PART_LANES, (float_part)(high | low >> 16));
+    }
+}

@@ -2,24 +2,8 @@
 
 #include <stdalign.h>
 
-#include "kernels/cpu/ops/low_bit.h"
 #include "kernels/cpu/vector_math.h"
 #include "kernels/math/epilogue.h"
-
-size_t ISA(cpu_prepared_row_bytes)(size_t inputs, enum matrix_format format)
-{
-    if (format == MATRIX_DRAFT) return sizeof(struct low_bit_inputs) * DIVIDE_UP(inputs, LOW_BIT_INPUTS);
-    return sizeof(float) * ROUND_UP(inputs, 2);
-}
-
-void ISA(cpu_block_prepare)(const struct row_block *block, const float *const *in)
-{
-    const struct matrix_shape *shape = &block->weights->shape;
-    if (shape->format == MATRIX_DRAFT)
-        ISA(cpu_quantize_rows)(block->prepared, in, block->rows, shape->inputs);
-    else
-        ISA(cpu_pack_rows)(block->prepared, in, block->rows, shape->inputs);
-}
 
 INLINE struct floats gated(enum epilogue epilogue, struct floats gate, struct floats up)
 {
@@ -29,13 +13,11 @@ INLINE struct floats gated(enum epilogue epilogue, struct floats gate, struct fl
 
 static void store_gated(enum epilogue epilogue, float *out, const float *sums, uint32_t count)
 {
-    float gates[GROUP_OUTPUTS / 2], ups[GROUP_OUTPUTS / 2];
-    for (size_t i = 0; i < GROUP_OUTPUTS / 2; i++) {
-        gates[i] = sums[2 * i];
-        ups[i] = sums[2 * i + 1];
+    for (size_t i = 0; i < count; i += LANES) {
+        struct floats gates, ups;
+        floats_load_pairs(sums + 2 * i, &gates, &ups);
+        floats_store_first(out + i, count - (uint32_t)i, gated(epilogue, gates, ups));
     }
-    for (uint32_t i = 0; i < count; i += LANES)
-        floats_store_first(out + i, count - i, gated(epilogue, floats_load(gates + i), floats_load(ups + i)));
 }
 
 static void finish_row(const struct row_block *block, size_t row, const struct product *product)
@@ -67,8 +49,8 @@ void ISA(cpu_block_multiply)(const struct row_block *block, uint32_t first_outpu
                                     .outputs = outputs,
                                     .rows = block->rows};
     memset(sums, 0, block->rows * sizeof *sums);
-    if (block->weights->shape.format == MATRIX_DRAFT)
-        ISA(cpu_low_bit_product)(&product);
+    if (block->weights->activations == ACTIVATIONS_INT8)
+        ISA(cpu_integer_product)(&product);
     else
         ISA(cpu_dense_product)(&product);
     for (uint32_t row = 0; row < block->rows; row++) finish_row(block, row, &product);

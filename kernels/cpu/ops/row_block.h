@@ -2,14 +2,14 @@
  * outputs at a time. Both kinds of matmul are made of these, and so have the same bits. */
 #pragma once
 
+#include "kernels/cpu/ops/prepare.h"
 #include "kernels/cpu/ops/product.h"
-#include "kernels/cpu/ops/tile.h"
 
 struct row_block {
     const struct matrix *weights;
     const float *bias; /* Or NULL. */
     enum epilogue epilogue;
-    void *prepared; /* The rows, packed or quantised. */
+    char *prepared; /* The rows, from cpu_prepare_rows. */
     uint32_t rows;
     float *out;
     size_t out_stride;
@@ -23,15 +23,5 @@ INLINE uint32_t block_rows_for(uint32_t rows)
     return ROUND_UP(DIVIDE_UP(rows, blocks), TILE_ROWS);
 }
 
-size_t ISA(cpu_prepared_row_bytes)(size_t inputs, enum matrix_format format);
-
-INLINE size_t most_prepared_row_bytes(size_t inputs)
-{
-    return MAX(ISA(cpu_prepared_row_bytes)(inputs, MATRIX_PLAIN),
-               ISA(cpu_prepared_row_bytes)(inputs, MATRIX_DRAFT));
-}
-
-/* `in` points to each row. */
-void ISA(cpu_block_prepare)(const struct row_block *block, const float *const *in);
 /* Computes and stores a group of outputs, or half of one. */
 void ISA(cpu_block_multiply)(const struct row_block *block, uint32_t first_output, uint32_t outputs);

@@ -13,6 +13,8 @@ enum {
     SIGNED_CODES = 1, /* Whether part_dot_bytes takes its codes as signed. */
 };
 
+#define EVERY_OTHER_LANE(i) (i), (i) + 2, (i) + 4, (i) + 6
+
 #include "kernels/cpu/parts.h"
 
 INLINE float_part part_fma(float_part a, float_part b, float_part c)
@@ -60,6 +62,24 @@ INLINE float_part part_load_f16(const uint16_t *from)
     float_part part = {0};
     for (int i = 0; i < PART_LANES; i++) part[i] = f16_to_float(from[i]);
     return part;
+}
+
+/* These two widen with zeros. */
+
+INLINE word_part part_load_halves(const uint16_t *from)
+{
+    return (word_part){from[0], from[1], from[2], from[3]};
+}
+
+INLINE word_part part_load_bytes(const uint8_t *from)
+{
+    return (word_part){from[0], from[1], from[2], from[3]};
+}
+
+/* The low byte of each lane. */
+INLINE void part_store_bytes(int8_t *to, word_part part)
+{
+    for (int i = 0; i < PART_LANES; i++) to[i] = (int8_t)part[i];
 }
 
 INLINE void part_store_f16(uint16_t *to, float_part part)
