@@ -1,15 +1,5 @@
 #include "worker/model/quantization.h"
 
-#include "kernels/math/codes.h"
-
-uint32_t quantization_code_bits(const struct quantization *quantization)
-{
-    uint32_t bits = 0;
-    for (uint32_t i = 0; i < quantization->form_count; i++)
-        bits = MAX(bits, code_bits(quantization->forms[i].code));
-    return bits;
-}
-
 void quantized_form_describe(const struct quantized_form *form, struct buffer *out)
 {
     static const char *const codes[] = {

@@ -32,9 +32,6 @@ struct quantization {
     uint32_t form_count;
 };
 
-/* Of its widest codes; 0 if it has none. */
-uint32_t quantization_code_bits(const struct quantization *quantization);
-
 /* For people, and to compare two. Neither holds a newline. */
 void quantization_describe(const struct quantization *quantization, struct buffer *out);
 void quantized_form_describe(const struct quantized_form *form, struct buffer *out);
