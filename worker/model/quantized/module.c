@@ -74,9 +74,16 @@ static bool refuse_type(struct attempt *attempt, const struct stored_grid *grid,
 
 static bool refuse_missing(struct attempt *attempt, const char *suffix)
 {
-    return error_set(&attempt->failure, ERROR_INVALID, "%s: %s%s: missing, though the module is quantised",
-                     attempt->module.tensors[MODULE_CODES].item->shard->path, attempt->request->module,
-                     suffix);
+    const struct stored_grid *codes = &attempt->module.tensors[MODULE_CODES];
+    struct span stem = span_of(attempt->request->module);
+    /* An alias stands for the module's name and ".weight". */
+    if (codes->item->aliased) {
+        stem = span_of(codes->item->aliased->name);
+        stem.size -= strlen(codes->suffix) - strlen(".weight");
+        suffix += strlen(".weight");
+    }
+    return error_set(&attempt->failure, ERROR_INVALID, "%s: %.*s%s: missing, though the module is quantised",
+                     codes->item->shard->path, (int)stem.size, stem.data, suffix);
 }
 
 static bool check_dimensions(struct attempt *attempt, const struct stored_grid *grid, const uint64_t *shape,

@@ -376,7 +376,7 @@ static bool move_window(struct unpacker *unpacker, struct job *job, enum module_
                         struct error *err)
 {
     const struct stored_grid *grid = &job->module->tensors[tensor];
-    return !grid->item || open_window(unpacker, grid, job->args.first, job->args.count, &job->window, err);
+    return open_window(unpacker, grid, job->args.first, job->args.count, &job->window, err);
 }
 
 bool unpack_records(struct unpacker *unpacker, const struct quantized_module *module,
@@ -384,8 +384,9 @@ bool unpack_records(struct unpacker *unpacker, const struct quantized_module *mo
 {
     struct job job = {module, *args, .layout = record_layout_for(args->coding, module->inputs)};
     if (!move_window(unpacker, &job, MODULE_SCALES, err) || !fill_scales(&job, err)) return false;
-    if (args->coding->has_zeros && !(move_window(unpacker, &job, MODULE_ZEROS, err) && fill_zeros(&job, err)))
-        return false;
+    const bool reads_zeros = args->coding->has_zeros && module->tensors[MODULE_ZEROS].item;
+    if (reads_zeros && !move_window(unpacker, &job, MODULE_ZEROS, err)) return false;
+    if (args->coding->has_zeros && !fill_zeros(&job, err)) return false;
     if (!move_window(unpacker, &job, MODULE_CODES, err)) return false;
     copy_codes(&job);
     return (module->form.packing != PACKING_BYTES || settle_bytes(&job, err)) &&
