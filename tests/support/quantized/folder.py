@@ -1,14 +1,23 @@
 """A tiny model's folder in a quantised scheme, and the folder of its dequantised twin."""
 
+import contextlib
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from support.files import edit_json
-from support.quantized.schemes import Mxfp4, Scheme
-from support.quantized.stored import FLOAT_TYPES, Floats, StoredTensors, rounded, widened, write_stored
+from support.quantized.schemes import Mxfp4, Packed, Scheme
+from support.quantized.stored import (
+    FLOAT_TYPES,
+    Floats,
+    StoredTensors,
+    read_stored,
+    rounded,
+    widened,
+    write_stored,
+)
 from support.tiny_model import TinyModel
 
 WEIGHTS_FILE = "model.safetensors"
@@ -24,6 +33,7 @@ class QuantizedModel:
     skipped: str = "^lm_head$"  # Modules in whose names this is found stay as they are, as do routers.
     also_listed: tuple[str, ...] = ()  # On config.json's list of those.
     reshape: Callable[[str, Floats], Floats] | None = None  # Changes a tensor before it is rounded.
+    seed: int = 0  # Of the scales, zeros and orders.
     dequantized: bool = False
 
     def twin(self) -> "QuantizedModel":
@@ -52,11 +62,14 @@ class QuantizedModel:
                 plain = rounded("F32" if "correction" in name else FLOAT_TYPES[self.model.dtype], values)
                 tensors[name] = rounded("F32", widened(plain)) if self.dequantized else plain
             elif self.dequantized:
-                tensors[name] = rounded("F32", self.scheme.pack(module, values).weights)
+                tensors[name] = rounded("F32", self._pack(module, values).weights)
             else:
-                parts = self.scheme.pack(module, values).tensors
+                parts = self._pack(module, values).tensors
                 tensors |= {module + ending: tensor for ending, tensor in parts.items()}
         return tensors
+
+    def _pack(self, module: str, values: Floats) -> Packed:
+        return self.scheme.pack("+" * self.seed + module, values)
 
     def _is_skipped(self, module: str) -> bool:
         return bool(re.search(self.skipped, module) or re.search(ROUTER, module))
@@ -65,3 +78,11 @@ class QuantizedModel:
         if isinstance(self.scheme, Mxfp4):
             return dimensions == 3
         return dimensions == 2 and "embed_tokens" not in module and not self._is_skipped(module)
+
+
+@contextlib.contextmanager
+def editing(folder: Path) -> Iterator[StoredTensors]:
+    """Gives the folder's tensors, and writes them back."""
+    tensors = read_stored(folder / WEIGHTS_FILE)
+    yield tensors
+    write_stored(folder / WEIGHTS_FILE, tensors)

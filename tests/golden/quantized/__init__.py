@@ -1,0 +1,1 @@
+"""Expected values for quantised checkpoints. See cases.py and make.py."""
