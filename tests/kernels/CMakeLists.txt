@@ -2,9 +2,12 @@ file(GLOB cases CONFIGURE_DEPENDS cases/*.c)
 add_library(lockstep_conformance STATIC batches.c conformance.c device.c picks.c trial.c weights.c ${cases})
 target_link_libraries(lockstep_conformance PUBLIC lockstep_reference)
 
+add_library(lockstep_cpu_conformance STATIC cpu/arithmetic.c cpu/attention.c cpu/suite.c)
+target_link_libraries(lockstep_cpu_conformance PUBLIC lockstep_conformance lockstep_cpu)
+
 add_executable(test_cpu_kernels test_cpu_kernels.c)
 set_target_properties(test_cpu_kernels PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/tests/bin)
-target_link_libraries(test_cpu_kernels PRIVATE lockstep_conformance lockstep_cpu)
+target_link_libraries(test_cpu_kernels PRIVATE lockstep_cpu_conformance)
 
 # Sanitizers look for faults that the small cases reach too, at a tenth of the speed.
 if(LOCKSTEP_SANITIZE)
@@ -12,12 +15,13 @@ if(LOCKSTEP_SANITIZE)
 else()
     set(size medium)
 endif()
-foreach(set portable avx2 avx512 neon)
+foreach(set portable avx2 avx512 avx512-vnni avx512-bf16 neon neon-dot)
     add_test(NAME cpu_kernels_${set} COMMAND test_cpu_kernels ${set} --size ${size})
     set_tests_properties(cpu_kernels_${set} PROPERTIES LABELS "unit;kernels" SKIP_RETURN_CODE 77)
 endforeach()
 
 if(LOCKSTEP_SERVER)
     add_unit_test(test_math)
+    add_unit_test(test_codes)
     add_unit_test(test_conformance lockstep_conformance lockstep_cpu)
 endif()

@@ -32,9 +32,10 @@ struct contestant {
 };
 
 struct suite {
+    struct options options;
+    struct flag_texts prefixes;
+    const struct round *round;
     struct contestant *contestants;
-    uint32_t contestant_count;
-    bool rounds_factors;
     uint32_t verdict_counts[VERDICT_SKIPPED + 1];
 };
 
@@ -66,7 +67,8 @@ static void run_contestant(struct suite *suite, struct contestant *contestant,
                            const struct kernel_case *kernel_case)
 {
     struct trial *trial = &contestant->trial;
-    trial->rounds_factors = contestant->reference.rounds_factors = suite->rounds_factors;
+    trial->rounds_factors = contestant->reference.rounds_factors = suite->round->rounds_factors;
+    trial->context = contestant->reference.context = suite->round->context;
     trial->reference = reference_for(suite, contestant, kernel_case);
     trial->peer = peer_for(suite, contestant);
     trial->verdict = VERDICT_FAILED;
@@ -83,7 +85,7 @@ static void run_contestant(struct suite *suite, struct contestant *contestant,
 
 static void run_case(struct suite *suite, const struct kernel_case *kernel_case)
 {
-    struct contestant *const end = suite->contestants + suite->contestant_count;
+    struct contestant *const end = suite->contestants + suite->round->subject_count;
     bool all_passed = true;
     for (struct contestant *each = suite->contestants; each < end; each++) {
         run_contestant(suite, each, kernel_case);
@@ -117,27 +119,51 @@ static int enter(struct contestant *contestant, const struct subject *subject)
     return CONFORMANCE_PASSED;
 }
 
-static bool is_chosen(const struct kernel_case *kernel_case, const struct options *options,
-                      const struct flag_texts *prefixes)
+static bool begins_with(const char *name, const char *prefix)
 {
-    if (kernel_case->size > options->size) return false;
-    for (uint32_t i = 0; i < prefixes->count; i++)
-        if (strncmp(kernel_case->name, prefixes->items[i], strlen(prefixes->items[i])) == 0) return true;
-    return prefixes->count == 0;
+    return strncmp(name, prefix, strlen(prefix)) == 0;
 }
 
-static int run_cases(struct suite *suite, const struct options *options, const struct flag_texts *prefixes)
+static bool is_chosen(const struct suite *suite, const struct kernel_case *kernel_case)
 {
-    for (size_t list = 0; list < COUNT_OF(case_lists); list++) {
-        for (const struct kernel_case *each = case_lists[list]; each->name; each++) {
-            if (!is_chosen(each, options, prefixes)) continue;
-            if (options->list)
-                puts(each->name);
-            else
-                run_case(suite, each);
-        }
+    const char *const *prefix = suite->round->prefixes;
+    while (prefix && *prefix && !begins_with(kernel_case->name, *prefix)) prefix++;
+    if (kernel_case->size > suite->options.size || (prefix && !*prefix)) return false;
+    for (uint32_t i = 0; i < suite->prefixes.count; i++)
+        if (begins_with(kernel_case->name, suite->prefixes.items[i])) return true;
+    return suite->prefixes.count == 0;
+}
+
+static void run_list(struct suite *suite, const struct kernel_case *list)
+{
+    for (const struct kernel_case *each = list; each->name; each++) {
+        if (!is_chosen(suite, each)) continue;
+        if (suite->options.list)
+            puts(each->name);
+        else
+            run_case(suite, each);
     }
-    if (options->list) return CONFORMANCE_PASSED;
+}
+
+static int run_round(struct suite *suite, const struct round *round)
+{
+    if (round->name) printf("-- %s\n", round->name);
+    suite->round = round;
+    suite->contestants = NEW_ARRAY(struct contestant, round->subject_count);
+    int status = CONFORMANCE_PASSED;
+    for (uint32_t i = 0; i < round->subject_count && status == CONFORMANCE_PASSED && !suite->options.list;
+         i++)
+        status = enter(&suite->contestants[i], &round->subjects[i]);
+    if (status == CONFORMANCE_PASSED) {
+        for (size_t i = 0; i < COUNT_OF(case_lists); i++) run_list(suite, case_lists[i]);
+        for (size_t i = 0; round->own_cases && round->own_cases[i]; i++) run_list(suite, round->own_cases[i]);
+    }
+    free(suite->contestants);
+    return status;
+}
+
+static int summarise(const struct suite *suite)
+{
     const uint32_t *counts = suite->verdict_counts;
     printf("%u passed, %u failed, %u skipped\n", counts[VERDICT_PASSED], counts[VERDICT_FAILED],
            counts[VERDICT_SKIPPED]);
@@ -145,19 +171,13 @@ static int run_cases(struct suite *suite, const struct options *options, const s
                                                                      : CONFORMANCE_FAILED;
 }
 
-int conformance_main(int argc, char **argv, const struct subject *subjects, uint32_t subject_count)
-{
-    return conformance_main_rounding(argc, argv, subjects, subject_count, false);
-}
-
-int conformance_main_rounding(int argc, char **argv, const struct subject *subjects, uint32_t subject_count,
-                              bool rounds_factors)
+int conformance_main_in_rounds(int argc, char **argv, const struct round *rounds, uint32_t round_count)
 {
     const struct flag_table table = {.rows = flags, .count = COUNT_OF(flags)};
-    struct options options = {0};
+    struct suite suite = {0};
     struct parsed_flags parsed;
     struct error err;
-    if (!flags_parse(table, argc, argv, &options, &parsed, &err)) {
+    if (!flags_parse(table, argc, argv, &suite.options, &parsed, &err)) {
         fprintf(stderr, "%s\n", err.message);
         return CONFORMANCE_USAGE;
     }
@@ -167,13 +187,15 @@ int conformance_main_rounding(int argc, char **argv, const struct subject *subje
         return CONFORMANCE_PASSED;
     }
 
-    struct suite suite = {.contestants = NEW_ARRAY(struct contestant, subject_count),
-                          .contestant_count = subject_count,
-                          .rounds_factors = rounds_factors};
+    suite.prefixes = parsed.operands;
     int status = CONFORMANCE_PASSED;
-    for (uint32_t i = 0; i < subject_count && status == CONFORMANCE_PASSED && !options.list; i++)
-        status = enter(&suite.contestants[i], &subjects[i]);
-    if (status == CONFORMANCE_PASSED) status = run_cases(&suite, &options, &parsed.operands);
-    free(suite.contestants);
-    return status;
+    for (uint32_t i = 0; i < round_count && status == CONFORMANCE_PASSED; i++)
+        status = run_round(&suite, &rounds[i]);
+    return status != CONFORMANCE_PASSED || suite.options.list ? status : summarise(&suite);
+}
+
+int conformance_main(int argc, char **argv, const struct subject *subjects, uint32_t subject_count)
+{
+    const struct round round = {.subjects = subjects, .subject_count = subject_count};
+    return conformance_main_in_rounds(argc, argv, &round, 1);
 }

@@ -21,7 +21,20 @@ enum { CONFORMANCE_PASSED = 0, CONFORMANCE_FAILED = 1, CONFORMANCE_USAGE = 2, CO
  * each case. A shape that a subject refuses is reported as a skip; a subject that the machine lacks gives
  * CONFORMANCE_SKIPPED, and runs nothing. */
 int conformance_main(int argc, char **argv, const struct subject *subjects, uint32_t subject_count);
-/* The same for subjects that may, whatever their operand type, round a matmul's weights to bf16 and its
- * inputs to bf16 or bytes. */
-int conformance_main_rounding(int argc, char **argv, const struct subject *subjects, uint32_t subject_count,
-                              bool rounds_factors);
+
+struct kernel_case;
+
+/* One pass over the cases, for a back end that has several arithmetics. */
+struct round {
+    const char *name;
+    const struct subject *subjects;
+    uint32_t subject_count;
+    /* Whatever their operand type, they may round a matmul's weights to bf16, and its inputs to bf16 or
+     * bytes. */
+    bool rounds_factors;
+    const char *const *prefixes;                /* Of the cases to run, up to a NULL. NULL for all. */
+    const struct kernel_case *const *own_cases; /* Further lists, up to a NULL. May be NULL. */
+    const void *context;                        /* For those. */
+};
+
+int conformance_main_in_rounds(int argc, char **argv, const struct round *rounds, uint32_t round_count);

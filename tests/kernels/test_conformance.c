@@ -1,7 +1,8 @@
 /* The suite must notice faults. Each is planted in a wrapper around the CPU back end. */
+#include "common/memory.h"
 #include "common/numbers.h"
 #include "kernels/cpu/cpu.h"
-#include "kernels/math/formats.h"
+#include "kernels/math/codes.h"
 #include "tests/kernels/conformance.h"
 #include "tests/unit/unit.h"
 
@@ -28,6 +29,55 @@ static void matmul_with_nan(struct backend *backend, const struct matmul_args *a
 {
     sound->matmul(backend, args);
     *(float *)args->out = NAN;
+}
+
+static struct matrix_shape latest_shape;
+
+static struct matrix *create_and_remember(struct backend *backend, const struct matrix_shape *shape,
+                                          struct error *err)
+{
+    latest_shape = *shape;
+    return sound->matrix_create(backend, shape, err);
+}
+
+/* Changes a byte of the first record that a matrix is given. */
+static void fill_with_flip(struct backend *backend, struct matrix *matrix, uint32_t first, uint32_t count,
+                           const void *records, size_t offset)
+{
+    uint8_t *changed = memory_duplicate(records, count * matrix_output_bytes(&latest_shape));
+    changed[offset] ^= first == 0;
+    sound->matrix_fill(backend, matrix, 0, first, count, changed);
+    free(changed);
+}
+
+static void fill_with_a_wrong_zero(struct backend *backend, struct matrix *matrix, uint32_t expert,
+                                   uint32_t first, uint32_t count, const void *records)
+{
+    (void)expert;
+    fill_with_flip(backend, matrix, first, count, records,
+                   record_layout_for(&latest_shape.coding, latest_shape.inputs).zeros_offset);
+}
+
+static void fill_with_a_scale_one_bit_off(struct backend *backend, struct matrix *matrix, uint32_t expert,
+                                          uint32_t first, uint32_t count, const void *records)
+{
+    (void)expert;
+    fill_with_flip(backend, matrix, first, count, records, 0);
+}
+
+static struct matrix *create_with_four_bits(struct backend *backend, const struct matrix_shape *shape,
+                                            struct error *err)
+{
+    struct matrix_shape changed = *shape;
+    changed.format = MATRIX_INT4;
+    return sound->matrix_create(backend, &changed, err);
+}
+
+static void reorder_all_alike(struct backend *backend, struct matrix *matrix, uint32_t expert,
+                              const uint32_t *order)
+{
+    for (uint32_t i = expert; i < MAX(latest_shape.experts, 1); i++)
+        sound->matrix_reorder(backend, matrix, i, order);
 }
 
 static void norm_without_factor(struct backend *backend, const struct norm_args *args)
@@ -114,6 +164,11 @@ static const struct fault {
     {"matmul/store/19", {.matmul = matmul_by_row_count}},
     {"matmul/store/19", {.matmul = matmul_before_its_columns}},
     {"matmul/store/1x", {.matmul = matmul_with_nan}},
+    {"quantized/matmul/int8-zeros", {.matrix_fill = fill_with_a_wrong_zero}},
+    {"quantized/matmul/fp8/18", {.matrix_fill = fill_with_a_scale_one_bit_off}},
+    {"quantized/matmul/to-int8/10", {.matrix_create = create_with_four_bits}},
+    {"quantized/matmul/int8/18", {.matmul = matmul_by_row_count}},
+    {"quantized/grouped/int8-order", {.matrix_reorder = reorder_all_alike}},
     {"norm/rms/576", {.norm = norm_without_factor}},
     {"route/groups/63", {.route = route_across_groups}},
     {"route/softmax/40", {.route = route_out_of_order}},
@@ -135,6 +190,9 @@ static struct backend *create(const void *replacements, struct error *err)
     if (!backend) return NULL;
     sound = backend->ops;
     ops = *sound;
+    ops.matrix_create = planted->matrix_create ? planted->matrix_create : create_and_remember;
+    if (planted->matrix_fill) ops.matrix_fill = planted->matrix_fill;
+    if (planted->matrix_reorder) ops.matrix_reorder = planted->matrix_reorder;
     if (planted->matmul) ops.matmul = planted->matmul;
     if (planted->norm) ops.norm = planted->norm;
     if (planted->route) ops.route = planted->route;

@@ -3,13 +3,7 @@
 #include <stdio.h>
 
 #include "common/numbers.h"
-#include "kernels/cpu/cpu.h"
-#include "tests/kernels/conformance.h"
-
-static struct backend *create(const void *options, struct error *err)
-{
-    return cpu_backend_create(options, err);
-}
+#include "tests/kernels/cpu/suite.h"
 
 int main(int argc, char **argv)
 {
@@ -17,10 +11,10 @@ int main(int argc, char **argv)
         fprintf(stderr, "usage: %s INSTRUCTION-SET [--help] [FLAGS] [CASE-PREFIX...]\n", argv[0]);
         return CONFORMANCE_USAGE;
     }
-    const struct subject subjects[] = {
-        {"the best set", create, &(struct cpu_options){.threads = 2}},
-        {"one thread", create, &(struct cpu_options){.kernels = argv[1], .threads = 1}},
-        {"five threads", create, &(struct cpu_options){.kernels = argv[1], .threads = 5}},
+    const struct cpu_subject subjects[] = {
+        {"the best set", "auto", .threads = 2},
+        {"one thread", argv[1], .threads = 1},
+        {"five threads", argv[1], .threads = 5},
     };
-    return conformance_main(argc - 1, argv + 1, subjects, COUNT_OF(subjects));
+    return cpu_conformance_main(argc - 1, argv + 1, subjects, COUNT_OF(subjects));
 }

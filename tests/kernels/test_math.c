@@ -162,6 +162,24 @@ START_TEST(halves_convert_exactly_and_round_to_even)
 }
 END_TEST
 
+START_TEST(operands_are_bf16_from_two_to_the_minus_56_on)
+{
+    for (uint64_t bits = 0; bits <= UINT32_MAX; bits += SWEEP_STEP) {
+        const float x = float_from_bits((uint32_t)bits);
+        if (!isfinite(x)) continue;
+        const double step = x == 0 ? 1 : ldexp(1, ilogbf(x) - 7), rounded = rint(x / step) * step;
+        const float expected = fabsf(x) < 0x1p-56F       ? 0
+                               : fabs(rounded) > FLT_MAX ? copysignf(INFINITY, x)
+                                                         : (float)rounded;
+        EXPECT(float_to_bits(bf16_operand(x)) == float_to_bits(expected), x);
+    }
+    ck_assert(bf16_operand(-0x1p-56F) == -0x1p-56F && bf16_operand(nextafterf(0x1p-56F, 0)) == 0);
+    ck_assert(bf16_operand(0x1.01p0F) == 1 && bf16_operand(0x1.03p0F) == 0x1.04p0F);
+    ck_assert(!signbit(bf16_operand(-0.0F)) && bf16_operand(-INFINITY) == -INFINITY);
+    ck_assert(isnan(bf16_operand(float_from_bits(FLOAT_INFINITY_BITS + 1))));
+}
+END_TEST
+
 START_TEST(noise_is_philox_with_the_specified_counter)
 {
     philox4x32_ctr_t random = {{0}};
@@ -227,6 +245,7 @@ void add_tests(TCase *tests)
     tcase_add_test(tests, routing_keys_order_by_merit_then_by_index);
     tcase_add_test(tests, rotations_are_accurate);
     tcase_add_loop_test(tests, halves_convert_exactly_and_round_to_even, 0, COUNT_OF(formats));
+    tcase_add_test(tests, operands_are_bf16_from_two_to_the_minus_56_on);
     tcase_add_test(tests, noise_is_philox_with_the_specified_counter);
     tcase_add_test(tests, bounds_of_the_draw_never_hide_a_winner);
     tcase_add_test(tests, keys_order_by_logit_then_by_id);

@@ -32,7 +32,8 @@ struct trial {
     struct backend *backend;
     const struct trial *reference; /* NULL when this is the reference's own trial. */
     const struct trial *peer;      /* An earlier trial that must have had the same bits, or NULL. */
-    bool rounds_factors;           /* See conformance_main_rounding. The reference's trial has it too. */
+    bool rounds_factors;           /* These two are the round's, in the reference's trial too. */
+    const void *context;
 
     enum verdict verdict;
     struct error reason; /* Unless it passed. */
@@ -45,7 +46,7 @@ struct trial {
     jmp_buf end;
 };
 
-/* Set the first four fields and zero the rest. The back end may be destroyed afterwards. */
+/* Set the first five fields and zero the rest. The back end may be destroyed afterwards. */
 void trial_run(struct trial *trial, const struct kernel_case *kernel_case);
 void trial_release(struct trial *trial);
 

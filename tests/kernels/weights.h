@@ -11,6 +11,13 @@ struct weights {
     uint32_t *orders; /* [experts, inputs]. They count up unless the coding is reordered. */
 };
 
+/* The format of a `struct matrix_shape`, for tables of cases: CODED(INT4, F16, 128, ZEROS). */
+#define CODED(code, scale, ...) \
+    .format = MATRIX_CODED, .coding = {CODE_##code, SCALE_##scale, .group_inputs = __VA_ARGS__}
+#define ZEROS .has_zeros = true
+#define ORDER .reordered = true
+#define ROUNDED(to, from) .format = MATRIX_##to, .type = NUMBER_##from
+
 enum grain {
     GRAIN_EXACT, /* Every weight is exact in bf16. With inputs from -1 to 1, sums are near 1. */
     /* Scales and numbers have all the bits of their type. Some outputs are far smaller or greater than the

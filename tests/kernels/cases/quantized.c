@@ -305,12 +305,6 @@ static void check_embed(struct trial *trial, const void *argument)
 
 enum { WHOLE_ROW = 1 << 20 };
 
-#define CODED(code, scale, ...) \
-    .format = MATRIX_CODED, .coding = {CODE_##code, SCALE_##scale, .group_inputs = __VA_ARGS__}
-#define ZEROS .has_zeros = true
-#define ORDER .reordered = true
-#define ROUNDED(to, from) .format = MATRIX_##to, .type = NUMBER_##from
-
 #define CASE(name, size, rows, top_k, stack, inputs, outputs, weights, ...)            \
     {                                                                                  \
         name, SIZE_##size, check_product, &(const struct quantized_shape)              \

@@ -3,9 +3,8 @@
 #include <inttypes.h>
 #include <stdio.h>
 
-#include "kernels/cpu/cpu.h"
 #include "kernels/math/formats.h"
-#include "tests/kernels/conformance.h"
+#include "tests/kernels/cpu/suite.h"
 
 static const struct backend_ops *plain_ops;
 static uint64_t digest;
@@ -28,18 +27,14 @@ static void destroy(struct backend *backend)
     plain_ops->destroy(backend);
 }
 
-static struct backend *create(const void *kernels, struct error *err)
+static void add_hashing(struct backend *backend)
 {
     static struct backend_ops hashing_ops;
-    struct backend *backend =
-        cpu_backend_create(&(struct cpu_options){.kernels = kernels, .threads = 2}, err);
-    if (!backend) return NULL;
     plain_ops = backend->ops;
     hashing_ops = *plain_ops;
     hashing_ops.download = download;
     hashing_ops.destroy = destroy;
     backend->ops = &hashing_ops;
-    return backend;
 }
 
 int main(int argc, char **argv)
@@ -48,5 +43,6 @@ int main(int argc, char **argv)
         fputs("usage: kernel_digest INSTRUCTION-SET [--size SIZE] [CASE-PREFIX...]\n", stderr);
         return CONFORMANCE_USAGE;
     }
-    return conformance_main(argc - 1, argv + 1, &(struct subject){"hashed", create, argv[1]}, 1);
+    const struct cpu_subject subject = {"hashed", argv[1], 2, .adapt = add_hashing};
+    return cpu_conformance_main(argc - 1, argv + 1, &subject, 1);
 }

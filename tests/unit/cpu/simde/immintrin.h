@@ -30,3 +30,36 @@ static inline __m256 half_of(simde__m512 floats, int half)
 /* Its alias for this one has the wrong parameters. */
 #undef _mm512_madd_epi16
 #define _mm512_madd_epi16 simde_mm512_madd_epi16
+
+/* Its vdpbf16ps adds the two products first, and keeps subnormals. By Intel's pseudo-code, the instruction is
+ * a fused multiply-add of each word's high half and then one of its low half, with subnormals flushed to 0.
+ */
+#undef _mm512_dpbf16_ps
+#define _mm512_dpbf16_ps(sums, a, b) add_pair_products(sums, (simde__m512)(a), (simde__m512)(b))
+
+static inline __m256 flush_subnormals(__m256 floats)
+{
+    const __m256 magnitudes = _mm256_andnot_ps(_mm256_set1_ps(-0.0F), floats);
+    const __m256 is_subnormal = _mm256_cmp_ps(magnitudes, _mm256_set1_ps(0x1p-126F), _CMP_LT_OQ);
+    return _mm256_xor_ps(floats, _mm256_and_ps(magnitudes, is_subnormal));
+}
+
+static inline __m256 bf16_of_pairs(__m256 pairs, int is_high)
+{
+    const __m256i words = _mm256_castps_si256(pairs);
+    return flush_subnormals(
+        _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_srli_epi32(words, 16 * is_high), 16)));
+}
+
+static inline simde__m512 add_pair_products(simde__m512 sums, simde__m512 a, simde__m512 b)
+{
+    simde__m512_private result;
+    for (int half = 0; half < 2; half++) {
+        __m256 sum = flush_subnormals(half_of(sums, half));
+        for (int is_high = 1; is_high >= 0; is_high--)
+            sum = flush_subnormals(_mm256_fmadd_ps(bf16_of_pairs(half_of(a, half), is_high),
+                                                   bf16_of_pairs(half_of(b, half), is_high), sum));
+        result.m256[half] = sum;
+    }
+    return simde__m512_from_private(result);
+}

@@ -1,0 +1,103 @@
+#include "tests/kernels/cpu/suite.h"
+
+#include <string.h>
+
+#include "common/check.h"
+#include "common/numbers.h"
+
+enum { MAX_SUBJECTS = 4 };
+
+static const char *const products[] = {"embed", "matmul", "grouped", "quantized", "cpu/product", NULL};
+static const char *const attention[] = {"cpu/attention", NULL};
+
+static const struct mode {
+    const char *name;
+    struct cpu_options options;
+    const char *const *prefixes; /* Of the cases that its options can change. */
+} modes[] = {
+    {"f32", {.activations = ACTIVATIONS_F32}, NULL},
+    {"bf16", {.activations = ACTIVATIONS_BF16}, products},
+    {"int8", {.activations = ACTIVATIONS_INT8}, products},
+    {"f32, 16-bit cache", {.activations = ACTIVATIONS_F32, .kv_16_bit = true}, attention},
+    {"bf16, 16-bit cache", {.activations = ACTIVATIONS_BF16, .kv_16_bit = true}, attention},
+    {"int8, 16-bit cache", {.activations = ACTIVATIONS_INT8, .kv_16_bit = true}, attention},
+};
+
+/* ---- Stale scratch memory */
+
+static const struct cpu_kernels *wrapped; /* Of the latest subject: only one lives at a time. */
+
+static const struct cpu_context *spoiled(const struct cpu_context *cpu)
+{
+    memset(cpu->scratch, 0xff, wrapped->scratch_bytes(&cpu->demand, pool_threads(cpu->pool)));
+    return cpu;
+}
+
+static void spoiled_matmul(const struct cpu_context *cpu, const struct matmul_args *args)
+{
+    wrapped->matmul(spoiled(cpu), args);
+}
+
+static void spoiled_grouped_matmul(const struct cpu_context *cpu, const struct grouped_matmul_args *args)
+{
+    wrapped->grouped_matmul(spoiled(cpu), args);
+}
+
+static void spoiled_attention(const struct cpu_context *cpu, const struct attention_args *args)
+{
+    wrapped->attention(spoiled(cpu), args);
+}
+
+static const struct cpu_kernels *with_spoiled_scratch(const struct cpu_kernels *kernels)
+{
+    static struct cpu_kernels wrapper;
+    wrapped = kernels;
+    wrapper = *kernels;
+    wrapper.matmul = spoiled_matmul;
+    wrapper.grouped_matmul = spoiled_grouped_matmul;
+    wrapper.attention = spoiled_attention;
+    return &wrapper;
+}
+
+/* ---- Subjects */
+
+struct entry {
+    const struct cpu_subject *subject;
+    struct cpu_options options;
+};
+
+static struct backend *create(const void *context, struct error *err)
+{
+    const struct entry *entry = context;
+    const struct cpu_subject *subject = entry->subject;
+    const struct cpu_kernels *kernels = cpu_kernels_find(subject->set, err);
+    if (!kernels) return NULL;
+    struct backend *backend = cpu_backend_create_with(
+        with_spoiled_scratch(subject->emulated ? subject->emulated : kernels), &entry->options, err);
+    if (backend && subject->adapt) subject->adapt(backend);
+    return backend;
+}
+
+int cpu_conformance_main(int argc, char **argv, const struct cpu_subject *subjects, uint32_t subject_count)
+{
+    static const struct kernel_case *const own_cases[] = {cpu_arithmetic_cases, cpu_attention_cases, NULL};
+    CHECK(subject_count <= MAX_SUBJECTS);
+    struct entry entries[COUNT_OF(modes)][MAX_SUBJECTS];
+    struct subject entered[COUNT_OF(modes)][MAX_SUBJECTS];
+    struct round rounds[COUNT_OF(modes)];
+    for (size_t m = 0; m < COUNT_OF(modes); m++) {
+        for (uint32_t i = 0; i < subject_count; i++) {
+            entries[m][i] = (struct entry){&subjects[i], modes[m].options};
+            entries[m][i].options.threads = subjects[i].threads;
+            entered[m][i] = (struct subject){subjects[i].name, create, &entries[m][i]};
+        }
+        rounds[m] = (struct round){.name = modes[m].name,
+                                   .subjects = entered[m],
+                                   .subject_count = subject_count,
+                                   .rounds_factors = modes[m].options.activations != ACTIVATIONS_F32,
+                                   .prefixes = modes[m].prefixes,
+                                   .own_cases = own_cases,
+                                   .context = &modes[m].options};
+    }
+    return conformance_main_in_rounds(argc, argv, rounds, COUNT_OF(rounds));
+}
