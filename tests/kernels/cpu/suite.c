@@ -8,19 +8,20 @@
 enum { MAX_SUBJECTS = 4 };
 
 static const char *const products[] = {"embed", "matmul", "grouped", "quantized", "cpu/product", NULL};
-static const char *const attention[] = {"cpu/attention", NULL};
+static const char *const own_attention[] = {"cpu/attention", NULL};
+static const char *const attention[] = {"attention", "cpu/attention", NULL};
 
 static const struct mode {
     const char *name;
     struct cpu_options options;
-    const char *const *prefixes; /* Of the cases that its options can change. */
+    const char *const *prefixes; /* Of the cases that reach kernels which no earlier mode does. */
 } modes[] = {
     {"f32", {.activations = ACTIVATIONS_F32}, NULL},
     {"bf16", {.activations = ACTIVATIONS_BF16}, products},
     {"int8", {.activations = ACTIVATIONS_INT8}, products},
-    {"f32, 16-bit cache", {.activations = ACTIVATIONS_F32, .kv_16_bit = true}, attention},
+    {"f32, 16-bit cache", {.activations = ACTIVATIONS_F32, .kv_16_bit = true}, own_attention},
     {"bf16, 16-bit cache", {.activations = ACTIVATIONS_BF16, .kv_16_bit = true}, attention},
-    {"int8, 16-bit cache", {.activations = ACTIVATIONS_INT8, .kv_16_bit = true}, attention},
+    {"int8, 16-bit cache", {.activations = ACTIVATIONS_INT8, .kv_16_bit = true}, own_attention},
 };
 
 /* ---- Stale scratch memory */

@@ -19,7 +19,7 @@ static struct trial run_on(struct cpu_options options, void (*run)(struct trial 
     return trial;
 }
 
-/* ---- Four bits */
+/* ---- Weights */
 
 enum { OUTPUTS = 150, INPUTS = 9 * CODE_BLOCK_INPUTS + 5 };
 
@@ -57,6 +57,30 @@ START_TEST(four_bit_weights_beat_plain_rounding)
     struct trial trial =
         run_on((struct cpu_options){.threads = 3}, compare_with_plain_rounding, &four_bit_formats[_i]);
     trial_release(&trial);
+}
+END_TEST
+
+/* The first two outputs each have one such weight. */
+static void multiply_by_non_numbers(struct trial *trial, const void *format)
+{
+    const struct matrix_shape shape = {OUTPUTS, INPUTS, OUTPUTS, NUMBER_F32,
+                                       .format = *(const enum matrix_format *)format};
+    const struct weights weights = weights_random(trial, shape, GRAIN_EXACT);
+    ((float *)weights_output(&weights, 0))[40] = NAN;
+    ((float *)weights_output(&weights, 1))[INPUTS - 1] = -INFINITY;
+    struct multiplication job = multiplication_create(trial, weights, 1, 1);
+    job.in = random_floats(trial, INPUTS, 1);
+    const float *results = multiplication_run(trial, &job);
+    for (size_t i = 0; i < OUTPUTS; i++) REQUIRE(trial, (bool)isfinite(results[i]) == (i >= 2));
+}
+
+START_TEST(codes_do_not_hide_a_weight_that_is_not_finite)
+{
+    for (enum matrix_format format = MATRIX_INT8; format <= MATRIX_DRAFT; format++) {
+        const struct cpu_options options = {.threads = 1, .activations = (enum activations)_i};
+        struct trial trial = run_on(options, multiply_by_non_numbers, &format);
+        trial_release(&trial);
+    }
 }
 END_TEST
 
@@ -98,6 +122,8 @@ END_TEST
 void add_tests(TCase *tests)
 {
     tcase_add_loop_test(tests, four_bit_weights_beat_plain_rounding, 0, COUNT_OF(four_bit_formats));
+    tcase_add_loop_test(tests, codes_do_not_hide_a_weight_that_is_not_finite, ACTIVATIONS_F32,
+                        ACTIVATIONS_INT8 + 1);
     tcase_add_loop_test(tests, a_16_bit_cache_only_rounds_keys_and_values, 0,
                         COUNT_OF(sets) * COUNT_OF(attention_shapes));
 }
