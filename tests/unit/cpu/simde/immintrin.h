@@ -63,3 +63,40 @@ static inline simde__m512 add_pair_products(simde__m512 sums, simde__m512 a, sim
     }
     return simde__m512_from_private(result);
 }
+
+/* It lacks these three changes of width. */
+typedef uint8_t sixteen_bytes __attribute__((vector_size(16)));
+typedef uint16_t sixteen_halves __attribute__((vector_size(32)));
+typedef uint32_t sixteen_words __attribute__((vector_size(64)));
+
+#undef _mm512_cvtepu8_epi32
+#undef _mm512_cvtepu16_epi32
+#undef _mm512_cvtepi32_epi8
+#define _mm512_cvtepu8_epi32(bytes) \
+    ((simde__m512i) __builtin_convertvector((sixteen_bytes)(bytes), sixteen_words))
+#define _mm512_cvtepu16_epi32(halves) \
+    ((simde__m512i) __builtin_convertvector((sixteen_halves)(halves), sixteen_words))
+#define _mm512_cvtepi32_epi8(words) ((__m128i) __builtin_convertvector((sixteen_words)(words), sixteen_bytes))
+
+/* And this one. It rounds to even, flushes subnormals, keeps a NaN quiet, and puts its second argument first.
+ */
+#undef _mm512_cvtne2ps_pbh
+#define _mm512_cvtne2ps_pbh(high, low) \
+    ((simde__m512bh)round_to_bf16((sixteen_words)(low), (sixteen_words)(high)))
+
+static inline uint16_t bf16_of_bits(uint32_t bits)
+{
+    if ((bits & 0x7f800000) == 0) return (uint16_t)(bits >> 16 & 0x8000);
+    if ((bits & 0x7fffffff) > 0x7f800000) return (uint16_t)(bits >> 16 | 0x40);
+    return (uint16_t)((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+}
+
+static inline simde__m512i round_to_bf16(sixteen_words low, sixteen_words high)
+{
+    simde__m512i_private result;
+    for (int i = 0; i < 16; i++) {
+        result.u16[i] = bf16_of_bits(low[i]);
+        result.u16[16 + i] = bf16_of_bits(high[i]);
+    }
+    return simde__m512i_from_private(result);
+}
