@@ -18,28 +18,35 @@ INLINE void pair_chunk(uint32_t *out, const float *in)
     words_store(out, words_pair(even, odd));
 }
 
-/* Magnitudes are compared by their bits, where NaN is the greatest. Loops over a chunk become vectors. */
-INLINE void quantize_chunk(struct byte_chunk *restrict out, const float *restrict in, int32_t zero)
+/* By their bits, where NaN is the greatest. The compiler makes vectors of this. */
+INLINE float largest_magnitude(const float *in)
 {
-    uint32_t largest_bits = 0;
+    uint32_t largest = 0;
 #pragma GCC unroll 1
     for (size_t i = 0; i < CHUNK_INPUTS; i++) {
         const uint32_t size = float_to_bits(in[i]) & ~FLOAT_SIGN_BIT;
-        largest_bits = MAX(largest_bits, size);
+        largest = MAX(largest, size);
     }
-    const float largest = float_from_bits(largest_bits);
+    return float_from_bits(largest);
+}
+
+INLINE void quantize_chunk(struct byte_chunk *out, const float *in, int32_t zero)
+{
+    const float largest = largest_magnitude(in);
     const float inverse_scale = largest > INT8_MAX * FLT_MIN ? INT8_MAX / largest : 0;
-    int32_t levels[CHUNK_INPUTS], sum = 0;
+    word_part sums = {0};
+    FOR_UNROLLED(p, CHUNK_INPUTS / PART_LANES) {
+        const word_part shifted = (word_part)(part_load(in + p * PART_LANES) * inverse_scale + ROUNDING_SHIFT);
+        part_store_bytes(out->bytes + p * PART_LANES, shifted);
+        sums += shifted;
+    }
+    uint32_t lanes[PART_LANES], sum = 0;
+    part_store(lanes, (float_part)sums);
 #pragma GCC unroll 1
-    for (size_t i = 0; i < CHUNK_INPUTS; i++)
-        levels[i] = (int8_t)float_to_bits(in[i] * inverse_scale + ROUNDING_SHIFT);
-    FOR_UNROLLED(p, CHUNK_INPUTS / PART_LANES)
-        part_store_bytes(out->bytes + p * PART_LANES, (word_part)part_load(levels + p * PART_LANES));
-#pragma GCC unroll 1
-    for (size_t i = 0; i < CHUNK_INPUTS; i++) sum += levels[i];
-    out->scale = largest_bits < FLOAT_INFINITY_BITS ? largest / INT8_MAX : NAN;
-    out->sum = sum;
-    out->offset = -zero * sum;
+    for (size_t i = 0; i < PART_LANES; i++) sum += lanes[i];
+    out->sum = (int16_t)sum; /* Which drops the shifts. */
+    out->offset = -zero * out->sum;
+    out->scale = float_is_finite(largest) ? largest / INT8_MAX : NAN;
 }
 
 /* A chunk that cannot be read where it lies. */
