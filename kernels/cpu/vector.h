@@ -288,11 +288,17 @@ INLINE struct floats floats_operand(struct floats v)
     RETURN_PARTS(floats, part_operand(v.part[p]));
 }
 
+#if !HAS_BF16_DOT
+INLINE word_part part_pair(float_part first, float_part second)
+{
+    return (word_part)part_operand(first) | (word_part)part_operand(second) >> 16;
+}
+#endif
+
 /* Rounds both, and joins them for part_dot_pairs. */
 INLINE struct words words_pair(struct floats first, struct floats second)
 {
-    return words_or(floats_bits(floats_operand(first)),
-                    words_shift_right(floats_bits(floats_operand(second)), 16));
+    RETURN_PARTS(words, part_pair(first.part[p], second.part[p]));
 }
 
 /* ---- Across lanes */

@@ -95,6 +95,21 @@ INLINE word_part part_look_up(const uint8_t table[16], word_part nibbles)
 /* With the intrinsics of the dot products, GCC copies each sum to another register and back. */
 
 #ifdef ISA_BF16
+INLINE __m512 part_without_tiny(float_part v)
+{
+    const __m512i sizes = (__m512i)((word_part)v << 1),
+                  least = _mm512_set1_epi32((int32_t)(LEAST_OPERAND_BITS << 1));
+    return _mm512_maskz_mov_ps(_mm512_cmpge_epu32_mask(sizes, least), v);
+}
+
+INLINE word_part part_pair(float_part first, float_part second)
+{
+    const word_part in_turns =
+        (word_part){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} * 0x10001 + 0x100000;
+    const __m512i halves = (__m512i)_mm512_cvtne2ps_pbh(part_without_tiny(first), part_without_tiny(second));
+    return (word_part)_mm512_permutexvar_epi16((__m512i)in_turns, halves);
+}
+
 INLINE float_part part_dot_pairs(float_part sum, word_part a, word_part b)
 {
 #ifdef ISA_UNTUNED

@@ -89,6 +89,3 @@ INLINE struct words group_zeros(const struct matrix *matrix, const char *panel, 
 /* Rounds a block's weights, which have a vector for each input, to a matrix's own coding. */
 void ISA(cpu_quantize_block)(const struct matrix *matrix, char *panel, size_t block,
                              const struct floats weights[CODE_BLOCK_INPUTS]);
-
-/* Writes the weights of a block as that many inputs of a plain panel of matrix.type. */
-void ISA(cpu_expand_block)(void *out, const struct matrix *matrix, const char *panel, size_t block);

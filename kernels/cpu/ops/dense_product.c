@@ -3,11 +3,7 @@
  * A few rows are bound by memory and many by arithmetic; in between, the two must overlap. So the
  * group's panels advance together, a stretch of inputs at a time. The tiles of rows take turns at a
  * stretch, and each fetches its share of the next one. Between stretches the sums rest in memory,
- * which breaks no chain. Codes are expanded a stretch at a time, into the first-level cache. */
-#include <stdalign.h>
-
-#include "kernels/cpu/ops/code_block.h"
-#include "kernels/cpu/ops/fetch.h"
+ * which breaks no chain. */
 #include "kernels/cpu/ops/prepare.h"
 #include "kernels/cpu/ops/product.h"
 
@@ -15,14 +11,6 @@ enum {
     MEMORY_BOUND_ROWS = 5, /* Up to here, a tile fetches for itself, a short way ahead. */
     BALANCED_ROWS = 8,
     FETCH_DISTANCE_BYTES = 1024,
-    EXPANDED_PANEL_BYTES = 4096,
-};
-
-/* Some inputs of a group's panels. */
-struct stretch {
-    const char *first_panel;
-    size_t plane_bytes, first_input, inputs;
-    size_t ahead_bytes, ahead_step_bytes; /* For the first tile. The others go on where it ends. */
 };
 
 /* One tile's turn at a stretch. */
@@ -98,7 +86,7 @@ static void take_turn(uint32_t rows, const struct matrix *weights, const struct 
     }
 }
 
-static void multiply_stretch(const struct product *product, struct stretch stretch)
+void ISA(cpu_multiply_stretch)(const struct product *product, struct stretch stretch)
 {
     const struct matrix *weights = product->weights;
     const size_t row_bytes = prepared_row_bytes(weights),
@@ -121,7 +109,7 @@ static size_t stretch_inputs(uint32_t rows, enum number_type type)
     return tile_shape_for((int)rows, type).panels == GROUP_PANELS ? 1024 : 32;
 }
 
-static void multiply_numbers(const struct product *product)
+void ISA(cpu_dense_product)(const struct product *product)
 {
     const struct matrix *weights = product->weights;
     const size_t inputs = weights->shape.inputs, input_bytes = LANES * number_bytes(weights->type);
@@ -134,27 +122,7 @@ static void multiply_numbers(const struct product *product)
         stretch.first_panel =
             matrix_panel(weights, product->first_output) + stretch.first_input * input_bytes;
         stretch.inputs = MIN(inputs - stretch.first_input, length);
-        multiply_stretch(product, stretch);
-    }
-}
-
-static void multiply_codes(const struct product *product)
-{
-    alignas(CACHE_LINE_BYTES) char expanded[GROUP_PANELS][EXPANDED_PANEL_BYTES + CACHE_LINE_BYTES];
-    const struct matrix *weights = product->weights;
-    const size_t inputs = weights->shape.inputs, input_bytes = LANES * number_bytes(weights->type);
-    const char *panel = matrix_panel(weights, product->first_output);
-    struct plane_fetch fetch = plane_fetch_for(weights, panel, 0, 2 * (size_t)FETCH_DISTANCE_BYTES, 1);
-    struct stretch stretch = {.first_panel = expanded[0], .plane_bytes = sizeof expanded[0]};
-    for (; stretch.first_input < inputs; stretch.first_input += stretch.inputs) {
-        stretch.inputs = MIN(inputs - stretch.first_input, EXPANDED_PANEL_BYTES / input_bytes);
-        for (size_t i = 0; i < stretch.inputs; i += CODE_BLOCK_INPUTS) {
-            plane_fetch_step(&fetch);
-            for (size_t c = 0; c < GROUP_PANELS; c++) ISA(cpu_expand_block)
-            (expanded[c] + i * input_bytes, weights, panel + c * weights->plane_bytes,
-             (stretch.first_input + i) / CODE_BLOCK_INPUTS);
-        }
-        multiply_stretch(product, stretch);
+        ISA(cpu_multiply_stretch)(product, stretch);
     }
 }
 
@@ -163,12 +131,4 @@ bool ISA(cpu_product_may_halve)(const struct matrix *weights, uint32_t rows)
 {
     return weights->shape.format == MATRIX_PLAIN && rows > BALANCED_ROWS &&
            tile_shape_for(BALANCED_ROWS / 2, NUMBER_F32).panels < GROUP_PANELS;
-}
-
-void ISA(cpu_dense_product)(const struct product *product)
-{
-    if (product->weights->shape.format == MATRIX_PLAIN)
-        multiply_numbers(product);
-    else
-        multiply_codes(product);
 }

@@ -72,7 +72,6 @@ INLINE uint32_t shuffle_nibbles(uint32_t word)
     return (word & 0xf00ff00f) | (word >> 4 & 0x00f000f0) | (word << 4 & 0x0f000f00);
 }
 
-/* The codes that pad a block may be anything: they meet inputs of zero, or none. */
 static void fill_lane(const struct matrix *matrix, char *panel, uint32_t lane, const uint8_t *record)
 {
     const struct coding coding = matrix->coding;

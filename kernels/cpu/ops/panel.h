@@ -61,10 +61,10 @@ INLINE void panel_store_two(void *panel, enum number_type type, size_t input, st
         panel_store(panel, type, input + 1, second);
         return;
     }
-    const struct floats both[] = {floats_operand(first), floats_operand(second)};
+    const struct floats both[] = {first, second};
     FOR_UNROLLED(i, PARTS) {
-        const word_part high = (word_part)both[2 * i / PARTS].part[2 * i % PARTS];
-        const word_part low = (word_part)both[(2 * i + 1) / PARTS].part[(2 * i + 1) % PARTS];
-        part_store((uint32_t *)panel + input / 2 * LANES + i * PART_LANES, (float_part)(high | low >> 16));
+        const word_part pair = part_pair(both[2 * i / PARTS].part[2 * i % PARTS],
+                                         both[(2 * i + 1) / PARTS].part[(2 * i + 1) % PARTS]);
+        part_store((uint32_t *)panel + input / 2 * LANES + i * PART_LANES, (float_part)pair);
     }
 }

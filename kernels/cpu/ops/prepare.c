@@ -36,7 +36,8 @@ INLINE void quantize_chunk(struct byte_chunk *out, const float *in, int32_t zero
     const float inverse_scale = largest > INT8_MAX * FLT_MIN ? INT8_MAX / largest : 0;
     word_part sums = {0};
     FOR_UNROLLED(p, CHUNK_INPUTS / PART_LANES) {
-        const word_part shifted = (word_part)(part_load(in + p * PART_LANES) * inverse_scale + ROUNDING_SHIFT);
+        const word_part shifted =
+            (word_part)(part_load(in + p * PART_LANES) * inverse_scale + ROUNDING_SHIFT);
         part_store_bytes(out->bytes + p * PART_LANES, shifted);
         sums += shifted;
     }

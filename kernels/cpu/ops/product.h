@@ -17,6 +17,17 @@ struct product {
 
 /* Whether a product of this many rows, or more, may have half a group. */
 bool ISA(cpu_product_may_halve)(const struct matrix *weights, uint32_t rows);
+
+/* Some inputs of a group's panels of numbers. */
+struct stretch {
+    const char *first_panel;
+    size_t plane_bytes, first_input, inputs;
+    size_t ahead_bytes, ahead_step_bytes; /* What the first tile fetches. The others go on where it ends. */
+};
+
+void ISA(cpu_multiply_stretch)(const struct product *product, struct stretch stretch);
+
+/* For a plain matrix, for codes times floats or bf16, and for codes times bytes. */
 void ISA(cpu_dense_product)(const struct product *product);
-/* For a matrix with ACTIVATIONS_INT8. */
+void ISA(cpu_coded_product)(const struct product *product);
 void ISA(cpu_integer_product)(const struct product *product);

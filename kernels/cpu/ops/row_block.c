@@ -51,7 +51,9 @@ void ISA(cpu_block_multiply)(const struct row_block *block, uint32_t first_outpu
     memset(sums, 0, block->rows * sizeof *sums);
     if (block->weights->activations == ACTIVATIONS_INT8)
         ISA(cpu_integer_product)(&product);
-    else
+    else if (block->weights->shape.format == MATRIX_PLAIN)
         ISA(cpu_dense_product)(&product);
+    else
+        ISA(cpu_coded_product)(&product);
     for (uint32_t row = 0; row < block->rows; row++) finish_row(block, row, &product);
 }

@@ -52,7 +52,8 @@ INLINE void exp_to_bf16(struct floats *x, int count)
     EACH(count) r[i] = floats_fma(x[i], log2_of_e, r[i]);
     /* 2^r from -1/2 to 1/2, with the least relative error. */
     FIRST(0.05500903F)
-    NEXT(0.24221125F) NEXT(0.69328295F) NEXT(1.0F)
+    NEXT(0.24221125F)
+    NEXT(0.69328295F) NEXT(1.0F)
 #undef FIRST
 #undef NEXT
         EACH(count)
