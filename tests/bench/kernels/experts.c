@@ -50,8 +50,9 @@ struct experts_workload *experts_create(struct backend *backend, enum number_typ
     workload->out = allocate_or_stop(backend, sizeof(float[WORKLOAD_MAX_ROWS][WIDTH]));
 
     const struct matrix_shape router = {EXPERTS, WIDTH, EXPERTS, .type = type};
-    const struct matrix_shape gate_up = {2 * EXPERT_WIDTH, WIDTH, 2 * EXPERT_WIDTH, type, format, EXPERTS};
-    const struct matrix_shape down = {WIDTH, EXPERT_WIDTH, WIDTH, type, format, EXPERTS};
+    const struct matrix_shape gate_up = {2 * EXPERT_WIDTH,  WIDTH, 2 * EXPERT_WIDTH, type, format,
+                                         .experts = EXPERTS};
+    const struct matrix_shape down = {WIDTH, EXPERT_WIDTH, WIDTH, type, format, .experts = EXPERTS};
     void *numbers = made_up_numbers(backend, type, 2 * EXPERT_WIDTH * WIDTH, 0.05F);
     for (size_t i = 0; i < LAYERS; i++)
         workload->layers[i] =

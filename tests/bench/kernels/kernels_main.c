@@ -7,12 +7,12 @@
 #include "tests/bench/kernels/limits.h"
 #include "tests/bench/kernels/workload.h"
 
-enum { WEIGHTS_LOW_BIT = NUMBER_F16 + 1 };
+enum { WEIGHTS_INT8 = NUMBER_F16 + 1, WEIGHTS_INT4 };
 enum { ALL_KERNELS, ONLY_MATMUL, ONLY_ATTENTION, ONLY_EXPERTS };
 
 struct options {
     struct cpu_options cpu;
-    uint32_t weights; /* enum number_type, or WEIGHTS_LOW_BIT. */
+    uint32_t weights; /* enum number_type, or one of those above. */
     uint32_t only;
 };
 
@@ -21,10 +21,12 @@ static const struct flag flags[] = {
      .most = POOL_MAX_THREADS, .help = "Default: the cores that the container may use."},
     {"cpu-kernels", FLAG_TEXT, offsetof(struct options, cpu.kernels), .value_name = "NAME",
      .fallback = "auto", .help = "The instruction set. The limits are always those of the best one."},
-    {"weights", FLAG_CHOICE, offsetof(struct options, weights), .value_name = "f32|bf16|f16|low-bit",
-     .fallback = "bf16", .help = "Low-bit weights multiply as integers, and so may pass the FMA limit."},
+    {"weights", FLAG_CHOICE, offsetof(struct options, weights), .value_name = "f32|bf16|f16|int8|int4",
+     .fallback = "bf16", .help = "How the matrices are kept."},
+    {"activations", FLAG_CHOICE, offsetof(struct options, cpu.activations), .value_name = "f32|bf16|int8",
+     .fallback = "f32", .help = "Narrower ones may pass the FMA limit, which is that of f32."},
     {"kv-16-bit", FLAG_SWITCH, offsetof(struct options, cpu.kv_16_bit),
-     .help = "Keep keys and values as f16."},
+     .help = "Keep keys and values in 16 bits."},
     {"only", FLAG_CHOICE, offsetof(struct options, only), .value_name = "all|matmul|attention|experts",
      .fallback = "all", .help = "The kernels to time."},
 };
@@ -83,13 +85,22 @@ static void time_attention(struct workload *workload, const struct limits *limit
     }
 }
 
+static enum number_type type_of(const struct options *options)
+{
+    return options->weights >= WEIGHTS_INT8 ? NUMBER_BF16 : options->weights;
+}
+
+static enum matrix_format format_of(const struct options *options)
+{
+    if (options->weights < WEIGHTS_INT8) return MATRIX_PLAIN;
+    return options->weights == WEIGHTS_INT8 ? MATRIX_INT8 : MATRIX_INT4;
+}
+
 static void time_dense_layers(struct backend *backend, const struct options *options,
                               const struct limits *limits)
 {
-    const bool low_bit = options->weights == WEIGHTS_LOW_BIT;
     struct measurement filling;
-    struct workload *workload =
-        workload_create(backend, low_bit ? NUMBER_BF16 : options->weights, low_bit, &filling);
+    struct workload *workload = workload_create(backend, type_of(options), format_of(options), &filling);
     printf("packing takes %.2f s for each GB\n", filling.seconds / filling.bytes * 1e9);
     if (options->only != ONLY_ATTENTION) time_matmul(workload, limits);
     if (options->only != ONLY_MATMUL) time_attention(workload, limits);
@@ -110,9 +121,7 @@ static struct experts_measurement best_of_experts(struct experts_workload *workl
 
 static void time_experts(struct backend *backend, const struct options *options, const struct limits *limits)
 {
-    struct experts_workload *workload = options->weights == WEIGHTS_LOW_BIT
-                                            ? experts_create(backend, NUMBER_BF16, MATRIX_DRAFT)
-                                            : experts_create(backend, options->weights, MATRIX_PLAIN);
+    struct experts_workload *workload = experts_create(backend, type_of(options), format_of(options));
     printf("\nexperts: rows %8s %8s %8s %8s %9s %9s %7s\n", "route", "gate, up", "down", "combine", "all, ms",
            "of memory", "of FMA");
     for (size_t i = 0; i < COUNT_OF(expert_rows); i++) {

@@ -27,6 +27,7 @@ struct trial {
     struct read_pattern pattern;
 };
 
+/* A set with extensions has the limits of the one that its label starts with. */
 static const struct probes *probes_for(const char *label)
 {
     static const struct probes *const all[] = {
@@ -39,7 +40,7 @@ static const struct probes *probes_for(const char *label)
         &probes_portable,
     };
     for (size_t i = 0; i < COUNT_OF(all); i++)
-        if (strcmp(all[i]->label, label) == 0) return all[i];
+        if (strncmp(all[i]->label, label, strlen(all[i]->label)) == 0) return all[i];
     UNREACHABLE();
 }
 

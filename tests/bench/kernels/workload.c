@@ -44,7 +44,8 @@ struct workload {
     struct batch_run runs[WORKLOAD_MAX_ROWS];
 };
 
-static struct measurement create_matrices(struct workload *workload, enum number_type type, bool low_bit)
+static struct measurement create_matrices(struct workload *workload, enum number_type type,
+                                          enum matrix_format format)
 {
     struct backend *backend = workload->backend;
     void *numbers = made_up_numbers(backend, type, 2 * HIDDEN * WIDTH, 0.05F);
@@ -52,7 +53,7 @@ static struct measurement create_matrices(struct workload *workload, enum number
     for (size_t i = 0; i < MATRICES; i++) {
         const struct projection *projection = &projections[i % COUNT_OF(projections)];
         const struct matrix_shape shape = {projection->outputs, projection->inputs, projection->outputs, type,
-                                           .format = low_bit ? MATRIX_DRAFT : MATRIX_PLAIN};
+                                           .format = format};
         workload->matrices[i] = made_up_matrix(backend, shape, numbers);
         filling.bytes += (double)number_bytes(type) * shape.outputs * shape.inputs;
     }
@@ -108,7 +109,7 @@ static void create_caches(struct workload *workload)
     }
 }
 
-struct workload *workload_create(struct backend *backend, enum number_type type, bool low_bit,
+struct workload *workload_create(struct backend *backend, enum number_type type, enum matrix_format format,
                                  struct measurement *filling)
 {
     const struct backend_demand demand = {.rows = WORKLOAD_MAX_ROWS,
@@ -123,7 +124,7 @@ struct workload *workload_create(struct backend *backend, enum number_type type,
     workload->backend = backend;
     workload->in = made_up_numbers(backend, NUMBER_F32, WORKLOAD_MAX_ROWS * HIDDEN, 1);
     workload->out = made_up_numbers(backend, NUMBER_F32, WORKLOAD_MAX_ROWS * HIDDEN, 1);
-    *filling = create_matrices(workload, type, low_bit);
+    *filling = create_matrices(workload, type, format);
     create_caches(workload);
     return workload;
 }

@@ -19,7 +19,7 @@ struct attention_load {
 };
 
 /* Stops the process if memory runs out. `filling` tells how long the weights took. */
-struct workload *workload_create(struct backend *backend, enum number_type type, bool low_bit,
+struct workload *workload_create(struct backend *backend, enum number_type type, enum matrix_format format,
                                  struct measurement *filling);
 void workload_destroy(struct workload *workload);
 
