@@ -203,17 +203,24 @@ static void transpose_nibbles(uint32_t words[WORD_NIBBLES])
         }
 }
 
-/* Eight inputs from `input` on, of the outputs from `first` to `end`, which share their words. */
-static void copy_awq_square(const struct job *job, uint32_t first, uint32_t end, uint32_t input)
+/* The inputs from `input` to `end`, of `count` outputs that share their words. */
+static void copy_awq_words(const struct job *job, uint32_t first, uint32_t count, uint32_t input,
+                           uint32_t end)
 {
-    const size_t stride_bytes = job->window.column_stride_bytes;
-    const uint8_t *from = row_at(&job->window, first) + input * stride_bytes;
-    uint32_t words[WORD_NIBBLES];
-    for (uint32_t i = 0; i < WORD_NIBBLES; i++)
-        words[i] = input + i < job->module->inputs ? word_at(from + i * stride_bytes) : 0;
-    transpose_nibbles(words);
-    for (uint32_t output = first; output < end; output++)
-        memcpy(codes_at(job, output - job->args.first) + input / 2, &words[awq_place(output)], sizeof *words);
+    const size_t from_stride = job->window.column_stride_bytes, to_stride = job->args.stride_bytes;
+    const uint8_t *from = row_at(&job->window, first);
+    uint8_t *to = codes_at(job, first - job->args.first);
+    uint32_t places[WORD_NIBBLES];
+    for (uint32_t i = 0; i < count; i++) places[i] = awq_place(first + i);
+    for (; input < end; input += WORD_NIBBLES) {
+        uint32_t words[WORD_NIBBLES];
+#pragma GCC unroll 8
+        for (uint32_t i = 0; i < WORD_NIBBLES; i++)
+            words[i] = word_at(from + MIN(input + i, end - 1) * from_stride);
+        transpose_nibbles(words);
+        for (uint32_t i = 0; i < count; i++)
+            memcpy(to + i * to_stride + input / 2, &words[places[i]], sizeof *words);
+    }
 }
 
 /* In tiles of a cache line each way. */
@@ -224,8 +231,7 @@ static void copy_awq(const struct job *job)
     for (uint32_t tile = 0; tile < inputs; tile += TILE_CODES)
         for (uint32_t first = job->args.first, next; first < end; first = next) {
             next = MIN(ROUND_UP(first + 1, WORD_NIBBLES), end);
-            for (uint32_t input = tile; input < MIN(tile + TILE_CODES, inputs); input += WORD_NIBBLES)
-                copy_awq_square(job, first, next, input);
+            copy_awq_words(job, first, next - first, tile, MIN(tile + TILE_CODES, inputs));
         }
 }
 
