@@ -123,15 +123,17 @@ def test_the_rehearsal_passes_and_names_what_it_skipped(kit, run, tmp_path):
     assert "scored across position 100000" in done.checks("bits", "passed")
     assert len(done.checks("bits", "passed")) == 6
     assert len(done.checks("verify", "passed")) == 23
+    assert len(done.checks("quantized", "passed")) == 32
+    assert done.checks("formats", "measured")["one stream, --quantize int4"]["ratio"] > 0
     serving = done.checks("serving", "measured")
     assert serving["one stream"]["tokens_per_second"] > 0
     assert serving["one long sequence among short ones"]["step_ms_with_long"] > 0
-    assert not any("target" in result for result in done.results)
+    assert not any({"target", "target_ratio"} & result.keys() for result in done.results)
     skipped = {(r["stage"], r["note"]) for r in done.results if r["verdict"] == "skipped"}
     assert skipped == {
         ("accuracy", "needs torch and transformers"),
         ("bench", "needs torch"),
-        *((stage, "needs a card") for stage in ("bench", "sanitizer", "wgmma")),
+        *((stage, "needs a card") for stage in ("bench", "sanitizer", "wgmma", "formats")),
     }
     assert {path.name for path in (tmp_path / "results").iterdir()} == {"results.jsonl", "log.txt"}
 
@@ -222,6 +224,16 @@ def test_the_timings_run_on_the_emulator(emulated_kit, run):
     assert done.checks("serving", "measured")["prompt"]["share_of_limit"] > 0
 
 
+@pytest.mark.full
+def test_the_formats_are_timed_on_the_emulator(emulated_kit, run):
+    done = run(emulated_kit, "--size=tiny", "formats")
+    assert done.status == 0
+    measured = done.checks("formats", "measured")
+    assert sum(name.startswith("matmul ") and "ratio" in result for name, result in measured.items()) == 50
+    assert measured["experts of a tiny model in MXFP4, 48 rows"]["up_us"] > 0
+    assert measured["one stream, --quantize int8"]["ratio"] > 0
+
+
 def test_a_missing_cublaslt_skips_that_comparison_alone(emulated_kit, run):
     real = (emulated_kit / "bin/bench_gpu").rename(emulated_kit / "bin/real")
     write_script(emulated_kit / "bin/bench_gpu", f"""exec '{real}' --cublaslt=libmissing.so "$@" """)
@@ -234,11 +246,13 @@ def test_a_missing_cublaslt_skips_that_comparison_alone(emulated_kit, run):
 @pytest.mark.full
 @pytest.mark.timeout(1800)
 def test_the_servers_stages_pass_on_the_emulator(emulated_kit, run):
-    done = run(emulated_kit, "--size=tiny", "--stage-seconds=1200", "bits", "verify", "accuracy", torch=True)
+    stages = ["bits", "verify", "accuracy", "quantized"]
+    done = run(emulated_kit, "--size=tiny", "--stage-seconds=1200", *stages, torch=True)
     assert done.status == 0
     assert len(done.checks("bits", "passed")) == 6
     assert len(done.checks("verify", "passed")) == 23
     assert len(done.checks("accuracy", "passed")) == 8
+    assert len(done.checks("quantized", "passed")) == 32
 
 
 @pytest.mark.full

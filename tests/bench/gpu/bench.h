@@ -29,6 +29,25 @@ struct bench {
     const char *cublaslt; /* The library's name or path, or NULL. */
 };
 
+struct weight_format {
+    const char *name;
+    double bits;          /* Of a weight, with its share of a scale and a zero. */
+    struct coding coding; /* Unless it has 16. */
+    bool for_experts;     /* Whether those are timed in it too. */
+};
+
+/* bf16 comes first. The last has no name. */
+extern const struct weight_format WEIGHT_FORMATS[];
+
+static inline struct matrix_shape shape_in_format(struct matrix_shape shape,
+                                                  const struct weight_format *format)
+{
+    shape.type = NUMBER_BF16;
+    shape.format = format == WEIGHT_FORMATS ? MATRIX_PLAIN : MATRIX_CODED;
+    shape.coding = format->coding;
+    return shape;
+}
+
 /* Reading memory, and mma.sync on registers. An H100's wgmma, which cuBLASLt uses, is faster than that. */
 struct card_limits measure_limits(const struct bench *bench);
 
@@ -39,7 +58,9 @@ bool bench_model(const struct bench *bench);
 /* `load` spells groups of sequences, as in 128x1x256+1x1x32768: how many, their rows, and their keys. */
 bool bench_attention(const struct bench *bench, const char *load, struct error *err);
 /* The mixtures that are about as wide as the size's model. bench_matmuls ends with it. */
-void bench_experts(const struct bench *bench);
+void bench_experts(const struct bench *bench, const struct weight_format *format);
+/* The model's matmuls in each format beside bf16, and then the mixtures. */
+void bench_formats(const struct bench *bench);
 void bench_sampler(const struct bench *bench);
 
 /* ---- Support. A benchmark cannot go on after a failure, so these stop the process. */

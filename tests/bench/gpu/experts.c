@@ -3,6 +3,7 @@
 #include <stdio.h>
 
 #include "common/memory.h"
+#include "kernels/cuda/self_test.h"
 #include "tests/bench/gpu/bench.h"
 #include "tests/unit/worker/llama_spec.h"
 
@@ -24,6 +25,7 @@ enum { MOST_ROUNDS = 16 };
 struct layer {
     const struct bench *bench;
     const struct mixture *shape;
+    const struct weight_format *format;
     struct matrix *up, *down;
     uint32_t rows, rounds;
     struct picks picks[MOST_ROUNDS];
@@ -35,20 +37,17 @@ struct layer {
 
 /* ---- Setting up */
 
-static struct matrix *create_stack(const struct bench *bench, uint32_t experts, uint32_t outputs,
-                                   uint32_t inputs)
+static struct matrix *create_stack(const struct layer *layer, uint32_t outputs, uint32_t inputs)
 {
-    struct backend *backend = bench->backend;
-    const struct matrix_shape shape = {outputs, inputs, outputs, NUMBER_BF16, MATRIX_PLAIN, experts};
+    struct backend *backend = layer->bench->backend;
+    const struct matrix_shape shape = shape_in_format(
+        (struct matrix_shape){outputs, inputs, outputs, .experts = layer->shape->experts}, layer->format);
     struct error err;
     struct matrix *stack = backend->ops->matrix_create(backend, &shape, &err);
     require_success(stack, &err);
-    const size_t count = (size_t)outputs * inputs;
-    uint16_t *staged = NEW_ARRAY(uint16_t, count);
-    for (uint32_t expert = 0; expert < experts; expert++) {
-        fill_with_weights(staged, expert, count);
+    void *staged = self_test_weights(&shape, &(uint32_t){1});
+    for (uint32_t expert = 0; expert < shape.experts; expert++)
         backend->ops->matrix_fill(backend, stack, expert, 0, outputs, staged);
-    }
     free(staged);
     return stack;
 }
@@ -74,10 +73,10 @@ static void prepare(struct layer *layer, size_t rows)
     const struct bench *bench = layer->bench;
     const struct mixture *shape = layer->shape;
     const size_t picks = rows * shape->top_k,
-                 row_bytes = sizeof(uint16_t) * shape->top_k * shape->hidden * shape->width;
+                 row_bytes = (size_t)layer->format->bits * shape->top_k * shape->hidden * shape->width / 8;
     layer->rounds = (uint32_t)MIN(DIVIDE_UP(bench->size->uncached_bytes, row_bytes), MOST_ROUNDS);
-    layer->up = create_stack(bench, shape->experts, 2 * shape->width, shape->hidden);
-    layer->down = create_stack(bench, shape->experts, shape->hidden, shape->width);
+    layer->up = create_stack(layer, 2 * shape->width, shape->hidden);
+    layer->down = create_stack(layer, shape->hidden, shape->width);
     for (uint32_t round = 0; round < layer->rounds; round++)
         layer->picks[round] = allocate_picks(layer, picks);
     layer->batch_rows = bench_allocate(bench, rows * sizeof *layer->batch_rows);
@@ -199,7 +198,9 @@ static void measure(struct layer *layer)
 {
     const struct mixture *shape = layer->shape;
     for (uint32_t round = 0; round < layer->rounds; round++) layer->picks[round].rows = layer->rows;
-    printf("{\"check\": \"experts of %s, %u rows\"", shape->name, layer->rows);
+    printf("{\"check\": \"experts of %s", shape->name);
+    if (layer->format != WEIGHT_FORMATS) printf(" in %s", layer->format->name);
+    printf(", %u rows\"", layer->rows);
     print_seconds(layer, "route", route);
     double seconds = print_seconds(layer, "up", multiply_up);
     seconds += print_seconds(layer, "down", multiply_down);
@@ -208,16 +209,16 @@ static void measure(struct layer *layer)
     print_seconds(layer, "norm", add_and_norm);
     const double weights = 3.0 * shape->hidden * shape->width, picked = mean_picked_experts(layer);
     printf(", \"picked\": %.1f, \"memory_share\": %.3f, \"tflops\": %.1f}\n", picked,
-           sizeof(uint16_t) * weights * picked / seconds / layer->bench->limits.bytes_per_second,
+           layer->format->bits / 8 * weights * picked / seconds / layer->bench->limits.bytes_per_second,
            2e-12 * weights * layer->rows * shape->top_k / seconds);
 }
 
-void bench_experts(const struct bench *bench)
+void bench_experts(const struct bench *bench, const struct weight_format *format)
 {
     const uint32_t hidden = bench->size->model->hidden;
     for (const struct mixture *shape = MIXTURES; shape < MIXTURES + COUNT_OF(MIXTURES); shape++) {
         if (shape->hidden > hidden || 2 * shape->hidden < hidden) continue;
-        struct layer layer = {.bench = bench, .shape = shape};
+        struct layer layer = {.bench = bench, .shape = shape, .format = format};
         prepare(&layer, bench->size->prompt_tokens);
         for (const uint32_t *rows = bench->size->row_counts; *rows; rows++) {
             layer.rows = *rows;

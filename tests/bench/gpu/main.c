@@ -42,7 +42,7 @@ static const struct bench_size sizes[] = {
      .trials = 1},
 };
 
-enum part { PART_ALL, PART_LIMITS, PART_MATMULS, PART_ATTENTION, PART_SAMPLER, PART_MODEL };
+enum part { PART_ALL, PART_LIMITS, PART_MATMULS, PART_FORMATS, PART_ATTENTION, PART_SAMPLER, PART_MODEL };
 
 struct options {
     uint32_t size, part;
@@ -54,7 +54,8 @@ static const struct flag flags[] = {
     {"size", FLAG_CHOICE, offsetof(struct options, size), "full|tiny", "full",
      .help =
          "Full is Llama-3.1-8B's shape, which needs about 20 GB. Tiny only shows that the benchmark runs."},
-    {"part", FLAG_CHOICE, offsetof(struct options, part), "all|limits|matmuls|attention|sampler|model", "all",
+    {"part", FLAG_CHOICE, offsetof(struct options, part),
+     "all|limits|matmuls|formats|attention|sampler|model", "all",
      .help = "What to time. Each part measures the card's limits first."},
     {"load", FLAG_TEXTS, offsetof(struct options, loads), "SEQUENCESxROWSxKEYS[+...]",
      .help = "A batch for attention, such as 128x1x256+1x1x32768. Repeatable."},
@@ -75,6 +76,7 @@ static bool run_parts(struct bench *bench, const struct options *options)
            "%.4g}\n",
            bench->backend->description, bench->limits.bytes_per_second, bench->limits.flops_per_second);
     bool right = !wants(options, PART_MATMULS) || bench_matmuls(bench);
+    if (wants(options, PART_FORMATS)) bench_formats(bench);
     for (uint32_t i = 0; i < options->loads.count && wants(options, PART_ATTENTION); i++) {
         struct error err;
         if (bench_attention(bench, options->loads.items[i], &err)) continue;

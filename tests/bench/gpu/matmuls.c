@@ -1,19 +1,22 @@
 /* Each matmul shape of the model beside cuBLASLt, on the same numbers. Both go round several copies of the
- * weights, so that these come from memory as a model's do. Then the same for one share of eight ranks. */
+ * weights, so that these come from memory as a model's do. Then the same for one share of eight ranks. Or
+ * each shape in each format of weights, beside bf16. */
 #include <math.h>
 #include <stdio.h>
 
 #include "common/memory.h"
+#include "kernels/cuda/self_test.h"
 #include "tests/bench/gpu/cublaslt.h"
 #include "tests/unit/worker/llama_spec.h"
 
-enum { FEWEST_COPIES = 2, MOST_COPIES = 64, MOST_RANKS = 8 };
+enum { FEWEST_COPIES = 2, MOST_COPIES = 64, MOST_RANKS = 8, MATRICES = 5 };
 
 struct contest {
     const struct bench *bench;
     const char *name;
     uint32_t outputs, inputs;
     uint32_t ranks; /* Of which the first one's share is multiplied. */
+    const struct weight_format *format;
     uint32_t rows, copies;
     struct matrix *packed[MOST_COPIES];
     void *plain[MOST_COPIES];
@@ -26,19 +29,22 @@ static void prepare(struct contest *contest, uint32_t most_rows)
 {
     const struct bench *bench = contest->bench;
     struct backend *backend = bench->backend;
-    const struct matrix_shape shape = {contest->outputs, contest->inputs, contest->outputs * contest->ranks,
-                                       .type = NUMBER_BF16};
+    const struct matrix_shape shape =
+        shape_in_format((struct matrix_shape){contest->outputs, contest->inputs,
+                                              .whole_outputs = contest->outputs * contest->ranks},
+                        contest->format);
     const size_t count = (size_t)shape.outputs * shape.inputs, in_count = (size_t)most_rows * shape.inputs;
-    const size_t copies = DIVIDE_UP(bench->size->uncached_bytes, count * sizeof(uint16_t));
+    const size_t copies = DIVIDE_UP(bench->size->uncached_bytes, count * (size_t)contest->format->bits / 8);
     contest->copies = (uint32_t)MIN(MAX(copies, FEWEST_COPIES), MOST_COPIES);
 
     const struct backend_demand demand = {.rows = most_rows, .matmul_outputs = shape.outputs};
     struct error err;
     require_success(backend->ops->reserve(backend, &demand, &err), &err);
-    uint16_t *staged = NEW_ARRAY(uint16_t, count);
+    const bool plain = shape.format == MATRIX_PLAIN;
+    void *staged = plain ? NEW_ARRAY(uint16_t, count) : self_test_weights(&shape, &(uint32_t){1});
     for (uint32_t copy = 0; copy < contest->copies; copy++) {
-        contest->plain[copy] = bench_upload_random(bench, copy, count);
-        fill_with_weights(staged, copy, count);
+        contest->plain[copy] = plain ? bench_upload_random(bench, copy, count) : NULL;
+        if (plain) fill_with_weights(staged, copy, count);
         contest->packed[copy] = backend->ops->matrix_create(backend, &shape, &err);
         require_success(contest->packed[copy], &err);
         backend->ops->matrix_fill(backend, contest->packed[copy], 0, 0, shape.outputs, staged);
@@ -111,42 +117,53 @@ static bool print_comparison(struct contest *contest, double our_seconds)
     return agree;
 }
 
-static bool measure(struct contest *contest, bool compared)
+/* Leaves the result's object open, and returns the seconds of one matmul. */
+static double print_timing(struct contest *contest)
 {
     const struct bench *bench = contest->bench;
     const double seconds = best_seconds(bench, run_ours, contest) / contest->copies;
     const double weights = (double)contest->outputs * contest->inputs;
-    printf(
-        "{\"check\": \"matmul %s, %u x %u, %u rows\", \"us\": %.1f, \"memory_share\": %.3f, \"tflops\": %.1f",
-        contest->name, contest->outputs, contest->inputs, contest->rows, seconds * 1e6,
-        sizeof(uint16_t) * weights / seconds / bench->limits.bytes_per_second,
-        2e-12 * weights * contest->rows / seconds);
-    const bool agree = !compared || print_comparison(contest, seconds);
-    puts("}");
-    return agree;
+    printf("{\"check\": \"matmul %s", contest->name);
+    if (contest->format != WEIGHT_FORMATS) printf(" in %s", contest->format->name);
+    printf(", %u x %u, %u rows\", \"us\": %.1f, \"memory_share\": %.3f, \"tflops\": %.1f", contest->outputs,
+           contest->inputs, contest->rows, seconds * 1e6,
+           contest->format->bits / 8 * weights / seconds / bench->limits.bytes_per_second,
+           2e-12 * weights * contest->rows / seconds);
+    return seconds;
 }
 
-static bool measure_model(const struct bench *bench, uint32_t ranks, bool compared)
+static struct contest contest_for(const struct bench *bench, uint32_t matrix, uint32_t ranks,
+                                  const struct weight_format *format)
 {
     const struct llama_sizes *model = bench->size->model;
     const struct head_shape heads = model->heads;
-    struct contest contests[] = {
+    const struct contest contests[MATRICES] = {
         {bench, "qkv", (heads.queries + 2 * heads.keys) * heads.size, .inputs = model->hidden},
         {bench, "output", model->hidden, .inputs = heads.queries * heads.size},
         {bench, "up", 2 * model->intermediate, .inputs = model->hidden},
         {bench, "down", model->hidden, .inputs = model->intermediate},
         {bench, "head", model->vocabulary, .inputs = model->hidden},
     };
+    struct contest contest = contests[matrix];
+    contest.ranks = ranks;
+    contest.outputs /= ranks;
+    contest.format = format;
+    prepare(&contest, bench->size->prompt_tokens);
+    return contest;
+}
+
+static bool measure_model(const struct bench *bench, uint32_t ranks, bool compared)
+{
     bool agree = true;
-    for (struct contest *contest = contests; contest < contests + COUNT_OF(contests); contest++) {
-        contest->ranks = ranks;
-        contest->outputs /= ranks;
-        prepare(contest, bench->size->prompt_tokens);
+    for (uint32_t matrix = 0; matrix < MATRICES; matrix++) {
+        struct contest contest = contest_for(bench, matrix, ranks, WEIGHT_FORMATS);
         for (const uint32_t *rows = bench->size->row_counts; *rows; rows++) {
-            contest->rows = *rows;
-            agree &= measure(contest, compared);
+            contest.rows = *rows;
+            const double seconds = print_timing(&contest);
+            agree &= !compared || print_comparison(&contest, seconds);
+            puts("}");
         }
-        clear_away(contest);
+        clear_away(&contest);
     }
     return agree;
 }
@@ -159,6 +176,32 @@ bool bench_matmuls(const struct bench *bench)
              "loaded\"}");
     const bool whole_agree = measure_model(bench, 1, compared);
     const bool shares_agree = measure_model(bench, MOST_RANKS, compared);
-    bench_experts(bench);
+    bench_experts(bench, WEIGHT_FORMATS);
     return whole_agree && shares_agree;
+}
+
+/* The ratio is a format's speed over that of bf16. */
+static void measure_formats(const struct bench *bench, uint32_t matrix)
+{
+    double plain_seconds[COUNT_OF(bench->size->row_counts)] = {0};
+    for (const struct weight_format *format = WEIGHT_FORMATS; format->name; format++) {
+        struct contest contest = contest_for(bench, matrix, 1, format);
+        for (size_t i = 0; bench->size->row_counts[i]; i++) {
+            contest.rows = bench->size->row_counts[i];
+            const double seconds = print_timing(&contest);
+            if (format == WEIGHT_FORMATS)
+                plain_seconds[i] = seconds;
+            else
+                printf(", \"ratio\": %.3f", plain_seconds[i] / seconds);
+            puts("}");
+        }
+        clear_away(&contest);
+    }
+}
+
+void bench_formats(const struct bench *bench)
+{
+    for (uint32_t matrix = 0; matrix < MATRICES; matrix++) measure_formats(bench, matrix);
+    for (const struct weight_format *format = WEIGHT_FORMATS; format->name; format++)
+        if (format->for_experts) bench_experts(bench, format);
 }

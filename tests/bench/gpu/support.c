@@ -7,6 +7,17 @@
 #include "kernels/math/noise.h"
 #include "tests/bench/gpu/bench.h"
 
+/* The first two kinds of codes are those of --quantize. */
+const struct weight_format WEIGHT_FORMATS[] = {
+    {"bf16", .bits = 16},
+    {"int8", 8.5, {CODE_INT8, SCALE_BF16, .group_inputs = 32}, .for_experts = true},
+    {"int4", 4.5, {CODE_INT4, SCALE_BF16, .group_inputs = 32}, .for_experts = true},
+    {"FP8 in blocks", 8.25, .coding = {CODE_FP8, SCALE_F32, .group_inputs = 128}},
+    {"AWQ", 4.1875, .coding = {CODE_INT4, SCALE_F16, 128, .has_zeros = true}},
+    {"MXFP4", 4.25, {CODE_FP4, SCALE_E8M0, .group_inputs = 32}, .for_experts = true},
+    {0},
+};
+
 void require_success(bool succeeded, const struct error *err)
 {
     if (!succeeded) log_error("%s", err->message);

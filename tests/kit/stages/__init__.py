@@ -8,7 +8,8 @@ class Stage(NamedTuple):
     purpose: str
 
 
-# The most valuable come first. The limits of the first four add up to less than ten minutes, as do the rest.
+# The most valuable come first. The limits of the first four add up to less than ten minutes, as do those
+# of the next four and of the last two.
 STAGES = {
     "kernels": Stage(150, "the start-up self-test and the conformance suite"),
     "bits": Stage(70, "generating and scoring give the same bits across position 4,096 and at 100,000"),
@@ -18,4 +19,6 @@ STAGES = {
     "bench": Stage(150, "each matmul beside cuBLASLt, experts, and attention beside PyTorch's"),
     "sanitizer": Stage(175, "compute-sanitizer's memcheck, racecheck and synccheck"),
     "wgmma": Stage(15, "whether wgmma gives the bits of mma.sync"),
+    "quantized": Stage(280, "lockstep verify with --quantize and on quantised folders, beside their twins"),
+    "formats": Stage(300, "8-bit and 4-bit weights beside bf16: one stream, and each matmul and batch size"),
 }

@@ -19,10 +19,14 @@ EXPERTS = [
     *("pointwise/add", "route/groups/", "route/softmax-tall", "combine/9"),
     *("grouped/swiglu/19", "grouped/swiglu-tall", "grouped/low-bit/23"),
 ]
+QUANTIZED = [
+    *("quantized/matmul/int8-row", "quantized/matmul/int4-order", "quantized/matmul/int4-zeros"),
+    *("quantized/matmul/to-int8/", "quantized/grouped/int8-order", "quantized/embed/fp4"),
+]
 CASES: dict[str, list[list[str]]] = {
     "memcheck": [[]],
-    "racecheck": [DENSE, EXPERTS],
-    "synccheck": [DENSE, EXPERTS],
+    "racecheck": [DENSE, EXPERTS, QUANTIZED],
+    "synccheck": [DENSE, EXPERTS, QUANTIZED],
 }
 TOOL_SECONDS = {"memcheck": 70, "racecheck": 70, "synccheck": 30}
 TIMED_OUT = 124

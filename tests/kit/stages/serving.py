@@ -4,6 +4,7 @@ import contextlib
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import grpc
@@ -37,6 +38,19 @@ TARGETS = {"one stream": 170, "many streams": 5500, "prompt": 22_000}  # Tokens 
 LONG_OUTPUT = 8192  # It must outlast the short ones.
 
 
+def has_targets(host: Host) -> bool:
+    return (host.device, host.size, host.model) == ("cuda", "full", None)
+
+
+def cost_of(folder: Path, quantize: str | None = None) -> ModelCost | None:
+    config = read_json(folder / "config.json")
+    return (
+        None
+        if config["model_type"] == "gpt2" or "quantization_config" in config
+        else ModelCost(folder, quantize)
+    )
+
+
 @dataclass(frozen=True)
 class Loads:
     host: Host
@@ -54,7 +68,7 @@ class Loads:
 
     def report(self, name: str, rate: float, limit: float | None, **figures: Any) -> None:
         figures = {"tokens_per_second": rate, **figures} | ({"share_of_limit": rate / limit} if limit else {})
-        if (self.host.device, self.host.size, self.host.model) == ("cuda", "full", None):
+        if has_targets(self.host):
             figures["target"] = TARGETS[name]
         self.host.results.add(name, **figures)
 
@@ -68,9 +82,12 @@ class Loads:
         )
         return float(streams * self.limits["read_bytes_per_second"] / step_bytes)
 
-    def one_stream(self) -> None:
+    def one_stream_rate(self) -> float:
         figures = self.put(1, 3, self.size.short_prompt, self.size.output)
-        self.report("one stream", 1e3 / figures["time_per_output_token_ms"]["median"], self.decode_limit(1))
+        return float(1e3 / figures["time_per_output_token_ms"]["median"])
+
+    def one_stream(self) -> None:
+        self.report("one stream", self.one_stream_rate(), self.decode_limit(1))
 
     def many_streams(self) -> None:
         """The rate includes the time of the prompts."""
@@ -134,10 +151,9 @@ def measure_limits(host: Host) -> Result:
 def run(host: Host) -> None:
     size = SIZES[host.size]
     folder, limits = folder_of(host, size.model), measure_limits(host)
-    cost = None if read_json(folder / "config.json")["model_type"] == "gpt2" else ModelCost(folder)
     short, context = size.short_prompt + size.output, size.long_prompt + LONG_OUTPUT
     with serve(host, folder, context, kv_cache_tokens=context + 2 * size.short_streams * short) as server:
-        loads = Loads(host, size, server, limits, cost)
+        loads = Loads(host, size, server, limits, cost_of(folder))
         for name, measure, tokens in [
             ("one stream", loads.one_stream, short),
             ("many streams", loads.many_streams, short),
