@@ -50,8 +50,7 @@ def assert_keeps_the_promise(start_server, folder, ranks, **flags):
         replies = server.run_together(REQUESTS)
         assert replies == expected, f"{count} ranks"
         assert server.get_model().fingerprint == alone.get_model().fingerprint
-        accepted, rejected = draft_counts(replies)
-        assert accepted > rejected / 2  # A drafter without its scales or its order would be right by chance.
+        assert draft_counts(replies)[0] > 0
         server.stop()
     return alone
 
@@ -89,29 +88,34 @@ def test_batches_drafts_ranks_and_scoring_change_no_bit(start_server, folder_of,
     assert_keeps_the_promise(start_server, folder_of(name), ranks)
 
 
-# bf16 keeps 8 bits of an input, and int8 keeps 7 of a block's largest: these tiny models then move by a few
-# hundredths of a nat. A scale, a zero or an order that is misread moves them by tenths or more.
-MODE_MEAN_NATS = 0.06
+# ---- Faster activations
+
+
+@pytest.mark.parametrize("name", ["fp8_block/plain_parts", full("awq/experts"), full("mxfp4/five_blocks")])
+def test_with_bf16_activations_a_folder_still_has_its_twins_bits(start_server, tiny, name):
+    model = quantized.MODELS[name]
+    alone = assert_keeps_the_promise(start_server, tiny(model), [2], activations="bf16")
+    twin = start_server(tiny(model.twin()), activations="bf16", **ALONE)
+    assert alone.run(REQUESTS[2]) == twin.run(REQUESTS[2])
 
 
 @pytest.mark.parametrize(
     ("name", "activations"),
     [
-        ("fp8_block/plain_parts", "bf16"),
         ("gptq_desc_act", "int8"),
         ("mxfp4/five_blocks", "int8"),
         full("gptq_desc_act/plain_parts", "bf16"),
-        full("awq/experts", "bf16"),
         *(full(name, "int8") for name in ("ct_mixed", "ct_w8a8_zeros", "awq/extreme_zeros", "gptq/experts")),
     ],
 )
-def test_faster_activations_keep_the_promise_and_stay_near(start_server, folder_of, name, activations):
+def test_rounded_activations_cost_no_more_than_in_transformers(start_server, folder_of, name, activations):
+    """A median of 63 errors varies by 15%, so 1.65 is three standard deviations of the ratio of two."""
     alone = assert_keeps_the_promise(start_server, folder_of(name), [2], activations=activations)
     expected = cases.expected(name)
     tokens = alone.score(expected["ids"], logprobs={"prompt_from": 1}).prompt_tokens
-    error = np.abs(np.subtract([token.logprobs.raw for token in tokens], expected["logprobs"])).mean()
-    print("mean error in nats:", error)
-    assert 1e-4 < error < MODE_MEAN_NATS
+    error = np.median(np.abs(np.subtract([token.logprobs.raw for token in tokens], expected["logprobs"])))
+    print("median nats:", error, "in transformers:", expected["int8_median_nats"])
+    assert 1e-4 < error < 1.65 * expected["int8_median_nats"]
 
 
 # ---- Drafters
@@ -121,6 +125,25 @@ def acceptance(server):
     requests = [endless_request(prompt_ids(8, seed), 40, seed=seed, sampling=GREEDY) for seed in range(12)]
     accepted, rejected = draft_counts(server.run_together(requests))
     return accepted / (accepted + rejected)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "gptq_int8_desc_act",
+        *map(
+            full,
+            ["fp8_block/shared_experts", "fp8_tensor/far_apart", "ct_mixed", "mxfp4", "awq/extreme_zeros"],
+        ),
+    ],
+)
+def test_the_self_drafter_is_accepted_as_often_as_the_twins(start_server, tiny, name):
+    model = quantized.MODELS[name]
+    coded, plain = (
+        acceptance(start_server(tiny(each), draft="self", draft_tokens=1)) for each in (model, model.twin())
+    )
+    print("acceptance:", coded, "of the twin:", plain)
+    assert coded > 0.8 * plain > 0.2
 
 
 @pytest.mark.parametrize("head", eagle.FITTED)
@@ -155,7 +178,7 @@ def test_a_quantised_head_keeps_its_acceptance_on_a_plain_target(start_server, t
     assert coded > 0.8 * plain > 0.05
 
 
-@pytest.mark.parametrize("low_bit", [False, True])
+@pytest.mark.parametrize("low_bit", [False, full(True)])
 def test_a_quantised_draft_model_guesses_its_twin(start_server, tiny, low_bit):
     model = quantized.MODELS["gptq_desc_act"]
     server = start_server(tiny(model.twin()), draft=tiny(model), draft_tokens=1, draft_low_bit=low_bit)

@@ -42,7 +42,7 @@ def held_bytes(start_server, folder):
 )
 def test_more_layers_take_what_they_take_on_disk(start_server, tiny, tmp_path, name):
     model = quantized.MODELS[name]
-    model = replace(model, model=model.model.sized(hidden=512, intermediate=512))
+    model = replace(model, model=model.model.sized(hidden=512, intermediate=256 if name == "mxfp4" else 512))
     few, many = tiny(model), with_copies_of_the_last_layer(model, tmp_path)
     stored = (many / WEIGHTS_FILE).stat().st_size - (few / WEIGHTS_FILE).stat().st_size
     held = held_bytes(start_server, many) - held_bytes(start_server, few)

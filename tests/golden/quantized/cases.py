@@ -74,10 +74,13 @@ def digest(weights: dict[str, Floats]) -> str:
 
 @functools.cache
 def expected(name: str) -> dict[str, Any]:
-    """The "digest" of what the library unpacked, and the "logprobs" of all "ids" but the first."""
+    """The "digest" of what the library unpacked, and the "logprobs" of all "ids" but the first.
+
+    "int8_median_nats" is how far those move in transformers when its activations are rounded to bytes.
+    """
     (found,) = (rows[name] for rows in map(read_json, EXPECTED.glob("*.json")) if name in rows)
     return {"ids": INPUT_IDS, **found}
 
 
-def check(client: Client, name: str, tolerance: float = cases.TOLERANCE_NATS) -> None:
-    cases.check_scoring(client, expected(name), tolerance)
+def check(client: Client, name: str) -> None:
+    cases.check_scoring(client, expected(name))

@@ -90,6 +90,26 @@ def assert_like_the_source(name: str, tensors: dict[str, Any]) -> None:
         assert likeness > LEAST_LIKENESS, (name, key, likeness)
 
 
+class RoundedInputs(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    """Each 32 inputs of a matrix become bytes with one scale, and attention multiplies in bf16."""
+
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        if function.__name__ in ("linear", "matmul", "__matmul__"):
+            left, right, *rest = arguments
+            if right.ndim == 2:
+                blocks = left.unflatten(-1, (-1, 32))
+                scales = blocks.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
+                arguments = (((blocks / scales).round() * scales).flatten(-2), right, *rest)
+            elif right.ndim == 4:
+                arguments = (left.bfloat16().float(), right.bfloat16().float())
+        return function(*arguments, **(keywords or {}))
+
+
+def scored(model: Any) -> Any:
+    ids = cases.INPUT_IDS
+    return logits_of(model, ids).log_softmax(-1)[range(len(ids) - 1), ids[1:]]
+
+
 def reference(library: Any, name: str) -> dict[str, Any]:
     print(name)
     with tempfile.TemporaryDirectory() as scratch:
@@ -99,11 +119,15 @@ def reference(library: Any, name: str) -> dict[str, Any]:
             assert_like_the_source(name, tensors)
         else:
             tensors = dequantize_in_place(library, quantized.MODELS[name].write(folder))
-        model, ids = load(folder, exact=True), cases.INPUT_IDS
-        routed_experts(model, ids)  # Refuses a near tie.
+        model = load(folder, exact=True)
+        routed_experts(model, cases.INPUT_IDS)  # Refuses a near tie.
+        logprobs = scored(model)
+        with RoundedInputs():
+            errors = (scored(model) - logprobs).abs()
         return {
             "digest": cases.digest({key: tensor.numpy() for key, tensor in tensors.items()}),
-            "logprobs": rounded(logits_of(model, ids).log_softmax(-1)[range(len(ids) - 1), ids[1:]]),
+            "int8_median_nats": rounded(errors.median()),
+            "logprobs": rounded(logprobs),
         }
 
 

@@ -3,8 +3,8 @@
     model = quantized.MODELS["awq/experts"]
     model.write(folder), model.twin().write(other)      # In a test: tiny(model), tiny(model.twin())
 
-SCHEMES has the schemes, and MODELS a dense model of each under the same name. All have sizes that the CUDA
-kernels take.
+SCHEMES has the schemes, and MODELS a dense model of each under the same name. `golden.quantized` has what
+the formats' own libraries make of each.
 """
 
 import numpy as np

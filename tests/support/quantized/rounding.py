@@ -106,7 +106,7 @@ def to_integers(label: str, matrix: Floats, grid: Grid, scale_type: str) -> Inte
     groups = np.argsort(order) // size
     largest = np.maximum.reduceat(np.abs(matrix)[:, order], np.arange(0, inputs, size), 1)
     zeros = _zeros(label, grid, largest.shape)
-    scales = rounded(scale_type, scattered(label, largest / np.float32(0.75 * top)))
+    scales = rounded(scale_type, scattered(label, np.divide(largest, 0.75 * top, dtype=np.float32)))
     spread = widened(scales)[:, groups]
     codes = np.clip(np.rint(matrix / spread).astype(np.int64) + zeros[:, groups], 0, top)
     return IntegerCodes(codes, zeros, scales, groups, (codes - zeros[:, groups]).astype(np.float32) * spread)

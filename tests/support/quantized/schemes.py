@@ -209,7 +209,9 @@ class Gptq:
     form: str = "gptq"  # This one stores each zero less one, and "gptq_v2" as it is.
 
     def config(self, skipped: list[str]) -> dict[str, Any]:
-        left_out = {f"-:{re.escape(module)}$": {} for module in skipped if module != "lm_head"}
+        left_out: dict[str, Any] = {
+            f"-:{re.escape(module)}$": {} for module in skipped if module != "lm_head"
+        }
         return {
             "quant_method": "gptq",
             "checkpoint_format": self.form,
@@ -252,4 +254,4 @@ class Mxfp4:
 
 def _one_of_two_powers(label: str, least: Floats) -> Floats:
     """The lesser clips the largest weights, so that every code is in use."""
-    return rounding.next_power_of_two(label, rounding.scattered(label, least / 3))
+    return rounding.next_power_of_two(label, rounding.scattered(label, np.divide(least, 3, dtype=np.float32)))

@@ -21,7 +21,7 @@ CALIBRATION = [{"input_ids": prompt_ids(256, seed), "attention_mask": [1] * 256}
 
 def pack_each(source: Path, made: Path, config: Any, pack: Callable[[str, Any], dict[str, Any]]) -> None:
     """For a library that packs tensors on a CPU, but no model. `pack` gives what replaces a projection."""
-    tensors = {}
+    tensors: dict[str, Any] = {}
     for name, tensor in load_file(source / WEIGHTS_FILE).items():
         tensors |= pack(name, tensor) if name.endswith(("_proj.weight", "_proj")) else {name: tensor}
     save_file(

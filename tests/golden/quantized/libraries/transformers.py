@@ -10,7 +10,7 @@ from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from golden.quantized.libraries import pack_each
-from support.quantized import Mxfp4
+from support.quantized.schemes import Mxfp4
 
 PACKAGES = ["torchao"]
 SCALES = (".weight_scale_inv", ".weight_scale", "_scales")
