@@ -1,62 +1,82 @@
 """Every release gives the fingerprints, tokens and logprob bits of those before it, on every CPU."""
 
-import platform
+import itertools
 
 import pytest
 
 from golden import pins
 from support.examples import flipped
+from support.marks import full
+from support.modes import FASTEST, PRESENT_SETS
 from support.reply import gather
-from support.server import StartError
 
-VECTOR_SETS = {"x86_64": ["avx2", "avx512"], "aarch64": ["neon"]}.get(platform.machine(), ["portable"])
+VECTOR_SETS = PRESENT_SETS[1:] or ["portable"]
+PLAINEST, BEST = VECTOR_SETS[0], VECTOR_SETS[-1]
 
-each_kv_type = pytest.mark.parametrize("kv_type", pins.KV_TYPES)
-each_vector_set = pytest.mark.parametrize("kernels", VECTOR_SETS)
+
+def in_turn(cases, kernel_sets):
+    return list(zip(cases, itertools.cycle(kernel_sets), strict=False))
 
 
 @pytest.fixture
 def check_pins(start_server, tmp_path):
-    def check(model, kv_type, kernels):
-        source = pins.source(model, tmp_path)
-        try:
-            server = start_server(source, draft="none", kv_cache_type=kv_type, cpu_kernels=kernels)
-        except StartError as failure:
-            if f'this CPU has no "{kernels}" kernels' in failure.log:
-                pytest.skip(f"this CPU lacks {kernels}")
-            raise
-        assert pins.observe(server, model) == pins.pinned(model, kv_type)
+    def check(case, kernels):
+        expected = pins.pinned(case)
+        assert expected, f"{case} has no pins: run golden.pins.record"
+        server = start_server(pins.source(case.model, tmp_path), cpu_kernels=kernels, **case.flags)
+        assert pins.observe(server, case.model) == expected
 
     return check
 
 
-@each_vector_set
-@each_kv_type
-@pytest.mark.parametrize("model", pins.TINY_MODELS)
-def test_a_tiny_model_keeps_its_bits(check_pins, model, kv_type, kernels):
-    check_pins(model, kv_type, kernels)
+# The sets between the plainest and the best share their floats' code with the best, so a few cases do.
+@pytest.mark.parametrize(
+    ("case", "kernels"),
+    [
+        *itertools.product(pins.TINY_CASES, dict.fromkeys([PLAINEST, BEST])),
+        *itertools.product(pins.cases_of(["ragged", "gpt_oss"]), VECTOR_SETS[1:-1]),
+    ],
+    ids=str,
+)
+def test_a_tiny_model_keeps_its_bits(check_pins, case, kernels):
+    check_pins(case, kernels)
 
 
 # They would take minutes for a published model.
 @pytest.mark.full
-@each_kv_type
-@pytest.mark.parametrize("model", pins.TINY_MODELS)
-def test_a_tiny_model_keeps_its_bits_with_the_portable_kernels(check_pins, model, kv_type):
-    check_pins(model, kv_type, "portable")
+@pytest.mark.parametrize("case", pins.TINY_CASES, ids=str)
+def test_a_tiny_model_keeps_its_bits_with_the_portable_kernels(check_pins, case):
+    check_pins(case, "portable")
 
 
-@each_kv_type
-@pytest.mark.parametrize("model", pins.PUBLISHED_MODELS)
-def test_a_published_model_keeps_its_bits(check_pins, model, kv_type):
-    check_pins(model, kv_type, "auto")
+@pytest.mark.parametrize("case", pins.PUBLISHED_CASES, ids=str)
+def test_a_published_model_keeps_its_bits(check_pins, case):
+    check_pins(case, "auto")
 
 
 @pytest.mark.full
-@each_vector_set
-@each_kv_type
-@pytest.mark.parametrize("model", pins.PUBLISHED_MODELS)
-def test_a_published_model_keeps_its_bits_with_each_vector_set(check_pins, model, kv_type, kernels):
-    check_pins(model, kv_type, kernels)
+@pytest.mark.parametrize(
+    ("case", "kernels"),
+    [*in_turn(pins.PUBLISHED_CASES, [PLAINEST]), *in_turn(pins.PUBLISHED_CASES, VECTOR_SETS[1:-1])],
+    ids=str,
+)
+def test_a_published_model_keeps_its_bits_with_the_other_vector_sets(check_pins, case, kernels):
+    check_pins(case, kernels)
+
+
+# test_modes.py compares the sets with one another.
+@pytest.mark.parametrize(
+    ("case", "kernels"),
+    [
+        (case, kernels)
+        if not case.mode or (case.mode in FASTEST and case.kv_type == "f16")
+        else full(case, kernels)
+        for case, kernels in in_turn(pins.MODE_CASES, VECTOR_SETS)
+    ],
+    ids=str,
+)
+def test_a_mode_or_a_quantised_checkpoint_keeps_its_bits(check_pins, case, kernels):
+    check_pins(case, kernels)
 
 
 def test_the_digest_notices_the_last_bit_of_each_number(plain):

@@ -5,17 +5,19 @@ a new name, and golden.pins.record then adds its pins.
 """
 
 import hashlib
+import itertools
 import struct
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import families
 from golden import cases
-from support import published
+from support import published, quantized
 from support.api import pb
 from support.client import Client, generate_request, score_request
 from support.files import read_json
+from support.modes import MODES, flags_of
 from support.reply import Reply, Token
 from support.tiny_model import TinyModel
 from support.tiny_tokenizer import prompt_ids
@@ -39,12 +41,42 @@ FAMILY_MODELS = (
 )
 TINY_MODELS = (*cases.TINY_MODELS, "ragged", *FAMILY_MODELS)
 PUBLISHED_MODELS = (published.SMOL_135M_INSTRUCT, published.SMOL_360M_INSTRUCT, published.GPT2)
+# One for each kind of code, with zero points and an order of inputs among them.
+QUANTIZED_MODELS = ("fp8_block", "ct_int8_zeros", "gptq_desc_act/experts", "mxfp4")
+
+
+class Case(NamedTuple):
+    model: str
+    kv_type: str
+    mode: str = ""  # As support.modes spells it, or empty for the default.
+
+    def __str__(self) -> str:
+        return " ".join(filter(None, self))
+
+    @property
+    def flags(self) -> dict[str, str]:
+        return {"draft": "none", "kv_cache_type": self.kv_type, **(flags_of(self.mode) if self.mode else {})}
+
+
+def cases_of(models: Iterable[str], modes: Iterable[str] = ("",)) -> list[Case]:
+    return [Case(*each) for each in itertools.product(models, KV_TYPES, modes)]
+
+
+TINY_CASES, PUBLISHED_CASES = cases_of(TINY_MODELS), cases_of(PUBLISHED_MODELS)
+MODE_CASES = [
+    *cases_of(("ragged", "qwen3_moe"), MODES),
+    *(Case(model, "f32") for model in QUANTIZED_MODELS),
+    *(Case(model, "f16", "none+bf16") for model in QUANTIZED_MODELS),
+    *(Case(model, "f16", "none+int8") for model in QUANTIZED_MODELS if "fp8" not in model),
+]
 
 
 def source(model: str, scratch: Path) -> str | Path:
     """What to give --model. A tiny model is written to `scratch`."""
     if model in PUBLISHED_MODELS:
         return model
+    if model in QUANTIZED_MODELS:
+        return quantized.MODELS[model].write(scratch)
     if model in FAMILY_MODELS:
         return families.model(model).write(scratch)
     return RAGGED.write(scratch) if model == "ragged" else cases.write_tiny_model(model, scratch)
@@ -121,12 +153,7 @@ def observe(client: Client, model: str) -> dict[str, str]:
     return {"fingerprint": client.get_model().fingerprint, **dict(zip(named, digests, strict=True))}
 
 
-def case_name(model: str, kv_type: str) -> str:
-    return f"{model} {kv_type}"
-
-
-def pinned(model: str, kv_type: str) -> dict[str, str]:
+def pinned(case: Case) -> dict[str, str]:
     """What `observe` must give. The file keeps each pin under the release that it was recorded from."""
     by_release = read_json(PATH).values() if PATH.exists() else []
-    case = case_name(model, kv_type)
-    return {name: value for release in by_release for name, value in release.get(case, {}).items()}
+    return {name: value for release in by_release for name, value in release.get(str(case), {}).items()}

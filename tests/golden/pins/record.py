@@ -4,7 +4,6 @@ PYTHONPATH=tests build/venv/bin/python -m golden.pins.record --bin-dir build/bin
 """
 
 import argparse
-import itertools
 import sys
 import tempfile
 from pathlib import Path
@@ -14,12 +13,12 @@ from support.files import read_json, write_json
 from support.server import Server, serve_arguments
 
 
-def observe(bin_dir: Path, model: str, kv_type: str) -> dict[str, str]:
+def observe(bin_dir: Path, case: pins.Case) -> dict[str, str]:
     with tempfile.TemporaryDirectory() as scratch:
-        source = pins.source(model, Path(scratch) / "model")
-        arguments = serve_arguments(source, draft="none", kv_cache_type=kv_type)
+        source = pins.source(case.model, Path(scratch) / "model")
+        arguments = serve_arguments(source, **case.flags)
         with Server(bin_dir, Path(scratch), arguments) as server:
-            return pins.observe(server, model)
+            return pins.observe(server, case.model)
 
 
 def store(release: str, case: str, values: dict[str, str], *, replace: bool) -> None:
@@ -31,20 +30,20 @@ def store(release: str, case: str, values: dict[str, str], *, replace: bool) -> 
     write_json(pins.PATH, {name: cases for name, cases in releases.items() if cases})
 
 
-def record(bin_dir: Path, release: str, model: str, kv_type: str, *, replace: bool) -> None:
-    case, known = pins.case_name(model, kv_type), {} if replace else pins.pinned(model, kv_type)
-    if known.keys() >= pins.requests(model).keys():
+def record(bin_dir: Path, release: str, case: pins.Case, *, replace: bool) -> None:
+    known = {} if replace else pins.pinned(case)
+    if known.keys() >= pins.requests(case.model).keys():
         return
-    seen = observe(bin_dir, model, kv_type)
+    seen = observe(bin_dir, case)
     if moved := [name for name, value in known.items() if seen.get(name) != value]:
         sys.exit(f"{case}: this build does not keep the pins of: {', '.join(moved)}")
     added = {name: value for name, value in seen.items() if name not in known}
-    store(release, case, added, replace=replace)
+    store(release, str(case), added, replace=replace)
     print(f"{case}: pinned {', '.join(added)}")
 
 
 def main() -> None:
-    models = (*pins.TINY_MODELS, *pins.PUBLISHED_MODELS)
+    cases = [*pins.TINY_CASES, *pins.PUBLISHED_CASES, *pins.MODE_CASES]
     parser = argparse.ArgumentParser(description="Adds the pins that pins.json lacks.")
     parser.add_argument("--bin-dir", type=Path, required=True, help="the programs of the release")
     parser.add_argument("--release", required=True, help="its version and commit, for the file")
@@ -52,13 +51,13 @@ def main() -> None:
         "--replace",
         action="append",
         default=[],
-        choices=models,
+        choices=sorted({case.model for case in cases}),
         metavar="MODEL",
         help="record this model anew, as when its publisher has changed its files",
     )
     options = parser.parse_args()
-    for model, kv_type in itertools.product(models, pins.KV_TYPES):
-        record(options.bin_dir.resolve(), options.release, model, kv_type, replace=model in options.replace)
+    for case in cases:
+        record(options.bin_dir.resolve(), options.release, case, replace=case.model in options.replace)
 
 
 if __name__ == "__main__":
