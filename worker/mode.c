@@ -116,7 +116,7 @@ void mode_list_faster_flags(const struct mode *mode, enum kv_cache_type kv_cache
     if (!cpu.vectors) return;
     const char *with_int8 = mode->activations == CHOOSE_ACTIVATIONS_INT8 ? "" : " --activations int8";
     if (*with_int8 && has_integer_weights(mode)) list_flags(out, with_int8 + 1, "");
-    if (!mode->stored.coded_dense) {
+    if (!mode->stored.codes) {
         if (mode->quantize == QUANTIZE_NONE) list_flags(out, "--quantize int8", with_int8);
         if (mode->quantize != QUANTIZE_INT4) list_flags(out, "--quantize int4", with_int8);
     }

@@ -27,7 +27,7 @@ struct mode {
 bool mode_choose(const struct settings *settings, bool on_host, struct stored_weights stored,
                  struct mode *mode, struct error *err);
 
-/* What the layers' numbers become. A checkpoint's codes stay as they are. */
+/* What the layers' numbers become. */
 enum matrix_format mode_format(const struct mode *mode);
 
 struct weight_bits mode_weight_bits(const struct mode *mode);

@@ -31,8 +31,8 @@ static const struct {
     {QUANTIZE_INT4, INT8, PLAIN, {4.5, 4.5, 8.5}, ""},
     {QUANTIZE_NONE, F32, CODED(CODE_FP8), {8.5, 8.5, 16}, "--activations bf16"},
     {QUANTIZE_NONE, BF16, CODED(CODE_INT4), {4.5, 4.5, 16}, "--activations int8"},
-    {QUANTIZE_INT4, INT8, CODED(CODE_INT8), {8.5, 8.5, 8.5}, ""},
-    {QUANTIZE_NONE, INT8, MXFP4, {16, 4.5, 16}, "--quantize int8; --quantize int4"},
+    {QUANTIZE_NONE, INT8, CODED(CODE_INT8), {8.5, 8.5, 16}, ""},
+    {QUANTIZE_NONE, INT8, MXFP4, {16, 4.5, 16}, ""},
 };
 
 static struct mode mode_of(int index)
