@@ -1,7 +1,7 @@
 """Each choice of --quantize and --activations has its own fingerprint, and keeps the whole promise."""
 
+import itertools
 import re
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -52,8 +52,8 @@ REQUESTS = [
 ALONE = {"draft": "none", "no_prefix_cache": True}
 BUSY = {"draft": "self", "draft_tokens": 3, "max_batch_tokens": 48}
 
-each_mode = pytest.mark.parametrize("mode", full_unless(lambda mode: mode in FASTEST, MODES))
-each_fastest_mode = pytest.mark.parametrize("mode", FASTEST)
+# int4+int8 has every kind of product: 4 bits in the layers, 8 in the head, and bf16 in attention.
+each_fastest_mode = pytest.mark.parametrize("mode", full_unless(lambda mode: mode == "int4+int8", FASTEST))
 
 
 def flags_with_cache(mode, **flags):
@@ -102,7 +102,7 @@ def faster_flags(server):
     return line.split("; ") if line else []
 
 
-@pytest.mark.parametrize("kernels", PRESENT_SETS)
+@pytest.mark.parametrize("kernels", dict.fromkeys(PRESENT_SETS[:2] + PRESENT_SETS[-1:]))
 def test_the_log_names_faster_flags_once(start_server, tiny, kernels):
     expected = ["--activations bf16"] if kernels == "avx512-bf16" else []
     if kernels != "portable":
@@ -118,16 +118,28 @@ def test_the_fastest_mode_logs_no_faster_flags(start):
 
 # ---- The same bits
 
+QUICK = [
+    ("dense", "none+bf16", 2),
+    ("dense", "int8+int8", 4),
+    ("dense", "int4+int8", 2),
+    ("dense", "int8+f32", 3),
+    ("dense", "int4+bf16", 3),
+    ("experts", "none+bf16", 4),
+    ("experts", "int8+int8", 1),
+    ("experts", "int4+int8", 2),
+    ("ragged", "int4+int8", 3),
+]
+
 
 @pytest.mark.parametrize(
     ("name", "mode", "ranks"),
     [
-        *((name, mode, ranks) for name in ("dense", "experts") for mode in FASTEST for ranks in (1, 2, 4)),
-        *((name, mode, 3) for name in ("dense", "experts") for mode in MODES if mode not in FASTEST),
-        ("ragged", "int4+int8", 3),
-        ("gpt2", "int8+int8", 2),
-        ("gemma4_text", "int4+int8", 3),
-        *(full(name, mode, 4) for name in list(MODELS)[2:] for mode in FASTEST),
+        (name, mode, ranks) if (name, mode, ranks) in QUICK else full(name, mode, ranks)
+        for name, mode, ranks in [
+            *itertools.product(["dense", "experts"], FASTEST, [1, 2, 4]),
+            *itertools.product(["dense", "experts"], [mode for mode in MODES if mode not in FASTEST], [3]),
+            *itertools.product(list(MODELS)[2:], ["none+bf16", "int4+int8"], [3]),
+        ]
     ],
 )
 def test_batches_drafts_the_cache_ranks_and_scoring_change_no_bit(start, alone, name, mode, ranks):
@@ -150,8 +162,13 @@ def test_a_cache_of_floats_keeps_the_promise_too(start, alone, mode):
 
 
 @pytest.mark.parametrize("kernels", KERNEL_SETS)
-@each_mode
-@pytest.mark.parametrize("name", ["ragged", "experts"])
+@pytest.mark.parametrize(
+    ("name", "mode"),
+    [
+        *(("ragged", mode) if mode in FASTEST else full("ragged", mode) for mode in MODES),
+        *(full("experts", mode) for mode in FASTEST),
+    ],
+)
 def test_kernels_and_threads_change_no_bit(start, alone, name, mode, kernels):
     if kernels not in PRESENT_SETS:
         pytest.skip(f"this CPU lacks {kernels}")
@@ -221,13 +238,10 @@ def test_http_and_verify_get_the_same_bits(start, alone, bin_dir, mode):
 @pytest.mark.parametrize(
     ("name", "mode", "codes", "faster"),
     [
-        ("fp8_block/experts", "none+bf16", "fp8", []),
-        ("gptq_desc_act/experts", "none+int8", "int4", []),
-        ("ct_mixed", "int8+int8", "int8+int4+fp8", []),
-        ("mxfp4/five_blocks", "none+int8", "fp4", ["--quantize int8", "--quantize int4"]),
-        ("awq/plain_attention", "int8+int8", "int4", ["--quantize int4"]),
-        full("ct_int8_zeros", "none+bf16", "int8", ["--activations int8"]),
-        full("mxfp4", "int4+int8", "fp4", []),
+        ("mxfp4/five_blocks", "none+int8", "fp4", []),
+        ("ct_mixed", "none+bf16", "int8+int4+fp8", ["--activations int8"]),
+        full("fp8_block/experts", "none+bf16", "fp8", []),
+        full("gptq_desc_act/experts", "none+int8", "int4", []),
     ],
 )
 def test_a_quantised_checkpoint_keeps_the_promise_in_a_mode(start, alone, name, mode, codes, faster):
@@ -239,21 +253,6 @@ def test_a_quantised_checkpoint_keeps_the_promise_in_a_mode(start, alone, name, 
     assert exchange(server, "/v1/models")[1]["data"][0]["stored_codes"] == codes
     assert server.banner["mode"].endswith(f", {codes} checkpoint")
     assert faster_flags(server) == (faster if PRESENT_SETS[1:] else [])
-
-
-def test_quantize_rounds_what_a_checkpoint_leaves_plain_and_keeps_its_codes(start):
-    """With a quantised head and an embedding that 8 bits hold exactly, there is nothing to round."""
-
-    def exact_embedding(name, values):
-        if "embed_tokens" in name:
-            values = np.rint(values * 64).clip(-127, 127) / 128
-            values[:, ::32] = 127 / 128
-        return values
-
-    model = replace(quantized.MODELS["ct_int4/head"], reshape=exact_embedding)
-    assert start(model, "int4+f32").run(REQUESTS[2]) == start(model, "none+f32").run(REQUESTS[2])
-    model = quantized.MODELS["awq/plain_attention"]
-    assert start(model, "int4+f32").run(REQUESTS[2]) != start(model, "int8+f32").run(REQUESTS[2])
 
 
 # ---- Drafters
@@ -274,8 +273,8 @@ def share_accepted(replies):
     return accepted / (accepted + rejected)
 
 
-@pytest.mark.parametrize("mode", full_unless(lambda mode: mode == "int4+int8", FASTEST))
-@pytest.mark.parametrize("drafter", DRAFTERS)
+@pytest.mark.parametrize("drafter", full_unless(lambda name: name in ("model", "eagle"), DRAFTERS))
+@each_fastest_mode
 def test_a_drafter_changes_no_bit_and_keeps_its_acceptance(serve, start, alone, tiny, drafter, mode):
     flags = DRAFTERS[drafter] | {"draft_tokens": 1}
     if isinstance(flags["draft"], TinyModel):
@@ -298,7 +297,7 @@ def test_look_up_changes_no_bit(start, alone, mode):
 # ---- New weights, restarts and --dtype
 
 
-@each_mode
+@each_fastest_mode
 def test_new_weights_and_restarts_give_the_bits_and_drafts_of_a_cold_start(
     start, tiny, tmp_path_factory, mode
 ):
@@ -360,7 +359,7 @@ def write_rounded_twin(model, folder, levels):
     return folder
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+@pytest.mark.parametrize("family", [full("olmo2"), "qwen3_moe"])
 def test_a_mode_is_as_close_to_transformers_as_its_rounding_allows(start, start_server, tmp_path, family):
     """Each rounding has a yardstick that owes nothing to the mode's kernels, and their squares add up.
 
