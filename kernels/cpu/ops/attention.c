@@ -32,7 +32,7 @@ struct workspace {
     char partials[2][BUNDLE_QUERIES * (sizeof(struct partial) + sizeof(float[MAX_HEAD_SIZE]))];
 };
 
-/* How many segments of a split bundle are done. */
+/* How many segments of a split bundle are done. Each has a cache line to itself. */
 struct tally {
     alignas(CACHE_LINE_BYTES) _Atomic uint32_t done;
 };

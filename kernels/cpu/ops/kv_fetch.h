@@ -12,10 +12,11 @@ struct kv_fetch {
     size_t step_bytes;         /* Of each stream. */
 };
 
-/* Adds the piece that begins so far into each block. */
-INLINE void kv_fetch_add(struct kv_fetch *fetch, const struct segment_blocks *blocks, size_t offset_bytes)
+/* Adds the piece that begins so far into each of the blocks, from the `first` of them up to the `end`. */
+INLINE void kv_fetch_add(struct kv_fetch *fetch, const struct segment_blocks *blocks, uint32_t first,
+                         uint32_t end, size_t offset_bytes)
 {
-    for (uint32_t i = blocks->first; i < blocks->end; i++)
+    for (uint32_t i = blocks->first + first; i < MIN(blocks->first + end, blocks->end); i++)
         fetch->pieces[fetch->count++] = blocks->keys[i] + offset_bytes;
 }
 

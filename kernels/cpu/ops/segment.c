@@ -159,18 +159,23 @@ __attribute__((noinline)) static void mix_tile(struct segment *segment, uint32_t
     WITH_ROWS_AND_TYPE(rows, mix, segment)
 }
 
-/* A lone tile waits for memory, so it fetches half a segment ahead, which serves a thread's first segment
- * too. Several have the time to fetch all of the next. */
+/* Several tiles have the time to fetch all of the next segment. A lone one waits for memory, and does best
+ * to fetch just ahead of itself, so that what it fetched is still in the nearest cache. But if it takes
+ * several passes over the values, the first would overtake that. */
 static void plan_fetching(struct kv_fetch *fetch, const struct segment_args *args)
 {
-    const uint32_t tiles = DIVIDE_UP(args->count, TILE_ROWS);
-    const uint32_t panels = (args->blocks->end - args->blocks->first) * DIVIDE_UP(args->head_size, LANES);
+    const uint32_t tiles = DIVIDE_UP(args->count, TILE_ROWS), panels = DIVIDE_UP(args->head_size, LANES);
     const uint32_t at_once = tile_shape_for((int)next_tile_rows(args->count), args->type).panels;
-    fetch->count = 0;
-    if (tiles == 1) kv_fetch_add(fetch, args->blocks, args->head_bytes);
-    kv_fetch_add(fetch, args->ahead, 0);
-    if (tiles > 1) kv_fetch_add(fetch, args->ahead, args->head_bytes);
-    kv_fetch_start(fetch, args->head_bytes, 2 * tiles * DIVIDE_UP(panels, at_once));
+    const uint32_t lead = tiles == 1 && panels <= at_once ? 2 * FETCH_STREAMS : SEGMENT_BLOCKS;
+    fetch->count = fetch->next = 0;
+    /* So little work lies between these loads that they keep memory busy by themselves. */
+    if (PARTS == 1 && args->count == 1 && args->type == NUMBER_F32) return;
+    kv_fetch_add(fetch, args->blocks, lead, SEGMENT_BLOCKS, 0);
+    if (tiles == 1) kv_fetch_add(fetch, args->blocks, 0, SEGMENT_BLOCKS, args->head_bytes);
+    kv_fetch_add(fetch, args->ahead, 0, lead, 0);
+    if (tiles > 1) kv_fetch_add(fetch, args->ahead, 0, SEGMENT_BLOCKS, args->head_bytes);
+    const uint32_t blocks = args->blocks->end - args->blocks->first;
+    kv_fetch_start(fetch, args->head_bytes, 2 * tiles * DIVIDE_UP(blocks * panels, at_once));
 }
 
 /* A prompt's queries and results are too many for the near caches, and a head's lie far apart. */
