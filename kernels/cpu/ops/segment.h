@@ -45,8 +45,10 @@ INLINE struct partial *partial_at(struct partial *partials, size_t index, uint32
 INLINE void factors_store(float *to, struct floats factors, bool bf16)
 {
     typedef uint64_t pair_part __attribute__((vector_size(sizeof(float_part))));
-    const pair_part pairs = (pair_part)factors.part[0];
-    if (HAS_BF16_DOT && bf16) factors.part[0] = (float_part)(pairs | pairs >> 48);
+    if (HAS_BF16_DOT && bf16) {
+        const pair_part pairs = (pair_part)factors.part[0];
+        factors.part[0] = (float_part)(pairs | pairs >> 48);
+    }
     floats_store(to, factors);
 }
 

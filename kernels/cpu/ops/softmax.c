@@ -7,7 +7,8 @@
 enum { TOGETHER = PARTS == 1 ? 4 : PARTS == 2 ? 2 : 1 };
 
 #define EACH(count) FOR_UNROLLED(i, count)
-#define FOR_VECTORIZED(i, count) _Pragma("GCC unroll 1") for (int i = 0; (i) < (count); (i)++)
+/* Left whole for the vectorizer. */
+#define EACH_LANE(count) _Pragma("GCC unroll 1") for (int i = 0; i < (count); i++)
 
 /* Zero where x < lowest. Of this loop GCC makes one masked operation, and of floats_select three. */
 INLINE struct floats unless_below(struct floats v, struct floats x, float lowest)
@@ -15,7 +16,7 @@ INLINE struct floats unless_below(struct floats v, struct floats x, float lowest
     FOR_UNROLLED(p, PARTS) {
         float_part part = v.part[p];
         const float_part compared = x.part[p];
-        FOR_VECTORIZED(i, PART_LANES) part[i] = compared[i] < lowest ? 0 : part[i];
+        EACH_LANE(PART_LANES) part[i] = compared[i] < lowest ? 0 : part[i];
         v.part[p] = part;
     }
     return v;
@@ -53,7 +54,8 @@ INLINE void exp_to_bf16(struct floats *x, int count)
     /* 2^r from -1/2 to 1/2, with the least relative error. */
     FIRST(0.05500903F)
     NEXT(0.24221125F)
-    NEXT(0.69328295F) NEXT(1.0F)
+    NEXT(0.69328295F)
+    NEXT(1.0F)
 #undef FIRST
 #undef NEXT
         EACH(count)
@@ -99,7 +101,7 @@ INLINE float lanes_total(struct floats v)
 
 INLINE quarter quarter_max(quarter a, quarter b)
 {
-    FOR_VECTORIZED(i, 4) a[i] = float_max(a[i], b[i]);
+    EACH_LANE(4) a[i] = float_max(a[i], b[i]);
     return a;
 }
 
