@@ -94,9 +94,10 @@ static size_t run(struct mixture *mixture, uint32_t rows, bool replayed, float *
 enum { OUTPUTS = 40 };
 
 static const struct matrix_shape STACKS[] = {
-    {OUTPUTS, 136, OUTPUTS, NUMBER_BF16, MATRIX_PLAIN, 6},
-    {OUTPUTS, 40, MAX_VOCABULARY, NUMBER_BF16, MATRIX_PLAIN, 6}, /* Without split-K. */
-    {OUTPUTS, 192, OUTPUTS, NUMBER_BF16, MATRIX_DRAFT, 6}, /* Its last unit is half full, as at 2,880. */
+    {OUTPUTS, 136, OUTPUTS, NUMBER_BF16, MATRIX_PLAIN, .experts = 6},
+    {OUTPUTS, 40, MAX_VOCABULARY, NUMBER_BF16, MATRIX_PLAIN, .experts = 6}, /* Without split-K. */
+    {OUTPUTS, 192, OUTPUTS, NUMBER_BF16, MATRIX_DRAFT, .experts = 6},
+    {OUTPUTS, 72, MAX_VOCABULARY, NUMBER_BF16, MATRIX_INT8, .experts = 6},
 };
 
 /* Every row picks the first expert, which so needs several blocks of most kernels. */
@@ -135,8 +136,8 @@ START_TEST(a_decode_step_streams_the_picked_experts_alone)
     enum { TOP_K = 8, SHARE = 768, INPUTS = 2048, PRODUCT_WEIGHTS = 16 * 16 };
     static const uint32_t row_counts[] = {1, 4};
     static float out[4 * TOP_K * SHARE];
-    struct mixture mixture =
-        mixture_create((struct matrix_shape){SHARE, INPUTS, 2 * SHARE, NUMBER_BF16, MATRIX_PLAIN, 32}, TOP_K);
+    struct mixture mixture = mixture_create(
+        (struct matrix_shape){SHARE, INPUTS, 2 * SHARE, NUMBER_BF16, MATRIX_PLAIN, .experts = 32}, TOP_K);
     device_of(mixture.backend)->multiprocessors = H100_MULTIPROCESSORS;
     set_logits(&mixture, TOP_K);
     run(&mixture, row_counts[_i], false, out);
