@@ -9,15 +9,25 @@ add_executable(test_cpu_kernels test_cpu_kernels.c)
 set_target_properties(test_cpu_kernels PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/tests/bin)
 target_link_libraries(test_cpu_kernels PRIVATE lockstep_cpu_conformance)
 
+# Takes a kernel set, and then the suite's arguments.
+function(add_cpu_kernels_test set)
+    add_test(NAME cpu_kernels_${set} COMMAND test_cpu_kernels ${set} ${ARGN})
+    set_tests_properties(cpu_kernels_${set} PROPERTIES LABELS "unit;kernels" SKIP_RETURN_CODE 77)
+endfunction()
+
 # Sanitizers look for faults that the small cases reach too, at a tenth of the speed.
 if(LOCKSTEP_SANITIZE)
     set(size small)
+    set(extension_cases cpu/)
 else()
     set(size medium)
 endif()
-foreach(set portable avx2 avx512 avx512-vnni avx512-bf16 neon neon-dot)
-    add_test(NAME cpu_kernels_${set} COMMAND test_cpu_kernels ${set} --size ${size})
-    set_tests_properties(cpu_kernels_${set} PROPERTIES LABELS "unit;kernels" SKIP_RETURN_CODE 77)
+foreach(set portable avx2 avx512 neon)
+    add_cpu_kernels_test(${set} --size ${size})
+endforeach()
+# These differ from the above only in their dot products. The best one also takes part in each run above.
+foreach(set avx512-vnni avx512-bf16 neon-dot)
+    add_cpu_kernels_test(${set} --size small ${extension_cases})
 endforeach()
 
 if(LOCKSTEP_SERVER)

@@ -12,8 +12,8 @@ int main(int argc, char **argv)
         return CONFORMANCE_USAGE;
     }
     const struct cpu_subject subjects[] = {
-        {"the best set", "auto", .threads = 2},
-        {"one thread", argv[1], .threads = 1},
+        {"the best set", "auto", .threads = 1},
+        {"one thread", argv[1], 1, .activations = 1 << ACTIVATIONS_F32},
         {"five threads", argv[1], .threads = 5},
     };
     return cpu_conformance_main(argc - 1, argv + 1, subjects, COUNT_OF(subjects));

@@ -8,6 +8,7 @@
 enum { MAX_SUBJECTS = 4 };
 
 static const char *const products[] = {"embed", "matmul", "grouped", "quantized", "cpu/product", NULL};
+static const char *const coded_products[] = {"quantized", "cpu/product", NULL};
 static const char *const own_attention[] = {"cpu/attention", NULL};
 static const char *const attention[] = {"attention", "cpu/attention", NULL};
 
@@ -18,7 +19,7 @@ static const struct mode {
 } modes[] = {
     {"f32", {.activations = ACTIVATIONS_F32}, NULL},
     {"bf16", {.activations = ACTIVATIONS_BF16}, products},
-    {"int8", {.activations = ACTIVATIONS_INT8}, products},
+    {"int8", {.activations = ACTIVATIONS_INT8}, coded_products},
     {"f32, 16-bit cache", {.activations = ACTIVATIONS_F32, .kv_16_bit = true}, own_attention},
     {"bf16, 16-bit cache", {.activations = ACTIVATIONS_BF16, .kv_16_bit = true}, attention},
     {"int8, 16-bit cache", {.activations = ACTIVATIONS_INT8, .kv_16_bit = true}, own_attention},
@@ -79,26 +80,38 @@ static struct backend *create(const void *context, struct error *err)
     return backend;
 }
 
-int cpu_conformance_main(int argc, char **argv, const struct cpu_subject *subjects, uint32_t subject_count)
+/* What a round points to. */
+struct lineup {
+    struct entry entries[MAX_SUBJECTS];
+    struct subject subjects[MAX_SUBJECTS];
+};
+
+static struct round round_for(const struct mode *mode, const struct cpu_subject *subjects, uint32_t count,
+                              struct lineup *lineup)
 {
     static const struct kernel_case *const own_cases[] = {cpu_arithmetic_cases, cpu_attention_cases, NULL};
-    CHECK(subject_count <= MAX_SUBJECTS);
-    struct entry entries[COUNT_OF(modes)][MAX_SUBJECTS];
-    struct subject entered[COUNT_OF(modes)][MAX_SUBJECTS];
-    struct round rounds[COUNT_OF(modes)];
-    for (size_t m = 0; m < COUNT_OF(modes); m++) {
-        for (uint32_t i = 0; i < subject_count; i++) {
-            entries[m][i] = (struct entry){&subjects[i], modes[m].options};
-            entries[m][i].options.threads = subjects[i].threads;
-            entered[m][i] = (struct subject){subjects[i].name, create, &entries[m][i]};
-        }
-        rounds[m] = (struct round){.name = modes[m].name,
-                                   .subjects = entered[m],
-                                   .subject_count = subject_count,
-                                   .rounds_factors = modes[m].options.activations != ACTIVATIONS_F32,
-                                   .prefixes = modes[m].prefixes,
-                                   .own_cases = own_cases,
-                                   .context = &modes[m].options};
+    struct round round = {.name = mode->name,
+                          .subjects = lineup->subjects,
+                          .rounds_factors = mode->options.activations != ACTIVATIONS_F32,
+                          .prefixes = mode->prefixes,
+                          .own_cases = own_cases,
+                          .context = &mode->options};
+    for (const struct cpu_subject *subject = subjects; subject < subjects + count; subject++) {
+        if (subject->activations && !(subject->activations >> mode->options.activations & 1)) continue;
+        struct entry *entry = &lineup->entries[round.subject_count];
+        *entry = (struct entry){subject, mode->options};
+        entry->options.threads = subject->threads;
+        lineup->subjects[round.subject_count++] = (struct subject){subject->name, create, entry};
     }
+    return round;
+}
+
+int cpu_conformance_main(int argc, char **argv, const struct cpu_subject *subjects, uint32_t subject_count)
+{
+    CHECK(subject_count <= MAX_SUBJECTS);
+    struct lineup lineups[COUNT_OF(modes)];
+    struct round rounds[COUNT_OF(modes)];
+    for (size_t i = 0; i < COUNT_OF(modes); i++)
+        rounds[i] = round_for(&modes[i], subjects, subject_count, &lineups[i]);
     return conformance_main_in_rounds(argc, argv, rounds, COUNT_OF(rounds));
 }

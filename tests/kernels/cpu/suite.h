@@ -9,6 +9,7 @@ struct cpu_subject {
     const char *name;
     const char *set; /* As cpu_options.kernels. */
     uint32_t threads;
+    uint32_t activations;               /* A bit for each `enum activations` that it runs with. 0 for all. */
     const struct cpu_kernels *emulated; /* If not NULL, it runs in place of `set`, which it needs. */
     void (*adapt)(struct backend *);    /* If not NULL, it is given each new back end. */
 };

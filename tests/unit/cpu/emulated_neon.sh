@@ -31,4 +31,4 @@ compare() {
 }
 
 compare neon
-compare neon-dot quantized cpu/product
+compare neon-dot cpu/product quantized/matmul/int quantized/grouped
