@@ -20,7 +20,7 @@ BUSY = {"draft": "self", "draft_tokens": 2, "tensor_parallel": 2, "max_batch_tok
 PROMPT = prompt_ids(37, seed=1)
 REQUEST = endless_request(PROMPT, 5, sampling=SAMPLED, logprobs={"top": 3, "prompt_from": 1})
 
-QUICK = ["fp8_block/experts", "awq", "gptq_desc_act/experts", "mxfp4/five_blocks"]
+QUICK = ["gptq_desc_act/experts", "mxfp4/five_blocks"]
 FOLDERS = [name if name in QUICK else pytest.param(name, marks=pytest.mark.full) for name in quantized.MODELS]
 
 
@@ -60,7 +60,7 @@ def test_a_folder_gives_the_numbers_of_its_twin_at_one_rank_and_two(start, start
 @pytest.mark.parametrize(
     ("model", "quantize"),
     [
-        pytest.param(quantized.DENSE, "int8", id="dense-int8"),
+        pytest.param(quantized.DENSE, "int8", id="dense-int8", marks=pytest.mark.full),
         pytest.param(quantized.DENSE, "int4", id="dense-int4", marks=pytest.mark.full),
         pytest.param(quantized.EXPERTS, "int8", id="experts-int8", marks=pytest.mark.full),
         pytest.param(quantized.EXPERTS, "int4", id="experts-int4"),

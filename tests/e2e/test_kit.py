@@ -123,7 +123,7 @@ def test_the_rehearsal_passes_and_names_what_it_skipped(kit, run, tmp_path):
     assert "scored across position 100000" in done.checks("bits", "passed")
     assert len(done.checks("bits", "passed")) == 6
     assert len(done.checks("verify", "passed")) == 23
-    assert len(done.checks("quantized", "passed")) == 32
+    assert len(done.checks("quantized", "passed")) == 13
     assert done.checks("formats", "measured")["one stream, --quantize int4"]["ratio"] > 0
     serving = done.checks("serving", "measured")
     assert serving["one stream"]["tokens_per_second"] > 0
@@ -252,7 +252,7 @@ def test_the_servers_stages_pass_on_the_emulator(emulated_kit, run):
     assert len(done.checks("bits", "passed")) == 6
     assert len(done.checks("verify", "passed")) == 23
     assert len(done.checks("accuracy", "passed")) == 8
-    assert len(done.checks("quantized", "passed")) == 32
+    assert len(done.checks("quantized", "passed")) == 13
 
 
 @pytest.mark.full

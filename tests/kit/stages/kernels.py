@@ -7,12 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 from kit.host import Host
 
 VERDICTS = {"ok": "passed", "skip": "skipped", "FAIL": "failed"}
+ROUND_HEADING = "-- "  # A CPU has a round of cases for each mode.
 
 
 def run(host: Host) -> None:
     program, *choice = ["test_gpu_kernels"] if host.device == "cuda" else ["test_cpu_kernels", "auto"]
     choice += ["--size", "large" if host.size == "full" else "small"]
-    cases = list(host.lines(program, *choice, "--list"))
+    cases = [line for line in host.lines(program, *choice, "--list") if not line.startswith(ROUND_HEADING)]
     seen = set()  # Each process runs the self-test.
 
     def run_operation(operation: str) -> None:

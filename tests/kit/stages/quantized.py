@@ -7,7 +7,10 @@ from kit.servers import require_same
 from kit.stages.verify import SIZES, Trials
 from support import quantized
 
-FOLDERS = ["fp8_block/experts", "ct_int8", "ct_int4", "awq/experts", "gptq_desc_act/experts", "mxfp4"]
+FOLDERS = {
+    "full": ["fp8_block/experts", "ct_int8", "ct_int4", "awq/experts", "gptq_desc_act/experts", "mxfp4"],
+    "tiny": ["fp8_block/experts"],
+}
 
 
 def check_servers(trials: Trials, name: str, **flags: str) -> None:
@@ -35,7 +38,7 @@ def run(host: Host) -> None:
     for model in mixtures(host, "qwen3_moe"):
         trials = Trials(host, folder_of(host, model), size)
         check_servers(trials, f"{model.family}, --quantize int4", quantize="int4")
-    for name in [] if host.model else FOLDERS:
+    for name in [] if host.model else FOLDERS[host.size]:
         trials = Trials(host, quantized.MODELS[name].write(host.scratch / name.replace("/", "-")), size)
         check_servers(trials, name)
         if not quantized.is_reordered(name):
