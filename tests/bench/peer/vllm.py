@@ -2,6 +2,7 @@
 
 import os
 from contextlib import AbstractContextManager
+from pathlib import Path
 
 from bench.harness import Bench
 from bench.peer.server import Peer, serve_peer
@@ -16,6 +17,16 @@ ENVIRONMENT = {
     "VLLM_CPU_KVCACHE_SPACE": "2",  # GiB
     "VLLM_CPU_NUM_OF_RESERVED_CPU": "0",
 }
+# It asks for both, to be at its fastest.
+PRELOADED = ["libtcmalloc_minimal.so.4", "libiomp5.so"]
+
+
+def library(folder: Path, name: str) -> Path:
+    places = [folder / "lib" / name, *Path("/usr/lib").glob(f"*/{name}")]
+    found = next((path for path in places if path.is_file()), None)
+    if not found:
+        raise SystemExit(f"--vllm: it needs {name}, in {folder / 'lib'} or installed on the system")
+    return found
 
 
 def serve(bench: Bench) -> AbstractContextManager[Peer]:
@@ -25,7 +36,7 @@ def serve(bench: Bench) -> AbstractContextManager[Peer]:
     cores = sorted(os.sched_getaffinity(0))[: bench.thread_count]
     environment = ENVIRONMENT | {
         "VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, cores)),
-        "LD_PRELOAD": " ".join(map(str, folder.glob("lib/libiomp5.so"))),
+        "LD_PRELOAD": ":".join(str(library(folder, name)) for name in PRELOADED),
         "PATH": f"{folder / 'bin'}:{os.environ['PATH']}",
         "PYTHONPATH": "",
     }
