@@ -1,5 +1,6 @@
 """Spells saved results as Markdown tables: python -m bench.peer.tables RESULTS.json"""
 
+import math
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -74,7 +75,9 @@ def rate_table(results: dict[str, Any]) -> str:
 
 
 def spell_quality(figures: dict[str, Any]) -> list[str]:
-    return [f"{figures['weight_bytes'] / 1e6:,.0f}", f"{figures['mean_kl']:.3g} ± {figures['error']:.2g}"]
+    mean, error = figures["mean_kl"], figures["error"]
+    digits = max(0, 1 - math.floor(math.log10(error))) if error else 0  # Two of the error's.
+    return [f"{figures['weight_bytes'] / 1e6:,.0f}", f"{mean:.{digits}f} ± {error:.{digits}f}"]
 
 
 def quality_table(results: dict[str, Any]) -> str:
