@@ -18,10 +18,9 @@ GIBBERISH = [
     "List unrelated rare words, with no sentence: quoin, zymurgy, fjeld,",
 ]
 
-COPYING = (
-    "Repeat this sentence exactly: The old grey ferry left the harbour at nine, with twelve goats, "
-    "a piano and no captain on board."
-)
+# Plain text, not a chat: asked to repeat a sentence, some models reword it.
+_SENTENCE = "The old grey ferry left the harbour at nine, with twelve goats, a piano and no captain on board."
+COPYING = f"{_SENTENCE} {_SENTENCE} {_SENTENCE} The old"
 
 _INVENTORY = '''class Inventory:
     """Counts the items in a warehouse."""

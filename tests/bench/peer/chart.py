@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from bench.peer.loads import LOADS
-from bench.peer.tables import Entry, measured_modes, over_fastest_peer
+from bench.peer.tables import Entry, measured_modes, over_fastest_peer, usual_peers
 from support.files import read_json
 
 WIDTH, TOP, ROW_HEIGHT, BAR_HEIGHT, MODE_GAP = 720, 70, 20, 16, 14
@@ -54,13 +54,16 @@ def draw_chart(results: dict[str, Any]) -> str:
     ]
     y = TOP
     for mode, entries in measured_modes(results):
-        peers = dict.fromkeys(name for entry in entries.values() for name in entry["peers"])
+        peers = usual_peers(entries)
         heading = text(10, y + 4, f"{mode.spelled_flags or 'The default'}, beside {' and '.join(peers)}")
         shapes.append(f'<g font-weight="bold">{heading}</g>')
         y += MODE_GAP
         for load, entry in entries.items():
             shapes += draw_entry(LOADS[load].title, entry, y, scale)
             y += ROW_HEIGHT
+            if [*entry["peers"]] != peers:
+                shapes.append(text(BARS_LEFT, y + 13, f"beside {' and '.join(entry['peers'])}"))
+                y += ROW_HEIGHT
         y += MODE_GAP
     frame = [
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{y}"'

@@ -26,9 +26,9 @@ def chat_text(server: Server, question: str) -> str:
     return server.detokenize(server.tokenize({"chat": {"messages": [{"role": "user", "content": question}]}}))
 
 
-def check_same_model(servers: dict[str, Peer], prompt: str) -> None:
+def check_same_model(servers: dict[str, Peer]) -> None:
     """Copying leaves so little doubt that rounding changes no token, but it needs every weight in place."""
-    texts = {name: server.greedy_text(prompt, CHECKED_TOKENS) for name, server in servers.items()}
+    texts = {name: server.greedy_text(prompts.COPYING, CHECKED_TOKENS) for name, server in servers.items()}
     if len(set(texts.values())) > 1:
         raise SystemExit(f"the servers do not run the same model; they say {texts}")
 
@@ -62,7 +62,7 @@ def rates(bench: Bench, load: Load, runs: list[dict[str, Path]], server: Peer) -
 def take_turns(bench: Bench, load: Load, ours: Server, servers: dict[str, Peer]) -> dict[str, list[float]]:
     """After a whole round that does not count: vLLM compiles each shape when it first meets it."""
     if load.streams == 1:  # Or the check's prompt would stay in a slot, and lengthen the others' attention.
-        check_same_model(servers, chat_text(ours, prompts.COPYING))
+        check_same_model(servers)
     runs = prompt_flags(bench, ours, load)
     sides = [rates(bench, load, runs, server) for server in servers.values()]
     for side in sides:

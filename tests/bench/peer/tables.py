@@ -37,9 +37,16 @@ def table(heads: list[str], rows: Iterable[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in [heads, ["---"] * len(heads), *rows])
 
 
-def spell_ratio(entry: Entry) -> str:
+def usual_peers(entries: dict[str, Entry]) -> list[str]:
+    """Those of the first load. A chat's may differ."""
+    return [*next(iter(entries.values()))["peers"]]
+
+
+def spell_ratio(entry: Entry, usual: list[str]) -> str:
     ratios, target = over_fastest_peer(entry), entry["target"]
     figure = f"{np.median(ratios):.2f} ({ratios.min():.2f} to {ratios.max():.2f})"
+    if [*entry["peers"]] != usual:
+        figure += f" beside {' and '.join(entry['peers'])}"
     if not target:
         return figure
     return f"{figure}; {target}" + (", missed" if np.median(ratios) < target else "")
@@ -49,9 +56,9 @@ def ratio_table(results: dict[str, Any]) -> str:
     loads, rows = measured_loads(results), []
     for mode, entries in measured_modes(results):
         flags = f"`{mode.spelled_flags}`" if mode.flags else "The default"
-        peers = [name for name in mode.peers if any(name in each["peers"] for each in entries.values())]
-        ratios = [spell_ratio(entries[load]) if load in entries else "" for load in loads]
-        rows.append([flags, ", ".join(peers or [mode.chat_peer]), *ratios])
+        peers = usual_peers(entries)
+        ratios = [spell_ratio(entries[load], peers) if load in entries else "" for load in loads]
+        rows.append([flags, ", ".join(peers), *ratios])
     return table(["times the faster peer; target", "beside", *(LOADS[load].title for load in loads)], rows)
 
 
