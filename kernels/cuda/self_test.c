@@ -5,7 +5,7 @@
 
 /* Of two that are replayed, the first records the graph. */
 static const struct probe_trial MATMUL_TRIALS[] = {
-    {97, 40, 1, false},     {90, 50, 4, false},    {100, 33, 1000, false},
+    {97, 40, 1, false},     {90, 50, 4, false},    {100, 41, 1000, false},
     {119, 20, 1000, false}, {125, 9, 1000, false}, {5, 1, 1, false},
     {126, 4, 1000, true},   {126, 4, 1000, true},  {0},
 };

@@ -85,7 +85,7 @@ if(LOCKSTEP_SANITIZE MATCHES thread)
     add_cuda_test(emulated_experts test_emulated_kernels --size small pointwise/add route/groups/ route/softmax-tall
                   grouped/swiglu/19 grouped/swiglu-tall grouped/low-bit/23 combine/9)
     add_cuda_test(emulated_codes test_emulated_kernels --size small quantized/matmul/int8-row quantized/matmul/int4-order
-                  quantized/matmul/int4-zeros quantized/grouped/int8-order quantized/embed/fp4)
+                  quantized/matmul/int4-zeros quantized/matmul/int4-deep quantized/grouped/int8-order quantized/embed/fp4)
 endif()
 add_cuda_test(emulated_kernels test_emulated_kernels --size small ${cases})
 

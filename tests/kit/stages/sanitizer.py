@@ -22,6 +22,7 @@ EXPERTS = [
 QUANTIZED = [
     *("quantized/matmul/int8-row", "quantized/matmul/int4-order", "quantized/matmul/int4-zeros"),
     *("quantized/matmul/to-int8/", "quantized/grouped/int8-order", "quantized/embed/fp4"),
+    "quantized/matmul/int4-deep",  # It refills the ring of codes.
 ]
 CASES: dict[str, list[list[str]]] = {
     "memcheck": [[]],
