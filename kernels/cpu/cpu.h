@@ -15,11 +15,10 @@ enum activations {
 };
 
 struct cpu_options {
-    const char
-        *kernels;     /* An instruction set, such as "avx2" or "portable". NULL or "auto": the best here. */
-    uint32_t threads; /* 0: this rank's share of the cores that the process may use. */
-    uint32_t ranks;   /* Workers that share those cores. 0 means 1. */
-    bool kv_16_bit;   /* Rounds keys and values to f16 as they are stored, which changes the arithmetic. */
+    const char *kernels; /* An instruction set, such as "avx2". NULL or "auto": the best here. */
+    uint32_t threads;    /* 0: this rank's share of the cores that the process may use. */
+    uint32_t ranks;      /* Workers that share those cores. 0 means 1. */
+    bool kv_16_bit;      /* Rounds keys and values as they are stored: to f16, or with the inputs to bf16. */
     enum activations activations;
 };
 

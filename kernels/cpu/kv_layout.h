@@ -2,8 +2,7 @@
  *
  * Both are panels, so attention multiplies them as matmul does weights. A head's keys are one panel,
  * with a lane for each token. Its values are a panel for each 16 elements, with a lane for each
- * element. Heads are padded to whole panels. With bf16, panel.h pairs two elements of a key, and one
- * element of two tokens' values. */
+ * element. Heads are padded to whole panels. With bf16, two tokens may share a word: see panel.h. */
 #pragma once
 
 #include "common/bounds.h"

@@ -25,6 +25,10 @@
 /* NOLINTNEXTLINE(bugprone-macro-parentheses): `i` is being declared. */
 #define FOR_UNROLLED(i, count) UNROLLED for (int i = 0; (i) < (int)(count); (i)++)
 
+/* A loop that is left whole, for the compiler to make vectors of. */
+/* NOLINTNEXTLINE(bugprone-macro-parentheses): `i` is being declared. */
+#define FOR_LANES(i, count) _Pragma("GCC unroll 1") for (int i = 0; (i) < (int)(count); (i)++)
+
 #include ISA_VECTOR_HEADER
 
 enum { LANES = 16, PARTS = LANES / PART_LANES };
@@ -303,14 +307,15 @@ INLINE struct words words_pair(struct floats first, struct floats second)
 
 /* ---- Across lanes */
 
+typedef float quarter __attribute__((vector_size(4 * sizeof(float))));
+
 /* The one tree that ends every sum along a row: lane i takes lane i + 8, then i + 4, i + 2, i + 1. */
 INLINE float floats_sum(struct floats v)
 {
-    float lanes[LANES];
-    floats_store(lanes, v);
-    FOR_UNROLLED(i, 8) lanes[i] += lanes[i + 8];
-    FOR_UNROLLED(i, 4) lanes[i] += lanes[i + 4];
-    return (lanes[0] + lanes[2]) + (lanes[1] + lanes[3]);
+    quarter q[4];
+    memcpy(q, &v, sizeof v);
+    const quarter sums = (q[0] + q[2]) + (q[1] + q[3]);
+    return (sums[0] + sums[2]) + (sums[1] + sums[3]);
 }
 
 INLINE float float_max(float a, float b)
@@ -318,12 +323,17 @@ INLINE float float_max(float a, float b)
     return a > b ? a : b;
 }
 
+INLINE quarter quarter_max(quarter a, quarter b)
+{
+    FOR_LANES(i, 4) a[i] = float_max(a[i], b[i]);
+    return a;
+}
+
 /* By the same tree, with floats_max. */
 INLINE float floats_greatest(struct floats v)
 {
-    float lanes[LANES];
-    floats_store(lanes, v);
-    FOR_UNROLLED(i, 8) lanes[i] = float_max(lanes[i], lanes[i + 8]);
-    FOR_UNROLLED(i, 4) lanes[i] = float_max(lanes[i], lanes[i + 4]);
-    return float_max(float_max(lanes[0], lanes[2]), float_max(lanes[1], lanes[3]));
+    quarter q[4];
+    memcpy(q, &v, sizeof v);
+    const quarter most = quarter_max(quarter_max(q[0], q[2]), quarter_max(q[1], q[3]));
+    return float_max(float_max(most[0], most[2]), float_max(most[1], most[3]));
 }

@@ -60,6 +60,15 @@ INLINE void expand_block(enum code_type type, void *out, enum number_type out_ty
     }
 }
 
+/* The last pair of an odd count of inputs has a code that pads it, which may stand for infinity. */
+static void clear_padding(char *expanded, const struct stretch *stretch)
+{
+    for (size_t c = 0; c < GROUP_PANELS; c++) {
+        uint32_t *pairs = (uint32_t *)(expanded + c * stretch->plane_bytes) + stretch->inputs / 2 * LANES;
+        words_store(pairs, words_and(words_load(pairs), words_splat(0xffff0000)));
+    }
+}
+
 static void multiply_rows(const struct product *product)
 {
     alignas(CACHE_LINE_BYTES) char expanded[GROUP_PANELS * (MOST_PANEL_BYTES + CACHE_LINE_BYTES)];
@@ -81,6 +90,7 @@ static void multiply_rows(const struct product *product)
                                expanded + c * stretch.plane_bytes + i * input_bytes, weights->type, &block)
             }
         }
+        if (takes_pairs(weights) && stretch.inputs % 2) clear_padding(expanded, &stretch);
         ISA(cpu_multiply_stretch)(product, stretch);
     }
 }

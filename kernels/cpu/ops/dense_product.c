@@ -10,7 +10,7 @@
 enum {
     MEMORY_BOUND_ROWS = 5, /* Up to here, a tile fetches for itself, a short way ahead. */
     BALANCED_ROWS = 8,
-    FETCH_DISTANCE_BYTES = 1024,
+    FETCH_DISTANCE_BYTES = 2048,
 };
 
 /* One tile's turn at a stretch. */

@@ -45,8 +45,7 @@ INLINE void dot_block(enum code_type type, struct tile_shape shape, struct dots 
                       size_t plane_bytes, const struct byte_chunk *in)
 {
     const bool nibbles = type == CODE_INT4;
-    FOR_EACH_DOT(shape)
-    {
+    FOR_EACH_DOT(shape) {
         const word_part offset = part_splat_word(&in[r].offset);
         dots->of[r][c].part[p] = nibbles ? part_nibbles_begin(offset) : offset;
     }
@@ -54,8 +53,7 @@ INLINE void dot_block(enum code_type type, struct tile_shape shape, struct dots 
         struct words codes[TILE_PANELS];
         FOR_UNROLLED(c, shape.panels)
             FOR_UNROLLED(p, PARTS) codes[c].part[p] = block_four(type, block + c * plane_bytes, four, p);
-        FOR_EACH_DOT(shape)
-        {
+        FOR_EACH_DOT(shape) {
             word_part *dot = &dots->of[r][c].part[p];
             const word_part bytes = part_splat_word(in[r].bytes + WORD_BYTES * four);
             *dot = nibbles ? part_dot_nibbles(*dot, codes[c].part[p], bytes)
@@ -64,7 +62,7 @@ INLINE void dot_block(enum code_type type, struct tile_shape shape, struct dots 
     }
     if (!nibbles) return;
     FOR_EACH_DOT(shape)
-    dots->of[r][c].part[p] = part_nibbles_end(dots->of[r][c].part[p], part_splat_word(&in[r].offset));
+        dots->of[r][c].part[p] = part_nibbles_end(dots->of[r][c].part[p], part_splat_word(&in[r].offset));
 }
 
 /* The offsets took out the usual zero, and this takes out the rest. */

@@ -1,4 +1,4 @@
-/* A panel holds 16 outputs' numbers as one vector for each input, in the type that they came in.
+/* A panel holds 16 outputs' numbers as one vector for each input, in the matrix's `type`.
  *
  * Widening a bf16 only takes moving it to the top of its word. So each two neighbouring parts are
  * stored interleaved: one load, a mask and a shift then give both. The earlier is the high half. Where a

@@ -18,12 +18,11 @@ INLINE void pair_chunk(uint32_t *out, const float *in)
     words_store(out, words_pair(even, odd));
 }
 
-/* By their bits, where NaN is the greatest. The compiler makes vectors of this. */
+/* By their bits, where NaN is the greatest. */
 INLINE float largest_magnitude(const float *in)
 {
     uint32_t largest = 0;
-#pragma GCC unroll 1
-    for (size_t i = 0; i < CHUNK_INPUTS; i++) {
+    FOR_LANES(i, CHUNK_INPUTS) {
         const uint32_t size = float_to_bits(in[i]) & ~FLOAT_SIGN_BIT;
         largest = MAX(largest, size);
     }
@@ -43,8 +42,7 @@ INLINE void quantize_chunk(struct byte_chunk *out, const float *in, int32_t zero
     }
     uint32_t lanes[PART_LANES], sum = 0;
     part_store(lanes, (float_part)sums);
-#pragma GCC unroll 1
-    for (size_t i = 0; i < PART_LANES; i++) sum += lanes[i];
+    FOR_LANES(i, PART_LANES) sum += lanes[i];
     out->sum = (int16_t)sum; /* Which drops the shifts. */
     out->offset = -zero * out->sum;
     out->scale = float_is_finite(largest) ? largest / INT8_MAX : NAN;

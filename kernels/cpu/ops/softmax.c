@@ -1,14 +1,11 @@
 #include "kernels/cpu/ops/softmax.h"
 
+#include "common/numbers.h"
 #include "kernels/math/elementary.h"
 
 /* An exponential is one long chain, and a processor looks too few operations ahead to overlap enough of
  * them. So each step is taken on several vectors in turn. */
 enum { TOGETHER = PARTS == 1 ? 4 : PARTS == 2 ? 2 : 1 };
-
-#define EACH(count) FOR_UNROLLED(i, count)
-/* Left whole for the vectorizer. */
-#define EACH_LANE(count) _Pragma("GCC unroll 1") for (int i = 0; i < (count); i++)
 
 /* Zero where x < lowest. Of this loop GCC makes one masked operation, and of floats_select three. */
 INLINE struct floats unless_below(struct floats v, struct floats x, float lowest)
@@ -16,7 +13,7 @@ INLINE struct floats unless_below(struct floats v, struct floats x, float lowest
     FOR_UNROLLED(p, PARTS) {
         float_part part = v.part[p];
         const float_part compared = x.part[p];
-        EACH_LANE(PART_LANES) part[i] = compared[i] < lowest ? 0 : part[i];
+        FOR_LANES(i, PART_LANES) part[i] = compared[i] < lowest ? 0 : part[i];
         v.part[p] = part;
     }
     return v;
@@ -27,15 +24,18 @@ INLINE void exp_exactly(struct floats *x, int count)
 {
     const struct floats shift = floats_splat(ROUNDING_SHIFT);
     struct floats shifted[TOGETHER], n[TOGETHER], r[TOGETHER], sum[TOGETHER];
-    EACH(count) shifted[i] = floats_fma(x[i], floats_splat(LOG2_OF_E), shift);
-    EACH(count) n[i] = floats_subtract(shifted[i], shift);
-    EACH(count) r[i] = floats_fma(n[i], floats_splat(-LN2_HIGH), x[i]);
-    EACH(count) r[i] = floats_fma(n[i], floats_splat(-LN2_LOW), r[i]);
-#define FIRST(coefficient) EACH(count) sum[i] = floats_splat(coefficient);
-#define NEXT(coefficient) EACH(count) sum[i] = floats_fma(sum[i], r[i], floats_splat(coefficient));
+    FOR_UNROLLED(i, count) shifted[i] = floats_fma(x[i], floats_splat(LOG2_OF_E), shift);
+    FOR_UNROLLED(i, count) n[i] = floats_subtract(shifted[i], shift);
+    FOR_UNROLLED(i, count) r[i] = floats_fma(n[i], floats_splat(-LN2_HIGH), x[i]);
+    FOR_UNROLLED(i, count) r[i] = floats_fma(n[i], floats_splat(-LN2_LOW), r[i]);
+#define FIRST(coefficient) \
+    FOR_UNROLLED(i, count) sum[i] = floats_splat(coefficient);
+#define NEXT(coefficient) \
+    FOR_UNROLLED(i, count) sum[i] = floats_fma(sum[i], r[i], floats_splat(coefficient));
     EXP_SERIES(FIRST, NEXT)
-    EACH(count)
-    {
+#undef FIRST
+#undef NEXT
+    FOR_UNROLLED(i, count) {
         const struct words power =
             words_add(words_shift_left(floats_bits(shifted[i]), 23), floats_bits(floats_splat(1)));
         x[i] = unless_below(floats_multiply(sum[i], floats_from_bits(power)), x[i], EXP_LOWEST);
@@ -48,18 +48,15 @@ INLINE void exp_to_bf16(struct floats *x, int count)
 {
     const struct floats log2_of_e = floats_splat(LOG2_OF_E), shift = floats_splat(ROUNDING_SHIFT);
     struct floats shifted[TOGETHER], r[TOGETHER], sum[TOGETHER];
-    EACH(count) shifted[i] = floats_fma(x[i], log2_of_e, shift);
-    EACH(count) r[i] = floats_subtract(shift, shifted[i]);
-    EACH(count) r[i] = floats_fma(x[i], log2_of_e, r[i]);
+    FOR_UNROLLED(i, count) shifted[i] = floats_fma(x[i], log2_of_e, shift);
+    FOR_UNROLLED(i, count) r[i] = floats_subtract(shift, shifted[i]);
+    FOR_UNROLLED(i, count) r[i] = floats_fma(x[i], log2_of_e, r[i]);
     /* 2^r from -1/2 to 1/2, with the least relative error. */
-    FIRST(0.05500903F)
-    NEXT(0.24221125F)
-    NEXT(0.69328295F)
-    NEXT(1.0F)
-#undef FIRST
-#undef NEXT
-        EACH(count)
-    {
+    static const float series[] = {0.05500903F, 0.24221125F, 0.69328295F, 1};
+    FOR_UNROLLED(i, count) sum[i] = floats_splat(series[0]);
+    FOR_UNROLLED(term, COUNT_OF(series) - 1)
+        FOR_UNROLLED(i, count) sum[i] = floats_fma(sum[i], r[i], floats_splat(series[term + 1]));
+    FOR_UNROLLED(i, count) {
         const struct words exponent = words_shift_left(floats_bits(shifted[i]), 23);
         const struct words bits = words_add(floats_bits(sum[i]), words_add(exponent, words_splat(0x8000)));
         x[i] = unless_below(floats_from_bits(words_and(bits, words_splat(0xffff0000))), x[i], -38);
@@ -70,47 +67,15 @@ INLINE void exp_to_bf16(struct floats *x, int count)
 INLINE void weigh_vectors(float *scores, int count, float highest, bool to_bf16, struct floats *totals)
 {
     struct floats x[TOGETHER];
-    EACH(count) x[i] = floats_subtract(floats_load(scores + i * LANES), floats_splat(highest));
+    FOR_UNROLLED(i, count) x[i] = floats_subtract(floats_load(scores + i * LANES), floats_splat(highest));
     if (to_bf16)
         exp_to_bf16(x, count);
     else
         exp_exactly(x, count);
-    EACH(count)
-    {
+    FOR_UNROLLED(i, count) {
         factors_store(scores + i * LANES, x[i], to_bf16);
         *totals = floats_add(*totals, x[i]);
     }
-}
-
-/* floats_sum and floats_greatest take their lanes one by one. These go by the same tree, four at a time. */
-
-typedef float quarter __attribute__((vector_size(4 * sizeof(float))));
-
-INLINE void split_quarters(quarter quarters[4], struct floats v)
-{
-    memcpy(quarters, &v, sizeof v);
-}
-
-INLINE float lanes_total(struct floats v)
-{
-    quarter q[4];
-    split_quarters(q, v);
-    const quarter sums = (q[0] + q[2]) + (q[1] + q[3]);
-    return (sums[0] + sums[2]) + (sums[1] + sums[3]);
-}
-
-INLINE quarter quarter_max(quarter a, quarter b)
-{
-    EACH_LANE(4) a[i] = float_max(a[i], b[i]);
-    return a;
-}
-
-INLINE float lanes_highest(struct floats v)
-{
-    quarter q[4];
-    split_quarters(q, v);
-    const quarter most = quarter_max(quarter_max(q[0], q[2]), quarter_max(q[1], q[3]));
-    return float_max(float_max(most[0], most[2]), float_max(most[1], most[3]));
 }
 
 /* In the block of `key`, gives the keys that the query does not see the lowest score. */
@@ -128,9 +93,9 @@ INLINE float highest_score(const float *scores, struct key_range keys)
     struct floats highest[2] = {floats_splat(-INFINITY), floats_splat(-INFINITY)};
     size_t key = block_start(keys.first);
     for (; key + LANES < keys.end; key += 2 * LANES)
-        EACH(2) highest[i] = floats_max(floats_load(scores + key + i * LANES), highest[i]);
+        FOR_UNROLLED(i, 2) highest[i] = floats_max(floats_load(scores + key + i * LANES), highest[i]);
     if (key < keys.end) highest[0] = floats_max(floats_load(scores + key), highest[0]);
-    return lanes_highest(floats_max(highest[0], highest[1]));
+    return floats_greatest(floats_max(highest[0], highest[1]));
 }
 
 INLINE float weigh_keys(float *scores, struct key_range keys, float highest, bool to_bf16)
@@ -140,7 +105,7 @@ INLINE float weigh_keys(float *scores, struct key_range keys, float highest, boo
     for (; key + (TOGETHER - 1) * LANES < keys.end; key += TOGETHER * LANES)
         weigh_vectors(scores + key, TOGETHER, highest, to_bf16, &totals);
     for (; key < keys.end; key += LANES) weigh_vectors(scores + key, 1, highest, to_bf16, &totals);
-    return lanes_total(totals);
+    return floats_sum(totals);
 }
 
 void ISA(cpu_weigh_scores)(struct tile_scores *tile, uint32_t rows, bool to_bf16)

@@ -64,17 +64,6 @@ INLINE uint32_t next_tile_rows(uint32_t rows_left)
     return rows_left / DIVIDE_UP(rows_left, TILE_ROWS);
 }
 
-/* Packed rows are [inputs / 2, rows, 2], and so are read as one stream. This gives an input's place. */
-INLINE size_t packed_place(size_t rows, size_t row, size_t input)
-{
-    return (input / 2 * rows + row) * 2 + input % 2;
-}
-
-INLINE struct tile_operands packed_operands(int rows, const float *packed)
-{
-    return (struct tile_operands){.in = packed, .row_stride = 2, .pair_stride = 2 * (size_t)rows};
-}
-
 INLINE void tile_clear(struct tile *tile, struct tile_shape shape)
 {
     FOR_UNROLLED(r, shape.rows)
@@ -136,7 +125,6 @@ INLINE void tile_fetch(struct tile_shape shape, struct tile_ahead *ahead)
     }
 }
 
-/* `ahead` may be NULL. */
 INLINE void tile_multiply(struct tile *tile, struct tile_shape shape, struct tile_operands operands,
                           size_t inputs, struct tile_ahead *ahead)
 {
@@ -144,7 +132,7 @@ INLINE void tile_multiply(struct tile *tile, struct tile_shape shape, struct til
          tile_advance(shape, &operands)) {
         tile_step(tile, shape, &operands, 0);
         tile_step(tile, shape, &operands, 1);
-        if (ahead) tile_fetch(shape, ahead);
+        tile_fetch(shape, ahead);
     }
     if (inputs % 2) tile_step(tile, shape, &operands, 0);
 }

@@ -213,10 +213,23 @@ static void set_edge_records(const struct weights *weights)
                    (coding->scale == SCALE_F16 ? f16_scales : wide_scales) + i, sizeof(float));
 }
 
+/* One more has finite weights, with a scale that makes the codes which pad them infinite. */
+static void set_overflowing_padding(const struct weights *weights, size_t output)
+{
+    const struct coding *coding = &weights->shape.coding;
+    const struct record_layout layout = record_layout_for(coding, weights->shape.inputs);
+    uint8_t *record = weights_output(weights, output);
+    for (uint32_t i = 0; i < weights->shape.inputs; i++)
+        code_write(record + layout.codes_offset, CODE_FP4, i, 1);
+    for (size_t group = 0; group < layout.groups; group++)
+        memcpy(record + group * sizeof(float), &(float){0x1p127F}, sizeof(float));
+}
+
 static struct weights edge_weights(struct trial *trial, const struct matrix_shape *shape)
 {
     const struct weights weights = weights_random(trial, *shape, GRAIN_ROUGH);
     if (shape->format == MATRIX_CODED) set_edge_records(&weights);
+    if (shape->coding.code == CODE_FP4) set_overflowing_padding(&weights, shape->outputs - 1);
     for (size_t output = 0; output < FINITE_EDGES && shape->format == MATRIX_PLAIN; output++)
         for (uint32_t i = 0; i < shape->inputs; i++)
             number_write(weights_output(&weights, output), shape->type, i,
@@ -275,6 +288,24 @@ static void check_definition(struct trial *trial, const void *argument)
         for (uint32_t first = 0; first < EDGES; first += count) check_rows(trial, job, defined, first, count);
 }
 
+/* Codes must not hide a weight that is not finite, and a scale that is too small to hold gives zeros. */
+static void check_rounded_edges(struct trial *trial, const void *argument)
+{
+    static const enum edge edges[] = {EDGE_ONE_NAN, EDGE_ONE_INFINITY, EDGE_SUBNORMAL};
+    const struct weights weights = weights_random(trial, *(const struct matrix_shape *)argument, GRAIN_EXACT);
+    const uint32_t inputs = weights.shape.inputs;
+    for (size_t output = 0; output < COUNT_OF(edges); output++)
+        for (uint32_t i = 0; i < CODE_BLOCK_INPUTS; i++)
+            number_write(weights_output(&weights, output), weights.shape.type, i,
+                         edge_number(trial, edges[output], i, i == 5));
+    const float *kept = weights_as_kept(trial, &weights);
+    for (size_t output = 0; output < COUNT_OF(edges); output++, kept += inputs) {
+        for (uint32_t i = 0; i < CODE_BLOCK_INPUTS; i++)
+            REQUIRE(trial, edges[output] == EDGE_SUBNORMAL ? kept[i] == 0 : isnan(kept[i]));
+        for (uint32_t i = CODE_BLOCK_INPUTS; i < inputs; i++) REQUIRE(trial, isfinite(kept[i]));
+    }
+}
+
 #define PRODUCT(name, inputs, ...)                                                      \
     {                                                                                   \
         "cpu/product/" name, SIZE_SMALL, check_definition, &(const struct matrix_shape) \
@@ -298,5 +329,9 @@ const struct kernel_case cpu_arithmetic_cases[] = {
     PRODUCT("to-int8", 91, ROUNDED(INT8, F32)),
     PRODUCT("to-int4", 96, ROUNDED(INT4, BF16)),
     PRODUCT("to-draft", 91, ROUNDED(DRAFT, F16)),
+    {"cpu/rounding/int8", SIZE_SMALL, check_rounded_edges,
+     &(const struct matrix_shape){OUTPUTS, 64, OUTPUTS, ROUNDED(INT8, F32)}},
+    {"cpu/rounding/int4", SIZE_SMALL, check_rounded_edges,
+     &(const struct matrix_shape){OUTPUTS, 64, OUTPUTS, ROUNDED(INT4, F32)}},
     {0},
 };
