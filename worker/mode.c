@@ -7,18 +7,49 @@
 /* A 16-bit scale for 32 weights. A checkpoint's scales and zeros take about as much, or less. */
 static const double SCALE_BITS_PER_WEIGHT = 0.5;
 
-/* Codes in bytes have the name of plain weights, and such schemes leave few layers plain. */
-static bool is_coded(const struct checkpoint *checkpoint, const struct model_spec *spec, uint32_t layer,
-                     const char *module)
+/* Counts weights in columns of the hidden size. */
+struct census {
+    const struct checkpoint *checkpoint;
+    const struct model_spec *spec;
+    uint32_t layer;
+    double coded, all;
+};
+
+/* A module without a name is part of `host`. The first expert stands for its stack. */
+static void count_module(struct census *census, const char *module, const char *host, double columns)
 {
-    for (uint32_t i = 0; i < spec->quantization.form_count; i++)
-        if (spec->quantization.forms[i].packing == PACKING_BYTES) return true;
-    char *pattern = string_format("%s%s.%u.%s", spec->names.prefix, spec->names.layers, layer, module);
-    char *name = expert_tensor_name(pattern, 0, ".weight");
-    const bool plain = checkpoint_has(checkpoint, name);
+    if (columns == 0) return;
+    const struct tensor_names *names = &census->spec->names;
+    char *pattern =
+        string_format("%s%s.%u.%s", names->prefix, names->layers, census->layer, module ? module : host);
+    char *name = expert_tensor_name(pattern, 0, "");
+    census->all += columns;
+    if (checkpoint_has_codes(census->checkpoint, name)) census->coded += columns;
     free(name);
     free(pattern);
-    return !plain;
+}
+
+static void count_mlp(struct census *census, const struct mlp_spec *mlp, const struct mlp_names *names)
+{
+    if (mlp_is_gated(mlp)) count_module(census, names->gate, names->up, mlp->width);
+    count_module(census, names->up, NULL, mlp->width);
+    count_module(census, names->down, NULL, mlp->width);
+}
+
+static void count_dense(struct census *census, const struct layer_spec *layer)
+{
+    const struct tensor_names *names = &census->spec->names;
+    const struct head_shape heads = layer->attention.heads;
+    const double queries = (double)heads.queries * heads.size;
+    const double keys = layer->attention.kv_layers_back ? 0 : (double)heads.keys * heads.size;
+    const char *query = names->attention.query, *key = names->attention.key;
+    count_module(census, query, NULL, queries);
+    count_module(census, key, query, keys);
+    count_module(census, key && !layer->attention.values_are_keys ? names->attention.value : key, query,
+                 keys);
+    count_module(census, names->attention.output, NULL, queries);
+    count_mlp(census, &layer->feed_forward.dense,
+              layer->feed_forward.experts.routing.experts ? &names->shared_expert : &names->mlp);
 }
 
 struct stored_weights stored_weights_of(const struct checkpoint *checkpoint, const struct model_spec *spec)
@@ -27,13 +58,18 @@ struct stored_weights stored_weights_of(const struct checkpoint *checkpoint, con
     for (uint32_t i = 0; i < spec->quantization.form_count; i++)
         stored.codes |= 1U << spec->quantization.forms[i].code;
     if (!stored.codes) return stored;
-    uint32_t layer = spec->layer_count - 1;
-    const struct feed_forward_spec *block = &spec->layers[layer].feed_forward;
-    const char *dense = block->experts.routing.experts ? spec->names.attention.output : spec->names.mlp.down;
-    stored.coded_dense = is_coded(checkpoint, spec, layer, dense);
-    while (layer > 0 && !spec->layers[layer].feed_forward.experts.routing.experts) layer--;
-    stored.coded_experts = spec->layers[layer].feed_forward.experts.routing.experts &&
-                           is_coded(checkpoint, spec, layer, spec->names.expert.down);
+    struct census dense = {checkpoint, .spec = spec}, experts = dense;
+    for (uint32_t i = 0; i < spec->layer_count; i++) {
+        const struct experts_spec *routed = &spec->layers[i].feed_forward.experts;
+        dense.layer = experts.layer = i;
+        count_dense(&dense, &spec->layers[i]);
+        if (routed->routing.experts) count_mlp(&experts, &routed->each, &spec->names.expert);
+    }
+    /* A folder that was dequantised may have kept its quantization_config. */
+    if (dense.coded + experts.coded == 0 && !checkpoint_has_codes(checkpoint, spec->names.head))
+        stored.codes = 0;
+    stored.coded_dense = dense.coded / dense.all;
+    stored.coded_experts = experts.all ? experts.coded / experts.all : 0;
     return stored;
 }
 
@@ -49,6 +85,10 @@ bool mode_choose(const struct settings *settings, bool on_host, struct stored_we
     *mode = (struct mode){settings->quantize, settings->activations, stored};
     if (mode->activations == CHOOSE_ACTIVATIONS_AUTO)
         mode->activations = on_host ? CHOOSE_ACTIVATIONS_F32 : CHOOSE_ACTIVATIONS_BF16;
+    if (mode->quantize != QUANTIZE_NONE && stored.codes)
+        return error_set(err, ERROR_INVALID,
+                         "--quantize: the checkpoint is quantised already, to %s; omit the flag",
+                         mode_names(mode).stored_codes);
     if (mode->activations != CHOOSE_ACTIVATIONS_INT8 || has_integer_weights(mode)) return true;
     return error_set(err, ERROR_INVALID, "--activations: int8 needs integer weights, and this model has %s",
                      stored.codes ? "FP8; use --activations bf16"
@@ -75,8 +115,8 @@ struct weight_bits mode_weight_bits(const struct mode *mode)
     const double layers = mode->quantize == QUANTIZE_INT4 ? coded_bits(CODE_INT4) : vocabulary;
     const double widest =
         coded_bits(stored->codes & (1U << CODE_INT8 | 1U << CODE_FP8) ? CODE_INT8 : CODE_INT4);
-    return (struct weight_bits){.dense = stored->coded_dense ? widest : layers,
-                                .experts = stored->coded_experts ? widest : layers,
+    return (struct weight_bits){.dense = layers + stored->coded_dense * (widest - layers),
+                                .experts = layers + stored->coded_experts * (widest - layers),
                                 .vocabulary = vocabulary};
 }
 

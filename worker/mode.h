@@ -9,12 +9,11 @@
 
 /* What a checkpoint's matrices hold. */
 struct stored_weights {
-    size_t number_bytes; /* Of those that it leaves unquantised, after --dtype. */
-    uint32_t codes;      /* A bit for each code_type that it has. */
-    bool coded_dense, coded_experts;
+    size_t number_bytes;               /* Of those that it leaves unquantised, after --dtype. */
+    uint32_t codes;                    /* A bit for each code_type that it has. */
+    double coded_dense, coded_experts; /* The shares of the layers' weights that are codes. */
 };
 
-/* Its last layers stand for all. */
 struct stored_weights stored_weights_of(const struct checkpoint *checkpoint, const struct model_spec *spec);
 
 struct mode {

@@ -287,12 +287,13 @@ bool worker_start(struct worker *worker, const struct settings *settings, const 
 
 struct checkpoint *worker_open_weights(const struct worker *worker, const char *folder, struct error *err)
 {
+    const struct mode *mode = &worker->mode;
     const struct checkpoint_options options = {.rank = worker->device->rank,
                                                .ranks = worker->device->ranks,
                                                .types = worker->served_types,
                                                .counts_rounding = true,
-                                               .bf16_matrices =
-                                                   worker->mode.activations != CHOOSE_ACTIVATIONS_F32};
+                                               .bf16_matrices = mode->quantize == QUANTIZE_NONE &&
+                                                                mode->activations != CHOOSE_ACTIVATIONS_F32};
     struct model_config config;
     if (!folder_check_no_adapter(folder, err) || !config_read(folder, worker->config.longrope, &config, err))
         return NULL;

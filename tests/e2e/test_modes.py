@@ -327,6 +327,12 @@ def test_bf16_activations_round_wider_weights_and_new_weights_count_that(start_s
     assert start_load(server, "wide").result().rounded_values == changed
 
 
+def test_new_weights_do_not_count_what_quantize_rounds(start_server, tmp_path):
+    folder = TinyModel(dtype="float32").write(tmp_path / "wide")
+    server = start_server(folder, quantize="int8", activations="int8", weights_dir=tmp_path)
+    assert start_load(server, "wide").result().rounded_values == 0
+
+
 def test_dtype_casts_before_quantising(start):
     cast = start(TinyModel(dtype="float32"), "int4+int8", dtype="bf16")
     assert_same_model(cast, start(TinyModel(), "int4+int8"))

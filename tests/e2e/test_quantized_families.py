@@ -91,6 +91,29 @@ def test_a_wrappers_quantization_config(assert_has_its_twins_bits, tmp_path, ins
     assert_has_its_twins_bits(model, tmp_path)
 
 
+def test_the_key_that_compressed_tensors_used_to_write(assert_has_its_twins_bits, tmp_path):
+    model = quantized.MODELS["ct_fp8_channel"]
+    config = model.write(tmp_path) / "config.json"
+    edit_json(config, "quantization_config", compression_config=model.quantization())
+    assert_has_its_twins_bits(model, tmp_path)
+
+
+def test_a_dequantised_folder_that_kept_its_config_is_plain(start_server, tiny, tmp_path):
+    model = quantized.MODELS["fp8_block"]
+    edit_json(model.twin().write(tmp_path) / "config.json", quantization_config=model.quantization())
+    servers = [start_server(folder, quantize="int8") for folder in (tmp_path, tiny(model.twin()))]
+    assert servers[0].run(REQUEST) == servers[1].run(REQUEST)
+
+
+def test_glms_layer_for_a_second_token_may_be_packed_whole(assert_has_its_twins_bits, tmp_path):
+    model = QuantizedModel(families.model("glm4_moe"), GPTQ)
+    with editing(model.write(tmp_path)) as tensors:
+        parts = GPTQ.pack("", np.ones((32, 64), np.float32)).tensors
+        module = f"model.layers.{model.model.layers}.eh_proj"
+        tensors |= {module + ending: part for ending, part in parts.items()}
+    assert_has_its_twins_bits(model, tmp_path)
+
+
 def test_a_quantised_head_is_used_in_spite_of_tying(assert_has_its_twins_bits, tmp_path):
     model = quantized.MODELS["ct_int4/head"]
     edit_json(model.write(tmp_path) / "config.json", tie_word_embeddings=True)

@@ -106,6 +106,7 @@ def all_in_one_group(tensor):
         ("mxfp4", f"{STACK}_scales", missing),
         ("mxfp4", f"{STACK}_scales", one_row_short),
         ("mxfp4", f"{STACK}_scales", ending_in(255)),
+        ("mxfp4", f"{STACK}_scales", ending_in(254)),
     ],
 )
 def test_a_tensor_that_does_not_fit_is_refused_by_name(failed_start, copy_of, name, key, change):
@@ -124,6 +125,7 @@ def test_a_tensor_that_does_not_fit_is_refused_by_name(failed_start, copy_of, na
         ("fp8_block", f"{DOWN}.weight_scale"),  # Beside weight_scale_inv.
         ("ct_fp8_channel", f"{DOWN}.weight_global_scale"),
         ("gptq", "lm_head.scales"),
+        ("ct_int4_zeros", f"{DOWN}.weight_chan_scale"),
     ],
 )
 def test_a_scale_that_nothing_uses_is_refused(failed_start, copy_of, name, key):

@@ -93,10 +93,13 @@ bool checkpoint_has(const struct checkpoint *checkpoint, const char *name)
 bool checkpoint_has_matrix(const struct checkpoint *checkpoint, const char *module)
 {
     const struct module_search search = search_of(checkpoint);
-    char *name = string_format("%s.weight", module);
-    const bool has = checkpoint_has(checkpoint, name) || module_codes(&search, module);
-    free(name);
-    return has;
+    return module_exists(&search, module);
+}
+
+bool checkpoint_has_codes(const struct checkpoint *checkpoint, const char *module)
+{
+    const struct module_search search = search_of(checkpoint);
+    return module_codes(&search, module) != NULL;
 }
 
 /* ---- Reading and hashing */

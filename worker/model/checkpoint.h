@@ -33,6 +33,7 @@ struct tensor_source *checkpoint_source(struct checkpoint *checkpoint);
 bool checkpoint_has(const struct checkpoint *checkpoint, const char *name);
 /* Plain or quantised. */
 bool checkpoint_has_matrix(const struct checkpoint *checkpoint, const char *module);
+bool checkpoint_has_codes(const struct checkpoint *checkpoint, const char *module);
 
 /* Reads a vector of exactly `count` integers. */
 bool checkpoint_read_integers(struct checkpoint *checkpoint, const char *name, uint32_t count, int64_t *to,

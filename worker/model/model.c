@@ -83,22 +83,12 @@ static bool check_heads(struct device *device, const struct model_spec *spec, st
     return true;
 }
 
-static bool check_format(const struct model_spec *spec, enum matrix_format format, struct error *err)
-{
-    return format == MATRIX_PLAIN || spec->quantization.form_count == 0 ||
-           error_set(err, ERROR_INVALID,
-                     "--quantize: the checkpoint is quantised already, with %s; omit the flag",
-                     spec->quantization.method);
-}
-
 const struct model *model_load(struct device *device, const struct model_spec *spec,
                                struct tensor_source *source, struct model_options options, struct error *err)
 {
     const struct rank rank =
         options.replicated ? (struct rank){0, 1} : (struct rank){device->rank, device->ranks};
-    if (!check_format(spec, options.format, err) || !split_check_ranks(spec, rank.count, err) ||
-        !check_heads(device, spec, rank, err))
-        return NULL;
+    if (!split_check_ranks(spec, rank.count, err) || !check_heads(device, spec, rank, err)) return NULL;
     struct model *model = ARENA_NEW(&device->arena, struct model);
     model->spec = *spec;
     model->sparsity = spec_sparsity(spec);

@@ -51,7 +51,7 @@ struct tensor_names {
         const char *gate, *output, *after;
     } layer_inputs;
     const char *layer_scalar; /* A tensor. */
-    /* A tensor that only a layer for multi-token prediction has. Such layers, after the last, are left
+    /* A matrix that only a layer for multi-token prediction has. Such layers, after the last, are left
      * unloaded. */
     const char *prediction_marker;
 

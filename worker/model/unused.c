@@ -5,6 +5,7 @@
 
 #include "common/log.h"
 #include "common/memory.h"
+#include "worker/model/quantized/module.h"
 
 static const char *const harmless[] = {
     /* Buffers that older versions of transformers saved, and that follow from config.json. */
@@ -36,17 +37,10 @@ static const char *const scales[] = {"*.weight_scale*",
                                      "*.weight_zero_point",
                                      NULL};
 
-static const char *const activation_scales[] = {"*.input_scale",
-                                                "*.input_scale_ub",
-                                                "*.input_zero_point",
-                                                "*.output_scale",
-                                                "*.output_zero_point",
-                                                "*activation_scale",
-                                                "*.[qkv]_scale",
-                                                "*.[qkv]_zero_point",
-                                                "*.kv_scale",
-                                                "*.prob_scale",
-                                                NULL};
+static const char *const activation_scales[] = {"*.input_scale",      "*.act_scale",    "*.input_scale_ub",
+                                                "*.input_zero_point", "*.output_scale", "*.output_zero_point",
+                                                "*activation_scale",  "*.[qkv]_scale",  "*.[qkv]_zero_point",
+                                                "*.kv_scale",         "*.prob_scale",   NULL};
 
 static bool matches(const char *name, const char *const *patterns)
 {
@@ -59,13 +53,15 @@ static bool begins_with_module(const char *name, const char *module)
     return module && span_starts_with(span_of(name), span_of(module)) && name[strlen(module)] == '.';
 }
 
-static bool predicts_more_tokens(const struct catalog *catalog, const struct tensor_names *names,
+static bool predicts_more_tokens(const struct catalog *catalog, const struct model_spec *spec,
                                  unsigned long layer)
 {
+    const struct tensor_names *names = &spec->names;
     if (!names->prediction_marker) return false;
     char *marker =
         string_format("%s%s.%lu.%s", names->prefix, names->layers, layer, names->prediction_marker);
-    const bool is_marked = catalog_find(catalog, names->prefix, marker) != NULL;
+    const struct module_search search = {catalog, names->prefix, &spec->quantization};
+    const bool is_marked = module_exists(&search, marker);
     free(marker);
     return is_marked;
 }
@@ -79,7 +75,7 @@ static bool is_spare(const struct catalog *catalog, const char *name, const stru
     char *rest;
     const unsigned long layer = strtoul(name + strlen(names->layers) + 1, &rest, 10);
     if (*rest++ != '.') return false;
-    if (layer >= spec->layer_count) return predicts_more_tokens(catalog, names, layer);
+    if (layer >= spec->layer_count) return predicts_more_tokens(catalog, spec, layer);
     return spec->layers[layer].attention.kv_layers_back &&
            (begins_with_module(rest, names->attention.key) ||
             begins_with_module(rest, names->attention.value) ||
@@ -93,6 +89,7 @@ static enum unused_verdict verdict_on(const struct catalog *catalog, const struc
     /* As of a shared expert of width 0. */
     if (item->stored->bytes == 0 && strstr(item->name, "shared_expert")) return UNUSED_HARMLESS;
     if (spec->quantization.method && matches(item->name, activation_scales)) return UNUSED_ACTIVATION_SCALE;
+    if (spec->quantization.method && strstr(item->name, "scale")) return UNUSED_SCALE;
     return matches(item->name, scales) ? UNUSED_SCALE : UNUSED_UNEXPECTED;
 }
 

@@ -6,13 +6,13 @@
     {                     \
         .number_bytes = 4 \
     }
-#define CODED(type)                                                          \
-    {                                                                        \
-        2, .coded_dense = true, .coded_experts = true, .codes = 1U << (type) \
+#define CODED(type)                                                    \
+    {                                                                  \
+        2, .coded_dense = 1, .coded_experts = 1, .codes = 1U << (type) \
     }
-#define MXFP4                                             \
-    {                                                     \
-        2, .coded_experts = true, .codes = 1U << CODE_FP4 \
+#define MXFP4                                          \
+    {                                                  \
+        2, .coded_experts = 1, .codes = 1U << CODE_FP4 \
     }
 #define INT8_FLAGS "--quantize int8 --activations int8; --quantize int4 --activations int8"
 
@@ -33,6 +33,7 @@ static const struct {
     {QUANTIZE_NONE, BF16, CODED(CODE_INT4), {4.5, 4.5, 16}, "--activations int8"},
     {QUANTIZE_NONE, INT8, CODED(CODE_INT8), {8.5, 8.5, 16}, ""},
     {QUANTIZE_NONE, INT8, MXFP4, {16, 4.5, 16}, ""},
+    {QUANTIZE_NONE, BF16, {2, 1U << CODE_FP8, .coded_dense = 0.5}, {12.25, 16, 16}, ""},
 };
 
 static struct mode mode_of(int index)

@@ -50,6 +50,7 @@ static const struct scheme schemes[] = {
     {GPTQ ", 'dynamic': {'+:m': {'bits': 8, 'group_size': -1}}", GPTQ_1, CODE_INT8, "F16", 1,
      .group = INPUTS},
     {AWQ_64 ", 'version': 'GEMM'", AWQ, CODE_INT4, "F16", 1, 64, .zeros = true},
+    {AWQ_64 ", 'zero_point': false", AWQ, CODE_INT4, "F16", 1, .group = 64},
     {ONE_GROUP("pack", INT4_64 ", 'actorder': 'group'"), WORDS, CODE_INT4, "F32", 1, 64, .shuffled = true},
     {ONE_GROUP("pack", "'strategy': 'channel', 'symmetric': false"), WORDS, CODE_INT8, "F16", 1, INPUTS,
      .zeros = true},
@@ -292,7 +293,7 @@ static bool unpack(struct file *file, const char *config, struct share outputs, 
 
 START_TEST(any_share_of_a_module_has_its_exact_weights)
 {
-    static const struct share shares[] = {{0, OUTPUTS}, {0, 1}, {3, 18}, {31, 13}};
+    static const struct share shares[] = {{0, OUTPUTS}, {0, 1}, {17, 2}, {3, 18}, {31, 13}};
     const struct scheme *scheme = &schemes[_i];
     struct file file = pack(scheme);
     for (const struct share *share = shares; share < shares + COUNT_OF(shares); share++) {
@@ -337,7 +338,6 @@ static const struct {
     {GPTQ ", 'dynamic': []", "dynamic: must be an object"},
     {AWQ_64 ", 'version': 'gemv'", "version: \"gemv\""},
     {AWQ_64 ", 'bits': 8", "bits: 8"},
-    {AWQ_64 ", 'zero_point': false", "zero_point"},
     {ONE_GROUP("nvfp4-pack", INT4_64), "format: \"nvfp4-pack-quantized\""},
     {ONE_GROUP("pack", "'strategy': 'tensor_group'"), "strategy: \"tensor_group\""},
     {ONE_GROUP("pack", "'strategy': 'group'"), "group_size: missing"},

@@ -5,6 +5,7 @@
 #include "common/numbers.h"
 #include "tests/unit/unit.h"
 #include "tests/unit/worker/support.h"
+#include "worker/mode.h"
 #include "worker/model/checkpoint.h"
 #include "worker/model/safetensors.h"
 
@@ -213,6 +214,23 @@ START_TEST(a_head_is_tied_by_the_flag_unless_the_file_has_another)
     checkpoint_close(checkpoint);
 }
 
+/* Every module is 8 by 8. The first layer has seven, and the second four and its experts. */
+START_TEST(the_shares_of_codes_are_those_of_the_tensors)
+{
+#define FP8(module, offsets) TENSOR("model.layers." module ".weight", "F8_E4M3", "1", offsets)
+    static const char json[] = "{" FP8("0.self_attn.k_proj", "0,1") "," FP8("0.mlp.up_proj", "1,2") "," FP8(
+        "1.mlp.experts.0.down_proj", "2,3") "}";
+    struct model_spec spec = llama_spec((struct llama_sizes){8, 8, 8, 2, 8, {2, 2, 4}});
+    spec.layers[1].feed_forward =
+        (struct feed_forward_spec){.experts = {spec.layers[0].feed_forward.dense, .routing.experts = 2}};
+    spec.quantization = (struct quantization){"fp8", {{PACKING_BYTES, .code = CODE_FP8}}, 1};
+    struct checkpoint *checkpoint = open_checkpoint(json, "abc", &spec, (struct checkpoint_options){0});
+    const struct stored_weights stored = stored_weights_of(checkpoint, &spec);
+    ck_assert_double_eq(stored.coded_dense, 2.0 / 11);
+    ck_assert_double_eq(stored.coded_experts, 1.0 / 3);
+    checkpoint_close(checkpoint);
+}
+
 void add_tests(TCase *tests)
 {
     tcase_add_test(tests, a_header_places_its_tensors);
@@ -222,4 +240,5 @@ void add_tests(TCase *tests)
     tcase_add_test(tests, the_hash_depends_on_the_tensors_alone);
     tcase_add_loop_test(tests, ranks_count_each_rounded_value_once_and_report_the_types, 1, 4);
     tcase_add_loop_test(tests, a_head_is_tied_by_the_flag_unless_the_file_has_another, 0, 5);
+    tcase_add_test(tests, the_shares_of_codes_are_those_of_the_tensors);
 }

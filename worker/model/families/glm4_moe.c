@@ -13,7 +13,7 @@ static const struct usual_defaults defaults = {
 
 static void name_tensors(struct tensor_names *names)
 {
-    names->prediction_marker = "eh_proj.weight";
+    names->prediction_marker = "eh_proj";
 }
 
 static void read_groups(struct config_reader *reader, struct routing *routing)

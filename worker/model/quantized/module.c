@@ -296,6 +296,11 @@ const struct catalog_item *module_codes(const struct module_search *search, cons
     return NULL;
 }
 
+bool module_exists(const struct module_search *search, const char *module)
+{
+    return look_up(search, module, ".weight").item || module_codes(search, module);
+}
+
 bool module_check_plain(const struct module_search *search, const char *module, struct error *err)
 {
     if (!search->quantization->method) return true;

@@ -33,6 +33,9 @@ struct module_search {
 /* The tensor of codes, of any packing, or NULL if the module is plain or absent. */
 const struct catalog_item *module_codes(const struct module_search *search, const char *module);
 
+/* Plain or quantised. */
+bool module_exists(const struct module_search *search, const char *module);
+
 /* For a module that has codes. Errors begin with a file's path. */
 bool module_find(const struct module_search *search, const struct module_request *request,
                  struct quantized_module *module, struct error *err);

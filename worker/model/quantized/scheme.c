@@ -129,9 +129,17 @@ static void read_method(struct config_reader *reader)
     readers[scheme](reader);
 }
 
+/* Until late 2024, compressed-tensors had a key of its own, also for weights that it had only pruned. */
+static const char *scheme_key(const struct json_object *config)
+{
+    static const char key[] = "quantization_config", old_key[] = "compression_config";
+    return !json_member(config, key) && json_member(json_member(config, old_key), "config_groups") ? old_key
+                                                                                                   : key;
+}
+
 bool scheme_read(const struct json_object *config, struct model_spec *spec, struct error *err)
 {
-    static const char key[] = "quantization_config";
+    const char *key = scheme_key(config);
     if (json_member(config, "quantization"))
         return error_set(err, ERROR_UNSUPPORTED, "quantization: MLX's quantised weights are not supported");
     if (!json_member(config, key)) return true;

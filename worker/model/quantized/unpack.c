@@ -9,6 +9,8 @@ enum {
     SCAN_OUTPUTS = 1024,
     TILE_OUTPUTS = 16, /* A cache line of words, when they are transposed. */
     WORD_NIBBLES = 8,
+    WHOLE_READ_BYTES = 4 << 20,
+    WHOLE_READ_SHARES = 8,
 };
 
 /* The rows of a grid that some outputs need, on the host. */
@@ -34,12 +36,24 @@ static uint32_t row_of(const struct stored_grid *grid, uint32_t output)
     return (grid->first_output + output) / grid->row_outputs;
 }
 
+/* Some rows of a transposed grid take a read for each column. A rank's share of an expert is far quicker to
+ * get in one read of the whole. */
+static bool is_read_whole(const struct stored_grid *grid, size_t rows)
+{
+    return grid->transposed && rows * WHOLE_READ_SHARES >= grid->rows &&
+           (size_t)grid->rows * grid->columns * grid->element_bytes <= WHOLE_READ_BYTES;
+}
+
 /* It lasts until the next is opened. */
 static bool open_window(struct unpacker *unpacker, const struct stored_grid *grid, uint32_t first_output,
                         uint32_t outputs, struct window *window, struct error *err)
 {
-    const uint32_t first = row_of(grid, first_output);
-    const size_t rows = row_of(grid, first_output + outputs - 1) + 1 - first;
+    uint32_t first = row_of(grid, first_output);
+    size_t rows = row_of(grid, first_output + outputs - 1) + 1 - first;
+    if (is_read_whole(grid, rows)) {
+        first = 0;
+        rows = grid->rows;
+    }
     const size_t element = grid->element_bytes, row_bytes = grid->columns * element;
     uint8_t *to = (uint8_t *)buffer_at_least(&unpacker->stored, rows * row_bytes);
     *window = grid->transposed ? (struct window){grid, to, first, element, rows * element}
@@ -98,14 +112,15 @@ static uint8_t *record_at(const struct job *job, uint32_t index)
 
 static bool fill_scales(const struct job *job, struct error *err)
 {
+    static const float greatest[] = {[CODE_INT8] = 255, [CODE_INT4] = 15, [CODE_FP8] = 448, [CODE_FP4] = 6};
     for (uint32_t i = 0; i < job->args.count; i++) {
         const uint8_t *row = row_at(&job->window, job->args.first + i);
         for (uint32_t group = 0; group < job->layout.groups; group++) {
             const float scale =
                 scale_from_bits(job->module->scale_type, element_bits(&job->window, row, group));
-            if (!float_is_finite(scale))
+            if (!float_is_finite(scale * greatest[job->module->form.code]))
                 return grid_refuse(job->window.grid, err,
-                                   "holds NaN or infinity, but a scale must be finite");
+                                   "holds NaN or infinity, or a scale that could make a weight infinite");
             memcpy(record_at(job, i) + group * sizeof scale, &scale, sizeof scale);
         }
     }
