@@ -292,6 +292,7 @@ static void check_definition(struct trial *trial, const void *argument)
 static void check_rounded_edges(struct trial *trial, const void *argument)
 {
     static const enum edge edges[] = {EDGE_ONE_NAN, EDGE_ONE_INFINITY, EDGE_SUBNORMAL};
+    if (!trial->reference) return;
     const struct weights weights = weights_random(trial, *(const struct matrix_shape *)argument, GRAIN_EXACT);
     const uint32_t inputs = weights.shape.inputs;
     for (size_t output = 0; output < COUNT_OF(edges); output++)

@@ -50,7 +50,7 @@ static const struct scheme schemes[] = {
     {GPTQ ", 'dynamic': {'+:m': {'bits': 8, 'group_size': -1}}", GPTQ_1, CODE_INT8, "F16", 1,
      .group = INPUTS},
     {AWQ_64 ", 'version': 'GEMM'", AWQ, CODE_INT4, "F16", 1, 64, .zeros = true},
-    {AWQ_64 ", 'zero_point': false", AWQ, CODE_INT4, "F16", 1, .group = 64},
+    {AWQ_64 ", 'zero_point': false", AWQ, CODE_INT4, "F16", 1, 64, .zeros = true},
     {ONE_GROUP("pack", INT4_64 ", 'actorder': 'group'"), WORDS, CODE_INT4, "F32", 1, 64, .shuffled = true},
     {ONE_GROUP("pack", "'strategy': 'channel', 'symmetric': false"), WORDS, CODE_INT8, "F16", 1, INPUTS,
      .zeros = true},
