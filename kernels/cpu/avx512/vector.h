@@ -28,9 +28,15 @@ INLINE float_part part_fma(float_part a, float_part b, float_part c)
     return _mm512_fmadd_ps(a, b, c);
 }
 
+/* As with AVX2. */
 INLINE float_part part_accumulate(float_part sum, float_part a, float_part b)
 {
+#ifdef ISA_UNTUNED
     return part_fma(a, b, sum);
+#else
+    __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+#endif
 }
 
 INLINE uint32_t part_mask_bits(word_part mask)

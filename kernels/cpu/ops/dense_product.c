@@ -10,7 +10,9 @@
 enum {
     MEMORY_BOUND_ROWS = 5, /* Up to here, a tile fetches for itself, a short way ahead. */
     BALANCED_ROWS = 8,
-    FETCH_DISTANCE_BYTES = 2048,
+    CHUNK_PAIRS = CHUNK_INPUTS / 2,
+    /* Newer CPUs read faster, and so need more on its way. Timed on Zen 5 and on Ice Lake. */
+    FETCH_DISTANCE_BYTES = HAS_BF16_DOT ? 2048 : 1024,
 };
 
 /* One tile's turn at a stretch. */
@@ -21,37 +23,39 @@ struct turn {
     size_t panels;
 };
 
-/* tile_multiply, where `in` has a word for each two inputs. */
-INLINE void tile_multiply_pairs(struct tile *tile, struct tile_shape shape, struct tile_operands operands,
-                                size_t inputs, struct tile_ahead *ahead)
+/* tile_step for two inputs at once, where `in` has a word for both. */
+INLINE void tile_step_pair(struct tile *tile, struct tile_shape shape, const struct tile_operands *operands)
 {
-#pragma GCC unroll 1
-    for (const float *end = operands.in + DIVIDE_UP(inputs, 2); operands.in != end;
-         tile_advance(shape, &operands)) {
-        FOR_UNROLLED(c, shape.panels) {
-            const word_part weights = (word_part)part_load(operands.panels[c]);
-            FOR_UNROLLED(r, shape.rows) {
-                float_part *sum = tile->sums[r][c].part;
-                *sum = part_dot_pairs(*sum, part_splat_word(operands.in + r * operands.row_stride), weights);
-            }
+    FOR_UNROLLED(c, shape.panels) {
+        const word_part weights = (word_part)part_load(operands->panels[c]);
+        FOR_UNROLLED(r, shape.rows) {
+            float_part *sum = tile->sums[r][c].part;
+            *sum = part_dot_pairs(*sum, part_splat_word(operands->in + r * operands->row_stride), weights);
         }
-        tile_fetch(shape, ahead);
     }
 }
 
+/* An odd input is added after the loops. Inside them, its branch makes GCC spill sums. */
 INLINE void multiply_chunks(struct tile *tile, struct tile_shape shape, bool pairs,
                             struct tile_operands operands, size_t inputs, struct tile_ahead *ahead)
 {
     operands.pair_stride = pairs ? 1 : 2;
-    operands.row_stride = CHUNK_INPUTS / 2 * operands.pair_stride;
-    for (size_t done = 0; done < inputs; done += CHUNK_INPUTS) {
-        if (pairs)
-            tile_multiply_pairs(tile, shape, operands, MIN(inputs - done, CHUNK_INPUTS), ahead);
-        else
-            tile_multiply(tile, shape, operands, MIN(inputs - done, CHUNK_INPUTS), ahead);
-        operands.in += shape.rows * operands.row_stride;
-        FOR_UNROLLED(c, shape.panels) operands.panels[c] += CHUNK_INPUTS / 2 * tile_pair_bytes(shape.type);
+    operands.row_stride = CHUNK_PAIRS * operands.pair_stride;
+    for (size_t left = pairs ? DIVIDE_UP(inputs, 2) : inputs / 2, count; left > 0; left -= count) {
+        count = MIN(left, CHUNK_PAIRS);
+        const float *end = operands.in + count * operands.pair_stride;
+#pragma GCC unroll 1
+        do {
+            if (pairs)
+                tile_step_pair(tile, shape, &operands);
+            else
+                FOR_UNROLLED(input, 2) tile_step(tile, shape, &operands, input);
+            tile_fetch(shape, ahead);
+            tile_advance(shape, &operands);
+        } while (operands.in != end);
+        if (count == CHUNK_PAIRS) operands.in += (shape.rows - 1) * operands.row_stride;
     }
+    if (!pairs && inputs % 2) tile_step(tile, shape, &operands, 0);
 }
 
 INLINE void take_typed_turn(int rows, enum number_type type, bool pairs, const struct turn *turn)

@@ -44,13 +44,11 @@ INLINE void multiply_piece(struct tile *tile, struct tile_shape shape, struct ti
 {
     kv_fetch_step(fetch);
     const float *end = operands.in + inputs;
-    _Pragma("GCC unroll 1") do
-    {
+#pragma GCC unroll 1
+    do {
         pair_step(tile, shape, &operands);
         tile_advance(shape, &operands);
-    }
-    while (operands.in != end)
-        ;
+    } while (operands.in != end);
 }
 
 /* ---- Scores */

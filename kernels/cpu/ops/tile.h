@@ -82,18 +82,28 @@ INLINE void tile_store(const struct tile *tile, struct tile_shape shape, float *
         FOR_UNROLLED(c, shape.panels) floats_store(to + r * stride + c * LANES, tile->sums[r][c]);
 }
 
-/* Adds the products of the first input, or the second. */
+INLINE void tile_add(struct floats *sums, float in, struct floats weights)
+{
+    FOR_UNROLLED(p, PARTS) sums->part[p] = part_accumulate(sums->part[p], part_splat(in), weights.part[p]);
+}
+
+/* Adds the products of the first input, or the second. Registers hold the rows' numbers or the panels',
+ * whichever are fewer, since the sums leave no room for the others. */
 INLINE void tile_step(struct tile *tile, struct tile_shape shape, const struct tile_operands *operands,
                       int input)
 {
+    const float *in = operands->in + input;
+    struct floats weights[TILE_PANELS];
+    if (shape.rows > shape.panels * PARTS) {
+        FOR_UNROLLED(c, shape.panels) weights[c] = panel_vector(operands->panels[c], shape.type, input);
+        FOR_UNROLLED(r, shape.rows)
+            FOR_UNROLLED(c, shape.panels)
+                tile_add(&tile->sums[r][c], in[r * operands->row_stride], weights[c]);
+        return;
+    }
     FOR_UNROLLED(c, shape.panels) {
-        const struct floats weights = panel_vector(operands->panels[c], shape.type, input);
-        FOR_UNROLLED(r, shape.rows) {
-            const float *row = operands->in + r * operands->row_stride;
-            float_part *sums = tile->sums[r][c].part;
-            FOR_UNROLLED(p, PARTS)
-                sums[p] = part_accumulate(sums[p], part_splat(row[input]), weights.part[p]);
-        }
+        weights[c] = panel_vector(operands->panels[c], shape.type, input);
+        FOR_UNROLLED(r, shape.rows) tile_add(&tile->sums[r][c], in[r * operands->row_stride], weights[c]);
     }
 }
 
@@ -123,16 +133,4 @@ INLINE void tile_fetch(struct tile_shape shape, struct tile_ahead *ahead)
         }
         ahead->lines[c] += ahead->step_bytes;
     }
-}
-
-INLINE void tile_multiply(struct tile *tile, struct tile_shape shape, struct tile_operands operands,
-                          size_t inputs, struct tile_ahead *ahead)
-{
-    for (const float *end = operands.in + inputs / 2 * operands.pair_stride; operands.in != end;
-         tile_advance(shape, &operands)) {
-        tile_step(tile, shape, &operands, 0);
-        tile_step(tile, shape, &operands, 1);
-        tile_fetch(shape, ahead);
-    }
-    if (inputs % 2) tile_step(tile, shape, &operands, 0);
 }
