@@ -108,8 +108,9 @@ static void matrix_reorder(struct backend *backend, struct matrix *matrix, uint3
                            const uint32_t *order)
 {
     (void)backend;
-    CHECK(matrix->order && expert < MAX(matrix->shape.experts, 1));
-    memcpy(matrix_expert(matrix, expert).order, order, matrix->shape.inputs * sizeof *order);
+    uint32_t *to = matrix_expert(matrix, expert).order;
+    CHECK(to && expert < MAX(matrix->shape.experts, 1));
+    memcpy(to, order, matrix->shape.inputs * sizeof *order);
 }
 
 static void matrix_destroy(struct backend *backend, struct matrix *matrix)

@@ -44,8 +44,8 @@ uint32_t wanted_split_k(const matrix_shape &shape)
 void lay_out_groups(matrix &layout)
 {
     const coding &coding = layout.coding;
-    CHECK(coding.group_inputs > 0 && coding.group_inputs % CHUNK_INPUTS == 0);
     const uint32_t group_chunks = MIN(coding.group_inputs / CHUNK_INPUTS, layout.chunks);
+    CHECK(group_chunks > 0 && coding.group_inputs % CHUNK_INPUTS == 0);
     layout.groups_offset = layout.tile_bytes;
     layout.group_bytes = TILE_OUTPUTS * (scale_bytes(coding.scale) + coding.has_zeros);
     layout.group_reciprocal = DIVIDE_UP(1U << 31, group_chunks);

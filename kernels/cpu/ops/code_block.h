@@ -54,13 +54,12 @@ INLINE word_part block_four(enum code_type type, const char *block, int four, in
         (word_part)part_load((const uint32_t *)block + code_vector(type, input) * LANES + p * PART_LANES);
     if (code_bits(type) == 8) return word;
     const word_part nibbles = word >> code_shift(type, input) & 0x0f0f0f0f;
-#define AS_BYTE(twice) (uint8_t)(128 + (twice)-BYTE_BIAS)
-#define MAGNITUDES(sign)                                                                             \
-    AS_BYTE(0), AS_BYTE(sign 1), AS_BYTE(sign 2), AS_BYTE(sign 3), AS_BYTE(sign 4), AS_BYTE(sign 6), \
-        AS_BYTE(sign 8), AS_BYTE(sign 12)
-    static const uint8_t fp4_bytes[16] = {MAGNITUDES(+), MAGNITUDES(-)};
-#undef MAGNITUDES
-#undef AS_BYTE
+#define BYTE(twice) (uint8_t)(128 + (twice)-BYTE_BIAS)
+    static const uint8_t fp4_bytes[16] = {
+        BYTE(0), BYTE(1),  BYTE(2),  BYTE(3),  BYTE(4),  BYTE(6),  BYTE(8),  BYTE(12),
+        BYTE(0), BYTE(-1), BYTE(-2), BYTE(-3), BYTE(-4), BYTE(-6), BYTE(-8), BYTE(-12),
+    };
+#undef BYTE
     return type == CODE_FP4 ? part_look_up(fp4_bytes, nibbles) : nibbles;
 }
 
