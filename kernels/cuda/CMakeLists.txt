@@ -51,6 +51,9 @@ set_target_properties(lockstep_cuda PROPERTIES CUDA_ARCHITECTURES "${real_archit
 # Without exceptions or guarded statics the objects need no C++ library, so C programs link them as they are.
 set(cuda_options --fmad=false -Xcompiler=-fno-exceptions,-fno-threadsafe-statics,-ffp-contract=off)
 list(APPEND cuda_options -Xfatbin=-compress-all) # Machine code is most of a worker, and of the GPU kit's programs.
+if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 13) # The first drivers for CUDA 12 cannot unpack it.
+    list(APPEND cuda_options --compress-mode=size)
+endif()
 if(LOCKSTEP_TESTS)
     list(APPEND cuda_options -Xptxas=-warn-spills,-Werror)
 endif()
