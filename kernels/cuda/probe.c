@@ -52,7 +52,7 @@ static void fill_record(uint8_t *record, const struct matrix_shape *shape, uint3
     const struct record_layout layout = record_layout_for(&coding, shape->inputs);
     for (size_t i = layout.zeros_offset; i < layout.bytes; i++) {
         record[i] = (uint8_t)(128 * (self_test_number(state) + 1));
-        if (i < layout.codes_offset) record[i] >>= 8 - code_bits(coding.code);
+        if (i < layout.codes_offset) record[i] = (uint8_t)(record[i] >> (8 - code_bits(coding.code)));
         if (coding.code == CODE_FP8 && (record[i] & FP8_NAN_BITS) == FP8_NAN_BITS) record[i]--;
     }
     for (uint32_t group = 0; group < layout.groups; group++) {
