@@ -23,18 +23,6 @@ struct turn {
     size_t panels;
 };
 
-/* tile_step for two inputs at once, where `in` has a word for both. */
-INLINE void tile_step_pair(struct tile *tile, struct tile_shape shape, const struct tile_operands *operands)
-{
-    FOR_UNROLLED(c, shape.panels) {
-        const word_part weights = (word_part)part_load(operands->panels[c]);
-        FOR_UNROLLED(r, shape.rows) {
-            float_part *sum = tile->sums[r][c].part;
-            *sum = part_dot_pairs(*sum, part_splat_word(operands->in + r * operands->row_stride), weights);
-        }
-    }
-}
-
 /* An odd input is added after the loops. Inside them, its branch makes GCC spill sums. */
 INLINE void multiply_chunks(struct tile *tile, struct tile_shape shape, bool pairs,
                             struct tile_operands operands, size_t inputs, struct tile_ahead *ahead)
@@ -46,10 +34,7 @@ INLINE void multiply_chunks(struct tile *tile, struct tile_shape shape, bool pai
         const float *end = operands.in + count * operands.pair_stride;
 #pragma GCC unroll 1
         do {
-            if (pairs)
-                tile_step_pair(tile, shape, &operands);
-            else
-                FOR_UNROLLED(input, 2) tile_step(tile, shape, &operands, input);
+            tile_step_two(tile, shape, pairs, &operands);
             tile_fetch(shape, ahead);
             tile_advance(shape, &operands);
         } while (operands.in != end);

@@ -21,23 +21,6 @@ static struct key_range keys_within(struct key_range keys, uint32_t first_key)
 
 /* ---- Products */
 
-/* Adds the products of two inputs. */
-INLINE void pair_step(struct tile *tile, struct tile_shape shape, const struct tile_operands *operands)
-{
-    if (!HAS_BF16_DOT || shape.type != NUMBER_BF16) {
-        tile_step(tile, shape, operands, 0);
-        tile_step(tile, shape, operands, 1);
-        return;
-    }
-    word_part pairs[TILE_PANELS];
-    FOR_UNROLLED(c, shape.panels) pairs[c] = (word_part)part_load(operands->panels[c]);
-    FOR_UNROLLED(r, shape.rows) {
-        const word_part factors = float_to_bits(operands->in[r * operands->row_stride]) + (word_part){0};
-        FOR_UNROLLED(c, shape.panels)
-            tile->sums[r][c].part[0] = part_dot_pairs(tile->sums[r][c].part[0], factors, pairs[c]);
-    }
-}
-
 /* Multiplies an even number of inputs, from 2 to 16. */
 INLINE void multiply_piece(struct tile *tile, struct tile_shape shape, struct tile_operands operands,
                            size_t inputs, struct kv_fetch *fetch)
@@ -46,7 +29,7 @@ INLINE void multiply_piece(struct tile *tile, struct tile_shape shape, struct ti
     const float *end = operands.in + inputs;
 #pragma GCC unroll 1
     do {
-        pair_step(tile, shape, &operands);
+        tile_step_two(tile, shape, HAS_BF16_DOT && shape.type == NUMBER_BF16, &operands);
         tile_advance(shape, &operands);
     } while (operands.in != end);
 }
@@ -91,14 +74,9 @@ INLINE void mix_key(struct tile *tile, struct tile_shape shape, const struct til
     FOR_UNROLLED(r, shape.rows) {
         if (key < visible[r].first || key >= visible[r].end) continue;
         const uint32_t bits = float_to_bits(operands->in[r * SCORE_STRIDE + key % 2]);
-        const float_part weight =
-            part_splat(float_from_bits(shape.type == NUMBER_BF16 ? bits & 0xffff0000 : bits));
-        FOR_UNROLLED(c, shape.panels) {
-            float_part *sums = tile->sums[r][c].part;
-            FOR_UNROLLED(p, PARTS)
-                sums[p] =
-                    part_accumulate(sums[p], weight, panel_part(operands->panels[c], shape.type, key % 2, p));
-        }
+        const float weight = float_from_bits(shape.type == NUMBER_BF16 ? bits & 0xffff0000 : bits);
+        FOR_UNROLLED(c, shape.panels)
+            tile_add(&tile->sums[r][c], weight, panel_vector(operands->panels[c], shape.type, key % 2));
     }
 }
 

@@ -107,6 +107,23 @@ INLINE void tile_step(struct tile *tile, struct tile_shape shape, const struct t
     }
 }
 
+/* Adds the products of both inputs. With `pairs`, `in` has one word for the two, for part_dot_pairs. */
+INLINE void tile_step_two(struct tile *tile, struct tile_shape shape, bool pairs,
+                          const struct tile_operands *operands)
+{
+    if (!pairs) {
+        FOR_UNROLLED(input, 2) tile_step(tile, shape, operands, input);
+        return;
+    }
+    word_part weights[TILE_PANELS];
+    FOR_UNROLLED(c, shape.panels) weights[c] = (word_part)part_load(operands->panels[c]);
+    FOR_UNROLLED(r, shape.rows) {
+        const word_part pair = part_splat_word(operands->in + r * operands->row_stride);
+        FOR_UNROLLED(c, shape.panels)
+            tile->sums[r][c].part[0] = part_dot_pairs(tile->sums[r][c].part[0], pair, weights[c]);
+    }
+}
+
 /* Moves on by two inputs. */
 INLINE void tile_advance(struct tile_shape shape, struct tile_operands *operands)
 {
