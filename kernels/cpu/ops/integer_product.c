@@ -10,6 +10,7 @@
 
 enum {
     STRETCH_BLOCKS = 16,
+    BALANCED_ROWS = 12, /* Up to here, tiles that take turns wait less for memory with half a stretch. */
     FETCH_DISTANCE_BYTES = 1024, /* For a single tile that is as wide as a group. */
 };
 
@@ -132,10 +133,12 @@ void ISA(cpu_integer_product)(const struct product *product)
     const uint32_t blocks = DIVIDE_UP(weights->shape.inputs, CODE_BLOCK_INPUTS);
     const uint32_t tiles = DIVIDE_UP(product->rows, INTEGER_TILE_ROWS);
     const uint32_t passes = tiles * GROUP_PANELS / integer_tile_for((int)(product->rows / tiles)).panels;
-    const size_t distance = passes == 1 ? FETCH_DISTANCE_BYTES : STRETCH_BLOCKS * weights->block_bytes;
+    const uint32_t length =
+        passes > 1 && product->rows <= BALANCED_ROWS ? STRETCH_BLOCKS / 2 : STRETCH_BLOCKS;
+    const size_t distance = passes == 1 ? FETCH_DISTANCE_BYTES : length * weights->block_bytes;
     struct turn turn = {.weights = weights, .panel = matrix_panel(weights, product->first_output)};
     for (; turn.first_block < blocks; turn.first_block = turn.end_block) {
-        turn.end_block = MIN(turn.first_block + STRETCH_BLOCKS, blocks);
+        turn.end_block = MIN(turn.first_block + length, blocks);
         turn.fetch = plane_fetch_for(weights, turn.panel, turn.first_block, distance, passes);
         for (uint32_t row = 0, rows; row < product->rows; row += rows) {
             rows = prepared_tile_rows(weights, product->rows - row);
