@@ -398,9 +398,14 @@ def test_full_server_answers_503_until_requests_leave(start_server, tiny, stack)
     def open_requests():
         return metrics(server.http_url)["open_requests"]
 
+    def admitted():
+        samples = metrics(server.http_url)
+        return samples["open_requests"] + samples['requests_total{outcome="ok"}']
+
     for connection in connections:
         connection.request("POST", "/v1/completions", json.dumps(batch))
-    wait_until(lambda: open_requests() > 3000, "both batches")
+    # Prompts are admitted one by one, so a third batch could take the room of the second's last ones.
+    wait_until(lambda: admitted() == 2 * len(batch["prompt"]), "all of both batches")
     status, reply = exchange(server, "/v1/completions", batch)
     assert (status, reply["error"]["code"]) == (503, "unavailable")
     stack.close()
