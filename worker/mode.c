@@ -69,7 +69,7 @@ struct stored_weights stored_weights_of(const struct checkpoint *checkpoint, con
     if (dense.coded + experts.coded == 0 && !checkpoint_has_codes(checkpoint, spec->names.head))
         stored.codes = 0;
     stored.coded_dense = dense.coded / dense.all;
-    stored.coded_experts = experts.all ? experts.coded / experts.all : 0;
+    stored.coded_experts = experts.all != 0 ? experts.coded / experts.all : 0;
     return stored;
 }
 

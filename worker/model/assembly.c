@@ -258,6 +258,6 @@ void assembly_read(struct loader *loader, const struct assembly *assembly, struc
         start += mapping->interleaved ? 1 : part->taken.count;
     }
     float *vector = (float *)to;
-    for (uint32_t i = 0; mapping->factor && i < piece.count; i++)
+    for (uint32_t i = 0; mapping->factor != 0 && i < piece.count; i++)
         vector[i] = vector[i] * mapping->factor + mapping->addend;
 }

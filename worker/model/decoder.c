@@ -16,7 +16,7 @@ void decoder_embed(struct flow *flow, const struct model *model)
 {
     const struct columns *residual = &model->stream.residual;
     flow_look_up(flow, model->embedding, model->positions, residual);
-    if (model->spec.embedding_factor)
+    if (model->spec.embedding_factor != 0)
         flow_update(flow, residual, POINTWISE_SCALE, NULL, model->spec.embedding_factor);
 }
 
@@ -63,9 +63,10 @@ void decoder_apply_head(const struct decoder *decoder, uint32_t count)
     flow.workspace = (char *)decoder->logits;
     flow.rows.count = count;
     flow_project(&flow, &model->head, decoder->normed, EPILOGUE_STORE, &logits);
-    if (model->spec.logit_factor)
+    if (model->spec.logit_factor != 0)
         flow_update(&flow, &logits, POINTWISE_SCALE, NULL, model->spec.logit_factor);
-    if (model->spec.logit_cap) flow_update(&flow, &logits, POINTWISE_SOFTCAP, NULL, model->spec.logit_cap);
+    if (model->spec.logit_cap != 0)
+        flow_update(&flow, &logits, POINTWISE_SOFTCAP, NULL, model->spec.logit_cap);
 }
 
 void decoder_compute_logits(const struct decoder *decoder, const uint32_t *batch_rows, uint32_t count)
@@ -144,7 +145,7 @@ struct decoder *decoder_create(struct device *device, const struct model *model,
                  .precision = precision,
                  .cache = cache,
                  .stream = &model->stream,
-                 .residual_factor = model->spec.residual_factor ? model->spec.residual_factor : 1,
+                 .residual_factor = model->spec.residual_factor != 0 ? model->spec.residual_factor : 1,
                  .capacity = rows}};
     reserve_scratch(decoder);
     allocate_activations(decoder);

@@ -20,7 +20,7 @@ struct rope_cache *rope_cache_create(struct device *device, const struct rope_sp
     struct rope_cache *cache = ARENA_NEW(&device->arena, struct rope_cache);
     cache->device = device;
     cache->size = size;
-    cache->amplitude = rope->amplitude ? rope->amplitude : 1;
+    cache->amplitude = rope->amplitude != 0 ? rope->amplitude : 1;
     cache->table = device_allocate(device, ROUND_UP(positions, POSITIONS_PER_FILL), size * sizeof(float));
     cache->piece = ARENA_ARRAY(&device->arena, float, (size_t)size *POSITIONS_PER_FILL);
     for (uint32_t pair = 0; pair < size / 2; pair++) cache->frequencies[pair] = rope_frequency(rope, pair);

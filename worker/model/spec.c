@@ -12,7 +12,7 @@ void spec_repeat_layer(struct model_spec *spec, struct layer_spec layer)
 float spec_attention_scale(const struct model_spec *spec, uint32_t layer)
 {
     const struct attention_spec *attention = &spec->layers[layer].attention;
-    const double scale = attention->scale ? attention->scale : 1 / sqrt(attention->heads.size);
+    const double scale = attention->scale != 0 ? attention->scale : 1 / sqrt(attention->heads.size);
     return (float)(attention->scale_shrinks ? scale / (layer + 1) : scale);
 }
 

@@ -93,7 +93,7 @@ static void add_summary(struct buffer *out, const struct model_spec *spec, const
         if (window && !own) buffer_printf(out, " full=%u", layer);
         if (own && own != window) buffer_printf(out, " window=%u/%u", own, layer);
     }
-    if (attention->scale || attention->scale_shrinks)
+    if (attention->scale != 0 || attention->scale_shrinks)
         buffer_printf(out, " scores=%d%d", attention->scale != 0, attention->scale_shrinks);
 }
 
@@ -132,7 +132,7 @@ static void add_ropes(struct buffer *out, const struct model_spec *spec)
 
 static void add_factor(struct buffer *out, const char *label, float factor)
 {
-    if (factor) buffer_printf(out, "; %s=%a", label, (double)factor);
+    if (factor != 0) buffer_printf(out, "; %s=%a", label, (double)factor);
 }
 
 void spec_describe(const struct model_spec *spec, struct buffer *out)

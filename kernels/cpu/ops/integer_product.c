@@ -134,7 +134,7 @@ void ISA(cpu_integer_product)(const struct product *product)
     const uint32_t tiles = DIVIDE_UP(product->rows, INTEGER_TILE_ROWS);
     const uint32_t passes = tiles * GROUP_PANELS / integer_tile_for((int)(product->rows / tiles)).panels;
     const uint32_t length =
-        passes > 1 && product->rows <= BALANCED_ROWS ? STRETCH_BLOCKS / 2 : STRETCH_BLOCKS;
+        passes != 1 && product->rows <= BALANCED_ROWS ? STRETCH_BLOCKS / 2 : STRETCH_BLOCKS;
     const size_t distance = passes == 1 ? FETCH_DISTANCE_BYTES : length * weights->block_bytes;
     struct turn turn = {.weights = weights, .panel = matrix_panel(weights, product->first_output)};
     for (; turn.first_block < blocks; turn.first_block = turn.end_block) {

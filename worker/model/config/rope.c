@@ -37,7 +37,7 @@ static double yarn_amplitude(double factor, double weight)
 static double read_nonzero(struct config_reader *reader, const char *key, double fallback)
 {
     const double value = read_number(reader, key, fallback, 0, LARGEST);
-    return value ? MAX(value, 1 / LARGEST) : fallback;
+    return value != 0 ? MAX(value, 1 / LARGEST) : fallback;
 }
 
 static void read_yarn(struct config_reader *reader, struct rope_spec *rope)
@@ -49,9 +49,9 @@ static void read_yarn(struct config_reader *reader, struct rope_spec *rope)
     rope->rounds_ramp = !is_null(reader, "truncate") && read_switch(reader, "truncate", true);
     const double weight = read_nonzero(reader, "mscale", 0),
                  divisor = read_nonzero(reader, "mscale_all_dim", 0);
-    const double amplitude =
-        weight && divisor ? yarn_amplitude(rope->factor, weight) / yarn_amplitude(rope->factor, divisor)
-                          : yarn_amplitude(rope->factor, 1);
+    const double amplitude = weight != 0 && divisor != 0 ? yarn_amplitude(rope->factor, weight) /
+                                                               yarn_amplitude(rope->factor, divisor)
+                                                         : yarn_amplitude(rope->factor, 1);
     rope->amplitude = read_factor(reader, "attention_factor", amplitude);
 }
 
@@ -175,7 +175,7 @@ static double read_outer(struct config_reader *reader, const char *key, double f
 
 void read_rope(struct config_reader *reader, uint32_t head_size, struct rope_defaults defaults)
 {
-    const bool has_default_share = defaults.rotated_share && !is_null(reader, share_key);
+    const bool has_default_share = defaults.rotated_share != 0 && !is_null(reader, share_key);
     const double share = read_outer(reader, share_key, has_default_share ? defaults.rotated_share : 1, 0, 1);
     defaults.theta = read_outer(reader, "rope_theta", defaults.theta, 1, LARGEST);
     /* As in transformers, the older key wins. */
