@@ -22,7 +22,7 @@ struct report_row {
     uint32_t rank;
     float entropy;
     uint32_t kept;
-    float kept_log_mass;
+    float kept_log_mass, allowed_log_mass;
 };
 
 enum { REPORT_HEADER_WORDS = sizeof(struct report_row) / sizeof(uint32_t) };

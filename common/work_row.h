@@ -12,7 +12,12 @@ enum work_flag {
     WORK_OPENS = 1,
     /* Each reported row takes the next of Plan.selected_ids, which replaces Sequence.selected_ids there. */
     WORK_SELECTS = 2,
+    /* It has a row that describes a token of the output, and each such row takes its mask from Masks. */
+    WORK_MASKED = 4,
 };
+
+/* In Masks.places. */
+#define NO_MASK UINT32_MAX
 
 struct work_row {
     uint32_t slot;

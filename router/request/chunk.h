@@ -1,6 +1,7 @@
 /* A piece of a reply: consecutive tokens of the prompt or of one branch. */
 #pragma once
 
+#include "router/output/parser.h"
 #include "router/request/request.h"
 
 /* With this much waiting for its reader, a request is paused until the reader has taken half. */
@@ -11,11 +12,12 @@ enum finish_reason {
     FINISH_LENGTH,
     FINISH_END_OF_SEQUENCE,
     FINISH_STOP_TOKEN,
-    FINISH_STOP_STRING
+    FINISH_STOP_STRING,
+    FINISH_TOOL_CALLS,
 };
 
 struct usage {
-    uint32_t prompt_tokens, completion_tokens;
+    uint32_t prompt_tokens, completion_tokens, reasoning_tokens;
     uint32_t cached_prompt_tokens, drafted_tokens, accepted_draft_tokens;
 };
 
@@ -26,19 +28,29 @@ struct chunk_token {
     const uint16_t *experts;      /* NULL, or those of the position before, as in common/report.h. */
     const uint32_t *selected_ids; /* [shape.selected]; they belong to the request. */
     size_t text_offset;           /* In characters, where the token begins in its choice's text. */
+    enum token_part part;
+};
+
+struct tool_call {
+    struct span id, name, arguments_json;
 };
 
 /* All of the prompt's chunks come before any branch's. Only a branch's last chunk, or the reply's,
  * can be without tokens. */
 struct chunk {
     struct chunk *next;
-    struct arena arena; /* Owns the rows and the experts. */
+    struct arena arena; /* Owns the rows, the experts and the calls' text. */
     bool of_prompt;
     uint32_t index; /* Of the branch. */
     struct chunk_token *tokens;
     size_t token_count, token_capacity;
     size_t wire_bytes;  /* At least what its tokens take when serialised. */
     struct buffer text; /* What these tokens release, in whole characters. */
+
+    /* What they release besides, if the output is parsed. */
+    struct buffer reasoning;
+    struct tool_call *calls;
+    size_t call_count, call_capacity;
 
     bool ends_branch;
     enum finish_reason finish_reason; /* Of a choice. */

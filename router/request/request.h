@@ -8,6 +8,8 @@
 #include "common/buffer.h"
 #include "common/report.h"
 #include "common/sampling.h"
+#include "router/grammar/grammar.h"
+#include "router/output/tools.h"
 #include "router/request/origin.h"
 
 /* docs/api.md lists these, with those of common/bounds.h. */
@@ -97,6 +99,10 @@ struct request {
     struct ids allowed_mask, bad_words; /* As in common/sampling.h. */
     struct stop_rules stop;
     struct logprob_options logprobs;
+
+    struct grammar *grammar; /* NULL, or what every branch's output must match. The request holds it. */
+    struct tools tools;
+    bool parses_output;
 
     uint32_t max_draft_tokens;
     struct ids prediction;

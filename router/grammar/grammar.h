@@ -1,0 +1,21 @@
+/* Grammars that xgrammar has compiled for one vocabulary, and their cache. Any thread. */
+#pragma once
+
+#include "router/text/tokenizer.h"
+
+struct grammars;
+struct grammar;
+
+/* `tokenizer` must outlive the result, which the caller owns. Masks cover `vocabulary_size` ids. */
+struct grammars *grammars_create(const struct tokenizer *tokenizer, uint32_t vocabulary_size);
+
+/* Every grammar must have been released. */
+void grammars_destroy(struct grammars *grammars);
+
+/* `format` is the JSON of a format of xgrammar's structural tags, such as {"type": "regex", "pattern": "a+"}.
+ * Text in it never matches a special token; only a token's id does. Unless the grammar is cached this waits
+ * for it, so call it from the task pool. The error names no field. The caller holds the result. */
+struct grammar *grammars_compile(struct grammars *grammars, struct span format, struct error *err);
+
+/* NULL is ignored. */
+void grammar_release(struct grammar *grammar);

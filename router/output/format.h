@@ -1,0 +1,40 @@
+/* How a model writes its reasoning and its tool calls: the response_template that reads them, and the grammar
+ * that enforces them. Once loaded it does not change, and any thread may use it. */
+#pragma once
+
+#include "router/output/template.h"
+#include "router/output/tools.h"
+
+struct output_format;
+
+/* `chosen` is --output-format. With "auto" it takes the folder's response_template, and recognises the rest
+ * from the chat template. A model of no known format loads as "none". The last two must outlive the result,
+ * which the caller owns. */
+struct output_format *output_format_load(const char *chosen, const char *folder,
+                                         const struct tokenizer *tokenizer, const struct chat_template *chat,
+                                         struct error *err);
+void output_format_destroy(struct output_format *format); /* NULL is ignored. */
+
+const char *output_format_name(const struct output_format *format);
+
+/* NULL for "none". */
+const struct response_template *output_format_template(const struct output_format *format);
+
+/* What shapes its grammars and does not follow from the chat template, for a fingerprint. Empty with "auto".
+ */
+struct span output_format_identity(const struct output_format *format);
+
+struct turn_rules {
+    const uint32_t *prompt;
+    uint32_t prompt_count;
+    const struct tools *tools;
+    struct json_object *answer; /* NULL, or the format that the text must have, as for grammars_compile. */
+    const uint32_t *ending_ids; /* One of them follows the grammar, which therefore leaves them out. */
+    uint32_t ending_count;
+};
+
+/* Appends the format of the whole output, for grammars_compile, or nothing if the rules leave the output
+ * free. Errors begin with the path of a field of the API's Tools, such as
+ * "tools.functions[2].parameters_json: ". */
+bool output_format_grammar(const struct output_format *format, const struct turn_rules *rules,
+                           struct buffer *out, struct error *err);
