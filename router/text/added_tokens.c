@@ -29,13 +29,13 @@ static bool respell(struct added_token *token, const struct normalizer *normaliz
     token->content = token->spelling = arena_copy(loading->arena, token->spelling);
     if (!token->normalized) return true;
     struct normalizing run = {
-        .normalizer = normalizer, .matcher = matcher_create(MAX_SPELLING_BYTES), .err = loading->err};
+        .normalizer = normalizer, .matcher = pattern_matcher_create(MAX_SPELLING_BYTES), .err = loading->err};
     struct marked text = unmarked(token->content);
     const bool ok = normalizer_apply(&run, &text);
     token->spelling = arena_copy(loading->arena, marked_span(text));
     token->respelled = !span_equal(token->spelling, token->content);
     marked_free(&run.storage);
-    matcher_destroy(run.matcher);
+    pattern_matcher_destroy(run.matcher);
     return ok;
 }
 

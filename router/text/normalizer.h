@@ -24,7 +24,7 @@ void normalizer_free(struct normalizer *normalizer);
 /* One thread's run over a text. Set the first three members, zero the rest, and free `storage`. */
 struct normalizing {
     const struct normalizer *normalizer;
-    struct matcher *matcher;
+    struct pattern_matcher *matcher;
     struct error *err;
     struct marked_buffer storage;
     bool lost_start; /* The result does not begin with the text's first character, nor with what that became.

@@ -18,7 +18,7 @@ struct pattern {
     pcre2_code *code;
 };
 
-struct matcher {
+struct pattern_matcher {
     pcre2_match_data *data;
     pcre2_match_context *context;
 };
@@ -69,9 +69,9 @@ void pattern_destroy(struct pattern *pattern)
     free(pattern);
 }
 
-struct matcher *matcher_create(size_t text_bytes)
+struct pattern_matcher *pattern_matcher_create(size_t text_bytes)
 {
-    struct matcher *matcher = NEW(struct matcher);
+    struct pattern_matcher *matcher = NEW(struct pattern_matcher);
     matcher->data = pcre2_match_data_create(1, NULL);
     matcher->context = pcre2_match_context_create(NULL);
     CHECK(matcher->data && matcher->context);
@@ -80,15 +80,15 @@ struct matcher *matcher_create(size_t text_bytes)
     return matcher;
 }
 
-void matcher_destroy(struct matcher *matcher)
+void pattern_matcher_destroy(struct pattern_matcher *matcher)
 {
     pcre2_match_data_free(matcher->data);
     pcre2_match_context_free(matcher->context);
     free(matcher);
 }
 
-bool pattern_find(const struct pattern *pattern, struct matcher *matcher, struct span text, size_t from,
-                  struct match *match, struct error *err)
+bool pattern_find(const struct pattern *pattern, struct pattern_matcher *matcher, struct span text,
+                  size_t from, struct match *match, struct error *err)
 {
     const int result = pcre2_match(pattern->code, (PCRE2_SPTR)text.data, text.size, from, PCRE2_NO_UTF_CHECK,
                                    matcher->data, matcher->context);

@@ -11,14 +11,14 @@ struct pattern *pattern_compile(struct span source, bool is_literal, struct erro
 void pattern_destroy(struct pattern *pattern);
 
 /* One thread's memory for matching, in texts of about `text_bytes` at most. */
-struct matcher;
-struct matcher *matcher_create(size_t text_bytes);
-void matcher_destroy(struct matcher *matcher);
+struct pattern_matcher;
+struct pattern_matcher *pattern_matcher_create(size_t text_bytes);
+void pattern_matcher_destroy(struct pattern_matcher *matcher);
 
 struct match {
     size_t start, end; /* Both SIZE_MAX if there is none. */
 };
 
 /* Finds the first match at or after `from` in `text`, which is valid UTF-8. */
-bool pattern_find(const struct pattern *pattern, struct matcher *matcher, struct span text, size_t from,
-                  struct match *match, struct error *err);
+bool pattern_find(const struct pattern *pattern, struct pattern_matcher *matcher, struct span text,
+                  size_t from, struct match *match, struct error *err);

@@ -241,7 +241,7 @@ bool word_splitter_run(struct word_splitter *splitter, struct span text, bool at
 
 void word_splitter_free(struct word_splitter *splitter)
 {
-    matcher_destroy(splitter->matcher);
+    pattern_matcher_destroy(splitter->matcher);
     marked_free(&splitter->respaced);
     buffer_free(&splitter->spelled);
 }

@@ -36,7 +36,7 @@ void pre_tokenizer_free(struct pre_tokenizer *pre_tokenizer);
 /* One thread's run over a text. Words are handed on as they are found, and never collected. */
 struct word_splitter {
     const struct pre_tokenizer *pre_tokenizer;
-    struct matcher *matcher;
+    struct pattern_matcher *matcher;
     bool (*take_word)(void *context, struct span word);
     void *context;
     struct error *err;

@@ -168,7 +168,7 @@ static bool encode_normalized(struct encoding *encoding, struct marked text)
 bool tokenizer_encode_marked(const struct tokenizer *tokenizer, struct marked text,
                              struct encode_options options, struct id_list *out, struct error *err)
 {
-    struct matcher *matcher = matcher_create(text.size);
+    struct pattern_matcher *matcher = pattern_matcher_create(text.size);
     struct encoding encoding = {
         .tokenizer = tokenizer,
         .parse_special = options.parse_special_tokens,
