@@ -49,6 +49,7 @@ static Lockstep__V1__Logprobs *logprobs_of(const struct builder *builder, const 
     logprobs->entropy = row->entropy;
     logprobs->kept = row->kept;
     logprobs->kept_log_mass = row->kept_log_mass;
+    logprobs->allowed_log_mass = row->allowed_log_mass;
     logprobs->top =
         candidates_of(builder, (struct ids){report_top_ids(row), shape.top}, report_top_values(row, shape));
     logprobs->selected = candidates_of(builder, (struct ids){token->selected_ids, shape.selected},
@@ -60,6 +61,12 @@ static Lockstep__V1__Logprobs *logprobs_of(const struct builder *builder, const 
 
 static Lockstep__V1__Token **tokens_of(const struct builder *builder, const struct chunk *chunk)
 {
+    static const Lockstep__V1__TokenPart parts[] = {
+        [PART_NONE] = LOCKSTEP__V1__TOKEN_PART__TOKEN_PART_UNSPECIFIED,
+        [PART_ANSWER] = LOCKSTEP__V1__TOKEN_PART__TOKEN_PART_ANSWER,
+        [PART_REASONING] = LOCKSTEP__V1__TOKEN_PART__TOKEN_PART_REASONING,
+        [PART_UNDECIDED] = LOCKSTEP__V1__TOKEN_PART__TOKEN_PART_UNDECIDED,
+    };
     const struct sparsity *sparsity = &builder->model->sparsity;
     const size_t expert_bytes = sizeof(uint16_t) * sparsity->layers * sparsity->top_k;
     Lockstep__V1__Token **tokens = ARENA_ARRAY(builder->arena, Lockstep__V1__Token *, chunk->token_count);
@@ -69,6 +76,7 @@ static Lockstep__V1__Token **tokens_of(const struct builder *builder, const stru
         tokens[i]->id = token->id;
         tokens[i]->piece = message_bytes(tokenizer_piece(builder->model->tokenizer, token->id));
         tokens[i]->position = token->position;
+        tokens[i]->part = parts[token->part];
         if (token->row) tokens[i]->logprobs = logprobs_of(builder, token);
         if (token->experts)
             tokens[i]->routed_experts =
@@ -77,12 +85,25 @@ static Lockstep__V1__Token **tokens_of(const struct builder *builder, const stru
     return tokens;
 }
 
+static Lockstep__V1__ToolCall **calls_of(const struct chunk *chunk, struct arena *arena)
+{
+    Lockstep__V1__ToolCall **calls = ARENA_ARRAY(arena, Lockstep__V1__ToolCall *, chunk->call_count);
+    for (size_t i = 0; i < chunk->call_count; i++) {
+        calls[i] = message_create(&lockstep__v1__tool_call__descriptor, arena);
+        calls[i]->id = message_bytes(chunk->calls[i].id);
+        calls[i]->name = message_bytes(chunk->calls[i].name);
+        calls[i]->arguments_json = message_bytes(chunk->calls[i].arguments_json);
+    }
+    return calls;
+}
+
 static Lockstep__V1__Usage *usage_of(const struct chunk *chunk, struct arena *arena)
 {
     if (!chunk->ends_reply) return NULL;
     Lockstep__V1__Usage *usage = message_create(&lockstep__v1__usage__descriptor, arena);
     usage->prompt_tokens = chunk->usage.prompt_tokens;
     usage->completion_tokens = chunk->usage.completion_tokens;
+    usage->reasoning_tokens = chunk->usage.reasoning_tokens;
     usage->cached_prompt_tokens = chunk->usage.cached_prompt_tokens;
     usage->drafted_tokens = chunk->usage.drafted_tokens;
     usage->accepted_draft_tokens = chunk->usage.accepted_draft_tokens;
@@ -125,6 +146,7 @@ const ProtobufCMessage *chunk_response(const struct served_model *model, const s
         [FINISH_END_OF_SEQUENCE] = LOCKSTEP__V1__FINISH_REASON__FINISH_REASON_END_OF_SEQUENCE,
         [FINISH_STOP_TOKEN] = LOCKSTEP__V1__FINISH_REASON__FINISH_REASON_STOP_TOKEN,
         [FINISH_STOP_STRING] = LOCKSTEP__V1__FINISH_REASON__FINISH_REASON_STOP_STRING,
+        [FINISH_TOOL_CALLS] = LOCKSTEP__V1__FINISH_REASON__FINISH_REASON_TOOL_CALLS,
     };
     const struct builder builder = {model, request->logprobs.pieces, arena, request->chat_time};
     if (request->scoring) return score_response(&builder, chunk, fingerprint);
@@ -132,6 +154,9 @@ const ProtobufCMessage *chunk_response(const struct served_model *model, const s
         message_create(&lockstep__v1__generate_response__descriptor, arena);
     FILL_SHARED_FIELDS(response, &builder, chunk, fingerprint);
     response->text = message_bytes(buffer_span(&chunk->text));
+    response->reasoning = message_bytes(buffer_span(&chunk->reasoning));
+    response->tool_calls = calls_of(chunk, arena);
+    response->n_tool_calls = chunk->call_count;
     response->finish_reason = reasons[chunk->finish_reason];
     if (fingerprint) response->seed = request->seed;
     return &response->base;

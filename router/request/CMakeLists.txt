@@ -1,4 +1,4 @@
 add_library(lockstep_request STATIC
-    choice_text.c chunk.c memory_budget.c option_fields.c origin.c removed_tokens.c reply.c request.c served_model.c
-    task_pool.c token_fields.c truncation.c validate.c)
+    chat_fields.c choice_text.c chunk.c memory_budget.c option_fields.c origin.c removed_tokens.c reply.c request.c
+    served_model.c task_pool.c token_fields.c tool_fields.c truncation.c validate.c)
 target_link_libraries(lockstep_request PUBLIC lockstep_common lockstep_draft lockstep_proto lockstep_text PkgConfig::sodium)

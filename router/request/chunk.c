@@ -7,6 +7,8 @@ void chunk_destroy(struct chunk *chunk)
     if (!chunk) return;
     arena_free(&chunk->arena);
     buffer_free(&chunk->text);
+    buffer_free(&chunk->reasoning);
+    free(chunk->calls);
     free(chunk->tokens);
     free(chunk);
 }
@@ -14,7 +16,7 @@ void chunk_destroy(struct chunk *chunk)
 size_t chunk_bytes(const struct chunk *chunk)
 {
     return sizeof *chunk + chunk->arena.used_bytes + chunk->token_capacity * sizeof *chunk->tokens +
-           chunk->text.capacity;
+           chunk->text.capacity + chunk->reasoning.capacity + chunk->call_capacity * sizeof *chunk->calls;
 }
 
 void chunk_queue_push(struct chunk_queue *queue, struct chunk *chunk)

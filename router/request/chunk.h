@@ -31,10 +31,6 @@ struct chunk_token {
     enum token_part part;
 };
 
-struct tool_call {
-    struct span id, name, arguments_json;
-};
-
 /* All of the prompt's chunks come before any branch's. Only a branch's last chunk, or the reply's,
  * can be without tokens. */
 struct chunk {

@@ -17,11 +17,22 @@ struct prompt_options {
     bool bare;              /* As in TokenizeRequest. */
     bool must_fit;          /* The context. */
     uint32_t output_tokens; /* What a truncate_prompt_tokens of -1 leaves room for. */
+    struct span tools_json; /* For a chat. */
 };
+
+/* For read_prompt. */
+bool read_chat(const struct served_model *model, const Lockstep__V1__Chat *chat,
+               struct encode_options options, struct span tools_json, struct tokenized *out,
+               struct error *err);
 
 /* Fills `out`, which is zeroed. The caller frees its ids, after a failure too. */
 bool read_prompt(const struct served_model *model, const Lockstep__V1__Prompt *prompt,
                  struct prompt_options options, struct tokenized *out, struct error *err);
+
+/* The message may be NULL. `list_json` gets the list that a template sees, in the arena, unless it is empty.
+ */
+bool read_tools(const Lockstep__V1__Tools *message, struct tools *tools, struct span *list_json,
+                struct arena *arena, struct error *err);
 
 /* One to `most` tokens, in the arena. */
 bool read_continuation(const struct served_model *model, const Lockstep__V1__Continuation *continuation,

@@ -22,6 +22,9 @@ enum {
     MAX_STOP_STRINGS = 64,
     MAX_STOP_STRING_BYTES = 1024,
     MAX_CHAT_MESSAGES = 16384,
+    MAX_TOOLS = 1024,
+    MAX_TOOL_NAME_BYTES = 128,
+    MAX_TOOLS_BYTES = 4 << 20, /* Of all their definitions. */
     MAX_CACHE_SALT_BYTES = 1024,
     MAX_PREDICTION_TOKENS = 1 << 18,
     MAX_BEST_OF_BYTES = 256 << 20, /* Of the rows that best_of holds back until all choices end. */
@@ -102,6 +105,7 @@ struct request {
 
     struct grammar *grammar; /* NULL, or what every branch's output must match. The request holds it. */
     struct tools tools;
+    struct span tools_json; /* Empty, or the list of their definitions. */
     bool parses_output;
 
     uint32_t max_draft_tokens;

@@ -1,10 +1,6 @@
-/* The fields that become tokens: ids, text and chats. */
-#include <time.h>
-
-#include "common/memory.h"
+/* The fields that become tokens: ids and text. */
 #include "common/message.h"
 #include "common/numbers.h"
-#include "common/request_fields.h"
 #include "common/utf8.h"
 #include "router/request/fields.h"
 #include "router/request/truncation.h"
@@ -41,63 +37,9 @@ static bool encode_text(const struct served_model *model, struct span text, stru
     return tokenizer_encode(model->tokenizer, text, options, out, err) || error_prefix(err, "%s", path);
 }
 
-static bool read_messages(const Lockstep__V1__Chat *chat, struct chat_message *messages, struct error *err)
-{
-    for (size_t i = 0; i < chat->n_messages; i++) {
-        messages[i] = (struct chat_message){.role = message_span(chat->messages[i]->role),
-                                            .content = message_span(chat->messages[i]->content),
-                                            message_span(chat->messages[i]->members_json)};
-        if (messages[i].role.size == 0)
-            return error_set(err, ERROR_INVALID, "prompt.chat.messages[%zu].role: required", i);
-        if (!utf8_valid(messages[i].role) || !utf8_valid(messages[i].content) ||
-            !utf8_valid(messages[i].members_json))
-            return error_set(err, ERROR_INVALID, "prompt.chat.messages[%zu]: not valid UTF-8", i);
-    }
-    return true;
-}
-
-/* The template's errors name a field only if the arguments or a message's members are at fault. */
-static bool blame_chat(struct error *err)
-{
-    const struct span message = span_of(err->message);
-    const bool names_field = span_starts_with(message, span_of("template_arguments_json: ")) ||
-                             span_starts_with(message, span_of("messages["));
-    return names_field ? error_within(err, "prompt.chat") : error_prefix(err, "prompt.chat");
-}
-
-static bool encode_chat(const struct served_model *model, const Lockstep__V1__Chat *chat,
-                        struct encode_options options, struct tokenized *out, struct error *err)
-{
-    if (chat->n_messages == 0 || chat->n_messages > MAX_CHAT_MESSAGES)
-        return error_set(err, ERROR_INVALID, "prompt.chat.messages: %zu messages, but there must be 1 to %d",
-                         chat->n_messages, MAX_CHAT_MESSAGES);
-    const int64_t seconds =
-        chat->time_unix_seconds_presence_case ? chat->time_unix_seconds : (int64_t)time(NULL);
-    if (!request_field_check(request_field_named("time_unix_seconds"), (double)seconds, NULL, err))
-        return false;
-    out->chat_time = (struct chat_time){true, seconds};
-
-    struct chat_message *messages = NEW_ARRAY(struct chat_message, chat->n_messages);
-    const struct conversation conversation = {
-        .messages = messages,
-        .message_count = chat->n_messages,
-        .add_generation_prompt = options.add_special_tokens && !chat->continue_final_message,
-        .continue_final_message = chat->continue_final_message,
-        .parse_special_tokens = options.parse_special_tokens,
-        .arguments_json = message_span(chat->template_arguments_json),
-        .time_unix_seconds = seconds,
-        .token_limit = options.token_limit,
-        .passed_limit = options.passed_limit,
-    };
-    const bool ok = read_messages(chat, messages, err) &&
-                    check_utf8(conversation.arguments_json, "prompt.chat.template_arguments_json", err) &&
-                    (chat_template_encode(model->chat, &conversation, &out->ids, err) || blame_chat(err));
-    free(messages);
-    return ok;
-}
-
 static bool encode_prompt(const struct served_model *model, const Lockstep__V1__Prompt *prompt,
-                          struct encode_options options, struct tokenized *out, struct error *err)
+                          struct encode_options options, struct span tools_json, struct tokenized *out,
+                          struct error *err)
 {
     options.parse_special_tokens = prompt->parse_special_tokens_presence_case
                                        ? prompt->parse_special_tokens
@@ -110,7 +52,8 @@ static bool encode_prompt(const struct served_model *model, const Lockstep__V1__
             return false;
         id_list_append(&out->ids, prompt->token_ids->ids, prompt->token_ids->n_ids);
         return true;
-    case LOCKSTEP__V1__PROMPT__KIND_CHAT: return encode_chat(model, prompt->chat, options, out, err);
+    case LOCKSTEP__V1__PROMPT__KIND_CHAT:
+        return read_chat(model, prompt->chat, options, tools_json, out, err);
     default: return true;
     }
 }
@@ -137,7 +80,7 @@ bool read_prompt(const struct served_model *model, const Lockstep__V1__Prompt *p
             options.must_fit && truncation.kept_tokens > model->context_tokens ? model->context_tokens : 0,
         .passed_limit = &passed_limit,
     };
-    if (!encode_prompt(model, prompt, encoding, out, err))
+    if (!encode_prompt(model, prompt, encoding, options.tools_json, out, err))
         return passed_limit && refuse_long_prompt(model, prompt, "more than ", model->context_tokens, err);
     const bool has_added_tokens = prompt->kind_case == LOCKSTEP__V1__PROMPT__KIND_TEXT && !options.bare;
     out->was_cut = truncate_prompt(&out->ids, truncation, has_added_tokens ? model->tokenizer : NULL);

@@ -34,6 +34,7 @@ static bool read_fitting_prompt(const struct served_model *model, const Lockstep
 {
     struct tokenized tokens = {0};
     options.must_fit = true;
+    options.tools_json = request->tools_json;
     bool ok = read_prompt(model, prompt, options, &tokens, err);
     if (ok && tokens.ids.count == 0) ok = error_set(err, ERROR_INVALID, "prompt: needs at least one token");
     /* A tokenizer can have ids that the model lacks. */
@@ -53,13 +54,14 @@ struct shared_fields {
     const Lockstep__V1__LogprobOptions *logprobs;
     bool return_routed_experts;
     uint32_t routed_experts_prompt_start;
+    const Lockstep__V1__Tools *tools;
 };
 
 #define SHARED_FIELDS(message)                                                                             \
     ((struct shared_fields){message_span((message)->model), message_span((message)->fingerprint),          \
                             message_span((message)->cache_salt), (message)->sampling, (message)->stopping, \
                             (message)->logprobs, (message)->return_routed_experts,                         \
-                            (message)->routed_experts_prompt_start})
+                            (message)->routed_experts_prompt_start, (message)->tools})
 
 static bool read_shared(const struct served_model *model, struct shared_fields fields,
                         struct request *request, struct error *err)
@@ -76,7 +78,8 @@ static bool read_shared(const struct served_model *model, struct shared_fields f
            read_logprobs(model, fields.logprobs, request, err) &&
            read_routed_experts(model, fields.return_routed_experts, fields.routed_experts_prompt_start,
                                request, err) &&
-           read_removed_tokens(model, fields.sampling, request, err);
+           read_removed_tokens(model, fields.sampling, request, err) &&
+           read_tools(fields.tools, &request->tools, &request->tools_json, &request->arena, err);
 }
 
 static bool check_best_of(struct request *request, struct error *err)
@@ -281,8 +284,14 @@ struct request *validate_score(const struct served_model *model, const Lockstep_
 bool answer_tokenize(const struct served_model *model, const Lockstep__V1__TokenizeRequest *message,
                      struct tokenized *out, struct error *err)
 {
-    return validate_model_name(model, message_span(message->model), err) &&
-           read_prompt(model, message->prompt, (struct prompt_options){.bare = message->bare}, out, err);
+    struct arena arena = {0};
+    struct tools tools = {0};
+    struct prompt_options options = {.bare = message->bare};
+    const bool ok = validate_model_name(model, message_span(message->model), err) &&
+                    read_tools(message->tools, &tools, &options.tools_json, &arena, err) &&
+                    read_prompt(model, message->prompt, options, out, err);
+    arena_free(&arena);
+    return ok;
 }
 
 bool answer_detokenize(const struct served_model *model, const Lockstep__V1__DetokenizeRequest *message,

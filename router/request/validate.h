@@ -29,6 +29,7 @@ struct tokenized {
     struct id_list ids;
     struct chat_time chat_time;
     bool was_cut;
+    bool is_agentic; /* See conversation_is_agentic. */
 };
 
 /* These two check and answer at once, in `out`, which is zeroed. The caller frees what it holds. */

@@ -144,7 +144,8 @@ static bool accept(struct added_search *search, const struct added_token *token,
 {
     const struct marked spelled = marked_slice(search->text, start, search->scanned);
     if (token->special && !search->parse_special) return false;
-    if (token->special && marked_anywhere(spelled)) {
+    const bool is_protected = token->special || (search->control_tokens && search->control_tokens[token->id]);
+    if (is_protected && marked_anywhere(spelled)) {
         /* A client's bytes must not hide a token of the template that they run into. */
         const char *trusted = memchr(spelled.marks + 1, 0, spelled.size - 1);
         if (trusted) search->scanned = start + (size_t)(trusted - spelled.marks);

@@ -28,11 +28,12 @@ bool added_tokens_load(struct added_tokens *added, const struct json_object *lis
                        const struct vocabulary *vocabulary, const struct normalizer *normalizer,
                        struct loading *loading);
 
-/* Set the first three members, and zero the rest. */
+/* Set the first four members, and zero the rest. */
 struct added_search {
     const struct added_set *set;
     struct marked text;
     bool parse_special;
+    const bool *control_tokens; /* As in encode_options. */
     size_t scanned, consumed, spaces_end;
 };
 

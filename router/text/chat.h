@@ -31,6 +31,17 @@ bool chat_template_means_the_same(const struct chat_template *chat, const struct
 /* The spelling of "bos_token", "eos_token" and their like; empty if the model names none. */
 struct span chat_template_special_token(const struct chat_template *chat, const char *name);
 
+/* Whether the text stands in the source of any of its templates. */
+bool chat_template_spells(const struct chat_template *chat, struct span text);
+
+/* Whether the token is special, or an added one other than white space that a template spells, as <think> is.
+ */
+bool chat_template_is_control(const struct chat_template *chat, uint32_t id);
+
+struct tool_call {
+    struct span id, name, arguments_json;
+};
+
 /* All text is valid UTF-8. */
 struct chat_message {
     struct span role, content;
@@ -38,6 +49,9 @@ struct chat_message {
      * "content": null, which the template then sees in place of `content`, but no other content and no
      * role. Its errors begin with "messages[INDEX]". */
     struct span members_json;
+    struct span reasoning, tool_call_id; /* The template sees those that are not empty. */
+    const struct tool_call *calls;
+    size_t call_count;
 };
 
 struct conversation {
@@ -47,10 +61,18 @@ struct conversation {
     bool continue_final_message;
     bool parse_special_tokens;  /* Within messages and arguments. The template's own always count. */
     struct span arguments_json; /* Empty, or an object of further variables. */
+    struct span tools_json;     /* Empty, or a list of objects. */
+    struct span reasoning_effort;
+    /* Unless it is empty, it stands for all up to the end of the last assistant message. */
+    struct id_list prefix;
+    const struct id_list *eos_ids; /* With a prefix: what may end that message. */
     int64_t time_unix_seconds;
     uint32_t token_limit; /* Both as in encode_options. */
     bool *passed_limit;
 };
+
+/* Whether it has tools, calls, their results' ids or a prefix. Its marks then protect every control token. */
+bool conversation_is_agentic(const struct conversation *conversation);
 
 /* Appends the ids of the rendered conversation. */
 bool chat_template_encode(const struct chat_template *chat, const struct conversation *conversation,

@@ -109,6 +109,7 @@ void tokenizer_destroy(struct tokenizer *tokenizer)
 struct encoding {
     const struct tokenizer *tokenizer;
     bool parse_special;
+    const bool *control_tokens;
     bool at_start;
     uint32_t token_limit;
     bool *passed_limit;
@@ -147,7 +148,10 @@ static bool encode_words(struct encoding *encoding, struct marked text)
 static bool encode_around(struct encoding *encoding, const struct added_set *set, struct marked text,
                           bool (*encode_between)(struct encoding *, struct marked))
 {
-    struct added_search search = {.set = set, .text = text, .parse_special = encoding->parse_special};
+    struct added_search search = {.set = set,
+                                  .text = text,
+                                  .parse_special = encoding->parse_special,
+                                  .control_tokens = encoding->control_tokens};
     for (;;) {
         struct marked before;
         const struct added_token *token = added_search_next(&search, &before);
@@ -172,6 +176,7 @@ bool tokenizer_encode_marked(const struct tokenizer *tokenizer, struct marked te
     struct encoding encoding = {
         .tokenizer = tokenizer,
         .parse_special = options.parse_special_tokens,
+        .control_tokens = options.control_tokens,
         .at_start = true,
         .token_limit = options.token_limit,
         .passed_limit = options.passed_limit,
@@ -224,6 +229,12 @@ bool tokenizer_is_special(const struct tokenizer *tokenizer, uint32_t id)
 {
     const struct token *token = find_token(tokenizer, id);
     return token && token->added && token->added->special;
+}
+
+bool tokenizer_is_added(const struct tokenizer *tokenizer, uint32_t id)
+{
+    const struct token *token = find_token(tokenizer, id);
+    return token && token->added;
 }
 
 uint32_t tokenizer_size(const struct tokenizer *tokenizer)

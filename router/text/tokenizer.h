@@ -28,6 +28,8 @@ struct encode_options {
     bool parse_special_tokens; /* A special token's spelling becomes that token. */
     uint32_t token_limit;      /* Unless it is 0, a text far longer than this fails early. */
     bool *passed_limit;        /* Unless it is NULL, is set to true by that failure, and by no other. */
+    /* NULL, or for each id whether a mark protects it, as it does a special token. */
+    const bool *control_tokens;
 };
 
 /* Appends the ids of `text`, which is valid UTF-8. */
@@ -47,6 +49,9 @@ void tokenizer_decode(const struct tokenizer *tokenizer, const uint32_t *ids, si
 struct span tokenizer_piece(const struct tokenizer *tokenizer, uint32_t id);
 
 bool tokenizer_is_special(const struct tokenizer *tokenizer, uint32_t id);
+
+/* Whether it is found by its spelling, before the rest is split. Every special token is. */
+bool tokenizer_is_added(const struct tokenizer *tokenizer, uint32_t id);
 
 /* One more than the highest id. */
 uint32_t tokenizer_size(const struct tokenizer *tokenizer);
