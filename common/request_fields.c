@@ -23,12 +23,14 @@ const struct request_field request_fields[] = {
     {AT(seed, FIELD_OTHER)},
     {AT(max_draft_tokens, FIELD_COUNT)},
     {AT(prediction, FIELD_OTHER)},
+    {AT(parse_output, FIELD_SWITCH)},
 
     {WITHIN("prompt", truncate_prompt_tokens, FIELD_INTEGER), .least = -1, .most = UINT32_MAX,
      .help = "Keep only the prompt's last N tokens."},
     {WITHIN("prompt", truncation_side, FIELD_TEXT)},
     {WITHIN("prompt.chat", messages, FIELD_OTHER)},
     {WITHIN("prompt.chat", continue_final_message, FIELD_SWITCH)},
+    {WITHIN("prompt.chat", prefix_token_ids, FIELD_IDS)},
     {NAMED("chat_template_kwargs", "prompt.chat.template_arguments_json", FIELD_OTHER)},
     /* The years 1 to 9999, as in Python. */
     {WITHIN("prompt.chat", time_unix_seconds, FIELD_INTEGER), .least = -62135596800, .most = 253402300799,

@@ -7,6 +7,8 @@
 #include "common/utf8.h"
 #include "router/request/choice_text.h"
 
+enum { ESCAPED_BYTES_PER_WORK = 64 };
+
 /* Returns the list's end, ready for another item. */
 static struct buffer *next_item(struct rope *list)
 {
@@ -78,6 +80,16 @@ static void write_completion_candidate(const struct writer *writer, struct candi
     write_value(out, candidate.value);
 }
 
+/* No grammar holds for an echoed token. */
+static void add_allowed_mass(struct choice_json *choice, const struct report_row *row)
+{
+    struct buffer *out = next_item(&choice->lists[LIST_ALLOWED_MASSES]);
+    if (row)
+        write_value(out, row->allowed_log_mass);
+    else
+        buffer_append_string(out, "null");
+}
+
 static void add_completion_logprobs(struct choice_json *choice, const struct writer *writer,
                                     const struct chunk_token *token, size_t offset)
 {
@@ -115,14 +127,62 @@ static void write_chat_candidate(const struct writer *writer, struct candidate c
     buffer_append_byte(out, '}');
 }
 
-static void add_chat_logprobs(struct choice_json *choice, const struct writer *writer,
-                              const struct chunk_token *token)
+static void add_chat_logprobs(struct rope *list, const struct writer *writer, const struct chunk_token *token)
 {
-    struct buffer *out = next_item(&choice->lists[LIST_CONTENT]);
+    struct buffer *out = next_item(list);
     open_chat_candidate(writer, own_candidate(token), out);
+    if (writer->has_grammar) {
+        buffer_append_string(out, ",\"allowed_log_mass\":");
+        write_value(out, token->row->allowed_log_mass);
+    }
     buffer_append_string(out, ",\"top_logprobs\":[");
     write_alternatives(writer, token, writer->shown.logprobs, false, write_chat_candidate, out);
     buffer_append_string(out, "]}");
+}
+
+/* `list` is NULL for a part that is hidden. */
+static void settle_undecided(struct choice_json *choice, struct rope *list)
+{
+    if (choice->undecided_tokens == 0) return;
+    choice->undecided_tokens = 0;
+    if (list && rope_size(&choice->undecided) > 0) {
+        next_item(list);
+        rope_move(list, &choice->undecided);
+    }
+    rope_free(&choice->undecided);
+}
+
+static void add_chat_token(struct choice_json *choice, const struct writer *writer,
+                           const struct chunk_token *token)
+{
+    struct rope *list = &choice->lists[LIST_CONTENT];
+    if (token->part == PART_REASONING) {
+        list = writer->shown.hides_reasoning ? NULL : &choice->lists[LIST_REASONING];
+        choice->reasoning_tokens += choice->undecided_tokens + 1;
+    }
+    if (token->part == PART_UNDECIDED) {
+        list = &choice->undecided;
+        choice->undecided_tokens++;
+    } else {
+        settle_undecided(choice, list);
+    }
+    if (list && writer->shown.logprobs.wanted) add_chat_logprobs(list, writer, token);
+}
+
+static void add_call(struct choice_json *choice, const struct presentation *shown,
+                     const struct tool_call *call)
+{
+    struct buffer *out = next_item(&choice->lists[LIST_CALLS]);
+    buffer_append_byte(out, '{');
+    if (shown->stream) buffer_printf(out, "\"index\":%u,", choice->call_count);
+    buffer_append_string(out, "\"id\":");
+    json_write_string(out, call->id);
+    buffer_append_string(out, ",\"type\":\"function\",\"function\":{\"name\":");
+    json_write_string(out, call->name);
+    buffer_append_string(out, ",\"arguments\":");
+    json_write_string(out, call->arguments_json);
+    buffer_append_string(out, "}}");
+    choice->call_count++;
 }
 
 static void write_prompt_candidate(const struct writer *writer, struct candidate candidate,
@@ -191,8 +251,10 @@ void prompt_json_add(struct prompt_json *prompt, const struct writer *writer, co
 {
     for (const struct chunk_token *token = chunk->tokens; token < chunk->tokens + chunk->token_count;
          token++) {
-        if (writer->shown.echo && writer->shown.logprobs.wanted)
+        if (writer->shown.echo && writer->shown.logprobs.wanted) {
             add_completion_logprobs(&prompt->echo, writer, token, prompt->offsets[token->position]);
+            if (writer->has_grammar) add_allowed_mass(&prompt->echo, NULL);
+        }
         if (writer->shown.prompt_logprobs.wanted) add_prompt_logprobs(&prompt->logprobs, writer, token);
     }
     if (writer->shown.routed_experts) experts_json_add(&prompt->experts, &writer->model->sparsity, chunk);
@@ -243,6 +305,10 @@ void choice_json_add(struct choice_json *choice, const struct prompt_json *promp
                      const struct writer *writer, const struct chunk *chunk)
 {
     buffer_append(&choice->text, buffer_span(&chunk->text));
+    choice->has_text |= chunk->text.size > 0;
+    if (chunk->reasoning.size > 0 && !writer->shown.hides_reasoning)
+        buffer_append(&choice->reasoning, buffer_span(&chunk->reasoning));
+    for (size_t i = 0; i < chunk->call_count; i++) add_call(choice, &writer->shown, &chunk->calls[i]);
     choice->finish_reason = chunk->finish_reason;
     if (writer->shown.routed_experts) {
         if (!choice->written) experts_json_follow(&choice->experts, &prompt->experts);
@@ -251,44 +317,47 @@ void choice_json_add(struct choice_json *choice, const struct prompt_json *promp
     for (size_t i = 0; i < chunk->token_count; i++) {
         const struct chunk_token *token = &chunk->tokens[i];
         if (writer->shown.token_ids) buffer_printf(next_item(&choice->lists[LIST_IDS]), "%u", token->id);
-        if (!writer->shown.logprobs.wanted) continue;
-        if (writer->shown.is_chat)
-            add_chat_logprobs(choice, writer, token);
-        else
+        if (writer->shown.is_chat) {
+            add_chat_token(choice, writer, token);
+        } else if (writer->shown.logprobs.wanted) {
             add_completion_logprobs(choice, writer, token, prompt->characters + token->text_offset);
+            if (writer->has_grammar) add_allowed_mass(choice, token->row);
+        }
     }
 }
 
 size_t choice_json_bytes(const struct choice_json *choice)
 {
-    size_t bytes = choice->text.size + rope_size(&choice->experts.text);
+    size_t bytes = choice->text.size + choice->reasoning.size + rope_size(&choice->experts.text) +
+                   rope_size(&choice->undecided);
     for (enum list list = 0; list < LIST_COUNT; list++) bytes += rope_size(&choice->lists[list]);
     return bytes;
 }
 
-void choice_json_free(struct choice_json *choice)
+static void free_written(struct choice_json *choice)
 {
     buffer_free(&choice->text);
+    buffer_free(&choice->reasoning);
     experts_json_free(&choice->experts);
     for (enum list list = 0; list < LIST_COUNT; list++) rope_free(&choice->lists[list]);
 }
 
-static void write_text(const struct choice_json *choice, const struct prompt_json *prompt,
-                       const struct presentation *shown, struct buffer *out)
+void choice_json_free(struct choice_json *choice)
 {
-    if (shown->is_chat)
-        buffer_printf(out, ",\"%s\":{%s\"content\":", shown->stream ? "delta" : "message",
-                      choice->written ? "" : "\"role\":\"assistant\",");
-    else
-        buffer_append_string(out, ",\"text\":");
+    free_written(choice);
+    rope_free(&choice->undecided);
+}
+
+static void write_text(const struct choice_json *choice, const struct prompt_json *prompt, struct buffer *out)
+{
     struct buffer echoed = {0};
     if (!choice->written && prompt->echo.text.size > 0) {
         buffer_append(&echoed, buffer_span(&prompt->echo.text));
         buffer_append(&echoed, buffer_span(&choice->text));
     }
+    buffer_append_string(out, ",\"text\":");
     json_write_string(out, buffer_span(echoed.data ? &echoed : &choice->text));
     buffer_free(&echoed);
-    if (shown->is_chat) buffer_append_byte(out, '}');
 }
 
 /* The echo's items, if they are due, and then the choice's own. */
@@ -304,21 +373,61 @@ static void write_list(const char *before, enum list list, struct choice_json *c
     buffer_append_byte(rope_tail(out), ']');
 }
 
+static void write_string_or_null(const char *before, const struct buffer *text, bool is_null,
+                                 struct buffer *out)
+{
+    buffer_append_string(out, before);
+    if (is_null)
+        buffer_append_string(out, "null");
+    else
+        json_write_string(out, buffer_span(text));
+}
+
+/* A message of calls alone has null content. Its deltas must add up to that, so theirs is null until there is
+ * text, or until the choice has ended without a call. */
+static void write_message(struct choice_json *choice, struct prompt_json *prompt, const struct writer *writer,
+                          struct rope *out)
+{
+    const bool has_no_content = writer->may_call && !choice->has_text &&
+                                (choice->call_count > 0 || choice->finish_reason == FINISH_NONE);
+    buffer_printf(rope_tail(out), ",\"%s\":{%s", writer->shown.stream ? "delta" : "message",
+                  choice->written ? "" : "\"role\":\"assistant\",");
+    write_string_or_null("\"content\":", &choice->text, has_no_content, rope_tail(out));
+    if (writer->parses_output)
+        write_string_or_null(",\"reasoning_content\":", &choice->reasoning, choice->reasoning.size == 0,
+                             rope_tail(out));
+    if (rope_size(&choice->lists[LIST_CALLS]) > 0)
+        write_list(",\"tool_calls\":", LIST_CALLS, choice, prompt, out);
+    buffer_append_byte(rope_tail(out), '}');
+}
+
+static void write_chat_logprobs(struct choice_json *choice, struct prompt_json *prompt,
+                                const struct writer *writer, struct rope *out)
+{
+    write_list("{\"refusal\":null,\"content\":", LIST_CONTENT, choice, prompt, out);
+    if (rope_size(&choice->lists[LIST_REASONING]) > 0)
+        write_list(",\"reasoning_content\":", LIST_REASONING, choice, prompt, out);
+    else if (writer->parses_output)
+        buffer_append_string(rope_tail(out), ",\"reasoning_content\":null");
+}
+
 static void write_logprobs(struct choice_json *choice, struct prompt_json *prompt,
-                           const struct presentation *shown, struct rope *out)
+                           const struct writer *writer, struct rope *out)
 {
     buffer_append_string(rope_tail(out), ",\"logprobs\":");
-    if (!shown->logprobs.wanted) {
+    if (!writer->shown.logprobs.wanted) {
         buffer_append_string(rope_tail(out), "null");
         return;
     }
-    if (shown->is_chat) {
-        write_list("{\"refusal\":null,\"content\":", LIST_CONTENT, choice, prompt, out);
+    if (writer->shown.is_chat) {
+        write_chat_logprobs(choice, prompt, writer, out);
     } else {
         write_list("{\"tokens\":", LIST_TOKENS, choice, prompt, out);
         write_list(",\"token_logprobs\":", LIST_VALUES, choice, prompt, out);
         write_list(",\"top_logprobs\":", LIST_ALTERNATIVES, choice, prompt, out);
         write_list(",\"text_offset\":", LIST_OFFSETS, choice, prompt, out);
+        if (writer->has_grammar)
+            write_list(",\"allowed_log_mass\":", LIST_ALLOWED_MASSES, choice, prompt, out);
     }
     buffer_append_byte(rope_tail(out), '}');
 }
@@ -338,20 +447,30 @@ static void write_experts(struct choice_json *choice, struct prompt_json *prompt
     experts_json_write(&choice->experts, &lead, &writer->model->sparsity, out);
 }
 
+static const char *spell_finish_reason(enum finish_reason reason)
+{
+    switch (reason) {
+    case FINISH_NONE: return "null";
+    case FINISH_LENGTH: return "\"length\"";
+    case FINISH_TOOL_CALLS: return "\"tool_calls\"";
+    default: return "\"stop\"";
+    }
+}
+
 void choice_json_write(struct choice_json *choice, struct prompt_json *prompt, const struct writer *writer,
                        size_t index, struct rope *out)
 {
-    const char *reason = choice->finish_reason == FINISH_NONE     ? "null"
-                         : choice->finish_reason == FINISH_LENGTH ? "\"length\""
-                                                                  : "\"stop\"";
     buffer_printf(rope_tail(out), "{\"index\":%zu", index);
-    write_text(choice, prompt, &writer->shown, rope_tail(out));
-    write_logprobs(choice, prompt, &writer->shown, out);
+    if (writer->shown.is_chat)
+        write_message(choice, prompt, writer, out);
+    else
+        write_text(choice, prompt, rope_tail(out));
+    write_logprobs(choice, prompt, writer, out);
     if (writer->shown.token_ids) write_list(",\"token_ids\":", LIST_IDS, choice, prompt, out);
     if (!writer->shown.is_chat && !choice->written) prompt_json_write(prompt, writer, out);
     if (writer->shown.routed_experts) write_experts(choice, prompt, writer, out);
-    buffer_printf(rope_tail(out), ",\"finish_reason\":%s}", reason);
-    choice_json_free(choice);
+    buffer_printf(rope_tail(out), ",\"finish_reason\":%s}", spell_finish_reason(choice->finish_reason));
+    free_written(choice);
     choice->written = true;
 }
 
@@ -364,8 +483,9 @@ size_t choice_json_copied_bytes(const struct choice_json *choice, const struct p
 
 size_t choice_json_work(const struct choice_json *choice, const struct prompt_json *prompt)
 {
-    enum { FRAME_WORK = 4, ESCAPED_BYTES_PER_WORK = 64, COPIED_BYTES_PER_WORK = 1024 };
-    const size_t text_bytes = choice->text.size + (choice->written ? 0 : prompt->echo.text.size);
+    enum { FRAME_WORK = 4, COPIED_BYTES_PER_WORK = 1024 };
+    const size_t text_bytes =
+        choice->text.size + choice->reasoning.size + (choice->written ? 0 : prompt->echo.text.size);
     return FRAME_WORK + text_bytes / ESCAPED_BYTES_PER_WORK +
            choice_json_copied_bytes(choice, prompt) / COPIED_BYTES_PER_WORK;
 }
@@ -378,6 +498,11 @@ size_t chunk_json_work(const struct writer *writer, const struct chunk *chunk)
         values += experts_json_bytes(&writer->model->sparsity, chunk->token_count) / EXPERT_BYTES_PER_WORK;
     for (size_t i = 0; i < chunk->token_count; i++)
         values += chunk->tokens[i].shape.top + chunk->tokens[i].shape.selected;
+    /* One token can release all that the parser has held back. */
+    size_t released_bytes = writer->parses_output ? chunk->text.size + chunk->reasoning.size : 0;
+    for (size_t i = 0; i < chunk->call_count; i++)
+        released_bytes += chunk->calls[i].name.size + chunk->calls[i].arguments_json.size;
+    values += chunk->call_count + released_bytes / ESCAPED_BYTES_PER_WORK;
     /* A chat spells each token's bytes too, and a prompt's row may go into two lists. */
     return writer->shown.is_chat || chunk->of_prompt ? 2 * values : values;
 }

@@ -12,26 +12,35 @@ struct writer {
     struct presentation shown;
     const struct served_model *model;
     const struct token_names *names;
+    bool parses_output, may_call, has_grammar; /* As all of the reply's requests do. */
 };
 
 /* Each holds the items of a JSON list, without its brackets. */
 enum list {
-    LIST_TOKENS, /* A completion's logprobs: these four. */
+    LIST_TOKENS, /* A completion's logprobs: these five. */
     LIST_VALUES,
     LIST_ALTERNATIVES,
     LIST_OFFSETS,
-    LIST_CONTENT, /* A chat's logprobs. */
+    LIST_ALLOWED_MASSES,
+    LIST_CONTENT, /* A chat's logprobs: these two. */
+    LIST_REASONING,
+    LIST_CALLS,
     LIST_IDS,
     LIST_COUNT,
 };
 
 /* What has not been written out yet. A zeroed one is empty. */
 struct choice_json {
-    struct buffer text;
+    struct buffer text, reasoning;
     struct rope lists[LIST_COUNT];
     struct experts_json experts;
     enum finish_reason finish_reason;
     bool written;
+
+    /* Writing leaves these. */
+    struct rope undecided; /* The logprobs of the last tokens, which wait to learn their list. */
+    uint32_t undecided_tokens, reasoning_tokens, call_count;
+    bool has_text;
 };
 
 struct prompt_json {
@@ -70,7 +79,8 @@ void choice_json_add(struct choice_json *choice, const struct prompt_json *promp
 size_t choice_json_bytes(const struct choice_json *choice);
 void choice_json_free(struct choice_json *choice);
 
-/* Appends an item of "choices", and empties the choice. A completion's first holds a copy of the prompt. */
+/* Appends an item of "choices", and empties the choice of it. A completion's first holds a copy of the
+ * prompt. */
 void choice_json_write(struct choice_json *choice, struct prompt_json *prompt, const struct writer *writer,
                        size_t index, struct rope *out);
 

@@ -4,6 +4,7 @@
 #include <sodium.h>
 
 #include "common/memory.h"
+#include "router/http/constraint_fields.h"
 #include "router/http/reply_size.h"
 
 enum {
@@ -19,7 +20,7 @@ struct prompt_run {
     struct chunk *next; /* Taken from the stream, but left for a later turn. */
     struct prompt_json json;
     size_t spelled_bytes; /* What its prompt's chunks have added to `json`. */
-    uint32_t spelled_tokens, ended_choices, sent_tokens;
+    uint32_t spelled_tokens, ended_choices, sent_tokens, sent_reasoning_tokens;
     bool ended;
 };
 
@@ -36,10 +37,12 @@ struct completion {
     uint32_t next_prompt;   /* Whose turn it is. */
     size_t written_choices; /* Of a plain reply. */
     bool begun;
-    uint64_t prompt_tokens, completion_tokens, cached_tokens, drafted_tokens, accepted_tokens;
+    uint64_t prompt_tokens, completion_tokens, reasoning_tokens;
+    uint64_t cached_tokens, drafted_tokens, accepted_tokens;
 
-    size_t fixed_bytes;   /* What it holds from the start. */
-    size_t spelled_bytes; /* Of all its prompts. */
+    size_t fixed_bytes;     /* What it holds from the start. */
+    size_t spelled_bytes;   /* Of all its prompts. */
+    size_t undecided_bytes; /* Of all its choices. */
     /* Of a plain reply, with every copy of a prompt: a bound from the start, and what is known by now. */
     uint64_t least_bytes, known_bytes;
 };
@@ -61,8 +64,8 @@ static uint32_t prompt_copies(const struct completion *completion)
 static bool count_memory(struct completion *completion, uint64_t prompt_bytes, struct error *err)
 {
     const struct presentation *shown = &completion->writer.shown;
-    const uint64_t held_bytes =
-        shown->stream ? completion->spelled_bytes : MAX(completion->least_bytes, completion->known_bytes);
+    const uint64_t held_bytes = shown->stream ? completion->spelled_bytes + completion->undecided_bytes
+                                              : MAX(completion->least_bytes, completion->known_bytes);
     if (!shown->stream && held_bytes > MAX_HELD_BYTES) return refuse_reply_size(shown, prompt_bytes, err);
     return reply_share_ask(&completion->exchange->share, completion->fixed_bytes + held_bytes, err);
 }
@@ -110,7 +113,15 @@ struct completion *completion_create(struct exchange *exchange, struct presentat
 {
     struct completion *completion = NEW(struct completion);
     completion->exchange = exchange;
-    completion->writer = (struct writer){shown, exchange->model, exchange->context->token_names};
+    const struct request *first = prompts->items[0].request;
+    completion->writer = (struct writer){
+        .shown = shown,
+        .model = exchange->model,
+        .names = exchange->context->token_names,
+        .parses_output = first->parses_output,
+        .may_call = first->parses_output && tools_may_be_called(&first->tools),
+        .has_grammar = first->grammar != NULL,
+    };
     completion->created_unix_seconds = time(NULL);
     uint64_t noise[2];
     randombytes_buf(noise, sizeof noise);
@@ -183,8 +194,9 @@ static void write_usage(const struct completion *completion, struct buffer *out)
                   completion->cached_tokens);
     buffer_printf(out,
                   ",\"completion_tokens_details\":{\"accepted_prediction_tokens\":%" PRIu64
-                  ",\"rejected_prediction_tokens\":%" PRIu64 "}}",
-                  completion->accepted_tokens, completion->drafted_tokens - completion->accepted_tokens);
+                  ",\"rejected_prediction_tokens\":%" PRIu64 ",\"reasoning_tokens\":%" PRIu64 "}}",
+                  completion->accepted_tokens, completion->drafted_tokens - completion->accepted_tokens,
+                  completion->reasoning_tokens);
 }
 
 static void close_reply(const struct completion *completion, bool with_usage)
@@ -242,6 +254,22 @@ static bool count_copy(struct completion *completion, const struct prompt_run *r
     return copied_bytes == 0 || reply_share_ask(share, share->bytes + copied_bytes, err);
 }
 
+/* A size may shrink, which the unsigned sums carry through. */
+static void add_to_choice(struct completion *completion, struct prompt_run *run, struct choice_json *choice,
+                          const struct chunk *chunk)
+{
+    const size_t before = choice_json_bytes(choice), undecided_before = rope_size(&choice->undecided);
+    const uint32_t reasoning_before = choice->reasoning_tokens;
+    choice_json_add(choice, &run->json, &completion->writer, chunk);
+    completion->known_bytes += choice_json_bytes(choice) - before;
+    completion->undecided_bytes += rope_size(&choice->undecided) - undecided_before;
+    run->ended_choices += chunk->ends_branch;
+    run->sent_tokens += (uint32_t)chunk->token_count;
+    run->sent_reasoning_tokens += choice->reasoning_tokens - reasoning_before;
+    completion->completion_tokens += chunk->token_count;
+    completion->reasoning_tokens += choice->reasoning_tokens - reasoning_before;
+}
+
 static bool take_choice_chunk(struct completion *completion, struct prompt_run *run,
                               const struct chunk *chunk, struct error *err)
 {
@@ -251,12 +279,7 @@ static bool take_choice_chunk(struct completion *completion, struct prompt_run *
     if (shown->stream && !count_copy(completion, run, choice, err)) return false;
     /* The role goes alone, since OpenAI's helper counts the logprobs of a choice's first chunk twice. */
     if (shown->stream && shown->is_chat && !choice->written) send_choice(completion, index);
-    const size_t before = choice_json_bytes(choice);
-    choice_json_add(choice, &run->json, &completion->writer, chunk);
-    completion->known_bytes += choice_json_bytes(choice) - before;
-    run->ended_choices += chunk->ends_branch;
-    run->sent_tokens += (uint32_t)chunk->token_count;
-    completion->completion_tokens += chunk->token_count;
+    add_to_choice(completion, run, choice, chunk);
     if (shown->stream) send_choice(completion, index);
     return count_memory(completion, run->spelled_bytes, err);
 }
@@ -283,6 +306,7 @@ static void end_prompt(struct completion *completion, struct prompt_run *run, st
     run->ended = true;
     completion->ended_prompts++;
     completion->completion_tokens += usage.completion_tokens - run->sent_tokens; /* What best_of dropped. */
+    completion->reasoning_tokens += usage.reasoning_tokens - run->sent_reasoning_tokens;
     completion->cached_tokens += usage.cached_prompt_tokens;
     completion->drafted_tokens += usage.drafted_tokens;
     completion->accepted_tokens += usage.accepted_draft_tokens;
@@ -365,7 +389,8 @@ bool completion_build(struct completion *completion, struct turn *turn, struct e
 {
     const struct presentation *shown = &completion->writer.shown;
     if (completion->ended_prompts < completion->prompt_count) {
-        if (!take_chunks(completion, turn, err)) return false;
+        if (!take_chunks(completion, turn, err))
+            return shown->has_structured_outputs && blame_structured_outputs(err);
         if (completion->ended_prompts < completion->prompt_count) return true;
     }
     if (!shown->stream && !write_plain_choices(completion, turn)) return true;

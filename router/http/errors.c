@@ -1,7 +1,6 @@
 #include "router/http/errors.h"
 
 #include "common/json.h"
-#include "common/numbers.h"
 #include "common/request_fields.h"
 #include "router/request/validate.h"
 
@@ -18,9 +17,29 @@ static const struct {
 };
 
 /* Paths that the table of fields lacks. */
-static const char *const renamings[][2] = {
-    {"prompt.chat", "messages"},       {"prompt.text", "prompt"}, {"prompt.token_ids", "prompt"},
-    {"prediction.text", "prediction"}, {"token_ids", "tokens"},
+static const struct renaming other_paths[] = {
+    {"prompt.chat:", "messages:"},
+    {"prompt.text:", "prompt:"},
+    {"prompt.token_ids:", "prompt:"},
+    {"prediction.text:", "prediction:"},
+    {"token_ids:", "tokens:"},
+    {"prompt.chat.messages[].tool_calls[].arguments_json", "messages[].tool_calls[].function.arguments"},
+    {"prompt.chat.messages[].tool_calls[].name", "messages[].tool_calls[].function.name"},
+    {"constraint.json_schema", "response_format.json_schema.schema"},
+    {"constraint.json_object", "response_format"},
+    {"constraint.fixed_whitespace", "structured_outputs.disable_any_whitespace"},
+    {"constraint: not supported", "constraint: not supported; send response_format"}, /* A body's member. */
+    {"constraint:", "response_format:"},
+    {"tools.functions[].name", "tools[].function.name"},
+    {"tools.functions[].description", "tools[].function.description"},
+    {"tools.functions[].parameters_json", "tools[].function.parameters"},
+    {"tools.functions[].strict", "tools[].function.strict"},
+    {"tools.functions[].definition_json", "tools[]"},
+    {"tools.functions", "tools"},
+    {"tools.choice", "tool_choice"},
+    {"tools.required_name", "tool_choice"},
+    {"tools.parallel_calls", "parallel_tool_calls"},
+    {0},
 };
 
 int error_status(const struct error *err)
@@ -36,18 +55,53 @@ struct retry_header retry_header(int status)
                     : (struct retry_header){"X-Should-Retry", "false"};
 }
 
-static void append_renamed(struct buffer *out, struct span message)
+/* What follows `pattern` at the start of `message`, or NULL. */
+static const char *after_pattern(const char *message, const char *pattern)
 {
-    const struct request_field *field = request_field_at(message);
-    const char *path = field ? field->path : "", *name = field ? field->name : "";
-    for (size_t i = 0; i < COUNT_OF(renamings); i++) {
-        const struct span own = span_of(renamings[i][0]);
-        if (!span_starts_with(message, own) || message.data[own.size] != ':') continue;
-        path = renamings[i][0];
-        name = renamings[i][1];
+    for (; *pattern; pattern++) {
+        if (*message++ != *pattern) return NULL;
+        if (*pattern == '[') message += strspn(message, "0123456789");
     }
-    buffer_append_string(out, name);
-    buffer_append(out, span_from(message, strlen(path)));
+    return message;
+}
+
+static void append_with_indices(struct buffer *out, const char *pattern, const char *message)
+{
+    for (; *pattern; pattern++) {
+        buffer_append_byte(out, *pattern);
+        if (*pattern != '[') continue;
+        message += strcspn(message, "[") + 1;
+        buffer_append(out, (struct span){message, strspn(message, "0123456789")});
+    }
+}
+
+static bool append_by_renamings(struct buffer *out, const char *message, const struct renaming *renamings)
+{
+    for (const struct renaming *renaming = renamings; renaming->from; renaming++) {
+        const char *rest = after_pattern(message, renaming->from);
+        if (!rest) continue;
+        append_with_indices(out, renaming->to, message);
+        buffer_append_string(out, rest);
+        return true;
+    }
+    return false;
+}
+
+bool error_rename(struct error *err, const struct renaming *renamings)
+{
+    struct buffer renamed = {0};
+    const bool fits = append_by_renamings(&renamed, err->message, renamings);
+    if (fits) error_set(err, err->kind, "%s", renamed.data);
+    buffer_free(&renamed);
+    return fits;
+}
+
+static void append_renamed(struct buffer *out, const char *message)
+{
+    if (append_by_renamings(out, message, other_paths)) return;
+    const struct request_field *field = request_field_at(span_of(message));
+    if (field) buffer_append_string(out, field->name);
+    buffer_append_string(out, message + (field ? strlen(field->path) : 0));
 }
 
 static const char *error_code(const struct error *err, struct span path, struct span rest)
@@ -61,7 +115,7 @@ static const char *error_code(const struct error *err, struct span path, struct 
 void write_error(struct buffer *out, const struct error *err)
 {
     struct buffer message = {0};
-    append_renamed(&message, span_of(err->message));
+    append_renamed(&message, err->message);
     const struct span path = {message.data, strcspn(message.data, ": /")};
     const bool names_field = path.size > 0 && message.data[path.size] == ':';
 

@@ -13,5 +13,13 @@ struct retry_header {
 
 struct retry_header retry_header(int status);
 
+/* How a message begins, and what to put there. Each "[]" stands for an index, which is carried over. */
+struct renaming {
+    const char *from, *to;
+};
+
+/* Applies the first that fits, of a list that ends with a zeroed one. Returns whether any did. */
+bool error_rename(struct error *err, const struct renaming *renamings);
+
 /* Appends {"error": {...}}. A field of the gRPC API is named as the HTTP API spells it. */
 void write_error(struct buffer *out, const struct error *err);

@@ -4,7 +4,6 @@
 #include <math.h>
 
 #include "common/check.h"
-#include "common/message.h"
 #include "common/numbers.h"
 #include "common/request_fields.h"
 
@@ -30,6 +29,7 @@ static const char *const IDLE_VALUES[][2] = {
     {"tool_choice", "\"none\""},
     {"verbosity", "\"medium\""},
     /* vLLM's. */
+    {"disable_additional_properties", "false"},
     {"include_reasoning", "true"},
     {"length_penalty", "1"},
     {"length_penalty", "1.0"},
@@ -48,6 +48,30 @@ bool is_blank(struct json_object *value)
 {
     if (json_object_is_type(value, json_type_array)) return json_object_array_length(value) == 0;
     return !value || (json_object_is_type(value, json_type_object) && json_object_object_length(value) == 0);
+}
+
+struct json_object *given_member(const struct json_object *object, const char *key)
+{
+    struct json_object *value = json_member(object, key);
+    return is_blank(value) ? NULL : value;
+}
+
+bool check_object(const struct json_object *value, const char *name, struct error *err)
+{
+    return json_object_is_type(value, json_type_object) ||
+           error_set(err, ERROR_INVALID, "%s: must be an object", name);
+}
+
+ProtobufCBinaryData copy_as_text(struct json_object *value, struct arena *arena)
+{
+    const int style = JSON_C_TO_STRING_PLAIN | JSON_C_TO_STRING_NOSLASHESCAPE;
+    return message_bytes(arena_copy(arena, span_of(json_object_to_json_string_ext(value, style))));
+}
+
+ProtobufCBinaryData text_or_copy(struct json_object *value, struct arena *arena)
+{
+    return json_object_is_type(value, json_type_string) ? message_bytes(json_span(value))
+                                                        : copy_as_text(value, arena);
 }
 
 static bool asks_for_nothing(const char *name, struct json_object *value)
@@ -116,9 +140,8 @@ static bool read_integer(struct json_object *value, const struct request_field *
     return request_field_check(field, (double)*out, json_object_get_string(value), err);
 }
 
-/* One string stands for a list of one, or if it is empty for none. */
-static bool read_texts(struct json_object *value, const char *name, struct message_place place,
-                       struct arena *arena, struct error *err)
+bool read_texts(struct json_object *value, const char *name, struct message_place place, struct arena *arena,
+                struct error *err)
 {
     const bool is_list = json_object_is_type(value, json_type_array);
     const bool is_empty = json_object_is_type(value, json_type_string) && json_span(value).size == 0;

@@ -4,10 +4,22 @@
 
 #include "common/arena.h"
 #include "common/json.h"
+#include "common/message.h"
 #include "lockstep/v1/inference.pb-c.h"
 
 /* Null, an empty list or an empty object. */
 bool is_blank(struct json_object *value);
+
+/* NULL if the member is absent or blank. */
+struct json_object *given_member(const struct json_object *object, const char *key);
+
+bool check_object(const struct json_object *value, const char *name, struct error *err);
+
+/* A value's JSON, with its keys in their order and its numbers as they were written. */
+ProtobufCBinaryData copy_as_text(struct json_object *value, struct arena *arena);
+
+/* For JSON that may come within a string: a string's own text, or else the above. */
+ProtobufCBinaryData text_or_copy(struct json_object *value, struct arena *arena);
 
 /* Refuses, by name, any member that is not among `known`, a list of words with a space after each.
  * One that asks for nothing passes: a blank one, "store": false and their like. */
@@ -21,6 +33,10 @@ bool read_fields(struct json_object *body, ProtobufCMessage *message, bool is_ch
 /* Checks a member of `object` against the range of the field called `name`. */
 bool read_number(struct json_object *object, const char *key, const char *name, float *out,
                  struct error *err);
+
+/* One string stands for a list of one, or if it is empty for none. */
+bool read_texts(struct json_object *value, const char *name, struct message_place place, struct arena *arena,
+                struct error *err);
 
 bool read_id_list(struct json_object *list, const char *name, uint32_t **ids, size_t *count,
                   struct arena *arena, struct error *err);

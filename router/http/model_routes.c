@@ -87,7 +87,8 @@ static bool read_tokenize(struct json_object *body, const struct served_model *m
     bool bare;
     message->prompt = message_create(&lockstep__v1__prompt__descriptor, arena);
     if (!read_fields(body, &message->base, is_chat, members, arena, err) ||
-        !read_bare(body, is_chat, &bare, err))
+        !read_bare(body, is_chat, &bare, err) ||
+        (is_chat && !read_tool_members(body, &message->tools, arena, err)))
         return false;
     message->bare = bare;
     return is_chat ? read_chat_prompt(body, model, message->prompt, arena, err)

@@ -4,6 +4,7 @@
 #include "common/message.h"
 #include "common/numbers.h"
 #include "common/request_fields.h"
+#include "router/http/constraint_fields.h"
 #include "router/http/prompt_fields.h"
 #include "router/request/validate.h"
 
@@ -12,8 +13,9 @@
     "stream stream_options echo logprobs prompt_logprobs return_token_ids return_tokens_as_token_ids " \
     "user metadata safety_identifier prompt_cache_key "
 
-static const char COMPLETION_MEMBERS[] = SHARED_MEMBERS PLAIN_PROMPT_MEMBERS;
-static const char CHAT_MEMBERS[] = SHARED_MEMBERS CHAT_PROMPT_MEMBERS "top_logprobs ";
+static const char COMPLETION_MEMBERS[] = SHARED_MEMBERS CONSTRAINT_MEMBERS PLAIN_PROMPT_MEMBERS;
+static const char CHAT_MEMBERS[] =
+    SHARED_MEMBERS CONSTRAINT_MEMBERS CHAT_PROMPT_MEMBERS "top_logprobs include_reasoning ";
 
 enum { DEFAULT_COMPLETION_TOKENS = 16 };
 
@@ -163,6 +165,27 @@ static bool read_prediction(struct json_object *prediction, Lockstep__V1__Genera
     return true;
 }
 
+/* A completion has nowhere to put the parts. A chat can only hide reasoning that has been split off. */
+static bool read_parsing(struct json_object *body, struct presentation *shown,
+                         Lockstep__V1__GenerateRequest *message, struct error *err)
+{
+    if (!shown->is_chat) {
+        if (message->parse_output)
+            return error_set(err, ERROR_UNSUPPORTED, "parse_output: only for /v1/chat/completions");
+        SET_OPTIONAL(message, parse_output, false);
+        return true;
+    }
+    bool includes = true;
+    if (given_member(body, "include_reasoning") && !json_get_bool(body, "include_reasoning", &includes, err))
+        return false;
+    if (includes) return true;
+    if (message->parse_output_presence_case && !message->parse_output)
+        return error_set(err, ERROR_INVALID, "include_reasoning: cannot be false while parse_output is");
+    SET_OPTIONAL(message, parse_output, true);
+    shown->hides_reasoning = true;
+    return true;
+}
+
 Lockstep__V1__GenerateRequest *read_parameters(struct json_object *body, const struct served_model *model,
                                                const struct settings *settings, struct presentation *shown,
                                                struct arena *arena, struct error *err)
@@ -177,12 +200,16 @@ Lockstep__V1__GenerateRequest *read_parameters(struct json_object *body, const s
     message->return_routed_experts = settings->enable_return_routed_experts && model->sparsity.layers > 0;
     if (!shown->is_chat) SET_OPTIONAL(message->stopping, max_tokens, DEFAULT_COMPLETION_TOKENS);
     const char *members = shown->is_chat ? CHAT_MEMBERS : COMPLETION_MEMBERS;
-    const bool ok = read_fields(body, &message->base, shown->is_chat, members, arena, err) &&
+    const bool ok = refuse_guided_members(body, err) &&
+                    read_fields(body, &message->base, shown->is_chat, members, arena, err) &&
                     (message->n > 0 || error_set(err, ERROR_INVALID, "n: must be at least 1")) &&
                     read_bias(json_member(body, "logit_bias"), message->sampling, arena, err) &&
                     read_presentation(body, most_top_logprobs(model), shown, err) &&
                     read_logprobs(body, shown, settings->logprobs_mode, message, err) &&
-                    read_prediction(json_member(body, "prediction"), message, arena, err);
+                    read_prediction(json_member(body, "prediction"), message, arena, err) &&
+                    read_constraint(body, &message->constraint, &shown->has_structured_outputs, arena, err) &&
+                    (!shown->is_chat || read_tool_members(body, &message->tools, arena, err)) &&
+                    read_parsing(body, shown, message, err);
     shown->routed_experts = message->return_routed_experts;
     return ok ? message : NULL;
 }

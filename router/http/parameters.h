@@ -18,6 +18,8 @@ struct presentation {
     bool is_chat, stream, echo;
     bool stream_usage, running_usage; /* In a last event, and in every event. */
     bool token_ids, names_by_id, routed_experts;
+    bool hides_reasoning;
+    bool has_structured_outputs; /* That member gave the constraint, so errors name it. */
     struct alternatives logprobs, prompt_logprobs;
 };
 

@@ -35,23 +35,44 @@ bool read_content(struct json_object *content, const char *joint, struct span *t
     return ok;
 }
 
-static ProtobufCBinaryData copy_as_text(struct json_object *object, struct arena *arena)
+static bool template_mentions(const struct served_model *model, const char *name)
 {
-    return message_bytes(
-        arena_copy(arena, span_of(json_object_to_json_string_ext(object, JSON_C_TO_STRING_PLAIN))));
+    const struct span source = chat_template_source(model->chat);
+    return source.size > 0 && memmem(source.data, source.size, name, strlen(name));
 }
 
-/* Blank members are dropped: clients send back a reply's "tool_calls": null, and templates test for the key.
- */
-static bool keep_other_members(struct json_object *object, struct json_object *kept, struct error *err)
+/* These two fields cannot hold an empty string or another type, nor belong to another role. Such a member
+ * goes to the template as any other does. */
+static void read_typed_members(struct json_object *object, struct span role,
+                               Lockstep__V1__ChatMessage *message)
+{
+    if (span_is(role, "tool"))
+        message->tool_call_id = message_bytes(json_span(json_member(object, "tool_call_id")));
+    if (!span_is(role, "assistant")) return;
+    /* vLLM's name for it. Beside no call, it only reaches a template that reads that name. */
+    const bool has_alias = message->n_tool_calls > 0 && !json_member(object, "reasoning_content");
+    message->reasoning_content =
+        message_bytes(json_span(json_member(object, has_alias ? "reasoning" : "reasoning_content")));
+}
+
+static bool has_field_for(const Lockstep__V1__ChatMessage *message, struct span name)
+{
+    return span_is(name, "role") || span_is(name, "content") || span_is(name, "tool_calls") ||
+           (span_is(name, "tool_call_id") && message->tool_call_id.len > 0) ||
+           (span_is(name, "reasoning_content") && message->reasoning_content.len > 0);
+}
+
+/* Blank members are dropped: clients send back a reply's "audio": null, and templates test for a key. */
+static bool keep_other_members(struct json_object *object, const Lockstep__V1__ChatMessage *message,
+                               struct json_object *kept, struct error *err)
 {
     const struct json_object_iterator end = json_object_iter_end(object);
     for (struct json_object_iterator at = json_object_iter_begin(object); !json_object_iter_equal(&at, &end);
          json_object_iter_next(&at)) {
         const struct span name = span_of(json_object_iter_peek_name(&at));
         struct json_object *value = json_object_iter_peek_value(&at);
-        if (is_blank(value) || span_is(name, "role") || span_is(name, "content")) continue;
-        if (span_is(name, "tool_calls") || span_is(name, "function_call") || span_is(name, "audio"))
+        if (is_blank(value) || has_field_for(message, name)) continue;
+        if (span_is(name, "function_call") || span_is(name, "audio"))
             return error_set(err, ERROR_UNSUPPORTED, "%s: not supported", name.data);
         json_object_object_add(kept, name.data, json_object_get(value));
     }
@@ -62,18 +83,20 @@ static bool read_message(struct json_object *object, Lockstep__V1__ChatMessage *
                          struct error *err)
 {
     struct span role = {0}, content = {0};
-    if (!json_get_span(object, "role", &role, err)) return false;
-    if (span_is(role, "tool") || span_is(role, "function"))
-        return error_set(err, ERROR_UNSUPPORTED, "role: tools are not supported");
+    if (!json_get_span(object, "role", &role, err) || !read_past_calls(object, message, arena, err))
+        return false;
+    if (span_is(role, "function"))
+        return error_set(err, ERROR_UNSUPPORTED,
+                         "role: function is not supported; use tools and the role tool");
+    read_typed_members(object, role, message);
     /* It reaches the template as empty text, since most templates fail on None. */
     const bool is_silent = span_is(role, "assistant") && !json_member(object, "content");
     struct json_object *others = json_object_new_object();
-    const bool ok = keep_other_members(object, others, err) &&
+    const bool ok = keep_other_members(object, message, others, err) &&
                     (is_silent || read_content(json_member(object, "content"), "\n", &content, arena, err));
     if (!is_blank(others)) message->members_json = copy_as_text(others, arena);
     json_object_put(others);
-    /* OpenAI's newer name for it, which templates do not know. */
-    message->role = message_bytes(span_is(role, "developer") ? span_of("system") : role);
+    message->role = message_bytes(role);
     message->content = message_bytes(content);
     return ok;
 }
@@ -96,10 +119,18 @@ static bool read_messages(struct json_object *list, Lockstep__V1__Chat *chat, st
     return true;
 }
 
-static bool template_mentions(const struct served_model *model, const char *name)
+/* It is OpenAI's newer name for "system", which most templates do not know. */
+static void rename_developer(const struct served_model *model, Lockstep__V1__Chat *chat)
 {
-    const struct span source = chat_template_source(model->chat);
-    return source.size > 0 && memmem(source.data, source.size, name, strlen(name));
+    bool is_unknown = false;
+    for (size_t i = 0; i < chat->n_messages; i++) {
+        if (!span_is(message_span(chat->messages[i]->role), "developer")) continue;
+        if (!is_unknown &&
+            (template_mentions(model, "'developer'") || template_mentions(model, "\"developer\"")))
+            return;
+        is_unknown = true;
+        chat->messages[i]->role = message_bytes(span_of("system"));
+    }
 }
 
 static void add_unless_given(struct json_object *arguments, const char *name, struct json_object *value)
@@ -145,8 +176,9 @@ bool read_chat_prompt(struct json_object *body, const struct served_model *model
                       Lockstep__V1__Prompt *prompt, struct arena *arena, struct error *err)
 {
     message_reach(&prompt->base, "chat.messages", arena);
-    return read_messages(json_member(body, "messages"), prompt->chat, arena, err) &&
-           read_template_arguments(body, model, prompt->chat, arena, err);
+    if (!read_messages(json_member(body, "messages"), prompt->chat, arena, err)) return false;
+    rename_developer(model, prompt->chat);
+    return read_template_arguments(body, model, prompt->chat, arena, err);
 }
 
 bool read_plain_prompt(struct json_object *value, Lockstep__V1__Prompt *prompt, struct arena *arena,

@@ -6,6 +6,7 @@
 #include "common/memory.h"
 #include "common/message.h"
 #include "common/numbers.h"
+#include "router/http/constraint_fields.h"
 #include "router/http/prompt_fields.h"
 #include "router/request/reply.h"
 #include "router/request/validate.h"
@@ -196,6 +197,7 @@ bool prompts_read(struct prompts *prompts, struct json_object *body, const struc
     const bool ok =
         reader.message && read_bare(body, reader.is_chat, &reader.bare, err) &&
         read_each(prompts, &reader, MIN(MAX_BATCH_BYTES, (size_t)settings->max_open_mib << 20), err);
+    if (!ok && shown->has_structured_outputs) blame_structured_outputs(err);
     request_destroy(reader.shared);
     arena_free(&arena);
     return ok;

@@ -51,8 +51,9 @@ uint64_t least_output_bytes(const struct writer *writer, const struct request *r
     const bool may_stop = request->ending_ids.count > 0 || stop->string_count > 0;
     const uint64_t candidate_bytes =
         shown->is_chat ? LEAST_CHAT_CANDIDATE_BYTES : LEAST_COMPLETION_CANDIDATE_BYTES;
-    const uint64_t token_bytes = least_row_bytes(shown, request, shown->logprobs, candidate_bytes) +
-                                 (shown->token_ids ? LEAST_ID_BYTES : 0);
+    const uint64_t row_bytes =
+        shown->hides_reasoning ? 0 : least_row_bytes(shown, request, shown->logprobs, candidate_bytes);
+    const uint64_t token_bytes = row_bytes + (shown->token_ids ? LEAST_ID_BYTES : 0);
     const uint32_t tokens = may_stop ? MIN(stop->min_tokens, stop->max_tokens) : stop->max_tokens;
     return token_bytes * tokens +
            expert_bytes(writer, request, request->prompt.count, request->prompt.count + tokens);

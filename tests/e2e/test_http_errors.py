@@ -20,11 +20,11 @@ ENDLESS = {"prompt": "x", "n": 128, "max_tokens": 1000, "ignore_eos": True}
 @pytest.mark.parametrize(
     ("path", "change", "param"),
     [
-        (CHAT, {"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
-        (CHAT, {"tool_choice": "required"}, "tool_choice"),
-        (CHAT, {"response_format": {"type": "json_object"}}, "response_format"),
+        (CHAT, {"tools": [{"type": "custom", "custom": {"name": "f"}}]}, "tools[0].type"),
+        (CHAT, {"tool_choice": "any"}, "tool_choice"),
+        (CHAT, {"response_format": {"type": "xml"}}, "response_format.type"),
         (CHAT, {"messages": [{"role": "user", "content": [IMAGE]}]}, "messages[0].content"),
-        (CHAT, {"messages": [{"role": "tool", "content": "x"}]}, "messages[0].role"),
+        (CHAT, {"messages": [{"role": "function", "content": "x"}]}, "messages[0].role"),
         (CHAT, {"messages": [{"role": "user", "content": None}]}, "messages[0].content"),
         (CHAT, {"messages": [{"content": "x"}]}, "messages[0].role"),
         (CHAT, {"messages": []}, "messages"),

@@ -49,7 +49,7 @@ FIELDS = {
     "prompt_cache_options": ([{}, {"mode": "implicit"}], [], [{"mode": "explicit"}, {"ttl": "30m"}]),
     "prompt_cache_retention": (["in_memory"], [], ["24h"]),
     "reasoning_effort": (["none"], [], ["high"]),
-    "response_format": ([{"type": "text"}], [], [{"type": "json_object"}]),
+    "response_format": ([{"type": "text"}], [{"type": "json_object"}], []),
     "safety_identifier": (["me"], [], []),
     "seed": ([1], [-(2**63)], []),
     "service_tier": (["auto", "default", "flex"], [], ["priority"]),
@@ -58,8 +58,8 @@ FIELDS = {
     "stream_options": ([{"include_obfuscation": False}], [], []),
     "suffix": ([""], [], ["x"]),
     "temperature": ([1], [0, 2], []),
-    "tool_choice": (["none", "auto"], [], ["required", {"type": "function", "function": {"name": "f"}}]),
-    "tools": ([[]], [], [[{"type": "function", "function": FUNCTION}]]),
+    "tool_choice": (["none", "auto"], [], []),  # test_http_tools.py has the rest of these two.
+    "tools": ([[]], [], []),
     "top_logprobs": ([0], [], []),
     "top_p": ([1], [0], []),
     "user": (["me"], [], []),
@@ -199,8 +199,8 @@ def test_reply_s_message_can_be_sent_back(showing, showing_model):
     assert rendered(showing, [*MESSAGES, reply.choices[0].message.model_dump()]) == expected
 
 
-@pytest.mark.parametrize("name", ["tool_calls", "function_call", "audio"])
-def test_past_call_is_refused_by_name(plain, name):
+@pytest.mark.parametrize("name", ["function_call", "audio"])
+def test_past_function_call_or_audio_is_refused_by_name(plain, name):
     _, reply = exchange(plain, CHAT, {"messages": [{"role": "assistant", name: [{"id": "1"}]}]})
     assert (reply["error"]["param"], reply["error"]["code"]) == (
         f"messages[0].{name}",
