@@ -30,6 +30,7 @@ const struct request_field request_fields[] = {
     {WITHIN("prompt", truncation_side, FIELD_TEXT)},
     {WITHIN("prompt.chat", messages, FIELD_OTHER)},
     {WITHIN("prompt.chat", continue_final_message, FIELD_SWITCH)},
+    {WITHIN("prompt.chat", reasoning_effort, FIELD_TEXT)},
     {WITHIN("prompt.chat", prefix_token_ids, FIELD_IDS)},
     {NAMED("chat_template_kwargs", "prompt.chat.template_arguments_json", FIELD_OTHER)},
     /* The years 1 to 9999, as in Python. */

@@ -104,8 +104,8 @@ static bool read_outputs(struct json_object *outputs, Lockstep__V1__Constraint *
     return true;
 }
 
-bool read_constraint(struct json_object *body, Lockstep__V1__Constraint **constraint, bool *is_of_vllm,
-                     struct arena *arena, struct error *err)
+bool read_constraint_members(struct json_object *body, Lockstep__V1__Constraint **constraint,
+                             bool *is_of_vllm, struct arena *arena, struct error *err)
 {
     struct json_object *format = given_member(body, "response_format"),
                        *outputs = given_member(body, "structured_outputs");

@@ -7,8 +7,8 @@
 #define CONSTRAINT_MEMBERS "response_format structured_outputs "
 
 /* Leaves `*constraint` NULL if the body has none. `is_of_vllm` tells that structured_outputs gave it. */
-bool read_constraint(struct json_object *body, Lockstep__V1__Constraint **constraint, bool *is_of_vllm,
-                     struct arena *arena, struct error *err);
+bool read_constraint_members(struct json_object *body, Lockstep__V1__Constraint **constraint,
+                             bool *is_of_vllm, struct arena *arena, struct error *err);
 
 /* Refuses the members that vLLM had before structured_outputs, and says what to send. */
 bool refuse_guided_members(struct json_object *body, struct error *err);

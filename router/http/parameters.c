@@ -200,16 +200,17 @@ Lockstep__V1__GenerateRequest *read_parameters(struct json_object *body, const s
     message->return_routed_experts = settings->enable_return_routed_experts && model->sparsity.layers > 0;
     if (!shown->is_chat) SET_OPTIONAL(message->stopping, max_tokens, DEFAULT_COMPLETION_TOKENS);
     const char *members = shown->is_chat ? CHAT_MEMBERS : COMPLETION_MEMBERS;
-    const bool ok = refuse_guided_members(body, err) &&
-                    read_fields(body, &message->base, shown->is_chat, members, arena, err) &&
-                    (message->n > 0 || error_set(err, ERROR_INVALID, "n: must be at least 1")) &&
-                    read_bias(json_member(body, "logit_bias"), message->sampling, arena, err) &&
-                    read_presentation(body, most_top_logprobs(model), shown, err) &&
-                    read_logprobs(body, shown, settings->logprobs_mode, message, err) &&
-                    read_prediction(json_member(body, "prediction"), message, arena, err) &&
-                    read_constraint(body, &message->constraint, &shown->has_structured_outputs, arena, err) &&
-                    (!shown->is_chat || read_tool_members(body, &message->tools, arena, err)) &&
-                    read_parsing(body, shown, message, err);
+    const bool ok =
+        refuse_guided_members(body, err) &&
+        read_fields(body, &message->base, shown->is_chat, members, arena, err) &&
+        (message->n > 0 || error_set(err, ERROR_INVALID, "n: must be at least 1")) &&
+        read_bias(json_member(body, "logit_bias"), message->sampling, arena, err) &&
+        read_presentation(body, most_top_logprobs(model), shown, err) &&
+        read_logprobs(body, shown, settings->logprobs_mode, message, err) &&
+        read_prediction(json_member(body, "prediction"), message, arena, err) &&
+        read_constraint_members(body, &message->constraint, &shown->has_structured_outputs, arena, err) &&
+        (!shown->is_chat || read_tool_members(body, &message->tools, arena, err)) &&
+        read_parsing(body, shown, message, err);
     shown->routed_experts = message->return_routed_experts;
     return ok ? message : NULL;
 }

@@ -41,8 +41,7 @@ static bool template_mentions(const struct served_model *model, const char *name
     return source.size > 0 && memmem(source.data, source.size, name, strlen(name));
 }
 
-/* These two fields cannot hold an empty string or another type, nor belong to another role. Such a member
- * goes to the template as any other does. */
+/* Both stay among the other members too, so that a template sees them in their order, and if empty. */
 static void read_typed_members(struct json_object *object, struct span role,
                                Lockstep__V1__ChatMessage *message)
 {
@@ -55,23 +54,17 @@ static void read_typed_members(struct json_object *object, struct span role,
         message_bytes(json_span(json_member(object, has_alias ? "reasoning" : "reasoning_content")));
 }
 
-static bool has_field_for(const Lockstep__V1__ChatMessage *message, struct span name)
-{
-    return span_is(name, "role") || span_is(name, "content") || span_is(name, "tool_calls") ||
-           (span_is(name, "tool_call_id") && message->tool_call_id.len > 0) ||
-           (span_is(name, "reasoning_content") && message->reasoning_content.len > 0);
-}
-
 /* Blank members are dropped: clients send back a reply's "audio": null, and templates test for a key. */
-static bool keep_other_members(struct json_object *object, const Lockstep__V1__ChatMessage *message,
-                               struct json_object *kept, struct error *err)
+static bool keep_other_members(struct json_object *object, struct json_object *kept, struct error *err)
 {
     const struct json_object_iterator end = json_object_iter_end(object);
     for (struct json_object_iterator at = json_object_iter_begin(object); !json_object_iter_equal(&at, &end);
          json_object_iter_next(&at)) {
         const struct span name = span_of(json_object_iter_peek_name(&at));
         struct json_object *value = json_object_iter_peek_value(&at);
-        if (is_blank(value) || has_field_for(message, name)) continue;
+        if (is_blank(value) || span_is(name, "role") || span_is(name, "content") ||
+            span_is(name, "tool_calls"))
+            continue;
         if (span_is(name, "function_call") || span_is(name, "audio"))
             return error_set(err, ERROR_UNSUPPORTED, "%s: not supported", name.data);
         json_object_object_add(kept, name.data, json_object_get(value));
@@ -92,7 +85,7 @@ static bool read_message(struct json_object *object, Lockstep__V1__ChatMessage *
     /* It reaches the template as empty text, since most templates fail on None. */
     const bool is_silent = span_is(role, "assistant") && !json_member(object, "content");
     struct json_object *others = json_object_new_object();
-    const bool ok = keep_other_members(object, message, others, err) &&
+    const bool ok = keep_other_members(object, others, err) &&
                     (is_silent || read_content(json_member(object, "content"), "\n", &content, arena, err));
     if (!is_blank(others)) message->members_json = copy_as_text(others, arena);
     json_object_put(others);
@@ -133,43 +126,12 @@ static void rename_developer(const struct served_model *model, Lockstep__V1__Cha
     }
 }
 
-static void add_unless_given(struct json_object *arguments, const char *name, struct json_object *value)
+static bool read_template_arguments(struct json_object *arguments, Lockstep__V1__Chat *chat,
+                                    struct arena *arena, struct error *err)
 {
-    if (json_member(arguments, name))
-        json_object_put(value);
-    else
-        json_object_object_add(arguments, name, value);
-}
-
-/* Only a template can honour it. Some have just a switch, which "none" turns off. */
-static bool read_reasoning_effort(struct json_object *body, const struct served_model *model,
-                                  struct json_object *arguments, struct error *err)
-{
-    struct span effort = {0};
-    if (!json_get_span(body, "reasoning_effort", &effort, err)) return false;
-    if (!effort.data) return true;
-    const bool has_levels = template_mentions(model, "reasoning_effort"), is_off = span_is(effort, "none");
-    if (has_levels)
-        add_unless_given(arguments, "reasoning_effort",
-                         json_object_get(json_member(body, "reasoning_effort")));
-    if (is_off && template_mentions(model, "enable_thinking"))
-        add_unless_given(arguments, "enable_thinking", json_object_new_boolean(false));
-    return has_levels || is_off ||
-           error_set(err, ERROR_UNSUPPORTED,
-                     "reasoning_effort: this model's chat template has no such setting");
-}
-
-static bool read_template_arguments(struct json_object *body, const struct served_model *model,
-                                    Lockstep__V1__Chat *chat, struct arena *arena, struct error *err)
-{
-    struct json_object *given = json_member(body, "chat_template_kwargs");
-    if (given && !json_object_is_type(given, json_type_object))
-        return error_set(err, ERROR_INVALID, "chat_template_kwargs: must be an object");
-    struct json_object *arguments = given ? json_object_get(given) : json_object_new_object();
-    const bool ok = read_reasoning_effort(body, model, arguments, err);
+    if (arguments && !check_object(arguments, "chat_template_kwargs", err)) return false;
     if (!is_blank(arguments)) chat->template_arguments_json = copy_as_text(arguments, arena);
-    json_object_put(arguments);
-    return ok;
+    return true;
 }
 
 bool read_chat_prompt(struct json_object *body, const struct served_model *model,
@@ -178,7 +140,7 @@ bool read_chat_prompt(struct json_object *body, const struct served_model *model
     message_reach(&prompt->base, "chat.messages", arena);
     if (!read_messages(json_member(body, "messages"), prompt->chat, arena, err)) return false;
     rename_developer(model, prompt->chat);
-    return read_template_arguments(body, model, prompt->chat, arena, err);
+    return read_template_arguments(json_member(body, "chat_template_kwargs"), prompt->chat, arena, err);
 }
 
 bool read_plain_prompt(struct json_object *value, Lockstep__V1__Prompt *prompt, struct arena *arena,

@@ -7,7 +7,7 @@
 
 /* The members that these functions and read_tool_members read, besides those of the table of fields. */
 #define PLAIN_PROMPT_MEMBERS "prompt add_special_tokens "
-#define CHAT_PROMPT_MEMBERS TOOL_MEMBERS "add_special_tokens add_generation_prompt reasoning_effort "
+#define CHAT_PROMPT_MEMBERS TOOL_MEMBERS "add_special_tokens add_generation_prompt "
 
 /* A string, or a list of parts that hold text, which are joined by `joint`. */
 bool read_content(struct json_object *content, const char *joint, struct span *text, struct arena *arena,
