@@ -17,6 +17,7 @@ class Token:
         self.position: int = message.position
         self.logprobs: Any = message.logprobs if message.HasField("logprobs") else None
         self.routed_experts: bytes = message.routed_experts
+        self.part: int = message.part
         self._encoding: bytes = message.SerializeToString(deterministic=True)
 
     @property
@@ -43,6 +44,8 @@ class Branch:
     text: str = ""
     finish_reason: int = 0  # Of a choice.
     total: Any = None  # Of an item.
+    reasoning: str = ""
+    tool_calls: list[Any] = field(default_factory=list)
 
     @property
     def ids(self) -> list[int]:
@@ -105,5 +108,7 @@ def _add_to_branch(branches: dict[int, Branch], message: Any) -> None:
     assert not branch.ended, f"index {branch.index} went on after its end"
     branch.tokens += map(Token, message.tokens)
     branch.text += present.get("text", "")
+    branch.reasoning += present.get("reasoning", "")
+    branch.tool_calls += present.get("tool_calls", [])
     branch.finish_reason = present.get("finish_reason", 0)
     branch.total = present.get("total")
