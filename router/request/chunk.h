@@ -21,6 +21,11 @@ struct usage {
     uint32_t cached_prompt_tokens, drafted_tokens, accepted_draft_tokens;
 };
 
+/* How much of a chunk's text, reasoning and calls its tokens have released, up to and with one of them. */
+struct released {
+    uint32_t text_bytes, reasoning_bytes, calls;
+};
+
 struct chunk_token {
     uint32_t id, position;
     const struct report_row *row; /* NULL if the client wants no logprobs here, and at position 0. */
@@ -29,6 +34,7 @@ struct chunk_token {
     const uint32_t *selected_ids; /* [shape.selected]; they belong to the request. */
     size_t text_offset;           /* In characters, where the token begins in its choice's text. */
     enum token_part part;
+    struct released released;
 };
 
 /* All of the prompt's chunks come before any branch's. Only a branch's last chunk, or the reply's,

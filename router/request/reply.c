@@ -254,6 +254,8 @@ static bool settle_row(struct reply *reply, uint32_t number, uint32_t offset, co
                                                reply->model->token_texts[row->token], &chunk->text);
         ends = chunk->finish_reason != FINISH_NONE;
     }
+    token->released = (struct released){(uint32_t)chunk->text.size, (uint32_t)chunk->reasoning.size,
+                                        (uint32_t)chunk->call_count};
     if (ends) end_branch(reply, branch, chunk);
     return ends;
 }
