@@ -9,13 +9,17 @@
 
 enum { ESCAPED_BYTES_PER_WORK = 64 };
 
-/* Returns the list's end, ready for another item. */
-static struct buffer *next_item(struct rope *list)
+struct writer writer_for(const struct request *request, struct presentation shown,
+                         const struct served_model *model, const struct token_names *names)
 {
-    const bool follows = rope_size(list) > 0;
-    struct buffer *end = rope_tail(list);
-    if (follows) buffer_append_byte(end, ',');
-    return end;
+    return (struct writer){
+        .shown = shown,
+        .model = model,
+        .names = names,
+        .parses_output = request->parses_output,
+        .may_call = request->parses_output && tools_may_be_called(&request->tools),
+        .has_grammar = request->grammar != NULL,
+    };
 }
 
 /* JSON has no minus infinity. OpenAI's API writes this for it. */
@@ -83,7 +87,7 @@ static void write_completion_candidate(const struct writer *writer, struct candi
 /* No grammar holds for an echoed token. */
 static void add_allowed_mass(struct choice_json *choice, const struct report_row *row)
 {
-    struct buffer *out = next_item(&choice->lists[LIST_ALLOWED_MASSES]);
+    struct buffer *out = rope_next_item(&choice->lists[LIST_ALLOWED_MASSES]);
     if (row)
         write_value(out, row->allowed_log_mass);
     else
@@ -93,10 +97,10 @@ static void add_allowed_mass(struct choice_json *choice, const struct report_row
 static void add_completion_logprobs(struct choice_json *choice, const struct writer *writer,
                                     const struct chunk_token *token, size_t offset)
 {
-    write_name(writer, token->id, next_item(&choice->lists[LIST_TOKENS]));
-    buffer_printf(next_item(&choice->lists[LIST_OFFSETS]), "%zu", offset);
-    struct buffer *values = next_item(&choice->lists[LIST_VALUES]),
-                  *alternatives = next_item(&choice->lists[LIST_ALTERNATIVES]);
+    write_name(writer, token->id, rope_next_item(&choice->lists[LIST_TOKENS]));
+    buffer_printf(rope_next_item(&choice->lists[LIST_OFFSETS]), "%zu", offset);
+    struct buffer *values = rope_next_item(&choice->lists[LIST_VALUES]),
+                  *alternatives = rope_next_item(&choice->lists[LIST_ALTERNATIVES]);
     if (!token->row) {
         buffer_append_string(values, "null");
         buffer_append_string(alternatives, "null");
@@ -127,9 +131,9 @@ static void write_chat_candidate(const struct writer *writer, struct candidate c
     buffer_append_byte(out, '}');
 }
 
-static void add_chat_logprobs(struct rope *list, const struct writer *writer, const struct chunk_token *token)
+void add_chat_logprobs(struct rope *list, const struct writer *writer, const struct chunk_token *token)
 {
-    struct buffer *out = next_item(list);
+    struct buffer *out = rope_next_item(list);
     open_chat_candidate(writer, own_candidate(token), out);
     if (writer->has_grammar) {
         buffer_append_string(out, ",\"allowed_log_mass\":");
@@ -146,7 +150,7 @@ static void settle_undecided(struct choice_json *choice, struct rope *list)
     if (choice->undecided_tokens == 0) return;
     choice->undecided_tokens = 0;
     if (list && rope_size(&choice->undecided) > 0) {
-        next_item(list);
+        rope_next_item(list);
         rope_move(list, &choice->undecided);
     }
     rope_free(&choice->undecided);
@@ -172,7 +176,7 @@ static void add_chat_token(struct choice_json *choice, const struct writer *writ
 static void add_call(struct choice_json *choice, const struct presentation *shown,
                      const struct tool_call *call)
 {
-    struct buffer *out = next_item(&choice->lists[LIST_CALLS]);
+    struct buffer *out = rope_next_item(&choice->lists[LIST_CALLS]);
     buffer_append_byte(out, '{');
     if (shown->stream) buffer_printf(out, "\"index\":%u,", choice->call_count);
     buffer_append_string(out, "\"id\":");
@@ -198,7 +202,7 @@ static void write_prompt_candidate(const struct writer *writer, struct candidate
 static void add_prompt_logprobs(struct rope *list, const struct writer *writer,
                                 const struct chunk_token *token)
 {
-    struct buffer *out = next_item(list);
+    struct buffer *out = rope_next_item(list);
     buffer_append_string(out, token->row ? "{" : "null");
     if (!token->row) return;
     write_alternatives(writer, token, writer->shown.prompt_logprobs, true, write_prompt_candidate, out);
@@ -316,7 +320,7 @@ void choice_json_add(struct choice_json *choice, const struct prompt_json *promp
     }
     for (size_t i = 0; i < chunk->token_count; i++) {
         const struct chunk_token *token = &chunk->tokens[i];
-        if (writer->shown.token_ids) buffer_printf(next_item(&choice->lists[LIST_IDS]), "%u", token->id);
+        if (writer->shown.token_ids) buffer_printf(rope_next_item(&choice->lists[LIST_IDS]), "%u", token->id);
         if (writer->shown.is_chat) {
             add_chat_token(choice, writer, token);
         } else if (writer->shown.logprobs.wanted) {

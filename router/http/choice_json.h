@@ -15,6 +15,13 @@ struct writer {
     bool parses_output, may_call, has_grammar; /* As all of the reply's requests do. */
 };
 
+/* For the replies to requests that differ from this one only in their prompts and seeds. */
+struct writer writer_for(const struct request *request, struct presentation shown,
+                         const struct served_model *model, const struct token_names *names);
+
+/* Appends a token's entry, as a chat has it, to the items of a list. */
+void add_chat_logprobs(struct rope *list, const struct writer *writer, const struct chunk_token *token);
+
 /* Each holds the items of a JSON list, without its brackets. */
 enum list {
     LIST_TOKENS, /* A completion's logprobs: these five. */

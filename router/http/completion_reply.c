@@ -10,8 +10,6 @@
 enum {
     /* Past this much of half-spelled prompts, a stream spells one at a time. The others' requests pause. */
     MOST_SPELLED_BYTES = 32 << 20,
-    /* An admitted request's reply gets this much of a full budget, so that small ones do not fail midway. */
-    ASSURED_BYTES = 1 << 20,
     CHOICE_FRAME_BYTES = 128, /* About what surrounds a choice's text and lists. */
 };
 
@@ -113,15 +111,8 @@ struct completion *completion_create(struct exchange *exchange, struct presentat
 {
     struct completion *completion = NEW(struct completion);
     completion->exchange = exchange;
-    const struct request *first = prompts->items[0].request;
-    completion->writer = (struct writer){
-        .shown = shown,
-        .model = exchange->model,
-        .names = exchange->context->token_names,
-        .parses_output = first->parses_output,
-        .may_call = first->parses_output && tools_may_be_called(&first->tools),
-        .has_grammar = first->grammar != NULL,
-    };
+    completion->writer =
+        writer_for(prompts->items[0].request, shown, exchange->model, exchange->context->token_names);
     completion->created_unix_seconds = time(NULL);
     uint64_t noise[2];
     randombytes_buf(noise, sizeof noise);

@@ -104,6 +104,14 @@ static void append_renamed(struct buffer *out, const char *message)
     buffer_append_string(out, message + (field ? strlen(field->path) : 0));
 }
 
+void error_name_for_http(struct error *err)
+{
+    struct buffer renamed = {0};
+    append_renamed(&renamed, err->message);
+    error_set(err, err->kind, "%s", renamed.data);
+    buffer_free(&renamed);
+}
+
 static const char *error_code(const struct error *err, struct span path, struct span rest)
 {
     if (span_starts_with(rest, span_of(": " CONTEXT_EXCEEDED))) return "context_length_exceeded";

@@ -21,5 +21,8 @@ struct renaming {
 /* Applies the first that fits, of a list that ends with a zeroed one. Returns whether any did. */
 bool error_rename(struct error *err, const struct renaming *renamings);
 
+/* Names a field of the gRPC API as write_error would, for a route that has yet other names. */
+void error_name_for_http(struct error *err);
+
 /* Appends {"error": {...}}. A field of the gRPC API is named as the HTTP API spells it. */
 void write_error(struct buffer *out, const struct error *err);

@@ -160,7 +160,7 @@ void exchange_end_event(struct exchange *exchange)
     buffer_append_string(rope_tail(&exchange->built), "\n\n");
 }
 
-static void send_last_event(struct exchange *exchange)
+static void write_last_event(struct exchange *exchange)
 {
     exchange_begin_event(exchange);
     if (has_failed(exchange))
@@ -168,6 +168,11 @@ static void send_last_event(struct exchange *exchange)
     else
         buffer_append_string(rope_tail(&exchange->built), "[DONE]");
     exchange_end_event(exchange);
+}
+
+static void send_last_event(struct exchange *exchange)
+{
+    if (!exchange->route->writes_last_event) write_last_event(exchange);
     outlet_send_events(&exchange->outlet, &exchange->built, true);
 }
 

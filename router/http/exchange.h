@@ -31,6 +31,7 @@ struct route {
     void (*release)(struct exchange *);
     const char *content_type; /* Of `answer`. NULL is JSON. */
     bool needs_no_model;      /* It is answered while the server starts and drains too. */
+    bool writes_last_event;   /* Of a stream, after a failure too, in place of the exchange. */
     bool needs_no_key, needs_admin_key;
 };
 

@@ -7,6 +7,9 @@
  * lists it. */
 enum { MAX_HELD_BYTES = 512 << 20 };
 
+/* An admitted request's reply gets this much of a full budget, so that small ones do not fail midway. */
+enum { ASSURED_BYTES = 1 << 20 };
+
 /* At least what the rows of the request's prompt will be spelled in, once. */
 uint64_t least_prompt_row_bytes(const struct presentation *shown, const struct request *request);
 

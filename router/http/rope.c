@@ -63,6 +63,14 @@ struct buffer *rope_tail(struct rope *rope)
     return &rope->tail;
 }
 
+struct buffer *rope_next_item(struct rope *list)
+{
+    const bool follows = rope_size(list) > 0;
+    struct buffer *end = rope_tail(list);
+    if (follows) buffer_append_byte(end, ',');
+    return end;
+}
+
 void rope_append(struct rope *rope, struct span bytes)
 {
     for (size_t at = 0; at < bytes.size; at += BLOCK_BYTES)

@@ -17,6 +17,9 @@ size_t rope_size(const struct rope *rope);
 /* Where to append something short. */
 struct buffer *rope_tail(struct rope *rope);
 
+/* The same for the items of a JSON list: it puts a comma after any that are there. */
+struct buffer *rope_next_item(struct rope *list);
+
 void rope_append(struct rope *rope, struct span bytes);
 void rope_copy(struct rope *to, const struct rope *from);
 
