@@ -5,6 +5,9 @@
 /* completions.c */
 extern const struct route completions_route, chat_completions_route;
 
+/* responses/route.c */
+extern const struct route responses_route;
+
 /* model_routes.c */
 extern const struct route health_route, metrics_route, models_route, model_route, tokenize_route,
     detokenize_route, tokenizer_info_route;
