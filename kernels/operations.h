@@ -262,10 +262,13 @@ struct sample_row {
     struct list_range bias_ids, bias_values;   /* Distinct ids, and the bits of as many floats. */
     struct list_range ending_ids;              /* Removed while the output is shorter than min_tokens. */
     struct list_range allowed_mask, bad_words; /* As in common/sampling.h. */
-    uint32_t selected_first;                   /* Of shape.selected ids in the lists. */
-    uint32_t mode;                             /* enum report_mode */
-    struct report_shape shape;                 /* All zero for REPORT_TOKEN_ONLY. */
-    uint32_t report_first;                     /* The word of sample_args.reports where the row begins. */
+    /* A mask too, for this position alone. It applies after all of those, and the report says how much of
+     * the probability it allowed. */
+    struct list_range constraint;
+    uint32_t selected_first;   /* Of shape.selected ids in the lists. */
+    uint32_t mode;             /* enum report_mode */
+    struct report_shape shape; /* All zero for REPORT_TOKEN_ONLY. */
+    uint32_t report_first;     /* The word of sample_args.reports where the row begins. */
 };
 
 struct sample_args {

@@ -79,6 +79,7 @@ static bool convert_work(struct reader *reader, const struct work_row *row, stru
         .reported = row->reported,
         .draft_limit = row->draft_limit,
         .draft_usual = row->draft_usual,
+        .masked = row->flags & WORK_MASKED,
     };
     return take_ids(reader, row->token_count, &work->tokens, err) &&
            take_ids(reader, row->page_count, &work->blocks, err) &&
@@ -117,4 +118,29 @@ bool plan_unpack(struct span bytes, struct arena *arena, uint64_t *step, struct 
     *step = message->step;
     *plan = (struct plan){.copies = copies, .copy_count = message->n_copies};
     return convert_all_work(message, arena, plan, err);
+}
+
+/* ZeroMQ leaves a small frame wherever it lay in the stream. */
+static struct word_list aligned_words(struct span bytes, struct arena *arena)
+{
+    const size_t count = bytes.size / sizeof(uint32_t);
+    if (count == 0) return (struct word_list){0};
+    if ((uintptr_t)bytes.data % _Alignof(uint32_t) == 0)
+        return (struct word_list){(const uint32_t *)bytes.data, count};
+    return (struct word_list){memcpy(ARENA_ARRAY(arena, uint32_t, count), bytes.data, bytes.size), count};
+}
+
+bool masks_unpack(struct span bytes, struct span words, struct arena *arena, uint64_t *step,
+                  struct masks *masks, struct error *err)
+{
+    const Lockstep__Worker__V1__Masks *message =
+        message_unpack(&lockstep__worker__v1__masks__descriptor, bytes, arena, err);
+    if (!message) return false;
+    if (words.size % sizeof(uint32_t) != 0)
+        return error_set(err, ERROR_INVALID, "written: the masks end within a word");
+    *step = message->step;
+    *masks = (struct masks){.written = {message->written, message->n_written},
+                            .places = {message->places, message->n_places},
+                            .words = aligned_words(words, arena)};
+    return true;
 }

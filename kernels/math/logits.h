@@ -1,9 +1,9 @@
 /* What sampling does to one logit, shared by the samplers of all devices.
  *
  * A row's logits are adjusted: the bias is added, logit_penalised applies to ids in the history, and
- * ids that min_tokens, the mask or a bad word removes become minus infinity. Each filter then keeps a
- * prefix of the adjusted logits in the order of logit_key, so together they come down to the key of the
- * last token kept. */
+ * ids that min_tokens, the mask or a bad word removes become minus infinity. So do, last, those that the
+ * constraint forbids. Each filter then keeps a prefix of the adjusted logits in the order of logit_key, so
+ * together they come down to the key of the last token kept. */
 #pragma once
 
 #include <float.h>
@@ -122,4 +122,15 @@ MATH_INLINE float tail_entropy(float tail, float moment)
 MATH_INLINE float tail_kept_log_mass(float kept_tail, float removed)
 {
     return positive_zero(-math_log1p(removed / (1.0F + kept_tail)));
+}
+
+/* The logarithm of the share that a constraint allowed. Either side may be too small to show beside the
+ * other, so each has its own unit: `allowed` is a sum of weights against the top allowed token, and
+ * `forbidden` against the top of all tokens, whose scaled logit is greater by `lead`. */
+MATH_INLINE float allowed_log_mass(float allowed, float forbidden, float lead)
+{
+    const float ratio = forbidden / allowed;
+    const float overwhelming_lead = 40.0F; /* The odds then pass 2^24, for any vocabulary. */
+    if (lead > overwhelming_lead) return -(lead + math_log(ratio));
+    return positive_zero(-math_log1p(ratio * math_exp(lead)));
 }

@@ -4,6 +4,8 @@
 #include <stddef.h>
 
 #include "common/cache_shape.h"
+#include "common/error.h"
+#include "common/numbers.h"
 #include "common/report.h"
 #include "common/sampling.h"
 
@@ -34,12 +36,45 @@ struct work {
     uint32_t draft_limit;
     uint32_t draft_usual;
     const struct word_list *selected_ids; /* NULL, or one for each reported row. */
+    bool masked;
 };
 
 static inline uint32_t work_most_drafts(const struct work *work)
 {
     return work->draft.count ? (uint32_t)work->draft.count : work->draft_limit;
 }
+
+/* How many of its reported rows, the last ones, take a mask. Its drafts' rows follow those. */
+static inline uint32_t work_masked_rows(const struct work *work, uint32_t prompt_tokens)
+{
+    const uint32_t end = work->first + work->count;
+    return work->masked && end >= prompt_tokens ? MIN(work->reported, end - prompt_tokens + 1) : 0;
+}
+
+/* Whether Drafts lists it. */
+static inline bool work_sends_draft(const struct work *work)
+{
+    return work->masked && work->draft_limit > 0;
+}
+
+struct drafts {
+    struct word_list counts, ids;
+};
+
+struct masks {
+    struct word_list written, places;
+    struct word_list words; /* Of the written masks, one after another. */
+};
+
+/* A step's line to the router. Only a plan with masked work uses it. */
+struct mask_source {
+    void *context;
+    bool (*send_drafts)(void *context, const struct drafts *, struct error *);
+    /* Waits until `receive` has something to read, or for so long. Returns whether it has. */
+    bool (*wait)(void *context, uint32_t milliseconds);
+    /* Waits for as long as it takes. The masks are valid until the step ends. */
+    bool (*receive)(void *context, struct masks *, struct error *);
+};
 
 struct block_copy {
     uint32_t from, to;
@@ -49,6 +84,7 @@ struct plan {
     const struct block_copy *copies;
     const struct work *work;
     size_t copy_count, work_count;
+    const struct mask_source *mask_source;
 };
 
 /* What a plan may ask for. */
@@ -56,7 +92,13 @@ struct step_limits {
     uint32_t vocabulary, context_tokens, kv_blocks, slots, batch_rows, report_words;
     uint32_t routed_words; /* Of a row that has routed experts. 0 for a dense model. */
     struct cache_shape cache;
+    uint32_t mask_places;
 };
+
+static inline uint32_t limits_mask_words(const struct step_limits *limits)
+{
+    return DIVIDE_UP(limits->vocabulary, MASK_WORD_IDS);
+}
 
 static inline uint32_t limits_page_count(const struct step_limits *limits)
 {

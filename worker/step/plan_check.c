@@ -5,6 +5,7 @@
 #include "common/bounds.h"
 #include "common/numbers.h"
 #include "common/request_fields.h"
+#include "common/work_row.h"
 
 /* A sequence once its work has been applied. Sums are wide, so that no count wraps around. */
 struct prospect {
@@ -15,7 +16,7 @@ struct prospect {
 
 struct checker {
     const struct step_limits *limits;
-    uint64_t rows, report_words;
+    uint64_t rows, masked_rows, report_words;
     bool slot_taken[MAX_SLOTS];
     struct error *err;
 };
@@ -66,8 +67,7 @@ static bool check_sampling(struct checker *checker, const struct sampling *sampl
 /* The sampler passes over any id that lies past the vocabulary. */
 static bool check_removals(struct checker *checker, const struct sequence_settings *settings)
 {
-    return require(checker,
-                   settings->allowed_mask.count <= DIVIDE_UP(checker->limits->vocabulary, MASK_WORD_IDS),
+    return require(checker, settings->allowed_mask.count <= limits_mask_words(checker->limits),
                    "allowed_mask: longer than the vocabulary") &&
            require(checker, settings->bad_words.count <= MAX_BAD_WORD_TOKENS,
                    "bad_words: more than the limit");
@@ -167,6 +167,17 @@ static bool check_reports(struct checker *checker, const struct work *work, cons
                    "reported: more words than a result holds");
 }
 
+static bool check_masked_rows(struct checker *checker, const struct work *work,
+                              const struct prospect *prospect)
+{
+    if (!work->masked) return true;
+    const uint32_t rows = work_masked_rows(work, prospect->prompt_tokens);
+    checker->masked_rows += rows + work_most_drafts(work);
+    return require(checker, rows > 0, "flags: masked, but no row describes a token of the output") &&
+           require(checker, checker->masked_rows <= checker->limits->mask_places,
+                   "flags: more masked rows than the table has places");
+}
+
 static bool check_work(struct checker *checker, const struct work *work, const struct sequence *slots)
 {
     if (!require(checker, work->slot < checker->limits->slots, "slot: does not exist") ||
@@ -177,7 +188,8 @@ static bool check_work(struct checker *checker, const struct work *work, const s
     if (work->open && !check_settings(checker, work->open)) return false;
     struct prospect prospect = prospect_of(checker, work, &slots[work->slot]);
     return count_blocks(checker, work, &prospect) && check_additions(checker, work, &prospect) &&
-           check_positions(checker, work, &prospect) && check_reports(checker, work, &prospect);
+           check_positions(checker, work, &prospect) && check_reports(checker, work, &prospect) &&
+           check_masked_rows(checker, work, &prospect);
 }
 
 bool plan_check(const struct plan *plan, const struct sequence *slots, const struct step_limits *limits,
@@ -193,5 +205,47 @@ bool plan_check(const struct plan *plan, const struct sequence *slots, const str
     struct checker checker = {.limits = limits, .err = err};
     for (size_t i = 0; i < plan->work_count; i++)
         if (!check_work(&checker, &plan->work[i], slots)) return error_prefix(err, "work[%zu]", i);
+    return true;
+}
+
+/* ---- Masks */
+
+/* The bits past the vocabulary may be anything. */
+static bool allows_any(const uint32_t *words, uint32_t vocabulary)
+{
+    const uint32_t whole_words = vocabulary / MASK_WORD_IDS, rest = vocabulary % MASK_WORD_IDS;
+    for (uint32_t i = 0; i < whole_words; i++)
+        if (words[i]) return true;
+    return rest > 0 && (words[whole_words] & ((1U << rest) - 1)) != 0;
+}
+
+static bool check_written(const struct masks *masks, const struct step_limits *limits, struct error *err)
+{
+    struct checker checker = {.limits = limits, .err = err};
+    const size_t mask_words = limits_mask_words(limits);
+    if (!check_list(&checker, "written", masks->written, limits->mask_places, limits->mask_places))
+        return false;
+    if (masks->words.count != masks->written.count * mask_words)
+        return error_set(err, ERROR_INVALID, "written: %zu masks of %zu words, but %zu words came",
+                         masks->written.count, mask_words, masks->words.count);
+    for (size_t i = 0; i < masks->written.count; i++)
+        if (!allows_any(masks->words.items + i * mask_words, limits->vocabulary))
+            return error_set(err, ERROR_INVALID, "written[%zu]: its mask allows no id", i);
+    return true;
+}
+
+bool masks_check(const struct masks *masks, size_t rows, const struct step_limits *limits, bool *filled,
+                 struct error *err)
+{
+    if (masks->places.count != rows)
+        return error_set(err, ERROR_INVALID, "places: %zu, but %zu rows are masked", masks->places.count,
+                         rows);
+    if (!check_written(masks, limits, err)) return false;
+    for (size_t i = 0; i < masks->written.count; i++) filled[masks->written.items[i]] = true;
+    for (size_t i = 0; i < rows; i++) {
+        const uint32_t place = masks->places.items[i];
+        if (place != NO_MASK && (place >= limits->mask_places || !filled[place]))
+            return error_set(err, ERROR_INVALID, "places[%zu]: %u holds no mask", i, place);
+    }
     return true;
 }
