@@ -1,7 +1,5 @@
 #include "router/http/choice_json.h"
 
-#include <math.h>
-
 #include "common/memory.h"
 #include "common/numbers.h"
 #include "common/utf8.h"
@@ -9,87 +7,12 @@
 
 enum { ESCAPED_BYTES_PER_WORK = 64 };
 
-struct writer writer_for(const struct request *request, struct presentation shown,
-                         const struct served_model *model, const struct token_names *names)
-{
-    return (struct writer){
-        .shown = shown,
-        .model = model,
-        .names = names,
-        .parses_output = request->parses_output,
-        .may_call = request->parses_output && tools_may_be_called(&request->tools),
-        .has_grammar = request->grammar != NULL,
-    };
-}
-
-/* JSON has no minus infinity. OpenAI's API writes this for it. */
-static void write_value(struct buffer *out, float value)
-{
-    json_write_float(out, isinf(value) ? -9999.0F : value);
-}
-
-struct candidate {
-    uint32_t id, rank;
-    float value;
-};
-
-typedef void candidate_writer(const struct writer *, struct candidate, struct buffer *out);
-
-static struct candidate own_candidate(const struct chunk_token *token)
-{
-    return (struct candidate){token->id, token->row->rank, token->row->value};
-}
-
-/* The token comes first, as in vLLM. No reply shows the rank of the others. */
-static void write_selected(const struct writer *writer, const struct chunk_token *token,
-                           candidate_writer *write, struct buffer *out)
-{
-    const float *values = report_selected_values(token->row, token->shape);
-    write(writer, own_candidate(token), out);
-    for (uint32_t i = 0; i < token->shape.selected; i++) {
-        if (token->selected_ids[i] == token->id) continue;
-        buffer_append_byte(out, ',');
-        write(writer, (struct candidate){.id = token->selected_ids[i], .value = values[i]}, out);
-    }
-}
-
-/* With `add_own`, the token follows the most likely ones unless it is among them. */
-static void write_alternatives(const struct writer *writer, const struct chunk_token *token,
-                               struct alternatives wanted, bool add_own, candidate_writer *write,
-                               struct buffer *out)
-{
-    if (wanted.are_selected) {
-        write_selected(writer, token, write, out);
-        return;
-    }
-    const uint32_t *ids = report_top_ids(token->row), count = wanted.count;
-    const float *values = report_top_values(token->row, token->shape);
-    const uint32_t total = count + (add_own && !ids_contain((struct ids){ids, count}, token->id));
-    for (uint32_t i = 0; i < total; i++) {
-        if (i > 0) buffer_append_byte(out, ',');
-        write(writer, i < count ? (struct candidate){ids[i], i + 1, values[i]} : own_candidate(token), out);
-    }
-}
-
-static void write_name(const struct writer *writer, uint32_t id, struct buffer *out)
-{
-    token_names_write(writer->names, id, writer->shown.names_by_id, out);
-}
-
-static void write_completion_candidate(const struct writer *writer, struct candidate candidate,
-                                       struct buffer *out)
-{
-    write_name(writer, candidate.id, out);
-    buffer_append_byte(out, ':');
-    write_value(out, candidate.value);
-}
-
 /* No grammar holds for an echoed token. */
 static void add_allowed_mass(struct choice_json *choice, const struct report_row *row)
 {
     struct buffer *out = rope_next_item(&choice->lists[LIST_ALLOWED_MASSES]);
     if (row)
-        write_value(out, row->allowed_log_mass);
+        write_logprob(out, row->allowed_log_mass);
     else
         buffer_append_string(out, "null");
 }
@@ -97,7 +20,7 @@ static void add_allowed_mass(struct choice_json *choice, const struct report_row
 static void add_completion_logprobs(struct choice_json *choice, const struct writer *writer,
                                     const struct chunk_token *token, size_t offset)
 {
-    write_name(writer, token->id, rope_next_item(&choice->lists[LIST_TOKENS]));
+    write_token_name(writer, token->id, rope_next_item(&choice->lists[LIST_TOKENS]));
     buffer_printf(rope_next_item(&choice->lists[LIST_OFFSETS]), "%zu", offset);
     struct buffer *values = rope_next_item(&choice->lists[LIST_VALUES]),
                   *alternatives = rope_next_item(&choice->lists[LIST_ALTERNATIVES]);
@@ -106,42 +29,8 @@ static void add_completion_logprobs(struct choice_json *choice, const struct wri
         buffer_append_string(alternatives, "null");
         return;
     }
-    write_value(values, token->row->value);
-    buffer_append_byte(alternatives, '{');
-    write_alternatives(writer, token, writer->shown.logprobs, true, write_completion_candidate, alternatives);
-    buffer_append_byte(alternatives, '}');
-}
-
-/* Leaves the object open. */
-static void open_chat_candidate(const struct writer *writer, struct candidate candidate, struct buffer *out)
-{
-    buffer_append_string(out, "{\"token\":");
-    write_name(writer, candidate.id, out);
-    buffer_append_string(out, ",\"logprob\":");
-    write_value(out, candidate.value);
-    buffer_append_string(out, ",\"bytes\":[");
-    const struct span piece = tokenizer_piece(writer->model->tokenizer, candidate.id);
-    for (size_t i = 0; i < piece.size; i++) buffer_printf(out, "%s%u", i ? "," : "", (uint8_t)piece.data[i]);
-    buffer_append_byte(out, ']');
-}
-
-static void write_chat_candidate(const struct writer *writer, struct candidate candidate, struct buffer *out)
-{
-    open_chat_candidate(writer, candidate, out);
-    buffer_append_byte(out, '}');
-}
-
-void add_chat_logprobs(struct rope *list, const struct writer *writer, const struct chunk_token *token)
-{
-    struct buffer *out = rope_next_item(list);
-    open_chat_candidate(writer, own_candidate(token), out);
-    if (writer->has_grammar) {
-        buffer_append_string(out, ",\"allowed_log_mass\":");
-        write_value(out, token->row->allowed_log_mass);
-    }
-    buffer_append_string(out, ",\"top_logprobs\":[");
-    write_alternatives(writer, token, writer->shown.logprobs, false, write_chat_candidate, out);
-    buffer_append_string(out, "]}");
+    write_logprob(values, token->row->value);
+    write_completion_alternatives(writer, token, alternatives);
 }
 
 /* `list` is NULL for a part that is hidden. */
@@ -187,26 +76,6 @@ static void add_call(struct choice_json *choice, const struct presentation *show
     json_write_string(out, call->arguments_json);
     buffer_append_string(out, "}}");
     choice->call_count++;
-}
-
-static void write_prompt_candidate(const struct writer *writer, struct candidate candidate,
-                                   struct buffer *out)
-{
-    buffer_printf(out, "\"%u\":{\"logprob\":", candidate.id);
-    write_value(out, candidate.value);
-    buffer_printf(out, ",\"rank\":%u,\"decoded_token\":", candidate.rank);
-    write_name(writer, candidate.id, out);
-    buffer_append_byte(out, '}');
-}
-
-static void add_prompt_logprobs(struct rope *list, const struct writer *writer,
-                                const struct chunk_token *token)
-{
-    struct buffer *out = rope_next_item(list);
-    buffer_append_string(out, token->row ? "{" : "null");
-    if (!token->row) return;
-    write_alternatives(writer, token, writer->shown.prompt_logprobs, true, write_prompt_candidate, out);
-    buffer_append_byte(out, '}');
 }
 
 /* Spells the ids, special ones too, and notes where each begins. */

@@ -3,24 +3,7 @@
 #pragma once
 
 #include "router/http/experts_json.h"
-#include "router/http/parameters.h"
-#include "router/http/rope.h"
-#include "router/http/token_names.h"
-#include "router/request/chunk.h"
-
-struct writer {
-    struct presentation shown;
-    const struct served_model *model;
-    const struct token_names *names;
-    bool parses_output, may_call, has_grammar; /* As all of the reply's requests do. */
-};
-
-/* For the replies to requests that differ from this one only in their prompts and seeds. */
-struct writer writer_for(const struct request *request, struct presentation shown,
-                         const struct served_model *model, const struct token_names *names);
-
-/* Appends a token's entry, as a chat has it, to the items of a list. */
-void add_chat_logprobs(struct rope *list, const struct writer *writer, const struct chunk_token *token);
+#include "router/http/logprobs_json.h"
 
 /* Each holds the items of a JSON list, without its brackets. */
 enum list {

@@ -2,7 +2,7 @@
 
 #include "common/numbers.h"
 
-/* The shortest spellings that choice_json.c has, each with its comma. */
+/* The shortest spellings that logprobs_json.c has, each with its comma. */
 #define BYTES_OF(text) (sizeof(text) - 1)
 enum {
     LEAST_ID_BYTES = BYTES_OF("0,"),
