@@ -47,11 +47,8 @@ static void read_typed_members(struct json_object *object, struct span role,
 {
     if (span_is(role, "tool"))
         message->tool_call_id = message_bytes(json_span(json_member(object, "tool_call_id")));
-    if (!span_is(role, "assistant")) return;
-    /* vLLM's name for it. Beside no call, it only reaches a template that reads that name. */
-    const bool has_alias = message->n_tool_calls > 0 && !json_member(object, "reasoning_content");
-    message->reasoning_content =
-        message_bytes(json_span(json_member(object, has_alias ? "reasoning" : "reasoning_content")));
+    if (span_is(role, "assistant"))
+        message->reasoning_content = message_bytes(json_span(json_member(object, "reasoning_content")));
 }
 
 /* Blank members are dropped: clients send back a reply's "audio": null, and templates test for a key. */
@@ -112,6 +109,25 @@ static bool read_messages(struct json_object *list, Lockstep__V1__Chat *chat, st
     return true;
 }
 
+static bool has_tools_or_calls(struct json_object *body, const Lockstep__V1__Chat *chat)
+{
+    for (size_t i = 0; i < chat->n_messages; i++)
+        if (chat->messages[i]->n_tool_calls > 0) return true;
+    return given_member(body, "tools") != NULL;
+}
+
+/* As transformers does. A chat without tools is left alone, since its prompt must not change between
+ * releases. */
+static void read_other_names_of_reasoning(struct json_object *list, Lockstep__V1__Chat *chat)
+{
+    for (size_t i = 0; i < chat->n_messages; i++) {
+        const struct json_object *object = json_object_array_get_idx(list, i);
+        if (json_member(object, "reasoning_content")) continue;
+        const char *name = json_member(object, "thinking") ? "thinking" : "reasoning";
+        chat->messages[i]->reasoning_content = message_bytes(json_span(json_member(object, name)));
+    }
+}
+
 /* It is OpenAI's newer name for "system", which most templates do not know. */
 static void rename_developer(const struct served_model *model, Lockstep__V1__Chat *chat)
 {
@@ -138,7 +154,9 @@ bool read_chat_prompt(struct json_object *body, const struct served_model *model
                       Lockstep__V1__Prompt *prompt, struct arena *arena, struct error *err)
 {
     message_reach(&prompt->base, "chat.messages", arena);
-    if (!read_messages(json_member(body, "messages"), prompt->chat, arena, err)) return false;
+    struct json_object *messages = json_member(body, "messages");
+    if (!read_messages(messages, prompt->chat, arena, err)) return false;
+    if (has_tools_or_calls(body, prompt->chat)) read_other_names_of_reasoning(messages, prompt->chat);
     rename_developer(model, prompt->chat);
     return read_template_arguments(json_member(body, "chat_template_kwargs"), prompt->chat, arena, err);
 }
