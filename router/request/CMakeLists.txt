@@ -1,4 +1,7 @@
+add_library(lockstep_task_pool STATIC task_pool.c)
+target_link_libraries(lockstep_task_pool PUBLIC lockstep_base)
+
 add_library(lockstep_request STATIC
     chat_fields.c choice_text.c chunk.c memory_budget.c option_fields.c origin.c removed_tokens.c reply.c request.c
-    served_model.c task_pool.c token_fields.c tool_fields.c truncation.c validate.c)
-target_link_libraries(lockstep_request PUBLIC lockstep_common lockstep_draft lockstep_proto lockstep_text PkgConfig::sodium)
+    served_model.c token_fields.c tool_fields.c truncation.c validate.c)
+target_link_libraries(lockstep_request PUBLIC lockstep_common lockstep_draft lockstep_proto lockstep_task_pool lockstep_text PkgConfig::sodium)

@@ -25,7 +25,10 @@ struct queue {
     TAILQ_HEAD(, task) tasks;
     size_t count;
     bool stopping;
+    uint32_t aside_count, stand_in_count; /* A stand-in ends when there are more of the second. */
 };
+
+static _Thread_local struct queue *own_queue;
 
 struct task_pool {
     struct queue queues[LANE_COUNT];
@@ -39,25 +42,49 @@ static void dequeue(struct queue *queue, struct task *task)
     task->waits = false;
 }
 
-/* Waits for a task. NULL when the pool stops. */
-static struct task *next_task(struct queue *queue)
+/* Under the mutex. */
+static bool is_spare(const struct queue *queue, bool is_stand_in)
+{
+    return is_stand_in && queue->stand_in_count > queue->aside_count;
+}
+
+/* Waits for a task. NULL when the thread is to end. */
+static struct task *next_task(struct queue *queue, bool is_stand_in)
 {
     pthread_mutex_lock(&queue->mutex);
-    while (queue->count == 0 && !queue->stopping) pthread_cond_wait(&queue->changed, &queue->mutex);
-    struct task *task = TAILQ_FIRST(&queue->tasks);
+    while (queue->count == 0 && !queue->stopping && !is_spare(queue, is_stand_in))
+        pthread_cond_wait(&queue->changed, &queue->mutex);
+    struct task *task = is_spare(queue, is_stand_in) ? NULL : TAILQ_FIRST(&queue->tasks);
     if (task) dequeue(queue, task);
+    if (!task && is_stand_in) {
+        queue->stand_in_count--;
+        /* It may have been woken for a task, and task_pool_destroy may be waiting for it. */
+        if (queue->count > 0 || queue->stopping) pthread_cond_broadcast(&queue->changed);
+    }
     pthread_mutex_unlock(&queue->mutex);
     return task;
 }
 
-static void *run_tasks(void *queue)
+static void *serve(struct queue *queue, bool is_stand_in)
 {
-    for (struct task *task; (task = next_task(queue));) {
+    own_queue = queue;
+    for (struct task *task; (task = next_task(queue, is_stand_in));) {
         cancel_watch(&task->cancelled);
         task->run(task->context);
         cancel_watch(NULL);
     }
     return NULL;
+}
+
+static void *run_tasks(void *queue)
+{
+    return serve(queue, false);
+}
+
+static void *stand_in(void *queue)
+{
+    pthread_detach(pthread_self());
+    return serve(queue, true);
 }
 
 struct task_pool *task_pool_create(void)
@@ -83,6 +110,9 @@ void task_pool_destroy(struct task_pool *pool)
         pthread_cond_broadcast(&queue->changed);
         pthread_mutex_unlock(&queue->mutex);
         for (int i = 0; i < thread_counts[lane]; i++) pthread_join(queue->threads[i], NULL);
+        pthread_mutex_lock(&queue->mutex);
+        while (queue->stand_in_count > 0) pthread_cond_wait(&queue->changed, &queue->mutex);
+        pthread_mutex_unlock(&queue->mutex);
         pthread_cond_destroy(&queue->changed);
         pthread_mutex_destroy(&queue->mutex);
     }
@@ -130,4 +160,37 @@ bool task_pool_cancel(struct task_pool *pool, struct task *task)
     task->cancelled = true;
     pthread_mutex_unlock(&queue->mutex);
     return withdrawn;
+}
+
+/* Under the mutex. One that is spare, and has not noticed yet, serves as well as a new one. */
+static bool find_stand_in(struct queue *queue)
+{
+    if (queue->stand_in_count > queue->aside_count) return true;
+    pthread_t thread;
+    if (pthread_create(&thread, NULL, stand_in, queue) != 0) return false;
+    queue->stand_in_count++;
+    return true;
+}
+
+bool task_pool_step_aside(struct error *err)
+{
+    struct queue *queue = own_queue;
+    if (!queue) return true;
+    pthread_mutex_lock(&queue->mutex);
+    const uint32_t count = queue->aside_count;
+    const bool ok = count < MAX_TASKS_ASIDE && find_stand_in(queue);
+    queue->aside_count += ok;
+    pthread_mutex_unlock(&queue->mutex);
+    return ok ||
+           error_set(err, ERROR_UNAVAILABLE, "the server is full: %u requests wait for grammars", count);
+}
+
+void task_pool_step_back(void)
+{
+    struct queue *queue = own_queue;
+    if (!queue) return;
+    pthread_mutex_lock(&queue->mutex);
+    queue->aside_count--;
+    pthread_cond_broadcast(&queue->changed);
+    pthread_mutex_unlock(&queue->mutex);
 }

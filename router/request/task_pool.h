@@ -21,6 +21,9 @@ enum lane {
 /* docs/api.md lists it. */
 enum { MAX_WAITING_REQUESTS = 4096 };
 
+/* In each lane. docs/structured-output.md lists it. */
+enum { MAX_TASKS_ASIDE = 1024 };
+
 /* Freeing more than this is a task. */
 enum { MOST_INLINE_FREED_BYTES = 4 << 20 };
 
@@ -50,3 +53,8 @@ void task_pool_run(struct task_pool *pool, struct task *task, enum lane lane);
 
 /* Withdraws the task and returns true if it has not begun. Otherwise work_is_cancelled tells it to stop. */
 bool task_pool_cancel(struct task_pool *pool, struct task *task);
+
+/* A task calls these around a wait, during which another thread serves its lane. The first fails with
+ * ERROR_UNAVAILABLE when too many wait already. Outside a pool they do nothing. */
+bool task_pool_step_aside(struct error *err);
+void task_pool_step_back(void);
