@@ -8,6 +8,7 @@ set(LOCKSTEP_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address
 include(cmake/Toolchain.cmake)
 if(LOCKSTEP_SERVER)
     include(cmake/Dependencies.cmake)
+    include(cmake/Xgrammar.cmake)
     add_subdirectory(proto)
 endif()
 

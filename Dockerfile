@@ -12,7 +12,7 @@ ARG BUILD_BASE=${BASE}
 
 FROM ${BUILD_BASE} AS build
 WORKDIR /source
-COPY scripts/setup scripts/
+COPY scripts/setup scripts/setup-xgrammar scripts/
 RUN scripts/setup
 COPY . .
 ARG CUDA=OFF

@@ -6,6 +6,7 @@ include(GNUInstallDirs)
 install(TARGETS lockstep lockstep-router lockstep-worker)
 install(DIRECTORY proto/lockstep/v1 DESTINATION ${CMAKE_INSTALL_DATADIR}/lockstep/proto/lockstep)
 install(FILES README.md TYPE DOC)
+install(DIRECTORY ${XGRAMMAR_DIR}/licenses/ DESTINATION ${CMAKE_INSTALL_DOCDIR}/xgrammar)
 install(DIRECTORY docs deploy examples TYPE DOC PATTERN __pycache__ EXCLUDE PATTERN .gitignore EXCLUDE)
 
 set(CPACK_GENERATOR DEB)

@@ -8,6 +8,7 @@
 #include "common/clock.h"
 #include "common/log.h"
 #include "router/banner.h"
+#include "router/grammar/grammar.h"
 #include "router/grpc/server.h"
 #include "router/http/server.h"
 
@@ -115,6 +116,7 @@ static void stop(struct router *router)
 
 int main(int argc, char **argv)
 {
+    grammars_serve_if_compiler(argc, argv);
     log_set_program("lockstep-router");
     CHECK(sodium_init() >= 0);
     /* Before any thread starts, so that all inherit it. */

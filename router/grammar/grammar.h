@@ -6,10 +6,14 @@
 struct grammars;
 struct grammar;
 
+/* Call it first in main. The program runs itself to compile grammars, and this does not return in such a
+ * child. A program that leaves it out compiles in its own process, with no limit on time, memory or stack. */
+void grammars_serve_if_compiler(int argc, char **argv);
+
 /* `tokenizer` must outlive the result, which the caller owns. Masks cover `vocabulary_size` ids. */
 struct grammars *grammars_create(const struct tokenizer *tokenizer, uint32_t vocabulary_size);
 
-/* Every grammar must have been released. */
+/* Every grammar must have been released. NULL is ignored. */
 void grammars_destroy(struct grammars *grammars);
 
 /* `format` is the JSON of a format of xgrammar's structural tags, such as {"type": "regex", "pattern": "a+"}.

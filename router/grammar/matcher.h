@@ -12,14 +12,16 @@ struct matcher *matcher_create(const struct grammar *grammar, const uint32_t *en
                                uint32_t ending_count);
 void matcher_destroy(struct matcher *matcher); /* NULL is ignored. */
 
-/* Takes exactly the ids that the mask allows, and none after an ending id. A refusal changes nothing. */
+/* Takes exactly the ids that the mask allows, and none after an ending id. A refusal changes nothing.
+ * Once an id has passed a limit it takes any, and masks fail until that id is rolled back. */
 bool matcher_accept(struct matcher *matcher, uint32_t id);
 
 /* Forgets the last `count` ids that it accepted. */
 void matcher_roll_back(struct matcher *matcher, uint32_t count);
 
 /* Fills a word for every 32 ids of the vocabulary, as in common/sampling.h. Fails if no id is allowed, or if
- * following the grammar has passed a limit; the error is then the request's. Not after an ending id. */
+ * following the grammar has passed a limit; the error is then the request's, unless the last id was only a
+ * draft. Not after an ending id. */
 bool matcher_fill_mask(struct matcher *matcher, uint32_t *words, struct error *err);
 
 /* Writes up to `most` ids that spell text which must come next, and returns their count. The model may split
