@@ -183,7 +183,7 @@ static void fit_costs_to_experts(struct draft_policy *policy)
 
 static void choose_fixed(const struct draft_policy *policy, struct draft_choice *choice)
 {
-    choice->by_worker = policy->worker_drafts && !choice->guess.predicted;
+    choice->by_worker = policy->worker_drafts && !choice->guess.predicted && !choice->guess.forced;
     choice->tokens = MIN(policy->fixed_tokens, choice->by_worker ? choice->most_tokens : choice->guess.count);
 }
 
@@ -211,6 +211,7 @@ void draft_policy_choose(struct draft_policy *policy, struct draft_choice *choic
         fade(choice->acceptance, SEQUENCE_FADE);
     }
     fade(&policy->acceptance, SERVER_FADE);
+    fade(&policy->forced_acceptance, SERVER_FADE);
 }
 
 void draft_policy_measure(struct draft_policy *policy, struct step_timing step)
@@ -229,14 +230,32 @@ void draft_policy_measure(struct draft_policy *policy, struct step_timing step)
                           step.draft_seconds / step.draft_passes);
 }
 
+static void record_draft(struct acceptance *record, uint32_t drafted, uint32_t accepted)
+{
+    record->accepted += (float)accepted;
+    record->tried += (float)MIN(accepted + 1, drafted); /* Tokens after the first miss were never tried. */
+}
+
 void draft_policy_observe(struct draft_policy *policy, struct acceptance *sequence, uint32_t drafted,
                           uint32_t accepted)
 {
-    /* Tokens after the first miss were never tried. */
-    const float tried = (float)MIN(accepted + 1, drafted);
-    struct acceptance *records[] = {sequence, &policy->acceptance};
-    for (size_t i = 0; i < COUNT_OF(records); i++) {
-        records[i]->accepted += (float)accepted;
-        records[i]->tried += tried;
-    }
+    record_draft(sequence, drafted, accepted);
+    record_draft(&policy->acceptance, drafted, accepted);
+}
+
+void draft_policy_rate_forced(const struct draft_policy *policy, struct acceptance *sequence,
+                              struct guess *forced)
+{
+    fade(sequence, SEQUENCE_FADE);
+    const float rate =
+        acceptance_rate(sequence, acceptance_rate(&policy->forced_acceptance, PRIOR_ACCEPTANCE));
+    for (uint32_t i = 0; i < forced->count; i++)
+        forced->chances[i] = i ? forced->chances[i - 1] * rate : rate;
+}
+
+void draft_policy_observe_forced(struct draft_policy *policy, struct acceptance *sequence, uint32_t drafted,
+                                 uint32_t accepted)
+{
+    record_draft(sequence, drafted, accepted);
+    record_draft(&policy->forced_acceptance, drafted, accepted);
 }

@@ -6,7 +6,7 @@
 #include "router/draft/pass_cost.h"
 #include "router/draft/proposer.h"
 
-/* A fading count of the worker's draft tokens that were tried and accepted. */
+/* A fading count of one drafter's tokens that were tried and accepted. */
 struct acceptance {
     float accepted, tried;
 };
@@ -19,7 +19,8 @@ struct draft_policy {
     bool drafts_with_self;    /* The drafter has those experts too. */
 
     struct pass_cost verify, draft;
-    struct acceptance acceptance; /* Of all sequences. */
+    struct acceptance acceptance,
+        forced_acceptance; /* Of all sequences: the worker's drafts, and forced text. */
 };
 
 /* One sequence that decodes in this step. */
@@ -49,3 +50,10 @@ void draft_policy_measure(struct draft_policy *policy, struct step_timing step);
 /* Records how a draft by the worker fared. */
 void draft_policy_observe(struct draft_policy *policy, struct acceptance *sequence, uint32_t drafted,
                           uint32_t accepted);
+
+/* Forced text is certain, but the model may split it otherwise. The first fills in the chances that it does
+ * not, and the second records how such a draft fared. */
+void draft_policy_rate_forced(const struct draft_policy *policy, struct acceptance *sequence,
+                              struct guess *forced);
+void draft_policy_observe_forced(struct draft_policy *policy, struct acceptance *sequence, uint32_t drafted,
+                                 uint32_t accepted);

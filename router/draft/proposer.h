@@ -22,6 +22,7 @@ struct guess {
     float chances[MAX_DRAFT_TOKENS]; /* That the target accepts this token and all before it. */
     uint32_t count;
     bool predicted; /* It comes from the request's prediction. */
+    bool forced;    /* It spells text that the request's grammar forces. */
 };
 
 /* One choice's. */

@@ -39,6 +39,13 @@ static void begin_step(struct engine *engine)
     if (scheduler_open_steps(engine->scheduler) > 1) metrics_add(engine->metrics, METRIC_STEPS_AHEAD, 1);
 }
 
+static void send_masks(struct engine *engine)
+{
+    struct span words;
+    const Lockstep__Worker__V1__Masks *masks = scheduler_masks(engine->scheduler, &words);
+    if (masks) link_send_masks(engine->link, masks, words);
+}
+
 /* Gives up on the open steps. The workers hold nothing that can be used any more. */
 static void lose_workers(struct engine *engine, enum engine_state state)
 {
@@ -65,7 +72,8 @@ static struct capacity capacity_of(const Lockstep__Worker__V1__Hello *hello)
     return (struct capacity){
         hello->kv_blocks,       hello->slots,
         hello->batch_rows,      hello->report_words,
-        hello->vocabulary_size, {hello->full_pages, hello->sliding_pages, hello->window_blocks}};
+        hello->vocabulary_size, {hello->full_pages, hello->sliding_pages, hello->window_blocks},
+        hello->mask_places};
 }
 
 void engine_fit_to_workers(struct engine *engine, const Lockstep__Worker__V1__Hello *hello)
@@ -86,6 +94,7 @@ static void welcome_first_workers(struct engine *engine, const Lockstep__Worker_
         .prefix_cache = !engine->settings->no_prefix_cache,
         .plan_ahead = engine->settings->plan_ahead,
         .draft_tokens = engine->settings->draft_tokens,
+        .forced_drafts = !draft_is(engine, "none"),
         .sparsity = engine->model->sparsity,
     };
     engine->scheduler = scheduler_create(capacity_of(hello), options);
@@ -111,6 +120,11 @@ static void end_step(struct engine *engine, struct link_event *event)
     metrics_add(engine->metrics, METRIC_STEPS, 1);
 }
 
+static void hear_drafts(struct engine *engine, struct link_event *event)
+{
+    if (!scheduler_take_drafts(engine->scheduler, event->drafts, &event->error)) fail(engine, &event->error);
+}
+
 static void hear_workers(struct engine *engine)
 {
     struct link_event event;
@@ -130,7 +144,7 @@ static void hear_workers(struct engine *engine)
         else if (event.kind == LINK_STAGED || event.kind == LINK_NOT_STAGED)
             switchover_hear(engine, &event);
         else if (step_is_open(engine))
-            end_step(engine, &event);
+            (event.kind == LINK_DRAFTS ? hear_drafts : end_step)(engine, &event);
     }
 }
 
@@ -165,6 +179,7 @@ static void *run(void *context)
         tend_jobs(engine);
         /* The next plan goes out first, so that the workers run while the last result is handed on. */
         if (!step_is_open(engine) && engine->state == ENGINE_SERVING) begin_step(engine);
+        send_masks(engine);
         deliver_chunks(engine);
         /* One planned ahead can wait until then, and so leaves out the streams that have become full. */
         if (step_is_open(engine)) begin_step(engine);

@@ -62,6 +62,9 @@ struct link {
 
     struct arena hello_arena;
 
+    Lockstep__Worker__V1__Drafts *drafts;
+    struct arena drafts_arena;
+
     /* The workers wait from a result to the next plan, and the first malloc of that time would sort all the
      * chunks that the front ends have freed. So the memory for both messages is taken beforehand. */
     struct arena reply_arena;
@@ -103,6 +106,7 @@ void link_destroy(struct link *link)
     free(link->own_folder);
     buffer_free(&link->arithmetic);
     arena_free(&link->hello_arena);
+    arena_free(&link->drafts_arena);
     arena_free(&link->reply_arena);
     free(link->plan_room);
     zmq_msg_close(&link->sent_plan);
@@ -124,15 +128,17 @@ static void free_frame(void *frame, void *hint)
     free(frame);
 }
 
-static void send_to_ranks(struct link *link, zmq_msg_t *frame)
+static void send_to_ranks(struct link *link, zmq_msg_t *frames, size_t count)
 {
     for (struct rank *rank = link->ranks; rank < link->ranks + link->rank_count; rank++) {
-        zmq_msg_t shared;
-        zmq_msg_init(&shared);
-        zmq_msg_copy(&shared, frame);
         zmq_send(link->socket.handle, rank->identity.data, rank->identity.size, ZMQ_SNDMORE);
-        zmq_msg_send(&shared, link->socket.handle, 0);
-        zmq_msg_close(&shared);
+        for (size_t i = 0; i < count; i++) {
+            zmq_msg_t shared;
+            zmq_msg_init(&shared);
+            zmq_msg_copy(&shared, &frames[i]);
+            zmq_msg_send(&shared, link->socket.handle, i + 1 < count ? ZMQ_SNDMORE : 0);
+            zmq_msg_close(&shared);
+        }
     }
     sched_yield(); /* ZeroMQ's thread does the writing, and may have been woken on this core. */
 }
@@ -152,11 +158,22 @@ void link_send(struct link *link, const Lockstep__Worker__V1__Plan *plan)
     lockstep__worker__v1__plan__pack(plan, link->plan_room);
     zmq_msg_t packed;
     CHECK(zmq_msg_init_data(&packed, link->plan_room, size, free_frame, NULL) == 0);
-    send_to_ranks(link, &packed);
+    send_to_ranks(link, &packed, 1);
     zmq_msg_move(&link->sent_plan, &packed);
     link->plan_room_bytes = 0;
     link->plan_room = memory_reserve(NULL, &link->plan_room_bytes, 2 * size, 1);
     await_answers(&link->answers[plan->step % MAX_OPEN_STEPS], plan->step);
+}
+
+void link_send_masks(struct link *link, const Lockstep__Worker__V1__Masks *masks, struct span words)
+{
+    const size_t sizes[] = {0, lockstep__worker__v1__masks__get_packed_size(masks), words.size};
+    zmq_msg_t frames[COUNT_OF(sizes)];
+    for (size_t i = 0; i < COUNT_OF(frames); i++) CHECK(zmq_msg_init_size(&frames[i], sizes[i]) == 0);
+    lockstep__worker__v1__masks__pack(masks, zmq_msg_data(&frames[1]));
+    if (words.size > 0) memcpy(zmq_msg_data(&frames[2]), words.data, words.size);
+    send_to_ranks(link, frames, COUNT_OF(frames));
+    for (size_t i = 0; i < COUNT_OF(frames); i++) zmq_msg_close(&frames[i]);
 }
 
 /* ---- Orders */
@@ -381,6 +398,15 @@ static enum link_event_kind take_hello(struct link *link, const Lockstep__Worker
 
 /* ---- Answers */
 
+static enum link_event_kind take_drafts(struct link *link, const Lockstep__Worker__V1__Reply *reply,
+                                        const struct received *received)
+{
+    if (!is_from(&link->ranks[0], RANK_GREETED, received)) return LINK_QUIET;
+    link->drafts = reply->drafts;
+    keep_reply(link, &link->drafts_arena);
+    return LINK_DRAFTS;
+}
+
 static enum link_event_kind take_result(struct link *link, const Lockstep__Worker__V1__Reply *reply,
                                         struct received *received)
 {
@@ -437,6 +463,7 @@ static enum link_event_kind take_reply(struct link *link, struct received *recei
     case LOCKSTEP__WORKER__V1__REPLY__KIND_UNABLE: return take_unable(link, reply, received, err);
     case LOCKSTEP__WORKER__V1__REPLY__KIND_HELLO: return take_hello(link, reply, received, err);
     case LOCKSTEP__WORKER__V1__REPLY__KIND_STAGED: return take_staged(link, reply->staged, err);
+    case LOCKSTEP__WORKER__V1__REPLY__KIND_DRAFTS: return take_drafts(link, reply, received);
     default: return take_result(link, reply, received);
     }
 }
@@ -504,6 +531,7 @@ void link_receive(struct link *link, struct link_event *event)
     while (event->kind == LINK_QUIET)
         if (!receive_one(link, event)) return;
     event->hello = link->hello;
+    event->drafts = link->drafts;
     event->weights = event->kind == LINK_STAGED ? link->staged.weights : link->weights;
     event->rounded_values = link->staged.rounded_values;
     if (event->kind != LINK_RESULT) return;

@@ -44,6 +44,9 @@ const char *link_own_folder(const struct link *link);
  * its place. */
 void link_send(struct link *link, const Lockstep__Worker__V1__Plan *plan);
 
+/* For the last plan. */
+void link_send_masks(struct link *link, const Lockstep__Worker__V1__Masks *masks, struct span words);
+
 /* Has the group read new weights, beside its steps. Unless it is lost or told to discard them, LINK_STAGED
  * or LINK_NOT_STAGED follows. */
 void link_stage(struct link *link, const char *folder);
@@ -58,6 +61,7 @@ enum link_event_kind {
     LINK_UNABLE,      /* One cannot, and `error` says why. */
     LINK_START_LOST,  /* One has died or frozen before all had. */
     LINK_GROUP_LOST,  /* One has afterwards. */
+    LINK_DRAFTS,      /* Rank 0 has drafted for masked work. */
     LINK_RESULT,      /* Every rank has answered the oldest plan. */
     LINK_MISMATCH,    /* They have, but with different tokens. */
     LINK_STAGED,      /* Every rank holds the new weights. */
@@ -76,6 +80,7 @@ struct link_event {
     const Lockstep__Worker__V1__Hello *hello; /* Rank 0's. */
     struct weights_sum weights;               /* With LINK_GROUP_READY and LINK_STAGED. */
     uint64_t rounded_values;                  /* With LINK_STAGED. */
+    const Lockstep__Worker__V1__Drafts *drafts;
     const Lockstep__Worker__V1__Result *result;
     struct span rows; /* Not aligned. */
     struct error error;

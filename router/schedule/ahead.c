@@ -36,6 +36,7 @@ static bool may_follow(const struct scheduler *scheduler, const struct step *ste
 bool plans_ahead(struct scheduler *scheduler)
 {
     struct step *last = &scheduler->steps[scheduler->open_steps - 1];
+    if (last->masks != MASKS_NONE_OWED) return false;
     last->awaited = last->awaited || !may_follow(scheduler, last) || has_suspect(scheduler) ||
                     drafts_would_pay(scheduler);
     return !last->awaited;

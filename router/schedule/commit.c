@@ -16,6 +16,8 @@ static size_t outcome_words(const struct planned *work, uint32_t accepted)
 static bool check_result(const struct step *step, const Lockstep__Worker__V1__Result *result,
                          struct span rows, struct error *err)
 {
+    if (step->masks != MASKS_NONE_OWED)
+        return error_set(err, ERROR_INTERNAL, "result: it came before its masks");
     if (result->n_drafted != step->planned_count || result->n_accepted != step->planned_count)
         return error_set(err, ERROR_INTERNAL, "result: not one outcome for each of %u sequences",
                          step->planned_count);
@@ -62,6 +64,10 @@ static enum progress take_rows(struct scheduler *scheduler, const struct planned
     enum progress progress = GOES_ON;
     for (uint32_t i = 0; i < work->reported + accepted && progress == GOES_ON; i++) {
         const uint32_t position = first_reported(work) + i;
+        if (position + 1 == work->barred_token) {
+            work->sequence->job->error = cursor_error(work->sequence->cursor);
+            return FAILED;
+        }
         if (i >= work->reported) reply_usage(work->sequence->job->reply)->accepted_draft_tokens++;
         progress = take_row(scheduler, work->sequence, position, (const struct report_row *)words);
         words += row_words(work->sequence, position);
@@ -89,7 +95,10 @@ static void commit_work(struct scheduler *scheduler, const struct planned *work,
     sequence->open_rows -= work->count;
     sequence->open_draws -= work->draws;
     reply_usage(job->reply)->drafted_tokens += drafted;
-    if (!work->guessed) draft_policy_observe(&scheduler->drafts, &sequence->acceptance, drafted, accepted);
+    if (!work->guessed)
+        draft_policy_observe(&scheduler->drafts, &sequence->acceptance, drafted, accepted);
+    else if (drafted > 0 && work->guess->forced)
+        draft_policy_observe_forced(&scheduler->drafts, &sequence->forced_acceptance, drafted, accepted);
 
     const enum progress progress = take_rows(scheduler, work, accepted, words);
     if (progress != FAILED) {

@@ -2,6 +2,49 @@
 #include "common/numbers.h"
 #include "router/schedule/state.h"
 
+/* The workers wait while a grammar is asked, for some microseconds a sequence. A crowd would feel that. */
+static bool grammars_may_help(const struct scheduler *scheduler, const struct step *step, bool prompt_waits)
+{
+    return !gap_matters(scheduler, step) && (!prompt_waits || scheduler->drafts.fixed_tokens > 0);
+}
+
+static bool seek_output_end(const struct sequence *sequence)
+{
+    return cursor_seek(sequence->cursor, sequence_output(sequence, (uint32_t)sequence->tokens.count));
+}
+
+/* How many of the guess's first `most` tokens the grammar lets an output go on after. */
+static uint32_t count_allowed(const struct sequence *sequence, const struct guess *guess, uint32_t most)
+{
+    if (most == 0 || !seek_output_end(sequence)) return 0;
+    uint32_t count = 0;
+    while (count < most && cursor_try(sequence->cursor, guess->ids[count])) count++;
+    cursor_rewind(sequence->cursor);
+    return count;
+}
+
+static float expected_tokens(const struct guess *guess)
+{
+    float sum = 0;
+    for (uint32_t i = 0; i < guess->count; i++) sum += guess->chances[i];
+    return sum;
+}
+
+/* A guess that fits may be better still: it goes further, and has the model's own way to split that text. */
+static void offer_forced_text(const struct scheduler *scheduler, struct sequence *sequence,
+                              struct draft_choice *choice)
+{
+    if (!sequence->cursor || !scheduler->forced_drafts || choice->most_tokens == 0 ||
+        !seek_output_end(sequence))
+        return;
+    struct guess forced = {.forced = true}, *guess = &choice->guess;
+    forced.count = cursor_forced_tokens(sequence->cursor, forced.ids, choice->most_tokens);
+    if (forced.count == 0) return;
+    draft_policy_rate_forced(&scheduler->drafts, &sequence->forced_acceptance, &forced);
+    guess->count = count_allowed(sequence, guess, guess->count);
+    if (expected_tokens(&forced) > expected_tokens(guess)) *guess = forced;
+}
+
 static void offer_to_draft(const struct scheduler *scheduler, struct sequence *sequence,
                            struct draft_choice *choice)
 {
@@ -17,21 +60,30 @@ static void offer_to_draft(const struct scheduler *scheduler, struct sequence *s
 }
 
 /* A draft takes only what is to spare: it preempts nobody. */
-static void add_draft(struct scheduler *scheduler, struct planned *work, const struct draft_choice *choice,
+static void add_draft(struct scheduler *scheduler, struct planned *work, struct draft_choice *choice,
                       struct step_budget *budget)
 {
     struct prefix *prefix = &work->sequence->prefix;
     const uint32_t end = work->first + work->count, words = row_words(work->sequence, end);
     uint32_t tokens = MIN(choice->tokens, MIN(budget->rows, budget->report_words / words));
+    if (work->masked_rows > 0) tokens = MIN(tokens, budget->masks);
     if (!prefix_grow(prefix, scheduler->pool, end + tokens))
         tokens = (uint32_t)prefix->blocks.count * TOKENS_PER_BLOCK - end;
     work->draft_tokens = tokens;
     work->usual_draft_tokens = choice->usual_tokens;
     work->draft_row_words = words;
     work->guessed = !choice->by_worker;
-    work->guess = choice->guess.ids;
+    work->guess = &choice->guess;
     budget->rows -= tokens;
     budget->report_words -= tokens * words;
+    if (work->masked_rows > 0) budget->masks -= tokens;
+}
+
+/* Spares the rows that could never be accepted. */
+static void cut_guess(const struct sequence *sequence, struct draft_choice *choice)
+{
+    if (sequence->cursor && !choice->by_worker && !choice->guess.forced)
+        choice->tokens = count_allowed(sequence, &choice->guess, choice->tokens);
 }
 
 void add_drafts(struct scheduler *scheduler, bool prompt_waits, struct step_budget *budget)
@@ -44,7 +96,11 @@ void add_drafts(struct scheduler *scheduler, bool prompt_waits, struct step_budg
         if (sequence->proposer) proposer_prefetch_search(sequence->proposer, sequence_history(sequence));
     }
     for (uint32_t i = 0; i < count; i++) offer_to_draft(scheduler, step->planned[i].sequence, &choices[i]);
+    const bool asks_grammars = grammars_may_help(scheduler, step, prompt_waits);
+    for (uint32_t i = 0; asks_grammars && i < count; i++)
+        offer_forced_text(scheduler, step->planned[i].sequence, &choices[i]);
     if (count > 0) draft_policy_choose(&scheduler->drafts, choices, count, prompt_waits);
+    for (uint32_t i = 0; asks_grammars && i < count; i++) cut_guess(step->planned[i].sequence, &choices[i]);
     for (uint32_t i = 0; i < count; i++) add_draft(scheduler, &step->planned[i], &choices[i], budget);
 }
 
@@ -53,13 +109,17 @@ bool drafts_would_pay(struct scheduler *scheduler)
     struct draft_choice *choices = scheduler->choices;
     uint32_t count = 0;
     bool prompt_waits = false;
+    const bool asks_grammars = grammars_may_help(scheduler, &scheduler->steps[0], false);
     struct sequence *sequence;
     TAILQ_FOREACH(sequence, &scheduler->running, link) {
         if (!sequence_can_run(sequence)) continue;
-        if (sequence_decodes(sequence))
-            offer_to_draft(scheduler, sequence, &choices[count++]);
-        else
+        if (!sequence_decodes(sequence)) {
             prompt_waits = true;
+            continue;
+        }
+        offer_to_draft(scheduler, sequence, &choices[count]);
+        if (asks_grammars) offer_forced_text(scheduler, sequence, &choices[count]);
+        count++;
     }
     if (count > 0) draft_policy_choose(&scheduler->drafts, choices, count, prompt_waits);
     for (uint32_t i = 0; i < count; i++)

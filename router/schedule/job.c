@@ -21,6 +21,10 @@ struct job *job_create(const struct request *request, const struct served_model 
     TAILQ_INIT(&job->preempted);
     guess_sources_init(&job->guess_sources, request,
                        look_up && generates(job) && request->max_draft_tokens > 0);
+    if (request->grammar && generates(job)) {
+        job->first_cursor = cursor_create(request);
+        cursor_seek(job->first_cursor, request->branches[0].known);
+    }
     return job;
 }
 
@@ -28,6 +32,7 @@ void job_destroy(struct job *job)
 {
     CHECK(!job->scheduled && !job->changed);
     guess_sources_free(&job->guess_sources);
+    cursor_destroy(job->first_cursor);
     reply_destroy(job->reply);
     free(job->prompt_keys.keys);
     free(job);
@@ -44,6 +49,9 @@ struct sequence *job_start_sequence(struct job *job)
     if (reply_needs_output(job->reply)) {
         const struct ids known = request->branches[sequence->number].known;
         id_list_append(&sequence->tokens, known.ids, known.count);
+        if (request->grammar)
+            sequence->cursor = job->first_cursor ? job->first_cursor : cursor_create(request);
+        job->first_cursor = NULL;
     }
     if (job->guess_sources.in_context || request->prediction.count > 0)
         sequence->proposer = proposer_create(&job->guess_sources);
@@ -54,6 +62,7 @@ void sequence_destroy(struct sequence *sequence)
 {
     CHECK(sequence->prefix.blocks.count == 0);
     proposer_destroy(sequence->proposer);
+    cursor_destroy(sequence->cursor);
     id_list_free(&sequence->tokens);
     free(sequence);
 }

@@ -6,9 +6,10 @@
 #include "common/numbers.h"
 #include "router/draft/policy.h"
 #include "router/request/reply.h"
+#include "router/schedule/cursor.h"
 #include "router/schedule/prefix.h"
 
-/* One branch, from its first admission to its end. While it is preempted it keeps only its tokens. */
+/* One branch, from its first admission to its end. While it is preempted it holds no slot or block. */
 struct sequence {
     TAILQ_ENTRY(sequence) link; /* In the scheduler's `running`, or its job's `preempted`. */
     struct job *job;
@@ -17,6 +18,8 @@ struct sequence {
     struct id_list tokens; /* The prompt, then the output or the item. */
     struct proposer *proposer;
     struct acceptance acceptance;
+    struct cursor *cursor; /* NULL without a grammar. */
+    struct acceptance forced_acceptance;
 
     /* While it runs: */
     uint32_t slot;
@@ -46,6 +49,8 @@ struct job {
     bool held;   /* The same: it waits, by `link`, to be added. */
 
     struct guess_sources guess_sources;
+    struct cursor
+        *first_cursor; /* Until the first sequence takes it: past the tokens that it resumes after. */
     struct block_key salt;
     struct prompt_keys prompt_keys;
     uint64_t following_round; /* The last round of admission in which it waited for another's blocks. */
@@ -71,8 +76,8 @@ struct job {
 
 TAILQ_HEAD(job_list, job);
 
-/* Both pointers must outlive the result. It takes time in proportion to the prompt, so any thread may
- * call it. `look_up` turns on drafts from the prompt and the output. */
+/* Both pointers must outlive the result. It takes time in proportion to the prompt and to any resumed tokens,
+ * so any thread may call it. `look_up` turns on drafts from the prompt and the output. */
 struct job *job_create(const struct request *request, const struct served_model *model, bool look_up);
 
 /* It must not be in a scheduler. */
@@ -98,6 +103,13 @@ void sequence_reserve_step(struct sequence *sequence);
 static inline struct ids sequence_history(const struct sequence *sequence)
 {
     return (struct ids){sequence->tokens.ids, (uint32_t)sequence->tokens.count};
+}
+
+/* Its tokens after the prompt and before position `end`. */
+static inline struct ids sequence_output(const struct sequence *sequence, uint32_t end)
+{
+    const uint32_t prompt_tokens = sequence->job->request->prompt.count;
+    return (struct ids){sequence->tokens.ids + prompt_tokens, end - prompt_tokens};
 }
 
 static inline struct keyed_tokens sequence_keyed_tokens(const struct sequence *sequence)
@@ -145,6 +157,12 @@ struct row_range {
 };
 
 struct row_range sequence_wanted_rows(const struct sequence *sequence);
+
+/* Whether the row at `position` has a mask, if it is reported. */
+static inline bool row_is_masked(const struct sequence *sequence, uint32_t position)
+{
+    return sequence->cursor && position >= job_stem_length(sequence->job);
+}
 
 /* The size of the report for the row at `position`. */
 static inline uint32_t row_words(const struct sequence *sequence, uint32_t position)

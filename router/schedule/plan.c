@@ -11,10 +11,13 @@ static uint32_t afford(const struct sequence *sequence, struct row_range wanted,
     end = MIN(end, first + budget->rows);
     for (uint32_t position = MAX(first, wanted.first); position < MIN(end, wanted.end); position++) {
         const uint32_t words = row_words(sequence, position);
-        if (words > budget->report_words)
+        const uint32_t masks = row_is_masked(sequence, position);
+        if (words > budget->report_words || masks > budget->masks) {
             end = position;
-        else
+        } else {
             budget->report_words -= words;
+            budget->masks -= masks;
+        }
     }
     budget->rows -= end - first;
     return end;
@@ -38,6 +41,7 @@ static void add_work(struct scheduler *scheduler, struct sequence *sequence, uin
         .reported = reported_end > first_reported ? reported_end - first_reported : 0,
         .draws = sequence->draws && end == sequence_run_end(sequence),
         .reported_words = budget->report_words - left.report_words,
+        .masked_rows = budget->masks - left.masks,
     };
     *budget = left;
 }
@@ -151,12 +155,15 @@ static void choose_work(struct scheduler *scheduler)
     const struct job *only = find_suspect(scheduler);
     const bool prompt_waits = shortest_prefill(scheduler, only) != NULL;
 
-    /* A quarter of the rows is kept for prompts, and goes back if they cannot use it. */
+    /* A quarter of the rows and masks is kept for prompts, and goes back if they cannot use it. */
     const uint32_t kept_rows = prompt_waits ? DIVIDE_UP(capacity->batch_rows, 4) : 0;
-    struct step_budget budget = {capacity->batch_rows - kept_rows, capacity->report_words};
+    const uint32_t kept_masks = prompt_waits ? DIVIDE_UP(capacity->mask_places, 4) : 0;
+    struct step_budget budget = {capacity->batch_rows - kept_rows, capacity->report_words,
+                                 capacity->mask_places - kept_masks};
     add_decodes(scheduler, only, &budget);
     if (scheduler->open_steps == 0) add_drafts(scheduler, prompt_waits, &budget);
     budget.rows += kept_rows;
+    budget.masks += kept_masks;
     if (!prompt_waits) return;
 
     const uint32_t stream_rows = capacity->batch_rows - budget.rows;
@@ -170,7 +177,8 @@ static void choose_work(struct scheduler *scheduler)
 
 static void open_step(struct scheduler *scheduler)
 {
-    const struct step *step = next_step(scheduler);
+    struct step *step = next_step(scheduler);
+    step->masks = first_mask_state(step);
     for (const struct planned *work = step->planned; work < step->planned + step->planned_count; work++) {
         work->sequence->open_rows += work->count;
         work->sequence->open_draws += work->draws;

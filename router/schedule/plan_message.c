@@ -124,14 +124,15 @@ static void describe_one(struct scheduler *scheduler, const struct planned *plan
         .first = planned->first,
         .count = planned->count,
         .reported = planned->reported,
-        .flags = (sequence->sent_tokens == 0 ? WORK_OPENS : 0) | (selects_ids(sequence) ? WORK_SELECTS : 0),
+        .flags = (sequence->sent_tokens == 0 ? WORK_OPENS : 0) | (selects_ids(sequence) ? WORK_SELECTS : 0) |
+                 (planned->masked_rows > 0 ? WORK_MASKED : 0),
     };
     if (row->flags & WORK_OPENS) add_opened(scheduler, sequence);
     if (row->flags & WORK_SELECTS) add_selected_ids(scheduler, planned);
     describe_news(scheduler, planned, row);
     if (planned->guessed) {
         row->draft_count = (uint8_t)planned->draft_tokens;
-        id_list_append(&scheduler->ids, planned->guess, planned->draft_tokens);
+        id_list_append(&scheduler->ids, planned->guess->ids, planned->draft_tokens);
     } else {
         row->draft_limit = (uint8_t)planned->draft_tokens;
         row->draft_usual = (uint8_t)planned->usual_draft_tokens;

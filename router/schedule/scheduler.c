@@ -17,6 +17,7 @@ static void take_capacity(struct scheduler *scheduler, struct capacity capacity)
     scheduler->choices = NEW_ARRAY(struct draft_choice, capacity.slots);
     scheduler->work = NEW_ARRAY(struct work_row, capacity.slots);
     scheduler->open_steps = 0;
+    reset_masks(scheduler);
     scheduler->free_slots.count = 0;
     for (uint32_t slot = capacity.slots; slot-- > 0;) id_list_push(&scheduler->free_slots, slot);
 }
@@ -25,6 +26,7 @@ struct scheduler *scheduler_create(struct capacity capacity, struct scheduler_op
 {
     struct scheduler *scheduler = NEW(struct scheduler);
     scheduler->prefix_cache = options.prefix_cache;
+    scheduler->forced_drafts = options.forced_drafts;
     scheduler->plan_ahead = options.plan_ahead;
     scheduler->drafts = (struct draft_policy){
         .fixed_tokens = options.draft_tokens,
@@ -52,6 +54,7 @@ void scheduler_destroy(struct scheduler *scheduler)
     free(scheduler->choices);
     free(scheduler->work);
     id_list_free(&scheduler->ids);
+    free_masks(scheduler);
     buffer_free(&scheduler->rows);
     arena_free(&scheduler->arena);
     for (size_t i = 0; i < MAX_OPEN_STEPS; i++) free(scheduler->steps[i].planned);

@@ -16,6 +16,7 @@ struct capacity {
     uint32_t kv_blocks, slots, batch_rows, report_words;
     uint32_t vocabulary_size;
     struct cache_shape cache;
+    uint32_t mask_places;
 };
 
 struct scheduler_options {
@@ -23,6 +24,7 @@ struct scheduler_options {
     enum plan_ahead plan_ahead;
     uint32_t draft_tokens;               /* 0 adapts. */
     bool worker_drafts, worker_demanded; /* See struct draft_policy. */
+    bool forced_drafts;                  /* Text that a grammar forces may serve as a draft. */
     struct sparsity sparsity;
 };
 
@@ -47,8 +49,18 @@ void scheduler_pause(struct job *job, bool paused, double now_seconds);
 uint32_t scheduler_open_steps(const struct scheduler *scheduler);
 
 /* Opens a step. The plan is valid until the scheduler next changes. NULL if nothing can run, or if the next
- * step should wait for a result. */
+ * step should wait for a result or for scheduler_masks. */
 const Lockstep__Worker__V1__Plan *scheduler_plan(struct scheduler *scheduler, double now_seconds);
+
+/* Takes what the workers have guessed for the masked work of the oldest step. Fails if that does not fit its
+ * plan. */
+bool scheduler_take_drafts(struct scheduler *scheduler, const Lockstep__Worker__V1__Drafts *drafts,
+                           struct error *err);
+
+/* The masks of the oldest step and the words of the new ones, which are valid until the next call. NULL if it
+ * needs none, has had them or waits for drafts. Call it after each plan, drafts, commit and failed step: the
+ * workers wait for them, whatever has become of the jobs. */
+const Lockstep__Worker__V1__Masks *scheduler_masks(struct scheduler *scheduler, struct span *words);
 
 /* Call it before waiting for a result. Returns after how many milliseconds to call it again, or 0 if there
  * is no need. It changes nothing but how soon the next plan follows. */

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/work_row.h"
+#include "router/schedule/mask_table.h"
 #include "router/schedule/pace.h"
 #include "router/schedule/scheduler.h"
 
@@ -22,29 +23,42 @@ struct planned {
     uint32_t reported_words, draft_row_words;
     uint32_t draft_tokens, usual_draft_tokens;
     bool guessed;          /* The draft is the router's, not the worker's. */
-    const uint32_t *guess; /* Valid as long as the plan. */
+    struct guess *guess;   /* Valid while the step is open. Masked work gets the worker's draft here too. */
+    uint32_t masked_rows;  /* The last of those reported. If it has any, its draft's rows are masked too. */
+    uint32_t barred_token; /* 0, or the position of a token that fails the job, since its row got no mask. */
 };
+
+enum mask_state { MASKS_NONE_OWED, MASKS_AWAIT_DRAFTS, MASKS_OWED };
 
 struct step {
     struct planned *planned; /* [slots] */
     uint32_t planned_count;
+    enum mask_state masks;
     bool awaited; /* The next step is not planned before this one's result. */
     bool paced;   /* Its prompts were held back for its streams' sake. */
 };
 
 /* What a step still has room for. */
 struct step_budget {
-    uint32_t rows, report_words;
+    uint32_t rows, report_words, masks;
+};
+
+/* The workers' masks, and the latest message about them. */
+struct masking {
+    struct mask_table *table;
+    struct id_list places, written, words;
+    Lockstep__Worker__V1__Masks message;
 };
 
 struct scheduler {
     struct capacity capacity;
-    bool prefix_cache;
+    bool prefix_cache, forced_drafts;
     enum plan_ahead plan_ahead;
     struct block_pool *pool;
     struct id_list free_slots;
     struct draft_policy drafts;
     struct pace pace;
+    struct masking masking;
 
     struct job_list jobs;    /* In order of arrival. */
     struct job_list changed; /* By changed_link. */
@@ -141,6 +155,15 @@ void add_drafts(struct scheduler *scheduler, bool prompt_waits, struct step_budg
 
 /* Whether the next step would have drafts, judged by the tokens that are known now. */
 bool drafts_would_pay(struct scheduler *scheduler);
+
+/* ---- masks.c */
+
+/* For workers that hold none. */
+void reset_masks(struct scheduler *scheduler);
+void free_masks(struct scheduler *scheduler);
+
+/* Of a step that has just been planned. */
+enum mask_state first_mask_state(const struct step *step);
 
 /* ---- ahead.c */
 

@@ -181,12 +181,38 @@ struct request *forking_request(uint64_t seed, uint32_t shared_tokens, uint32_t 
     return request_on_text(seed, shared_tokens, prompt_tokens, max_tokens, 1);
 }
 
+static void fit_to_grammar(const struct request *request, struct ids known, struct random *random)
+{
+    uint32_t *ids = (uint32_t *)known.ids, state = 0;
+    for (uint32_t i = 0; i < known.count && state != STATE_OUTSIDE; i++) {
+        const uint32_t mask = fake_grammar_mask(request->grammar, state);
+        const bool strays = request->scoring && one_in(random, 20);
+        do ids[i] = random_between(random, !request->scoring, FAKE_VOCABULARY - 1);
+        while (mask && !strays && !(mask >> ids[i] & 1));
+        state = fake_grammar_next(request->grammar, state, ids[i]);
+    }
+}
+
+struct request *constrained(struct request *request, uint32_t grammar, struct random *random)
+{
+    request->grammar = fake_grammar(grammar);
+    request->allowed_mask = (struct ids){0};
+    request->ending_ids = request->stop.eos_ids = (struct ids){fake_model()->eos_ids.ids, 1};
+    for (uint32_t i = 0; i < request->branch_count; i++)
+        fit_to_grammar(request, request->branches[i].known, random);
+    return request;
+}
+
 void client_start(struct client *client, struct request *request, struct scheduler *scheduler, bool look_up)
 {
     static double last_arrival_seconds;
     *client = (struct client){.request = request, .job = job_create(request, fake_model(), look_up)};
     if (request->origin.arrived_seconds == 0) client->job->arrived_seconds = --last_arrival_seconds;
     client->job->owner = client;
+    const struct ids resumed =
+        request->grammar && !request->scoring ? request->branches[0].known : (struct ids){0};
+    for (uint32_t i = 0; i < resumed.count; i++)
+        client->states[0] = fake_grammar_next(request->grammar, client->states[0], resumed.ids[i]);
     scheduler_add(scheduler, client->job);
 }
 
@@ -206,11 +232,28 @@ static uint64_t digest_token(uint64_t digest, const struct chunk_token *token)
     return digest;
 }
 
+static void check_masks(struct client *client, const struct chunk *chunk)
+{
+    const struct grammar *grammar = chunk->of_prompt ? NULL : client->request->grammar;
+    uint32_t *state = &client->states[chunk->index];
+    for (const struct chunk_token *token = chunk->tokens; token < chunk->tokens + chunk->token_count;
+         token++) {
+        const uint32_t mask = grammar && *state != STATE_OUTSIDE ? fake_grammar_mask(grammar, *state) : 0;
+        if (token->row && token->row->allowed_log_mass != (float)mask)
+            ck_abort_msg("a row had the wrong mask");
+        if (!grammar) continue;
+        if (!client->request->scoring && !(mask >> token->id & 1)) ck_abort_msg("a token breaks its grammar");
+        if (*state != STATE_OUTSIDE && mask == 0) ck_abort_msg("a row outlived its matcher's failure");
+        *state = fake_grammar_next(grammar, *state, token->id);
+    }
+}
+
 static void receive_chunk(struct client *client, const struct chunk *chunk)
 {
     struct transcript *transcript = &client->transcript;
     if (client->complete) ck_abort_msg("a chunk followed the last");
     if (chunk->of_prompt && transcript->any_branch) ck_abort_msg("prompt tokens followed a branch's");
+    if (chunk->token_count > 0) check_masks(client, chunk);
     transcript->any_branch |= !chunk->of_prompt;
     uint64_t *digest = chunk->of_prompt ? &transcript->prompt : &transcript->branches[chunk->index];
     for (size_t i = 0; i < chunk->token_count; i++) *digest = digest_token(*digest, &chunk->tokens[i]);

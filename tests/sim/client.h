@@ -3,6 +3,7 @@
 
 #include "lockstep/v1/inference.pb-c.h"
 #include "router/schedule/scheduler.h"
+#include "tests/sim/fake_grammar.h"
 #include "tests/sim/random.h"
 
 enum { MOST_BRANCHES = 6 };
@@ -18,6 +19,7 @@ struct client {
     struct request *request;
     struct job *job; /* NULL once it has ended or been cancelled. */
     struct transcript transcript;
+    uint32_t states[MOST_BRANCHES]; /* Of each branch in the request's grammar. */
     struct usage usage;
     enum error_kind failure;
     bool complete;
@@ -33,7 +35,12 @@ struct request *plain_request(uint64_t seed, uint32_t prompt_tokens, uint32_t ma
 struct request *forking_request(uint64_t seed, uint32_t shared_tokens, uint32_t prompt_tokens,
                                 uint32_t max_tokens);
 
-/* The client borrows the request. Requests that have been given one time of arrival are a batch. */
+/* Gives the request a fake grammar, in place of what may not come with one. It rewrites known tokens to fit:
+ * all that are resumed, and most that are scored. */
+struct request *constrained(struct request *request, uint32_t grammar, struct random *random);
+
+/* The client borrows the request. Requests that have been given one time of arrival are a batch. It checks
+ * each token and its mask against the grammar. */
 void client_start(struct client *client, struct request *request, struct scheduler *scheduler, bool look_up);
 void client_cancel(struct client *client, struct scheduler *scheduler);
 

@@ -1,7 +1,7 @@
 /* A worker whose model is a hash of the tokens so far. Each position leaves its hash in every page of its
  * block. Once a step has written all its rows, each must find the right hash for all that it sees, so one
  * page that is wrong, stale or overwritten stops the test. So does a plan that breaks a rule of step.proto.
- */
+ * A row reports its mask's bits as allowed_log_mass, or 0 if it has none. */
 #pragma once
 
 #include "router/schedule/scheduler.h"
@@ -14,8 +14,13 @@ struct fake_worker;
 struct fake_worker *fake_worker_create(struct capacity capacity, uint64_t seed);
 void fake_worker_destroy(struct fake_worker *worker);
 
-/* Runs the plan, and keeps its result. */
+/* Runs the plan, and keeps its result. One with masked work waits for fake_worker_get_masks. */
 void fake_worker_run(struct fake_worker *worker, const Lockstep__Worker__V1__Plan *message);
+
+/* Sends the waiting plan's drafts, and runs it, if the scheduler has its masks. */
+void fake_worker_get_masks(struct fake_worker *worker, struct scheduler *scheduler);
+
+bool fake_worker_has_result(const struct fake_worker *worker);
 
 /* Commits the oldest result that it keeps. */
 void fake_worker_answer(struct fake_worker *worker, struct scheduler *scheduler);
@@ -31,6 +36,7 @@ bool fake_worker_would_run(const struct fake_worker *worker, const Lockstep__Wor
 struct fake_totals {
     uint64_t rows, copies, openings;
     uint64_t steps, steps_ahead;
+    uint64_t masked_rows, written_masks;
 };
 
 struct fake_totals fake_worker_totals(const struct fake_worker *worker);

@@ -10,12 +10,13 @@ const struct capacity AMPLE = {.kv_blocks = 64,
                                .batch_rows = 512,
                                .report_words = 1 << 20,
                                .vocabulary_size = FAKE_VOCABULARY,
-                               .cache = {.full_pages = 1}};
+                               .cache = {.full_pages = 1},
+                               .mask_places = 512};
 
 struct sim sim_create(struct capacity capacity, struct scheduler_options options, uint64_t seed)
 {
     return (struct sim){capacity, scheduler_create(capacity, options), fake_worker_create(capacity, seed),
-                        options.plan_ahead != PLAN_AHEAD_NEVER, 0};
+                        .plans_ahead = options.plan_ahead != PLAN_AHEAD_NEVER};
 }
 
 void sim_destroy(struct sim *sim)
@@ -77,8 +78,12 @@ static void take_census(const struct sim *sim)
 void sim_run(struct sim *sim, const Lockstep__Worker__V1__Plan *plan)
 {
     if (plan) fake_worker_run(sim->worker, plan);
-    if (scheduler_open_steps(sim->scheduler) > (plan && sim->plans_ahead))
+    const bool sends_masks = !sim->delays_masks || ++sim->turns % 3 != 0;
+    if (sends_masks) fake_worker_get_masks(sim->worker, sim->scheduler);
+    if (scheduler_open_steps(sim->scheduler) > (plan && sim->plans_ahead) &&
+        fake_worker_has_result(sim->worker))
         fake_worker_answer(sim->worker, sim->scheduler);
+    if (sends_masks) fake_worker_get_masks(sim->worker, sim->scheduler);
     clients_receive(sim->scheduler);
     take_census(sim);
 }
@@ -113,8 +118,14 @@ void require_solo_transcript(const struct client *client)
     struct client alone;
     client_start(&alone, &plain, solo.scheduler, false);
     sim_finish(&solo, &alone);
-    ck_assert(alone.complete && client->complete);
-    ck_assert_uint_eq(client->transcript.ended_branches, client->request->returned_count);
-    ck_assert(transcripts_equal(&client->transcript, &alone.transcript));
+    if (plain.grammar == fake_grammar(FAILING_GRAMMAR) && !alone.complete) {
+        ck_assert(alone.failure == ERROR_INVALID && client->failure == ERROR_INVALID);
+        /* How far the other branches came depends on the traffic. */
+        ck_assert(plain.branch_count > 1 || transcripts_equal(&client->transcript, &alone.transcript));
+    } else {
+        ck_assert(alone.complete && client->complete);
+        ck_assert_uint_eq(client->transcript.ended_branches, client->request->returned_count);
+        ck_assert(transcripts_equal(&client->transcript, &alone.transcript));
+    }
     sim_destroy(&solo);
 }

@@ -12,6 +12,8 @@ struct sim {
     struct fake_worker *worker;
     bool plans_ahead;
     double now_seconds;
+    bool delays_masks; /* Every third time, so that anything can happen while the workers wait for them. */
+    uint64_t turns;
 };
 
 struct sim sim_create(struct capacity capacity, struct scheduler_options options, uint64_t seed);
@@ -26,5 +28,6 @@ void sim_crash(struct sim *sim);
 void sim_preempt_latest(struct sim *sim);
 void sim_finish(struct sim *sim, const struct client *client);
 
-/* Compares with the same request run alone, without drafts, a prefix cache or a window. */
+/* Compares with the same request run alone, without drafts, a prefix cache or a window. One whose grammar
+ * fails must fail there too. */
 void require_solo_transcript(const struct client *client);

@@ -11,6 +11,8 @@ enum {
     LARGEST_ROW_WORDS = REPORT_HEADER_WORDS + 2 * 3 + 4 + FAKE_VOCABULARY + FAKE_ROUTED_WORDS,
     CLIENT_COUNT = 60,
     MOST_IN_FLIGHT = 8,
+    FREE_SEEDS = 600,
+    MASKED_SEEDS = 300, /* In these, most requests have a grammar. */
 };
 
 static struct cache_shape random_sliding_shape(struct random *random)
@@ -19,11 +21,11 @@ static struct cache_shape random_sliding_shape(struct random *random)
     return (struct cache_shape){full_pages, sliding_pages, random_between(random, 0, 3)};
 }
 
-static struct sim random_sim(struct random *random, bool plans_ahead, bool slides)
+static struct sim random_sim(struct random *random, bool plans_ahead, bool slides, bool with_masks)
 {
     const struct cache_shape shape = slides ? random_sliding_shape(random) : FLAT_CACHE;
     const uint32_t least_blocks = cache_blocks_for(shape, FAKE_CONTEXT);
-    const struct capacity capacity = {
+    struct capacity capacity = {
         .kv_blocks =
             one_in(random, 8) ? least_blocks : random_between(random, least_blocks, 4 * CONTEXT_BLOCKS),
         .slots = random_between(random, 1, 10),
@@ -37,7 +39,14 @@ static struct sim random_sim(struct random *random, bool plans_ahead, bool slide
     options.worker_demanded = options.worker_drafts && one_in(random, 2);
     options.draft_tokens = one_in(random, 2) ? random_between(random, 1, MAX_DRAFT_TOKENS) : 0;
     if (plans_ahead) options.plan_ahead = PLAN_AHEAD_ALWAYS;
-    return sim_create(capacity, options, random->seed);
+    if (with_masks) {
+        capacity.mask_places =
+            one_in(random, 2) ? random_between(random, 1, 6) : random_between(random, 7, 100);
+        options.forced_drafts = !one_in(random, 4);
+    }
+    struct sim sim = sim_create(capacity, options, random->seed);
+    sim.delays_masks = with_masks && one_in(random, 2);
+    return sim;
 }
 
 struct visitor {
@@ -73,13 +82,16 @@ enum { PATIENCE_STEPS = 2 * MOST_IN_FLIGHT * MOST_BRANCHES * FAKE_CONTEXT };
 START_TEST(every_stream_equals_its_solo_run)
 {
     struct random random = {.seed = (uint64_t)_i};
-    struct sim sim = random_sim(&random, _i % 2, _i % 4 >= 2);
+    const bool with_masks = _i >= FREE_SEEDS;
+    struct sim sim = random_sim(&random, _i % 2, _i % 4 >= 2, with_masks);
     struct visitor *visitors = NEW_ARRAY(struct visitor, CLIENT_COUNT);
     uint32_t arrived = 0, in_flight = 0, last_crash_step = 0;
     for (uint32_t step = 0; arrived < CLIENT_COUNT || in_flight > 0; step++) {
         if (arrived < CLIENT_COUNT && in_flight < MOST_IN_FLIGHT && one_in(&random, 3)) {
             visitors[arrived].arrival_step = step;
             struct request *request = random_request(&random);
+            if (with_masks && !one_in(&random, 4))
+                constrained(request, random_between(&random, 0, FAKE_GRAMMARS - 1), &random);
             if (one_in(&random, 2)) request->origin.arrived_seconds = 1 + (double)(arrived >> 3);
             client_start(&visitors[arrived++].client, request, sim.scheduler, one_in(&random, 2));
         }
@@ -388,7 +400,7 @@ END_TEST
 void add_tests(TCase *tests)
 {
     if (sodium_init() < 0) abort();
-    tcase_add_loop_test(tests, every_stream_equals_its_solo_run, 0, 600);
+    tcase_add_loop_test(tests, every_stream_equals_its_solo_run, 0, FREE_SEEDS + MASKED_SEEDS);
     tcase_add_test(tests, a_large_request_is_not_starved_by_endless_small_ones);
     tcase_add_loop_test(tests, choices_share_one_run_of_the_prompt, 1, 8);
     tcase_add_test(tests, a_repeated_prompt_runs_only_its_last_block);
