@@ -20,13 +20,19 @@ struct output_sink {
 
 struct output_parser;
 
-/* Reads the prompt's last turn, of which it releases nothing. Without tools that may be called, calls are
- * content. Special tokens outside markers are dropped, unless `shows_special_tokens`. It takes time in
- * proportion to that turn and to the tools, so any thread may call it. `template` and `tools` must outlive
- * the result, which the caller owns. */
+struct output_options {
+    bool shows_special_tokens; /* Otherwise those outside markers and calls are dropped. */
+    /* A grammar has constrained the answer. From its first byte that is no marker it is then content, neither
+     * stripped nor searched, up to a closing marker of the content that begins with a control token. */
+    bool constrains_answer;
+};
+
+/* Reads the prompt's last turn, of which it releases nothing; a prompt without a start anchor has none.
+ * Without tools that may be called, calls are content. It takes time in proportion to that turn and to the
+ * tools, so any thread may call it. `template` and `tools` must outlive the result, which the caller owns. */
 struct output_parser *output_parser_create(const struct response_template *template, const uint32_t *prompt,
                                            uint32_t prompt_count, const struct tools *tools,
-                                           bool shows_special_tokens);
+                                           struct output_options options);
 
 /* One in the same state, for another choice. They share what the tools cost, and may end in any order. */
 struct output_parser *output_parser_copy(const struct output_parser *parser);

@@ -1,0 +1,3 @@
+add_executable(output_driver output_driver.c)
+set_target_properties(output_driver PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/tests/bin)
+target_link_libraries(output_driver PRIVATE lockstep_output)
