@@ -9,7 +9,8 @@ add_library(lockstep_decoder STATIC
     model/tensor_names.c
     model/layers/attention.c model/layers/builder.c model/layers/experts.c model/layers/feed_forward.c
     model/layers/flow.c model/layers/fused.c model/layers/layer_inputs.c model/layers/mlp.c
-    step/paging.c step/pass.c step/plan_check.c step/routed.c step/sequences.c step/model_runner.c)
+    step/masking.c step/model_runner.c step/paging.c step/pass.c step/plan_check.c step/routed.c
+    step/sequences.c)
 target_link_libraries(lockstep_decoder PUBLIC lockstep_base)
 
 if(NOT LOCKSTEP_SERVER)
@@ -24,8 +25,8 @@ file(CONFIGURE OUTPUT generated/families.h CONTENT "#define FAMILIES(X) ${famili
 
 # The whole program but its CUDA back end, which the tests replace with an emulated one.
 add_library(lockstep_worker STATIC
-    channel.c device_choice.c gpu_presence.c link.c mode.c plan_message.c sizing.c staging.c watchdog.c
-    worker.c
+    channel.c device_choice.c gpu_presence.c hello.c link.c mode.c plan_message.c sizing.c staging.c
+    watchdog.c worker.c
     eagle/folder.c
     group/group.c
     model/cast.c model/catalog.c model/checkpoint.c model/folder.c model/safetensors.c model/served_types.c

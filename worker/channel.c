@@ -110,6 +110,13 @@ bool channel_wait_with(struct channel *channel, int descriptor)
     return poll_awake(items, COUNT_OF(items), CHANNEL_FOREVER) && items[0].revents != 0;
 }
 
+bool channel_wait(struct channel *channel, uint32_t milliseconds)
+{
+    zmq_pollitem_t items[] = {{.socket = channel->socket, .events = ZMQ_POLLIN},
+                              {.socket = channel->losses, .events = ZMQ_POLLIN}};
+    return zmq_poll(items, COUNT_OF(items), MIN(milliseconds, (uint32_t)HEARTBEAT_MILLISECONDS)) > 0;
+}
+
 bool channel_send(struct channel *channel, struct span frame, bool more_follow, struct error *err)
 {
     while (zmq_send(channel->socket, frame.data, frame.size, more_follow ? ZMQ_SNDMORE : 0) < 0) {
@@ -127,4 +134,9 @@ bool channel_receive(struct channel *channel, int timeout_milliseconds, struct s
     }
     *frame = (struct span){zmq_msg_data(&channel->frame), zmq_msg_size(&channel->frame)};
     return true;
+}
+
+bool channel_has_more(const struct channel *channel)
+{
+    return zmq_msg_more(&channel->frame);
 }

@@ -4,6 +4,8 @@
  * one that has died or frozen. Losing the peer is ERROR_UNAVAILABLE. One thread. */
 #pragma once
 
+#include <stdint.h>
+
 #include "common/error.h"
 #include "common/span.h"
 
@@ -27,6 +29,13 @@ bool channel_check(struct channel *channel, struct error *err);
 /* Sleeps until channel_receive would not, or `descriptor` is readable. Returns whether it is. */
 bool channel_wait_with(struct channel *channel, int descriptor);
 
+/* Sleeps until channel_receive would not, but at most for so long, or for a heartbeat. Returns whether it
+ * would not. */
+bool channel_wait(struct channel *channel, uint32_t milliseconds);
+
 /* The frame is valid until the next call. */
 bool channel_receive(struct channel *channel, int timeout_milliseconds, struct span *frame,
                      struct error *err);
+
+/* Whether the last frame's message has another. */
+bool channel_has_more(const struct channel *channel);

@@ -6,13 +6,17 @@
 #include "common/memory.h"
 #include "common/message.h"
 #include "common/version.h"
-#include "lockstep/worker/v1/step.pb-c.h"
 #include "worker/channel.h"
-#include "worker/model/config/match.h"
+#include "worker/hello.h"
 #include "worker/plan_message.h"
 #include "worker/staging.h"
 
 enum { ROUTER_PATIENCE_MILLISECONDS = 2000 };
+
+struct postponed_order {
+    const Lockstep__Worker__V1__Order *order;
+    struct postponed_order *next;
+};
 
 struct link {
     const struct settings *settings;
@@ -20,7 +24,9 @@ struct link {
     struct channel *channel;
     struct arena arena; /* The messages of one step. */
     char *folder;       /* The one that it has loaded. */
-    bool sent_away;
+    bool sent_away, lost_router;
+    uint64_t step;
+    struct postponed_order *postponed; /* Until that step has ended. In the arena. */
 
     struct staging *staging; /* NULL unless new weights are being read, or wait for their switch. */
     uint64_t staging_number; /* 0 once they have been discarded. */
@@ -58,77 +64,20 @@ static bool send_reply(struct link *link, Lockstep__Worker__V1__Reply *reply, bo
     return channel_send(link->channel, (struct span){(const char *)bytes, size}, more_follow, err);
 }
 
-static void describe_model(struct link *link, Lockstep__Worker__V1__Hello *hello)
-{
-    const struct worker *worker = link->worker;
-    const struct model_config *config = &worker->config;
-    struct buffer architecture = {0};
-    spec_describe(&config->spec, &architecture);
-    hello->architecture = message_bytes(arena_copy(&link->arena, buffer_span(&architecture)));
-    buffer_free(&architecture);
-    struct buffer configuration = {0};
-    config_describe(config, &configuration);
-    hello->configuration = message_bytes(arena_copy(&link->arena, buffer_span(&configuration)));
-    buffer_free(&configuration);
-    hello->served_types = message_bytes(span_of(worker->served_types));
-    hello->weights_hash_low = worker->weights_hash.low;
-    hello->weights_hash_high = worker->weights_hash.high;
-    if (config->bos.count) hello->bos_id_presence_case = LOCKSTEP__WORKER__V1__HELLO__BOS_ID_PRESENCE_BOS_ID;
-    hello->bos_id = config->bos.items[0];
-    hello->eos_ids = (uint32_t *)config->eos.items;
-    hello->n_eos_ids = config->eos.count;
-    struct sparsity *sparsity = ARENA_NEW(&link->arena, struct sparsity);
-    *sparsity = model_runner_decoder(worker->runner)->model->sparsity;
-    if (sparsity->layers)
-        sparsity->routed_share = sizing_routed_share(&config->spec, mode_weight_bits(&worker->mode));
-    hello->sparsity = message_bytes((struct span){(const char *)sparsity, sizeof *sparsity});
-}
-
-static void describe_mode(struct link *link, Lockstep__Worker__V1__Hello *hello)
-{
-    const struct worker *worker = link->worker;
-    const struct mode_names names = mode_names(&worker->mode);
-    hello->quantize = message_bytes(span_of(names.quantize));
-    hello->activations = message_bytes(span_of(names.activations));
-    hello->stored_codes = message_bytes(arena_copy(&link->arena, span_of(names.stored_codes)));
-    struct buffer arithmetic = {0};
-    mode_describe_arithmetic(&worker->mode, worker->device->backend, &arithmetic);
-    hello->arithmetic = message_bytes(arena_copy(&link->arena, buffer_span(&arithmetic)));
-    buffer_free(&arithmetic);
-}
-
 static bool send_hello(struct link *link, struct error *err)
 {
-    const struct worker *worker = link->worker;
-    const struct step_limits *limits = model_runner_limits(worker->runner);
-    Lockstep__Worker__V1__Hello hello = LOCKSTEP__WORKER__V1__HELLO__INIT;
-    describe_model(link, &hello);
-    describe_mode(link, &hello);
-    hello.folder = message_bytes(span_of(link->folder));
-    hello.group = group_id(worker->group);
-    hello.device = message_bytes(span_of(worker->device->backend->description));
-    hello.drafter = message_bytes(span_of(worker->drafter ? worker->drafter->kind : ""));
-    hello.vocabulary_size = limits->vocabulary;
-    hello.context_tokens = limits->context_tokens;
-    hello.kv_blocks = limits->kv_blocks;
-    hello.full_pages = limits->cache.full_pages;
-    hello.sliding_pages = limits->cache.sliding_pages;
-    hello.window_blocks = limits->cache.window_blocks;
-    hello.slots = limits->slots;
-    hello.batch_rows = limits->batch_rows;
-    hello.report_words = limits->report_words;
-
+    Lockstep__Worker__V1__Hello hello = hello_describe(link->worker, link->folder, &link->arena);
     Lockstep__Worker__V1__Reply reply = LOCKSTEP__WORKER__V1__REPLY__INIT;
     reply.kind_case = LOCKSTEP__WORKER__V1__REPLY__KIND_HELLO;
     reply.hello = &hello;
     return send_reply(link, &reply, false, err);
 }
 
-static bool send_result(struct link *link, uint64_t step, const struct step_result *result,
-                        size_t outcome_count, struct error *err)
+static bool send_result(struct link *link, const struct step_result *result, size_t outcome_count,
+                        struct error *err)
 {
     Lockstep__Worker__V1__Result message = LOCKSTEP__WORKER__V1__RESULT__INIT;
-    message.step = step;
+    message.step = link->step;
     message.n_drafted = message.n_accepted = outcome_count;
     message.drafted = ARENA_ARRAY(&link->arena, uint32_t, outcome_count);
     message.accepted = ARENA_ARRAY(&link->arena, uint32_t, outcome_count);
@@ -149,25 +98,22 @@ static bool send_result(struct link *link, uint64_t step, const struct step_resu
     return send_reply(link, &reply, true, err) && channel_send(link->channel, rows, false, err);
 }
 
-static bool answer(struct link *link, struct span frame, struct error *err)
-{
-    uint64_t step = 0;
-    struct plan plan;
-    struct step_result result;
-    if (plan_unpack(frame, &link->arena, &step, &plan, err) &&
-        model_runner_run(link->worker->runner, &plan, &result, err))
-        return send_result(link, step, &result, plan.work_count, err);
-    return error_prefix(err, "step %ju", (uintmax_t)step);
-}
-
 /* ---- Orders */
+
+static const Lockstep__Worker__V1__Order *unpack_order(struct link *link, struct span frame,
+                                                       struct error *err)
+{
+    return message_unpack(&lockstep__worker__v1__order__descriptor, frame, &link->arena, err);
+}
 
 /* Once the empty frame before it has been received. */
 static const Lockstep__Worker__V1__Order *receive_order(struct link *link, struct error *err)
 {
     struct span frame;
     if (!channel_receive(link->channel, CHANNEL_FOREVER, &frame, err)) return NULL;
-    return message_unpack(&lockstep__worker__v1__order__descriptor, frame, &link->arena, err);
+    if (!channel_has_more(link->channel)) return unpack_order(link, frame, err);
+    error_set(err, ERROR_INVALID, "masks came that no plan waits for");
+    return NULL;
 }
 
 static const char *folder_of(struct link *link, const Lockstep__Worker__V1__Order *order)
@@ -304,10 +250,8 @@ static bool switch_weights(struct link *link, struct error *err)
     return ok && group_least(link->worker->group, &(uint64_t){0}, err);
 }
 
-static bool obey(struct link *link, struct error *err)
+static bool obey(struct link *link, const Lockstep__Worker__V1__Order *order, struct error *err)
 {
-    const Lockstep__Worker__V1__Order *order = receive_order(link, err);
-    if (!order) return false;
     switch (order->kind) {
     case LOCKSTEP__WORKER__V1__ORDER__KIND__KIND_STAGE:
         discard_staging(link);
@@ -322,25 +266,118 @@ static bool obey(struct link *link, struct error *err)
     }
 }
 
+/* ---- Listening */
+
+/* Reports on new weights meanwhile. */
+static bool receive_first_frame(struct link *link, struct span *frame, struct error *err)
+{
+    while (link->reading && channel_wait_with(link->channel, staging_descriptor(link->staging))) {
+        if (link->next_folder)
+            read_next_folder(link);
+        else if (!report_staging(link, err))
+            return false;
+    }
+    if (channel_receive(link->channel, CHANNEL_FOREVER, frame, err)) return true;
+    link->lost_router = err->kind == ERROR_UNAVAILABLE;
+    return false;
+}
+
+/* ---- Steps */
+
+static bool send_drafts(void *context, const struct drafts *drafts, struct error *err)
+{
+    struct link *link = context;
+    Lockstep__Worker__V1__Drafts message = LOCKSTEP__WORKER__V1__DRAFTS__INIT;
+    message.step = link->step;
+    message.counts = (uint32_t *)drafts->counts.items;
+    message.n_counts = drafts->counts.count;
+    message.ids = (uint32_t *)drafts->ids.items;
+    message.n_ids = drafts->ids.count;
+    Lockstep__Worker__V1__Reply reply = LOCKSTEP__WORKER__V1__REPLY__INIT;
+    reply.kind_case = LOCKSTEP__WORKER__V1__REPLY__KIND_DRAFTS;
+    reply.drafts = &message;
+    return send_reply(link, &reply, false, err);
+}
+
+static bool wait_for_masks(void *context, uint32_t milliseconds)
+{
+    const struct link *link = context;
+    return channel_wait(link->channel, milliseconds);
+}
+
+/* The weights must not change within a step, so a switch waits for its end, as do the orders behind it.
+ * Returns false if the step cannot go on. */
+static bool obey_within_step(struct link *link, struct span frame, struct error *err)
+{
+    const Lockstep__Worker__V1__Order *order = unpack_order(link, frame, err);
+    if (!order) return false;
+    const bool waits = order->kind == LOCKSTEP__WORKER__V1__ORDER__KIND__KIND_SWITCH ||
+                       (link->postponed && order->kind != LOCKSTEP__WORKER__V1__ORDER__KIND__KIND_END);
+    if (!waits)
+        return obey(link, order, err) &&
+               (!link->sent_away || error_set(err, ERROR_UNAVAILABLE, "the router has sent the rank away"));
+    struct postponed_order **end = &link->postponed;
+    while (*end) end = &(*end)->next;
+    *end = ARENA_NEW(&link->arena, struct postponed_order);
+    **end = (struct postponed_order){.order = order};
+    return true;
+}
+
+static bool read_masks(struct link *link, struct span frame, struct masks *masks, struct error *err)
+{
+    const struct span message = arena_copy(&link->arena, frame);
+    struct span words;
+    uint64_t step;
+    return channel_receive(link->channel, CHANNEL_FOREVER, &words, err) &&
+           masks_unpack(message, words, &link->arena, &step, masks, err) &&
+           (step == link->step ||
+            error_set(err, ERROR_INVALID, "the masks are for step %ju", (uintmax_t)step));
+}
+
+static bool receive_masks(void *context, struct masks *masks, struct error *err)
+{
+    struct link *link = context;
+    for (struct span frame;;) {
+        if (!receive_first_frame(link, &frame, err)) return false;
+        if (frame.size) return error_set(err, ERROR_INVALID, "a plan came in place of the masks");
+        if (!channel_receive(link->channel, CHANNEL_FOREVER, &frame, err)) return false;
+        if (channel_has_more(link->channel)) return read_masks(link, frame, masks, err);
+        if (!obey_within_step(link, frame, err)) return false;
+    }
+}
+
+static bool answer(struct link *link, struct span frame, struct error *err)
+{
+    const struct mask_source mask_source = {link, send_drafts, wait_for_masks, receive_masks};
+    struct plan plan;
+    struct step_result result;
+    if (!plan_unpack(frame, &link->arena, &link->step, &plan, err))
+        return error_prefix(err, "step %ju", (uintmax_t)link->step);
+    plan.mask_source = &mask_source;
+    if (!model_runner_run(link->worker->runner, &plan, &result, err))
+        return error_prefix(err, "step %ju", (uintmax_t)link->step);
+    if (!send_result(link, &result, plan.work_count, err)) return false;
+    for (; link->postponed; link->postponed = link->postponed->next)
+        if (!obey(link, link->postponed->order, err)) return false;
+    return true;
+}
+
+static bool serve_message(struct link *link, struct error *err)
+{
+    arena_clear(&link->arena);
+    struct span frame;
+    if (!receive_first_frame(link, &frame, err)) return false;
+    if (frame.size) return answer(link, frame, err);
+    const Lockstep__Worker__V1__Order *order = receive_order(link, err);
+    return order && obey(link, order, err);
+}
+
 bool link_serve(struct link *link, const struct worker *worker, struct error *err)
 {
     link->worker = worker;
     /* The next router must not adopt the weights that this one named. */
     if (!channel_check(link->channel, err)) return true;
-    for (bool ok = send_hello(link, err); ok;) {
-        if (link->sent_away) return true;
-        arena_clear(&link->arena);
-        const bool staged =
-            link->reading && channel_wait_with(link->channel, staging_descriptor(link->staging));
-        struct span frame = {0};
-        if (!staged && !channel_receive(link->channel, CHANNEL_FOREVER, &frame, err))
-            return err->kind == ERROR_UNAVAILABLE;
-        if (staged && link->next_folder)
-            read_next_folder(link);
-        else if (staged)
-            ok = report_staging(link, err);
-        else
-            ok = frame.size ? answer(link, frame, err) : obey(link, err);
-    }
-    return false;
+    bool ok = send_hello(link, err);
+    while (ok && !link->sent_away) ok = serve_message(link, err);
+    return link->sent_away || link->lost_router;
 }

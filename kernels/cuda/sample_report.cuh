@@ -170,6 +170,24 @@ DEVICE_INLINE void report_arrays(const sample_job &job, const row_view &row, con
         report_whole_values(row.report, shape)[id] = value_of(shown, id);
 }
 
+/* A whole warp brings the slices' forbidden weights to one unit, and adds them up. */
+DEVICE_INLINE float fold_allowed_log_mass(const sample_job &job, const row_view &row, top_keys tops,
+                                          const draw_sums &sums)
+{
+    const forbidden_ids *slices = forbidden_of_row(job);
+    const float temperature = row.settings.sampling.temperature;
+    top_key top = {tops.adjusted};
+    for (uint32_t slice = this_lane(); slice < job.slice_count; slice += WARP_LANES)
+        top = merged(top, top_key{logit_key(slices[slice].top_logit, 0)});
+    const float top_logit = key_logit(warp_fold(top).key);
+    weight_sum sum = {};
+    for (uint32_t slice = this_lane(); slice < job.slice_count; slice += WARP_LANES)
+        sum.weight +=
+            slices[slice].weight * math_exp(logit_scaled(slices[slice].top_logit, top_logit, temperature));
+    return allowed_log_mass(1.0F + (sums.kept_tail + sums.removed), warp_fold(sum).weight,
+                            logit_scaled(top_logit, key_logit(tops.adjusted), temperature));
+}
+
 DEVICE_INLINE bool leads_row()
 {
     return blockIdx.y == 0 && threadIdx.x == 0;
@@ -183,6 +201,9 @@ DEVICE_INLINE void report_numbers(const sample_job &job, const row_view &row, to
     const measure shown = measure_of(row, tops, sums, shows_processed(row.settings), as_logit);
     add_to_rank(row, token);
     report_arrays(job, row, shown);
+    if (blockIdx.y > 0 || this_warp() > 0) return;
+    const float allowed =
+        reports_allowed_mass(row.settings) ? fold_allowed_log_mass(job, row, tops, sums) : 0.0F;
     if (!leads_row()) return;
     report_row &report = *row.report;
     report.raw = value_of(measure_of(row, tops, sums, false, false), token);
@@ -191,6 +212,7 @@ DEVICE_INLINE void report_numbers(const sample_job &job, const row_view &row, to
     report.entropy = tail_entropy(sums.raw_tail, sums.raw_moment);
     report.kept = static_cast<uint32_t>(sums.kept);
     report.kept_log_mass = tail_kept_log_mass(sums.kept_tail, sums.removed);
+    report.allowed_log_mass = allowed;
 }
 
 /* The report of a row that is not valid stays as the first kernel left it: all zeros. The bounds are the

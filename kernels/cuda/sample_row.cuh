@@ -43,6 +43,30 @@ DEVICE_INLINE mass merged(mass a, mass b)
     return a + b;
 }
 
+/* Two that only a row with a constraint needs. A fold moves words of eight bytes. */
+struct top_key {
+    uint64_t key;
+};
+
+struct weight_sum {
+    float weight, unused;
+};
+
+DEVICE_INLINE top_key merged(top_key a, top_key b)
+{
+    return {max(a.key, b.key)};
+}
+
+DEVICE_INLINE weight_sum merged(weight_sum a, weight_sum b)
+{
+    return {a.weight + b.weight, 0.0F};
+}
+
+/* The ids of a slice that the constraint forbids: their greatest logit, and their weight against that. */
+struct forbidden_ids {
+    float top_logit, weight;
+};
+
 /* ---- Folds, which give every thread the same bits */
 
 template <class Value> DEVICE_INLINE Value warp_fold(Value value)
@@ -105,6 +129,7 @@ struct sample_job {
     row_selection *selections; /* [rows] */
     top_keys *tops;            /* [rows, slice_count] */
     draw_sums *sums;           /* [rows, slice_count] */
+    forbidden_ids *forbidden;  /* [rows, slice_count]; written only for rows that report on a constraint. */
     float *adjusted;           /* [rows, vocabulary]; written only for rows that have adjustments. */
 };
 
@@ -127,7 +152,17 @@ DEVICE_INLINE uint32_t removed_id_count(const sample_row &row)
 DEVICE_INLINE bool has_adjustments(const sample_row &row)
 {
     return row.bias_ids.count > 0 || sampling_has_penalties(&row.sampling) || removed_id_count(row) > 0 ||
-           row.allowed_mask.count > 0 || row.bad_words.count > 0;
+           row.allowed_mask.count > 0 || row.bad_words.count > 0 || row.constraint.count > 0;
+}
+
+DEVICE_INLINE bool reports_allowed_mass(const sample_row &row)
+{
+    return row.constraint.count > 0 && row.mode != REPORT_TOKEN_ONLY;
+}
+
+DEVICE_INLINE forbidden_ids *forbidden_of_row(const sample_job &job)
+{
+    return job.forbidden + size_t{blockIdx.x} * job.slice_count;
 }
 
 DEVICE_INLINE row_view view_row(const sample_job &job)

@@ -1,4 +1,5 @@
-/* The sampler's first kernel: applies bias, penalties and removals, and finds each slice's top keys. */
+/* The sampler's first kernel: applies bias, penalties, removals and the constraint, and finds each slice's
+ * top keys. */
 #pragma once
 
 #include "kernels/cuda/sample_row.cuh"
@@ -67,8 +68,37 @@ DEVICE_INLINE void adjust(thread_logits &logits, const sample_job &job, const ro
         float logit = logits.at[i] + slice.biases[id % SLICE_IDS];
         if (mark != 0) logit = logit_penalised(logit, mark % MARK_IN_PROMPT, &row.settings.sampling);
         logits.at[i] = mark & MARK_REMOVED ? -INFINITY : logit;
-        job.adjusted[size_t{blockIdx.x} * row.vocabulary + id] = logits.at[i];
     });
+}
+
+/* Against the slice's own top, since the row's is not known yet. */
+DEVICE_INLINE forbidden_ids weigh_forbidden(const thread_logits &forbidden, const row_view &row)
+{
+    top_key top = {};
+    each_id(row.vocabulary,
+            [&](uint32_t i, uint32_t id) { top = merged(top, top_key{logit_key(forbidden.at[i], id)}); });
+    const float top_logit = key_logit(block_fold(top).key);
+    weight_sum sum = {};
+    each_id(row.vocabulary, [&](uint32_t i, uint32_t) {
+        if (forbidden.at[i] > -INFINITY)
+            sum.weight +=
+                math_exp(logit_scaled(forbidden.at[i], top_logit, row.settings.sampling.temperature));
+    });
+    return {top_logit, block_fold(sum).weight};
+}
+
+DEVICE_INLINE void constrain(thread_logits &logits, const sample_job &job, const row_view &row)
+{
+    const list_range mask = row.settings.constraint;
+    thread_logits forbidden = logits;
+    each_id(row.vocabulary, [&](uint32_t i, uint32_t id) {
+        const bool allowed = mask_allows(job.args.lists + mask.first, mask.count, id);
+        forbidden.at[i] = allowed ? -INFINITY : logits.at[i];
+        logits.at[i] = allowed ? logits.at[i] : -INFINITY;
+    });
+    if (!reports_allowed_mass(row.settings)) return;
+    const forbidden_ids of_slice = weigh_forbidden(forbidden, row);
+    if (threadIdx.x == 0) forbidden_of_row(job)[blockIdx.y] = of_slice;
 }
 
 /* Zeroes what the later kernels add to. */
@@ -94,7 +124,12 @@ static __global__ void __launch_bounds__(SLICE_THREADS, 2) sample_survey_kernel(
     if (row.settings.slot == SLOT_NONE) return;
     const thread_logits raw = load_logits(row.raw, row.vocabulary);
     thread_logits adjusted = raw;
-    if (has_adjustments(row.settings)) adjust(adjusted, job, row);
+    if (has_adjustments(row.settings)) {
+        adjust(adjusted, job, row);
+        if (row.settings.constraint.count > 0) constrain(adjusted, job, row);
+        float *kept = job.adjusted + size_t{blockIdx.x} * row.vocabulary;
+        each_id(row.vocabulary, [&](uint32_t i, uint32_t id) { kept[id] = adjusted.at[i]; });
+    }
     clear_totals(row);
 
     top_keys tops = {};

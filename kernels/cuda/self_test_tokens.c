@@ -1,4 +1,5 @@
-/* The end of a step that verifies two draft tokens, of which the first is right. */
+/* The end of a step that verifies two draft tokens, of which the first is right. The second row has a
+ * constraint. */
 #include <math.h>
 #include <string.h>
 
@@ -6,6 +7,7 @@
 #include "kernels/cuda/self_test.h"
 
 enum { ROWS = 3, VOCABULARY = 1001, TOP = 3, PROMPT_TOKENS = 4, TOKENS = 12, POSITION = 6, GOOD_DRAFT = 77 };
+enum { MASK_WORDS = VOCABULARY / MASK_WORD_IDS + 1 };
 
 #define TOLERANCE 1e-4F
 
@@ -18,7 +20,7 @@ struct report {
 /* The same on the host and on the device. */
 struct step {
     float logits[ROWS][VOCABULARY], moved[ROWS][VOCABULARY];
-    uint32_t order[ROWS], tokens[TOKENS], accepted;
+    uint32_t order[ROWS], tokens[TOKENS], accepted, mask[MASK_WORDS];
     struct word_update drafts[ROWS - 1];
     struct sample_row rows[ROWS];
     struct draft_span span;
@@ -48,6 +50,8 @@ static void fill_step(struct step *step)
                                               .shape = {.top = TOP},
                                               .report_first = row * REPORT_WORDS};
     }
+    for (uint32_t i = 0; i < MASK_WORDS; i++) step->mask[i] = 0x9e3779b9 * i;
+    step->rows[1].constraint = (struct list_range){0, MASK_WORDS};
     step->logits[step->order[0]][GOOD_DRAFT] = 5;
     step->drafts[0] = (struct word_update){POSITION + 1, GOOD_DRAFT};
     step->drafts[1] = (struct word_update){POSITION + 2, GOOD_DRAFT};
@@ -70,6 +74,7 @@ static void run_kernels(struct backend *backend, struct step *step)
                                                         .logits = (float *)step->moved,
                                                         .logits_stride = VOCABULARY,
                                                         .rows = step->rows,
+                                                        .lists = step->mask,
                                                         .row_count = ROWS,
                                                         .vocabulary = VOCABULARY,
                                                         .tables = tables});
@@ -104,7 +109,8 @@ static bool same_report(const struct report *found, const struct report *expecte
             return false;
     const struct report_row *a = &found->header, *b = &expected->header;
     return a->token == b->token && a->valid == b->valid && a->rank == b->rank && a->kept == b->kept &&
-           near(a->raw, b->raw) && near(a->processed, b->processed) && near(a->entropy, b->entropy);
+           near(a->raw, b->raw) && near(a->processed, b->processed) && near(a->entropy, b->entropy) &&
+           near(a->allowed_log_mass, b->allowed_log_mass);
 }
 
 static bool same_step(const struct step *found, const struct step *expected, struct error *err)

@@ -91,14 +91,16 @@ static void penalise(float *logits, const struct sample_args *args, const struct
     free(times_output);
 }
 
+static bool is_in_mask(const struct sample_args *args, struct list_range mask, uint32_t id)
+{
+    return id / 32 < mask.count && args->lists[mask.first + id / 32] & 1U << id % 32;
+}
+
 static void remove_listed(float *logits, const struct sample_args *args, const struct sample_row *row,
                           uint32_t output_tokens)
 {
-    for (uint32_t id = 0; row->allowed_mask.count > 0 && id < args->vocabulary; id++) {
-        const uint32_t word =
-            id / 32 < row->allowed_mask.count ? args->lists[row->allowed_mask.first + id / 32] : 0;
-        if (!(word & 1U << id % 32)) logits[id] = -INFINITY;
-    }
+    for (uint32_t id = 0; row->allowed_mask.count > 0 && id < args->vocabulary; id++)
+        if (!is_in_mask(args, row->allowed_mask, id)) logits[id] = -INFINITY;
     const uint32_t *next = slot_tokens(&args->tables, row->slot) + row->position + 1;
     for (uint32_t i = 0, first = 0; i < row->bad_words.count; i++) {
         const uint32_t *last = &args->lists[row->bad_words.first + i], id = *last - BAD_WORD_END,
@@ -111,8 +113,36 @@ static void remove_listed(float *logits, const struct sample_args *args, const s
     }
 }
 
+/* The logarithm of the sum of exp((logit - origin) / temperature). */
+static double log_weight(const float *logits, uint32_t count, double origin, double temperature)
+{
+    double top = -INFINITY, sum = 0;
+    for (uint32_t id = 0; id < count; id++) top = fmax(top, logits[id]);
+    if (top == -INFINITY) return top;
+    for (uint32_t id = 0; id < count; id++) sum += exp((logits[id] - top) / temperature);
+    return (top - origin) / temperature + log(sum);
+}
+
+/* Returns the logarithm of the share that it allows. */
+static double constrain(float *logits, const struct sample_args *args, const struct sample_row *row)
+{
+    const uint32_t vocabulary = args->vocabulary;
+    float *forbidden = NEW_ARRAY(float, vocabulary);
+    double top = -INFINITY;
+    for (uint32_t id = 0; id < vocabulary; id++) {
+        const bool allowed = is_in_mask(args, row->constraint, id);
+        top = fmax(top, logits[id]);
+        forbidden[id] = allowed ? -INFINITY : logits[id];
+        if (!allowed) logits[id] = -INFINITY;
+    }
+    const double log_odds = log_weight(forbidden, vocabulary, top, row->sampling.temperature) -
+                            log_weight(logits, vocabulary, top, row->sampling.temperature);
+    free(forbidden);
+    return -(fmax(log_odds, 0) + log1p(exp(-fabs(log_odds))));
+}
+
 static struct ranking rank_adjusted(const float *raw, const struct sample_args *args,
-                                    const struct sample_row *row)
+                                    const struct sample_row *row, double *allowed_log_mass)
 {
     float *logits = memory_duplicate(raw, args->vocabulary * sizeof(float));
     for (uint32_t i = 0; i < row->bias_ids.count; i++) {
@@ -126,6 +156,7 @@ static struct ranking rank_adjusted(const float *raw, const struct sample_args *
         if (id < args->vocabulary && output_tokens < row->sampling.min_tokens) logits[id] = -INFINITY;
     }
     remove_listed(logits, args, row, output_tokens);
+    *allowed_log_mass = row->constraint.count > 0 ? constrain(logits, args, row) : 0;
     const struct ranking ranking = rank(logits, args->vocabulary, row->sampling.temperature);
     free(logits);
     return ranking;
@@ -217,7 +248,9 @@ static void report_numbers(struct report_row *report, const struct ranking *raw,
 static void sample_finite(struct report_row *report, const float *logits, const struct sample_args *args,
                           const struct sample_row *row)
 {
-    struct ranking raw = rank(logits, args->vocabulary, 1), processed = rank_adjusted(logits, args, row);
+    double allowed_log_mass;
+    struct ranking raw = rank(logits, args->vocabulary, 1);
+    struct ranking processed = rank_adjusted(logits, args, row, &allowed_log_mass);
     if (processed.kept > 0) {
         const double kept_log_mass = filter(&processed, &row->sampling);
         const uint32_t token = row->task == SAMPLE_KNOWN
@@ -226,6 +259,7 @@ static void sample_finite(struct report_row *report, const float *logits, const 
         if (token < args->vocabulary) *report = (struct report_row){.token = token, .valid = 1};
         if (report->valid && row->mode != REPORT_TOKEN_ONLY) {
             report->kept_log_mass = reported(kept_log_mass);
+            report->allowed_log_mass = reported(allowed_log_mass);
             report_numbers(report, &raw, &processed, args, row);
         }
     }

@@ -4,7 +4,7 @@
 #include "common/numbers.h"
 #include "common/utf8.h"
 
-static char *parts[16];
+static char *parts[24];
 static size_t part_count;
 
 struct span fuzz_take_part(struct span *input)

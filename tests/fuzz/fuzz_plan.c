@@ -1,4 +1,5 @@
-/* The input's first byte chooses a worker with a tiny model, which then runs each part as a Plan. */
+/* The input's first byte chooses a worker with a tiny model, which then runs each part as a Plan. One
+ * with masked work takes two more parts, as the frames of Masks. */
 #include "common/numbers.h"
 #include "tests/fuzz/fuzz.h"
 #include "tests/unit/worker/paged_runner.h"
@@ -18,6 +19,36 @@ static void check_result(const struct model_runner *runner, const struct plan *p
     CHECK(result->reports.count >= rows * REPORT_HEADER_WORDS);
     CHECK(result->reports.count <= model_runner_limits(runner)->report_words);
     CHECK(rows == 0 || ((const struct report_row *)result->reports.items)->token < TINY_VOCABULARY);
+}
+
+struct feed {
+    struct span *input;
+    struct arena *arena;
+    bool was_asked;
+};
+
+static bool check_drafts(void *context, const struct drafts *drafts, struct error *err)
+{
+    (void)context, (void)err;
+    size_t ids = 0;
+    for (size_t i = 0; i < drafts->counts.count; i++) ids += drafts->counts.items[i];
+    CHECK(ids == drafts->ids.count);
+    for (size_t i = 0; i < ids; i++) CHECK(drafts->ids.items[i] < TINY_VOCABULARY);
+    return true;
+}
+
+static bool are_masks_early(void *context, uint32_t milliseconds)
+{
+    (void)milliseconds;
+    return ((const struct feed *)context)->input->size % 2;
+}
+
+static bool feed_masks(void *context, struct masks *masks, struct error *err)
+{
+    struct feed *feed = context;
+    feed->was_asked = true;
+    const struct span message = fuzz_take_part(feed->input), words = fuzz_take_part(feed->input);
+    return masks_unpack(message, words, feed->arena, &(uint64_t){0}, masks, err);
 }
 
 static void reset_slots(struct model_runner *runner)
@@ -55,6 +86,27 @@ static struct model_runner *choose_runner(uint8_t choice)
     return workers[choice].runner;
 }
 
+/* Returns whether the slots may have changed. */
+static bool run_plan(struct model_runner *runner, struct span *input, struct arena *arena)
+{
+    struct feed feed = {input, .arena = arena};
+    struct plan plan;
+    struct step_result result;
+    struct error err = {0};
+    if (!plan_unpack(fuzz_take_part(input), arena, &(uint64_t){0}, &plan, &err)) {
+        fuzz_check_refusal(&err);
+        return false;
+    }
+    plan.mask_source = &(struct mask_source){&feed, check_drafts, are_masks_early, feed_masks};
+    if (model_runner_run(runner, &plan, &result, &err)) {
+        check_result(runner, &plan, &result);
+        return plan.work_count > 0;
+    }
+    fuzz_check_refusal(&err);
+    if (feed.was_asked) reset_slots(runner);
+    return false;
+}
+
 void fuzz_one(struct span input)
 {
     if (input.size == 0) return;
@@ -63,17 +115,7 @@ void fuzz_one(struct span input)
     input = span_from(input, 1);
     for (int i = 0; i < MAX_PLANS && input.size > 0; i++) {
         struct arena arena = {0};
-        uint64_t step;
-        struct plan plan;
-        struct step_result result;
-        struct error err = {0};
-        if (plan_unpack(fuzz_take_part(&input), &arena, &step, &plan, &err) &&
-            model_runner_run(runner, &plan, &result, &err)) {
-            check_result(runner, &plan, &result);
-            has_run |= plan.work_count > 0;
-        } else {
-            fuzz_check_refusal(&err);
-        }
+        has_run |= run_plan(runner, &input, &arena);
         arena_free(&arena);
     }
     if (has_run) reset_slots(runner);

@@ -3,6 +3,7 @@
 #include "common/check.h"
 #include "common/clock.h"
 #include "common/numbers.h"
+#include "worker/step/masking.h"
 #include "worker/step/paging.h"
 #include "worker/step/pass.h"
 #include "worker/step/plan_check.h"
@@ -24,9 +25,11 @@ struct model_runner {
     struct kv_cache cache;
     struct decoder *decoder;
     struct sequences *sequences; /* NULL until the cache has been laid out. */
+    struct masking *masking;     /* The same. */
     struct pass *pass;
     struct routed *routed;
     struct drafter *drafter; /* May be NULL. */
+    uint64_t last_verify_nanoseconds;
 
     /* A count of accepted tokens for each slot, then the reports, so that one download brings both. */
     uint32_t *device_output, *output;
@@ -70,6 +73,7 @@ struct model_runner *model_runner_create(struct device *device, const struct mod
                                           .batch_rows = batch_rows,
                                           .routed_words = sparsity_report_words(model->sparsity)};
     runner->limits.report_words = report_capacity(&runner->limits);
+    runner->limits.mask_places = masking_places(&runner->limits);
     if (!kv_cache_init(&runner->cache, device, model->cache_layers, model->spec.layer_count, err))
         return NULL;
     runner->decoder = decoder_create(device, model, PRECISION_EXACT, &runner->cache, batch_rows);
@@ -120,8 +124,12 @@ bool model_runner_lay_out_cache(struct model_runner *runner, struct cache_shape 
 {
     runner->limits.cache = shape;
     runner->cache.pages = paging_place(block_contents(runner), shape);
-    if (!runner->sequences) runner->sequences = sequences_create(runner->device, &runner->limits, err);
-    return runner->sequences && device_finish(runner->device, err);
+    if (!runner->sequences) {
+        runner->sequences = sequences_create(runner->device, &runner->limits, err);
+        if (!runner->sequences) return false;
+        runner->masking = masking_create(runner->device, &runner->limits, runner->sequences);
+    }
+    return device_finish(runner->device, err);
 }
 
 size_t model_runner_block_bytes(const struct model_runner *runner)
@@ -208,6 +216,7 @@ static struct placement add_work(struct model_runner *runner, const struct work 
     const uint32_t end = work->first + work->count;
     const struct sequence *sequence = &runner->sequences->slots[work->slot];
     const uint32_t last_token = sequence->token_count - 1;
+    const uint32_t first_masked = work->reported - work_masked_rows(work, sequence->sampler.prompt_tokens);
     struct placement placement = {.first_word = *words};
     pass_add_rows(runner->pass, work->slot, work->first, work->count + drafted);
     for (uint32_t i = 0; i < work->reported + drafted; i++) {
@@ -218,7 +227,10 @@ static struct placement add_work(struct model_runner *runner, const struct work 
         row.task = row.position < last_token ? SAMPLE_KNOWN : SAMPLE_DRAW;
         row.report_first = *words;
         placement.bare_rows += is_bare;
-        if (!is_bare) pass_add_sample(runner->pass, &row);
+        if (!is_bare) {
+            const uint32_t sample = pass_add_sample(runner->pass, &row);
+            if (work->masked && i >= first_masked) masking_add(runner->masking, sample);
+        }
         const uint32_t number_words = is_bare ? REPORT_HEADER_WORDS : report_words(row.shape),
                        row_words = number_words + sequence->shape.routed;
         if (sequence->shape.routed)
@@ -234,13 +246,18 @@ static struct placement add_work(struct model_runner *runner, const struct work 
     return placement;
 }
 
-static bool verify(struct model_runner *runner, const struct plan *plan, struct error *err)
+static bool verify(struct model_runner *runner, const struct plan *plan, uint64_t *idle_nanoseconds,
+                   struct error *err)
 {
     uint32_t words = 0;
     for (size_t i = 0; i < plan->work_count; i++)
         runner->placements[i] = add_work(runner, &plan->work[i], runner->outcomes[i].drafted, &words);
     sequences_send_selected_ids(runner->sequences);
-    pass_run(runner->pass, runner->sequences);
+    if (!masking_run(runner->masking, runner->pass, plan->mask_source, runner->last_verify_nanoseconds,
+                     idle_nanoseconds, err)) {
+        routed_forget(runner->routed);
+        return false;
+    }
     struct device *device = runner->device;
     if (words)
         device->ops->download(device->backend, runner->output, runner->device_output,
@@ -310,10 +327,14 @@ bool model_runner_run(struct model_runner *runner, const struct plan *plan, stru
     const uint64_t started = clock_nanoseconds();
     result->draft_passes = draft(runner, plan);
     const uint64_t drafted = clock_nanoseconds();
-    if (!verify(runner, plan, err)) return false;
+    uint64_t idle_nanoseconds;
+    if (!masking_send_drafts(runner->masking, plan, runner->outcomes, err) ||
+        !verify(runner, plan, &idle_nanoseconds, err))
+        return false;
     collect(runner, plan, result);
     const bool timed_apart = result->draft_passes && runner->device->backend->shares_host_memory;
     result->draft_nanoseconds = timed_apart ? drafted - started : 0;
-    result->verify_nanoseconds = clock_nanoseconds() - started - result->draft_nanoseconds;
+    result->verify_nanoseconds = clock_nanoseconds() - started - result->draft_nanoseconds - idle_nanoseconds;
+    runner->last_verify_nanoseconds = result->verify_nanoseconds;
     return true;
 }

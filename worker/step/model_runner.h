@@ -1,5 +1,5 @@
 /* Runs plans: it drafts, runs the target once over all rows, samples and accepts. A step allocates
- * nothing, and waits for the device once. */
+ * nothing, and waits for the device once. One with masked work may wait twice more; see masking.h. */
 #pragma once
 
 #include "worker/draft/drafter.h"
@@ -27,6 +27,7 @@ size_t model_runner_block_bytes(const struct model_runner *runner);
 /* The context shrinks if the blocks cannot hold it. Also records the passes, so all ranks must call it. */
 bool model_runner_open_cache(struct model_runner *runner, uint32_t block_count, struct error *err);
 
-/* The result is valid until the next call. A plan that is refused as ERROR_INVALID has changed nothing. */
+/* The result is valid until the next call. A plan that is refused as ERROR_INVALID has changed nothing.
+ * If its masks are, the slots of its work must be opened anew. */
 bool model_runner_run(struct model_runner *runner, const struct plan *plan, struct step_result *result,
                       struct error *err);

@@ -95,11 +95,12 @@ uint32_t pass_want_row(struct pass *pass, uint32_t position)
     return row;
 }
 
-void pass_add_sample(struct pass *pass, const struct sample_row *row)
+uint32_t pass_add_sample(struct pass *pass, const struct sample_row *row)
 {
     CHECK(row->slot == pass->added.rows[pass->sizes.rows - 1].slot);
     pass->added.sampled_rows[pass->sizes.samples] = pass_want_row(pass, row->position);
-    pass->added.samples[pass->sizes.samples++] = *row;
+    pass->added.samples[pass->sizes.samples] = *row;
+    return pass->sizes.samples++;
 }
 
 void pass_add_span(struct pass *pass, struct draft_span span)
@@ -198,20 +199,32 @@ static void send_arrays(struct pass *pass)
     device_send(pass->decoder->device, pass->device_packed, pass->packed, used);
 }
 
-static void sample_slice(const struct pass *pass, uint32_t first, uint32_t count)
+/* Samples are taken in slices, for whose logits there is room. */
+static uint32_t slice_rows(const struct pass *pass, uint32_t first)
+{
+    return MIN(pass->decoder->logit_rows, pass->sizes.samples - first);
+}
+
+static void compute_logits(const struct pass *pass, uint32_t first)
 {
     const struct decoder *decoder = pass->decoder;
+    const uint32_t *rows = pass->sent.sampled_rows + first, count = slice_rows(pass, first);
     if (decoder->forward.compute_logits)
-        decoder->forward.compute_logits(decoder->forward.context, pass->sent.sampled_rows + first, count);
+        decoder->forward.compute_logits(decoder->forward.context, rows, count);
     else
-        decoder_compute_logits(decoder, pass->sent.sampled_rows + first, count);
+        decoder_compute_logits(decoder, rows, count);
+}
+
+static void sample_slice(const struct pass *pass, uint32_t first)
+{
+    const struct decoder *decoder = pass->decoder;
     const struct sample_args args = {
         .reports = pass->output.reports,
         .logits = decoder->logits,
         .logits_stride = decoder->model->spec.vocabulary,
         .rows = pass->sent.samples + first,
         .lists = pass->sequences->lists,
-        .row_count = count,
+        .row_count = slice_rows(pass, first),
         .vocabulary = pass->output.vocabulary,
         .tables = pass->sequences->tables,
     };
@@ -224,51 +237,113 @@ static bool is_replayed(const struct pass *pass)
     return pass->sizes.rows <= pass->most_replayed_rows && pass->sizes.samples > 0 && !pass->has_long_run;
 }
 
-static void launch(void *context)
+/* As far as the first slice's logits. */
+static void launch_model(void *context)
 {
     const struct pass *pass = context;
     const struct decoder *decoder = pass->decoder;
     const struct pass_sizes *sizes = &pass->sizes;
-    const struct sequence_tables tables = pass->sequences->tables;
     const struct batch batch = {pass->sent.rows, pass->sent.runs,       sizes->rows,
-                                sizes->runs,     sizes->position_limit, tables};
+                                sizes->runs,     sizes->position_limit, pass->sequences->tables};
     const struct row_places places = {pass->sent.own_places, pass->sent.sampled_places,
                                       pass->sent.previous_places};
     if (decoder->forward.run)
         decoder->forward.run(decoder->forward.context, &batch, places);
     else
         decoder_run(decoder, &batch, is_replayed(pass) ? all_rows(&batch) : pass->wanted);
-    for (uint32_t first = 0; first < sizes->samples; first += decoder->logit_rows)
-        sample_slice(pass, first, MIN(decoder->logit_rows, sizes->samples - first));
+    if (sizes->samples) compute_logits(pass, 0);
+}
+
+static void launch_sampling(const struct pass *pass)
+{
+    const struct decoder *decoder = pass->decoder;
+    const struct pass_sizes *sizes = &pass->sizes;
+    for (uint32_t first = 0; first < sizes->samples; first += decoder->logit_rows) {
+        if (first > 0) compute_logits(pass, first);
+        sample_slice(pass, first);
+    }
     const struct accept_args args = {pass->output.accepted, pass->sent.spans, sizes->spans,
-                                     pass->output.reports, tables};
+                                     pass->output.reports, pass->sequences->tables};
     if (sizes->spans) decoder->device->ops->accept(decoder->device->backend, &args);
 }
 
-static void replay(struct pass *pass, uint32_t rows)
+static void launch_all(void *context)
+{
+    launch_model(context);
+    launch_sampling(context);
+}
+
+enum extent { EXTENT_ALL, EXTENT_MODEL };
+
+static void (*const LAUNCHES[])(void *) = {[EXTENT_ALL] = launch_all, [EXTENT_MODEL] = launch_model};
+
+static void replay(struct pass *pass, uint32_t rows, enum extent extent)
 {
     const struct device *device = pass->decoder->device;
     pad(pass, padded_sizes(pass, rows));
     send_arrays(pass);
-    device->ops->replay(device->backend, (uint64_t)pass->id << 32 | rows, launch, pass);
+    const uint64_t key = (uint64_t)pass->id << 32 | (uint64_t)extent << 31 | rows;
+    device->ops->replay(device->backend, key, LAUNCHES[extent], pass);
+}
+
+static void start(struct pass *pass, const struct sequences *sequences, enum extent extent)
+{
+    decoder_cover(pass->decoder, pass->sizes.position_limit);
+    pass->sequences = sequences;
+    if (is_replayed(pass)) {
+        replay(pass, bucket(pass->sizes.rows, pass->most_replayed_rows), extent);
+    } else {
+        send_arrays(pass);
+        LAUNCHES[extent](pass);
+    }
+}
+
+static void clear(struct pass *pass)
+{
+    pass->sizes = (struct pass_sizes){0};
+    pass->has_long_run = false;
+    pass->wanted = (struct share){0};
 }
 
 bool pass_run(struct pass *pass, const struct sequences *sequences)
 {
     if (pass->sizes.rows == 0) return false;
-    decoder_cover(pass->decoder, pass->sizes.position_limit);
-
-    pass->sequences = sequences;
-    if (is_replayed(pass)) {
-        replay(pass, bucket(pass->sizes.rows, pass->most_replayed_rows));
-    } else {
-        send_arrays(pass);
-        launch(pass);
-    }
-    pass->sizes = (struct pass_sizes){0};
-    pass->has_long_run = false;
-    pass->wanted = (struct share){0};
+    start(pass, sequences, EXTENT_ALL);
+    clear(pass);
     return true;
+}
+
+void pass_begin(struct pass *pass, const struct sequences *sequences)
+{
+    CHECK(pass->output.accepted && pass->sizes.samples > 0);
+    start(pass, sequences, EXTENT_MODEL);
+}
+
+void pass_constrain(struct pass *pass, uint32_t sample, struct list_range mask)
+{
+    CHECK(sample < pass->sizes.samples);
+    pass->added.samples[sample].constraint = mask;
+}
+
+void pass_abandon(struct pass *pass)
+{
+    clear(pass);
+}
+
+/* These few kernels need no record: they are launched while the model's still run. */
+void pass_end(struct pass *pass)
+{
+    device_send(pass->decoder->device, pass->sent.samples, pass->added.samples,
+                pass->sizes.samples * sizeof *pass->added.samples);
+    launch_sampling(pass);
+    clear(pass);
+}
+
+static void record(struct pass *pass, uint32_t rows, enum extent extent)
+{
+    replay(pass, rows, extent);
+    clear(pass);
+    device_catch_up(pass->decoder->device);
 }
 
 void pass_record(struct pass *pass, const struct sequences *sequences)
@@ -277,8 +352,7 @@ void pass_record(struct pass *pass, const struct sequences *sequences)
     pass->sequences = sequences;
     for (uint32_t rows = 0; rows < pass->most_replayed_rows;) {
         rows = bucket(rows + 1, pass->most_replayed_rows);
-        replay(pass, rows);
-        pass->sizes = (struct pass_sizes){0};
-        device_catch_up(pass->decoder->device);
+        record(pass, rows, EXTENT_ALL);
+        if (pass->output.accepted) record(pass, rows, EXTENT_MODEL);
     }
 }

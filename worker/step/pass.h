@@ -2,7 +2,8 @@
  * model runner and the drafters each gather theirs here.
  *
  * Where the back end records work, a pass of short runs is padded to one of at most 17 row counts and
- * replayed: all that varies then lies in one buffer on the device, sent just before. */
+ * replayed: all that varies then lies in one buffer on the device, sent just before. The
+ * target's pass has a second record of each size, which ends before sampling, for steps that await masks. */
 #pragma once
 
 #include "worker/model/decoder.h"
@@ -30,9 +31,19 @@ uint32_t pass_room(const struct pass *pass);
 void pass_add_rows(struct pass *pass, uint32_t slot, uint32_t first_position, uint32_t count);
 /* Takes one of the rows that were added last through all layers. Returns its index in the batch. */
 uint32_t pass_want_row(struct pass *pass, uint32_t position);
-/* Samples one of the rows that were added last. */
-void pass_add_sample(struct pass *pass, const struct sample_row *row);
+/* Samples one of the rows that were added last. Returns its index among the samples. */
+uint32_t pass_add_sample(struct pass *pass, const struct sample_row *row);
 void pass_add_span(struct pass *pass, struct draft_span span);
 
 /* Gives the work to the device, and leaves the pass empty. Returns false if it was empty already. */
 bool pass_run(struct pass *pass, const struct sequences *sequences);
+
+/* ---- In place of pass_run, for a pass with `accepted` whose masks are not known yet */
+
+/* Gives the device all that comes before the first sample is drawn. */
+void pass_begin(struct pass *pass, const struct sequences *sequences);
+void pass_constrain(struct pass *pass, uint32_t sample, struct list_range mask);
+/* Gives it the rest, and leaves the pass empty. */
+void pass_end(struct pass *pass);
+/* Leaves it empty without that. */
+void pass_abandon(struct pass *pass);

@@ -31,6 +31,11 @@ void routed_add(struct routed *routed, uint32_t row, uint32_t report_word)
     routed->rows[routed->count++] = (struct routed_row){row, report_word};
 }
 
+void routed_forget(struct routed *routed)
+{
+    routed->count = 0;
+}
+
 static size_t picks_per_layer(const struct routed *routed)
 {
     const size_t rows = routed->rows[routed->count - 1].row + 1 - routed->rows[0].row;

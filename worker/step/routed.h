@@ -12,6 +12,9 @@ struct routed *routed_create(const struct decoder *decoder);
 /* Asks for the picks of a row of the next pass, at this word of the reports. Rows come in order. */
 void routed_add(struct routed *routed, uint32_t row, uint32_t report_word);
 
+/* Leaves nothing asked for. */
+void routed_forget(struct routed *routed);
+
 /* Call it after the pass, and before waiting for the device. */
 void routed_download(const struct routed *routed);
 

@@ -41,7 +41,7 @@ struct sequences *sequences_create(struct device *device, const struct step_limi
     sequences->device = device;
     sequences->limits = limits;
     sequences->slot_count = limits->slots;
-    sequences->slot_list_words = BOUNDED_LIST_WORDS + DIVIDE_UP(limits->vocabulary, MASK_WORD_IDS);
+    sequences->slot_list_words = BOUNDED_LIST_WORDS + limits_mask_words(limits);
     if (!create_tables(sequences, limits, err)) return NULL;
 
     const size_t block_stride = sequences->table_blocks;
@@ -53,8 +53,9 @@ struct sequences *sequences_create(struct device *device, const struct step_limi
     /* Every selected id takes a word of the report, which so bounds the plan's lists. */
     sequences->slot_lists = fixed_list(arena, sequences->slot_list_words);
     sequences->plan_lists = fixed_list(arena, limits->report_words);
-    sequences->lists = device_allocate(
-        device, (size_t)limits->slots * sequences->slot_list_words + limits->report_words, sizeof(uint32_t));
+    sequences->first_mask_word = limits->slots * sequences->slot_list_words + limits->report_words;
+    const size_t mask_words = (size_t)limits->mask_places * limits_mask_words(limits);
+    sequences->lists = device_allocate(device, sequences->first_mask_word + mask_words, sizeof(uint32_t));
     sequences->updates = ARENA_ARRAY(arena, struct word_update, UPDATES_PER_LAUNCH);
     sequences->device_updates = device_allocate(device, UPDATES_PER_LAUNCH, sizeof(struct word_update));
     return sequences;

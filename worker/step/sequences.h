@@ -18,7 +18,8 @@ struct sequence {
 struct sequences {
     struct sequence *slots;
     struct sequence_tables tables; /* Its `blocks` are [slots, pages of a block, blocks]. */
-    uint32_t *lists;               /* Device memory: each slot's lists, then those of the plan at hand. */
+    uint32_t *lists; /* Device memory: each slot's lists, those of the plan at hand, then masks. */
+    uint32_t first_mask_word;
 
     /* The rest is private. */
     struct device *device;

@@ -40,13 +40,6 @@ static void remove_endings(const struct sample_args *args, const struct sample_r
     }
 }
 
-static void remove_unallowed(const struct sample_args *args, const struct sample_row *row, float *logits)
-{
-    const uint32_t *mask = args->lists + row->allowed_mask.first;
-    for (uint32_t id = 0; id < args->vocabulary; id++)
-        if (!mask_allows(mask, row->allowed_mask.count, id)) logits[id] = -INFINITY;
-}
-
 static void remove_bad_words(const struct sample_args *args, const struct sample_row *row, float *logits)
 {
     const uint32_t *words = args->lists + row->bad_words.first;
@@ -70,7 +63,8 @@ const float *ISA(logits_adjust)(const struct sample_args *args, const struct sam
     add_bias(args, row, adjusted);
     if (has_penalties) penalise(args, row, adjusted, counts);
     if (forbids_ending) remove_endings(args, row, adjusted);
-    if (row->allowed_mask.count) remove_unallowed(args, row, adjusted);
+    if (row->allowed_mask.count)
+        ISA(mask_apply)(mask_in(args, row->allowed_mask), adjusted, adjusted, args->vocabulary);
     if (row->bad_words.count) remove_bad_words(args, row, adjusted);
     return adjusted;
 }

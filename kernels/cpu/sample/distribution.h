@@ -41,6 +41,24 @@ struct candidate {
 const float *ISA(logits_adjust)(const struct sample_args *args, const struct sample_row *row,
                                 const float *logits, float *adjusted, uint32_t *counts);
 
+/* ---- mask.c */
+
+/* As in common/sampling.h, and not empty. */
+struct mask {
+    const uint32_t *words;
+    uint32_t word_count;
+};
+
+static inline struct mask mask_in(const struct sample_args *args, struct list_range range)
+{
+    return (struct mask){args->lists + range.first, range.count};
+}
+
+/* Copies the logits, with minus infinity for each id that the mask forbids. `to` may be `from`. */
+void ISA(mask_apply)(struct mask mask, float *to, const float *from, uint32_t vocabulary);
+/* The sum of the weights of the ids that it forbids, the top token's too, in the order of the tails. */
+float ISA(mask_forbidden_weight)(struct mask mask, const struct distribution *distribution);
+
 /* ---- reduce.c */
 
 /* Finds the top token, and keeps every finite logit at temperature 1. Returns whether all are finite;

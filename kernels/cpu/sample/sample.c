@@ -31,6 +31,11 @@ static struct workspace workspace_of(const struct job *job, uint32_t thread)
     return space;
 }
 
+/* What a constraint took from a distribution; see allowed_log_mass. All zero without one. */
+struct forbidden {
+    float weight, lead;
+};
+
 /* ---- Reporting */
 
 /* One of the four modes. Every value of a row is computed by view_value, so an id has the same bits
@@ -88,7 +93,7 @@ static uint32_t kept_count(const struct distribution *processed, const struct di
 
 /* Fills the header but for `value`, and returns the view that `mode` asks for. */
 static struct view report_header(const struct distribution *raw, const struct distribution *processed,
-                                 enum report_mode mode, struct report_row *report)
+                                 struct forbidden forbidden, enum report_mode mode, struct report_row *report)
 {
     const struct tails raw_tails = ISA(distribution_tails)(raw);
     const struct tails tails = processed_tails(processed, raw, raw_tails);
@@ -103,6 +108,8 @@ static struct view report_header(const struct distribution *raw, const struct di
     report->entropy = tail_entropy(raw_tails.kept, raw_tails.moment);
     report->kept = kept_count(processed, raw);
     report->kept_log_mass = tail_kept_log_mass(tails.kept, tails.removed);
+    report->allowed_log_mass =
+        allowed_log_mass(1 + (tails.kept + tails.removed), forbidden.weight, forbidden.lead);
 
     struct view view = mode == REPORT_RAW_LOGPROBS || mode == REPORT_RAW_LOGITS ? raw_view : processed_view;
     view.shows_logits = mode == REPORT_RAW_LOGITS || mode == REPORT_PROCESSED_LOGITS;
@@ -111,14 +118,29 @@ static struct view report_header(const struct distribution *raw, const struct di
 
 /* ---- One row */
 
+static struct forbidden constrain(struct mask mask, bool is_reported, float *scratch,
+                                  struct distribution *distribution)
+{
+    const struct distribution before = *distribution;
+    const float weight = is_reported ? ISA(mask_forbidden_weight)(mask, &before) : 0;
+    ISA(mask_apply)(mask, scratch, before.logits, before.vocabulary);
+    ISA(distribution_start)(distribution, scratch, before.vocabulary);
+    distribution->temperature = before.temperature;
+    return (struct forbidden){weight,
+                              logit_scaled(before.top_logit, distribution->top_logit, before.temperature)};
+}
+
 /* Returns false if no token is left to draw. */
 static bool process(const struct sample_args *args, const struct sample_row *row, struct workspace space,
-                    struct distribution *distribution)
+                    struct distribution *distribution, struct forbidden *forbidden)
 {
     const float *logits = ISA(logits_adjust)(args, row, distribution->logits, space.adjusted, space.counts);
     if (logits == space.adjusted) ISA(distribution_start)(distribution, logits, args->vocabulary);
-    if (!float_is_finite(distribution->top_logit)) return false;
     distribution->temperature = row->sampling.temperature;
+    if (row->constraint.count)
+        *forbidden = constrain(mask_in(args, row->constraint), row->mode != REPORT_TOKEN_ONLY, space.adjusted,
+                               distribution);
+    if (!float_is_finite(distribution->top_logit)) return false;
     ISA(distribution_filter)(distribution, &row->sampling, space.candidates);
     return true;
 }
@@ -135,7 +157,8 @@ static bool sample_logits(const struct sample_args *args, const struct sample_ro
     struct distribution raw;
     if (!ISA(distribution_start)(&raw, logits, args->vocabulary)) return false;
     struct distribution processed = raw;
-    if (!process(args, row, space, &processed)) return false;
+    struct forbidden forbidden = {0};
+    if (!process(args, row, space, &processed, &forbidden)) return false;
 
     const struct noise_source source = {row->seed_low, row->seed_high, row->choice, row->position + 1};
     const uint32_t token =
@@ -144,7 +167,7 @@ static bool sample_logits(const struct sample_args *args, const struct sample_ro
     *report = (struct report_row){.token = token, .valid = 1};
     if (row->mode == REPORT_TOKEN_ONLY) return true;
 
-    const struct view view = report_header(&raw, &processed, row->mode, report);
+    const struct view view = report_header(&raw, &processed, forbidden, row->mode, report);
     report_values(view, row, args->lists, space.candidates, report);
     return true;
 }

@@ -48,6 +48,8 @@ static void expect_report(struct trial *trial, const struct sample_row *row, con
     expect_words(trial, row_label(trial, row, "rank, kept"), counts, COUNT_OF(counts));
     expect_numbers(trial, row_label(trial, row, "raw, processed, value, entropy, kept_log_mass"), numbers,
                    COUNT_OF(numbers));
+    expect_numbers(trial, row_label(trial, row, "allowed_log_mass"), &report->allowed_log_mass, 1);
+    REQUIRE(trial, row->constraint.count > 0 || float_to_bits(report->allowed_log_mass) == 0);
     expect_words(trial, row_label(trial, row, "top ids"), report_top_ids(report), shape.top);
     expect_numbers(trial, row_label(trial, row, "top, selected and whole values"),
                    report_top_values(report, shape), shape.top + shape.selected + shape.whole);
@@ -156,6 +158,7 @@ static void set_rows(const struct sample_scene *scene, struct sampling sampling,
         row->task = SAMPLE_DRAW;
         row->sampling = sampling;
         row->bias_ids.count = row->bias_values.count = row->allowed_mask.count = row->bad_words.count = 0;
+        row->constraint.count = 0;
         row->mode = mode;
         row->shape = mode == REPORT_TOKEN_ONLY ? (struct report_shape){0}
                                                : (struct report_shape){.top = 3, .whole = scene->vocabulary};
@@ -247,9 +250,88 @@ static void check_overflow(struct trial *trial, const void *argument)
         expect_words(trial, row_label(trial, &scene.rows[i], "token"), &report->token, 1);
         if (scene.rows[i].mode == REPORT_TOKEN_ONLY) continue;
         REQUIRE(trial, report->raw <= 0 && report->processed <= 0 && report->entropy >= 0 &&
-                           report->kept_log_mass <= 0);
+                           report->kept_log_mass <= 0 && report->allowed_log_mass <= 0);
         for (uint32_t j = 0; j < lengths.top + lengths.selected + lengths.whole; j++)
             REQUIRE(trial, !isnan(report_top_values(report, lengths)[j]));
+    }
+}
+
+/* ---- Constraints */
+
+enum allowance { ALLOW_ALL, ALLOW_BUT_TOP, ALLOW_BUT_LAST, ALLOW_TOP, ALLOW_LAST, ALLOWANCE_COUNT };
+
+/* Those that allow much also set the bits past the vocabulary. */
+static void constrain_row(struct sample_scene *scene, struct sample_row *row, enum allowance allowance)
+{
+    const float *logits = scene->logits + (size_t)row->slot * scene->vocabulary;
+    const bool by_top = allowance == ALLOW_TOP || allowance == ALLOW_BUT_TOP;
+    uint32_t *words = sample_scene_constrain(scene, row), singled_out = 0;
+    for (uint32_t id = 0; id < scene->vocabulary; id++)
+        if (by_top ? logits[id] > logits[singled_out] : logits[id] <= logits[singled_out]) singled_out = id;
+    if (allowance < ALLOW_TOP) memset(words, 0xff, row->constraint.count * sizeof *words);
+    if (allowance != ALLOW_ALL) words[singled_out / MASK_WORD_IDS] ^= 1U << singled_out % MASK_WORD_IDS;
+}
+
+/* `unconstrained` scores the same token. */
+static void compare_with_unconstrained(struct trial *trial, const struct sample_row *row,
+                                       const struct report_row *report,
+                                       const struct report_row *unconstrained)
+{
+    const char *label = row_label(trial, row, "with and without its constraint");
+    expect_same(trial, label, &report->raw, &unconstrained->raw, 1);
+    expect_same(trial, label, &report->rank, &unconstrained->rank, 1);
+    expect_same(trial, label, &report->entropy, &unconstrained->entropy, 1);
+    const float sum = report->processed + report->allowed_log_mass;
+    REQUIRE(trial, fabsf(sum - unconstrained->processed) <= 4e-5F * fabsf(unconstrained->processed) + 1e-30F);
+    if (row->slot % ALLOWANCE_COUNT == ALLOW_ALL)
+        expect_same_report(trial, "all allowed", row, report, unconstrained);
+}
+
+/* Nearly all of the probability is allowed, or nearly none, for every spread of the logits. */
+static void check_extreme_constraints(struct trial *trial, const void *argument)
+{
+    const struct sample_shape *shape = argument;
+    struct sample_scene scene = sample_scene_create(trial, shape->vocabulary, shape->rows);
+    set_rows(&scene, NEUTRAL_SAMPLING, REPORT_PROCESSED_LOGPROBS);
+    for (uint32_t i = 0; i < scene.row_count; i++) {
+        scene.rows[i].sampling.temperature = i % 3 ? 1 : 0.25F;
+        constrain_row(&scene, &scene.rows[i], i % ALLOWANCE_COUNT);
+    }
+    const struct sample_outcome outcome = run_all(trial, &scene);
+    const struct sample_scene unconstrained = sample_scene_copy(trial, &scene);
+    for (uint32_t i = 0; i < scene.row_count; i++) {
+        struct sample_row *row = &unconstrained.rows[i];
+        expect_report(trial, row, outcome.reports[i]);
+        REQUIRE(trial, mask_allows(scene.lists + row->constraint.first, row->constraint.count,
+                                   outcome.reports[i]->token));
+        row->task = SAMPLE_KNOWN;
+        row->constraint.count = 0;
+        unconstrained.tokens[next_token_index(row)] = outcome.reports[i]->token;
+    }
+    const struct sample_outcome scored = run_all(trial, &unconstrained);
+    for (uint32_t i = 0; i < scene.row_count; i++)
+        compare_with_unconstrained(trial, &scene.rows[i], outcome.reports[i], scored.reports[i]);
+}
+
+/* Even rows score a token that is forbidden. Odd ones have nothing left to draw. */
+static void check_broken_constraints(struct trial *trial, const void *argument)
+{
+    const struct sample_shape *shape = argument;
+    struct sample_scene scene = sample_scene_create(trial, shape->vocabulary, shape->rows);
+    set_rows(&scene, NEUTRAL_SAMPLING, REPORT_PROCESSED_LOGPROBS);
+    for (uint32_t i = 0; i < scene.row_count; i++) {
+        struct sample_row *row = &scene.rows[i];
+        sample_scene_constrain(&scene, row)[0] = i % 2 ? 0 : 1;
+        row->task = i % 2 ? SAMPLE_DRAW : SAMPLE_KNOWN;
+        scene.tokens[next_token_index(row)] = 1 + random_below(trial, scene.vocabulary - 1);
+    }
+    const struct sample_outcome outcome = run_all(trial, &scene);
+    for (uint32_t i = 0; i < scene.row_count; i++) {
+        const struct report_row *report = outcome.reports[i];
+        expect_report(trial, &scene.rows[i], report);
+        REQUIRE(trial, i % 2 ? !report->valid
+                             : report->valid && report->processed == -INFINITY && isfinite(report->raw) &&
+                                   report->kept == 1);
     }
 }
 
@@ -268,11 +350,14 @@ const struct kernel_case sample_cases[] = {
     SAMPLE("draws", SIZE_SMALL, check_draws, 333, 56),
     SAMPLE("invalid", SIZE_SMALL, check_invalid, 1027, 26),
     SAMPLE("overflow", SIZE_SMALL, check_overflow, 100, 20),
+    SAMPLE("constraint/extreme", SIZE_SMALL, check_extreme_constraints, 2101, 35),
+    SAMPLE("constraint/broken", SIZE_SMALL, check_broken_constraints, 2101, 6),
     SAMPLE("random", SIZE_MEDIUM, check_random_rows, 130, 700),
     SAMPLE("random", SIZE_MEDIUM, check_random_rows, 50257, 14),
     SAMPLE("draws", SIZE_MEDIUM, check_draws, 700, 1000),
     SAMPLE("random", SIZE_LARGE, check_random_rows, 49152, 140),
     SAMPLE("neutral", SIZE_LARGE, check_neutral, 128256, 14),
+    SAMPLE("constraint/extreme", SIZE_LARGE, check_extreme_constraints, 128256, 35),
     SAMPLE("draws", SIZE_LARGE, check_draws, 151936, 56),
     SAMPLE("random", SIZE_LARGE, check_random_rows, 1048576, 7),
     {0},

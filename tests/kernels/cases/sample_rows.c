@@ -6,6 +6,7 @@
 
 enum { BIASED_IDS = 5, ENDING_IDS = 3, MOST_SELECTED_IDS = 6, MOST_BAD_WORDS = 300, BAD_WORD_IDS = 4 };
 enum { LIST_WORDS_PER_ROW = 2 * BIASED_IDS + ENDING_IDS + MOST_SELECTED_IDS + MOST_BAD_WORDS * BAD_WORD_IDS };
+enum { MASKS_PER_ROW = 3 }; /* The last is for sample_scene_constrain. */
 
 #define PICK(trial, type, ...) \
     ((const type[]){__VA_ARGS__}[random_below(trial, COUNT_OF(((const type[]){__VA_ARGS__})))])
@@ -112,7 +113,7 @@ static void add_history(struct trial *trial, const struct sample_scene *scene, c
 }
 
 /* A few ids, half of them or nearly all, and always `spared`. It may end before the vocabulary does. */
-static void add_mask(struct trial *trial, struct sample_scene *scene, struct sample_row *row, uint32_t spared)
+static struct list_range add_mask(struct trial *trial, struct sample_scene *scene, uint32_t spared)
 {
     const uint32_t one_in = PICK(trial, uint32_t, 2, 500, UINT32_MAX),
                    end = PICK(trial, uint32_t, spared + 1, scene->vocabulary);
@@ -121,8 +122,9 @@ static void add_mask(struct trial *trial, struct sample_scene *scene, struct sam
     for (uint32_t id = 0; id < end; id++)
         if (id == spared || (random_word(trial) % one_in == 0) != inverted)
             words[id / MASK_WORD_IDS] |= 1U << id % MASK_WORD_IDS;
-    row->allowed_mask = (struct list_range){scene->list_words, DIVIDE_UP(end, MASK_WORD_IDS)};
-    scene->list_words += row->allowed_mask.count;
+    const struct list_range mask = {scene->list_words, DIVIDE_UP(end, MASK_WORD_IDS)};
+    scene->list_words += mask.count;
+    return mask;
 }
 
 /* Most begin as the history ends, in its output or reaching back into its prompt. None ends in `spared`. */
@@ -154,7 +156,8 @@ static void add_removals(struct trial *trial, struct sample_scene *scene, struct
 {
     uint32_t spared = random_below(trial, scene->vocabulary);
     while (is_ending(scene, row, spared)) spared = (spared + 1) % scene->vocabulary;
-    if (random_below(trial, 3) == 0) add_mask(trial, scene, row, spared);
+    if (random_below(trial, 3) == 0) row->allowed_mask = add_mask(trial, scene, spared);
+    if (random_below(trial, 3) == 0) row->constraint = add_mask(trial, scene, spared);
     if (random_below(trial, 3) == 0) add_bad_words(trial, scene, row, logits, spared);
 }
 
@@ -194,10 +197,18 @@ struct sample_scene sample_scene_create(struct trial *trial, uint32_t vocabulary
         .logits = TRIAL_ARRAY(trial, float, (size_t)vocabulary *row_count),
         .tokens = TRIAL_ARRAY(trial, uint32_t, (size_t)row_count * HISTORY_POSITIONS),
         .lists = TRIAL_ARRAY(trial, uint32_t,
-                             (size_t)row_count * (LIST_WORDS_PER_ROW + DIVIDE_UP(vocabulary, MASK_WORD_IDS))),
+                             (size_t)row_count *
+                                 (LIST_WORDS_PER_ROW + MASKS_PER_ROW * DIVIDE_UP(vocabulary, MASK_WORD_IDS))),
     };
     for (uint32_t slot = 0; slot < row_count; slot++) add_row(trial, &scene, slot);
     return scene;
+}
+
+uint32_t *sample_scene_constrain(struct sample_scene *scene, struct sample_row *row)
+{
+    row->constraint = (struct list_range){scene->list_words, DIVIDE_UP(scene->vocabulary, MASK_WORD_IDS)};
+    scene->list_words += row->constraint.count;
+    return scene->lists + row->constraint.first;
 }
 
 struct sample_scene sample_scene_copy(struct trial *trial, const struct sample_scene *scene)

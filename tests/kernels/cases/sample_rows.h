@@ -22,6 +22,8 @@ struct sample_outcome {
 
 /* The rows differ in the spread of their logits, their task, their settings and what they report. */
 struct sample_scene sample_scene_create(struct trial *trial, uint32_t vocabulary, uint32_t row_count);
+/* Gives the row a constraint that allows nothing yet, and returns its words. Once for each row. */
+uint32_t *sample_scene_constrain(struct sample_scene *scene, struct sample_row *row);
 /* With rows and tokens of its own. */
 struct sample_scene sample_scene_copy(struct trial *trial, const struct sample_scene *scene);
 

@@ -1,4 +1,4 @@
-add_library(worker_test_support STATIC module_in_memory.c paged_runner.c support.c)
+add_library(worker_test_support STATIC mask_router.c module_in_memory.c paged_runner.c support.c)
 target_link_libraries(worker_test_support PUBLIC lockstep_worker PkgConfig::check)
 
 foreach(test IN ITEMS cast config gather gpu_presence group plan_check rope_cache safetensors sizing split

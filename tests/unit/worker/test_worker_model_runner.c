@@ -2,8 +2,10 @@
  * So these tests see faults in a drafter's bookkeeping, which no output could show. */
 #include <math.h>
 
+#include "common/clock.h"
 #include "common/numbers.h"
 #include "tests/unit/unit.h"
+#include "tests/unit/worker/mask_router.h"
 #include "tests/unit/worker/support.h"
 
 enum { SEQUENCE_BLOCKS = TINY_CONTEXT / TOKENS_PER_BLOCK, ROWS = 64 };
@@ -16,7 +18,7 @@ struct stream {
     uint32_t tokens[TINY_CONTEXT + 1];
     struct report_row rows[TINY_CONTEXT + 1]; /* By the position of the token that they describe. */
     uint32_t token_count, computed;
-    bool opened;
+    bool opened, masked;
     uint32_t drafted, accepted;
 };
 
@@ -42,13 +44,22 @@ static struct work next_work(struct stream *stream, uint32_t most_rows, uint32_t
     work.count = work.reported = MIN(stream->token_count - stream->computed, most_rows);
     if (work.first + work.count == stream->token_count)
         work.draft_limit = MIN(draft_limit, MIN(most_rows - work.count, TINY_CONTEXT - stream->token_count));
+    work.masked = stream->masked && work.first + work.count >= stream->settings.prompt_tokens;
     return work;
 }
 
-static void run(struct tiny_worker worker, struct stream *streams, struct plan plan)
+static struct mask_router router;
+
+static struct step_result run(struct tiny_worker worker, struct stream *streams, struct plan plan)
 {
     struct step_result result;
     struct error err;
+    struct masked_sequence sequences[TINY_SLOTS];
+    for (size_t i = 0; i < plan.work_count; i++) {
+        const struct stream *stream = &streams[plan.work[i].slot - streams->slot];
+        sequences[i] = (struct masked_sequence){stream->tokens, stream->settings.prompt_tokens};
+    }
+    mask_router_attach(&router, model_runner_limits(worker.runner), &plan, sequences);
     ck_assert_msg(model_runner_run(worker.runner, &plan, &result, &err), "%s", err.message);
     const struct report_row *row = (const struct report_row *)result.reports.items;
     for (size_t i = 0; i < plan.work_count; i++) {
@@ -64,11 +75,12 @@ static void run(struct tiny_worker worker, struct stream *streams, struct plan p
         stream->accepted += result.outcomes[i].accepted;
     }
     ck_assert_ptr_eq(row, result.reports.items + result.reports.count);
+    return result;
 }
 
-static void run_one(struct tiny_worker worker, struct stream *stream, struct work work)
+static struct step_result run_one(struct tiny_worker worker, struct stream *stream, struct work work)
 {
-    run(worker, stream, (struct plan){.work = &work, .work_count = 1});
+    return run(worker, stream, (struct plan){.work = &work, .work_count = 1});
 }
 
 static void run_until(struct tiny_worker worker, struct stream *stream, uint32_t position,
@@ -85,6 +97,7 @@ static void assert_equals_solo_run(const struct stream *stream, uint32_t first_p
     const struct tiny_worker worker = tiny_worker_create((struct tiny_options){.batch_rows = 1});
     struct stream solo = stream_create(0, stream->settings.prompt_tokens, stream->settings.seed);
     memcpy(solo.tokens, stream->tokens, solo.token_count * sizeof *solo.tokens);
+    solo.masked = stream->masked;
     run_until(worker, &solo, stream->computed, 0);
     ck_assert_mem_eq(solo.rows + first_position + 1, stream->rows + first_position + 1,
                      (stream->computed - first_position) * sizeof *solo.rows);
@@ -140,7 +153,8 @@ START_TEST(a_gpu_is_waited_for_once_a_step_and_replays_what_it_recorded_at_the_s
     const struct tiny_worker worker =
         tiny_worker_create((struct tiny_options){ROWS, TINY_TWIN_DRAFTER, .like_a_gpu = true});
     const uint32_t recordings = tiny_recordings;
-    ck_assert_uint_eq(recordings, 2 * 9); /* Both passes at 1, 2, 4, 8, 16, 24, 32, 48 and 64 rows. */
+    /* Both passes, and the target's without sampling, at 1, 2, 4, 8, 16, 24, 32, 48 and 64 rows. */
+    ck_assert_uint_eq(recordings, 3 * 9);
     struct stream stream = stream_create(0, 20, 1);
     run_until(worker, &stream, 20, 0);
     for (uint32_t step = 0; step < 2; step++) run_one(worker, &stream, next_work(&stream, ROWS, 3));
@@ -176,7 +190,7 @@ START_TEST(a_draft_model_follows_shared_and_copied_blocks)
     memcpy(second.blocks, first.blocks, 2 * sizeof *first.blocks);
     const struct block_copy copy = {first.blocks[2], second.blocks[2]};
     const struct work work = next_work(&second, ROWS, 4);
-    run(worker, &second, (struct plan){&copy, &work, 1, 1});
+    run(worker, &second, (struct plan){&copy, &work, 1, .work_count = 1});
     run_until(worker, &second, 80, 4);
     assert_always_right(&second);
     assert_equals_solo_run(&second, work.first);
@@ -233,6 +247,105 @@ START_TEST(drafts_are_longer_where_the_drafter_is_surer)
     device_destroy(worker.device);
 }
 
+/* ---- Masks */
+
+static void assert_obeys_masks(const struct stream *stream)
+{
+    for (uint32_t position = 1; position <= stream->computed; position++) {
+        const uint32_t previous = stream->tokens[position - 1];
+        const bool is_masked =
+            stream->masked && position >= stream->settings.prompt_tokens && rule_applies(previous);
+        ck_assert(!is_masked || rule_allows(previous, stream->tokens[position]));
+        ck_assert_int_eq(stream->rows[position].allowed_log_mass < 0, is_masked);
+    }
+}
+
+/* It takes the whole stream for known, and runs it in chunks. */
+static void assert_scores_alike(const struct stream *stream, struct tiny_options options)
+{
+    const struct tiny_worker worker = tiny_worker_create(options);
+    struct stream scored = *stream;
+    memset(scored.rows, 0, sizeof scored.rows);
+    scored.opened = false;
+    scored.computed = 0;
+    run_until(worker, &scored, stream->computed, 0);
+    ck_assert_mem_eq(scored.rows, stream->rows, sizeof scored.rows);
+    device_destroy(worker.device);
+}
+
+START_TEST(masked_rows_have_the_same_bits_in_any_batch_and_when_scored)
+{
+    static const uint32_t batch_rows[] = {7, ROWS};
+    uint64_t random = (uint64_t)_i;
+    const struct tiny_options options = {batch_rows[_i % 2], _i % 3, .like_a_gpu = _i >= 6};
+    const struct tiny_worker worker = tiny_worker_create(options);
+    const uint32_t recorded_at_start = tiny_recordings;
+    struct stream streams[TINY_SLOTS];
+    for (uint32_t slot = 0; slot < TINY_SLOTS; slot++) {
+        streams[slot] = stream_create(slot, 1 + random_below(&random, 50), random_next(&random));
+        streams[slot].masked = slot != 1;
+    }
+    while (run_random_step(worker, streams, &random)) continue;
+    ck_assert_uint_eq(tiny_recordings, recorded_at_start);
+    device_destroy(worker.device);
+    for (const struct stream *stream = streams; stream < streams + TINY_SLOTS; stream++) {
+        assert_obeys_masks(stream);
+        assert_equals_solo_run(stream, 0);
+        if (options.drafter != TINY_NO_DRAFTER) ck_assert_uint_gt(stream->accepted, 0);
+    }
+    assert_scores_alike(&streams[0], options);
+}
+
+static struct stream masked_stream_after_prompt(struct tiny_worker worker)
+{
+    struct stream stream = stream_create(0, 10, 1);
+    stream.masked = true;
+    run_until(worker, &stream, 10, 0);
+    return stream;
+}
+
+START_TEST(drafts_of_the_router_are_masked_too)
+{
+    const struct tiny_worker worker = tiny_worker_create((struct tiny_options){.batch_rows = ROWS});
+    struct stream known = masked_stream_after_prompt(worker);
+    run_until(worker, &known, 20, 0);
+    struct stream stream = masked_stream_after_prompt(worker);
+    struct work work = next_work(&stream, ROWS, 0);
+    work.draft = (struct word_list){known.tokens + stream.token_count, 5};
+    run_one(worker, &stream, work);
+    assert_always_right(&stream);
+    assert_equals_solo_run(&stream, 0);
+    device_destroy(worker.device);
+}
+
+START_TEST(a_gpu_gets_its_pass_before_the_masks_and_is_waited_for_only_if_it_must_be)
+{
+    const struct tiny_worker worker =
+        tiny_worker_create((struct tiny_options){ROWS, TINY_TWIN_DRAFTER, .like_a_gpu = true});
+    struct stream stream = masked_stream_after_prompt(worker);
+    const uint32_t drafts = _i & 1 ? 3 : 0, finishes = tiny_finishes, replays = tiny_replays;
+    router.is_late = _i & 2;
+    run_one(worker, &stream, next_work(&stream, ROWS, drafts));
+    ck_assert_uint_eq(router.replays_at_drafts, drafts ? replays + drafts : 0);
+    ck_assert_uint_eq(router.replays_at_masks, replays + drafts + 1);
+    ck_assert_uint_eq(tiny_replays, router.replays_at_masks);
+    ck_assert_uint_eq(tiny_finishes, finishes + 1 + (drafts > 0) + router.is_late);
+    router = (struct mask_router){0};
+    device_destroy(worker.device);
+}
+
+START_TEST(the_wait_for_masks_is_not_counted_as_verifying)
+{
+    const struct tiny_worker worker = tiny_worker_create((struct tiny_options){ROWS, .like_a_gpu = _i});
+    struct stream stream = masked_stream_after_prompt(worker);
+    router.is_late = true;
+    const uint64_t started = clock_nanoseconds();
+    const struct step_result result = run_one(worker, &stream, next_work(&stream, ROWS, 0));
+    ck_assert_uint_le(result.verify_nanoseconds + LATE_MASKS_NANOSECONDS, clock_nanoseconds() - started);
+    router = (struct mask_router){0};
+    device_destroy(worker.device);
+}
+
 void add_tests(TCase *tests)
 {
     tcase_add_loop_test(tests, random_batches_give_the_bits_of_solo_runs, 0, 12);
@@ -242,4 +355,9 @@ void add_tests(TCase *tests)
     tcase_add_test(tests, a_draft_model_catches_up_after_drafts_of_the_router);
     tcase_add_test(tests, a_draft_model_stops_at_the_end_of_its_own_context);
     tcase_add_test(tests, drafts_are_longer_where_the_drafter_is_surer);
+    tcase_add_loop_test(tests, masked_rows_have_the_same_bits_in_any_batch_and_when_scored, 0, 12);
+    tcase_add_test(tests, drafts_of_the_router_are_masked_too);
+    tcase_add_loop_test(tests, a_gpu_gets_its_pass_before_the_masks_and_is_waited_for_only_if_it_must_be, 0,
+                        4);
+    tcase_add_loop_test(tests, the_wait_for_masks_is_not_counted_as_verifying, 0, 2);
 }

@@ -8,6 +8,7 @@
 #include "tests/unit/unit.h"
 #include "tests/unit/worker/support.h"
 #include "worker/plan_message.h"
+#include "worker/step/plan_check.h"
 
 enum { ROWS = 40, LIST_WORDS = 128, TRIALS = 120 };
 
@@ -77,7 +78,8 @@ static bool run_words(struct tiny_worker worker, const struct words *words, stru
     };
     const struct block_copy copy = {words->copy_from, words->copy_to};
     struct step_result result;
-    return model_runner_run(worker.runner, &(struct plan){&copy, work, 1, COUNT_OF(work)}, &result, err);
+    return model_runner_run(worker.runner, &(struct plan){&copy, work, 1, .work_count = COUNT_OF(work)},
+                            &result, err);
 }
 
 #define AT(field) offsetof(struct words, field)
@@ -220,10 +222,130 @@ START_TEST(a_message_that_is_no_plan_is_refused)
     buffer_free(&bytes);
 }
 
+/* ---- Masks */
+
+enum { MASK_WORDS = DIVIDE_UP(TINY_VOCABULARY, MASK_WORD_IDS), ALLOWED_ID = TINY_VOCABULARY - 1 };
+
+/* Good masks for a plan with one masked row, as plain words. */
+struct mask_words {
+    uint32_t written_count, written, place_count, place, word_count, last_word, prompt_tokens;
+};
+
+static const struct mask_words good_masks = {
+    1, ROWS - 1, 1, ROWS - 1, MASK_WORDS, 1 << ALLOWED_ID % MASK_WORD_IDS, .prompt_tokens = 2};
+
+static bool give_masks(void *context, struct masks *masks, struct error *err)
+{
+    (void)err;
+    const struct mask_words *given = context;
+    static uint32_t written[LIST_WORDS], places[LIST_WORDS], words[LIST_WORDS];
+    written[0] = given->written;
+    places[0] = given->place;
+    words[MASK_WORDS - 1] = given->last_word;
+    *masks = (struct masks){
+        {written, given->written_count}, {places, given->place_count}, {words, given->word_count}};
+    return true;
+}
+
+static bool run_masks(struct tiny_worker worker, struct mask_words words, struct step_result *result,
+                      struct error *err)
+{
+    const struct sequence_settings settings = plain_settings(words.prompt_tokens);
+    const struct work work = {.open = &settings,
+                              .tokens = {(const uint32_t[]){1, ALLOWED_ID, ALLOWED_ID}, 3},
+                              .blocks = {(const uint32_t[]){0}, 1},
+                              .count = 2,
+                              .reported = 1,
+                              .masked = true};
+    const struct mask_source source = {&words, .receive = give_masks};
+    return model_runner_run(worker.runner, &(struct plan){.work = &work, .work_count = 1, &source}, result,
+                            err);
+}
+
+#define MASKS_AT(field) offsetof(struct mask_words, field)
+
+static const struct {
+    size_t offset;
+    uint32_t value;
+    const char *message;
+} mask_faults[] = {
+    {MASKS_AT(prompt_tokens), 3, "work[0]: flags: masked, but no row"},
+    {MASKS_AT(place_count), 0, "places: 0, but 1 rows are masked"},
+    {MASKS_AT(place_count), 2, "places: 2, but 1 rows are masked"},
+    {MASKS_AT(place), ROWS, "places[0]: 40 holds no mask"},
+    {MASKS_AT(place), 0, "places[0]: 0 holds no mask"},
+    {MASKS_AT(written), ROWS, "written: 40 is not below 40"},
+    {MASKS_AT(written), NO_MASK, "is not below 40"},
+    {MASKS_AT(written_count), ROWS + 1, "written: 41 items"},
+    {MASKS_AT(written_count), 2, "written: 2 masks of 4 words, but 4 words came"},
+    {MASKS_AT(word_count), MASK_WORDS + 1, "but 5 words came"},
+    {MASKS_AT(last_word), 0, "written[0]: its mask allows no id"},
+    {MASKS_AT(last_word), UINT32_MAX << TINY_VOCABULARY % MASK_WORD_IDS, "written[0]: its mask allows no id"},
+};
+
+START_TEST(bad_masks_are_refused_by_name_and_harm_no_later_step)
+{
+    const struct tiny_worker worker = tiny_worker_create((struct tiny_options){.batch_rows = ROWS});
+    struct mask_words words = good_masks;
+    memcpy((char *)&words + mask_faults[_i].offset, &mask_faults[_i].value, sizeof(uint32_t));
+    struct step_result result;
+    struct error err;
+    ck_assert(!run_masks(worker, words, &result, &err));
+    ck_assert_int_eq(err.kind, ERROR_INVALID);
+    assert_error(&err, mask_faults[_i].message);
+    ck_assert(run_masks(worker, good_masks, &result, &err));
+    const struct report_row *row = (const struct report_row *)result.reports.items;
+    ck_assert(result.reports.count == REPORT_HEADER_WORDS && row->kept == 1 && row->processed == 0);
+    device_destroy(worker.device);
+}
+
+START_TEST(a_plan_with_more_masked_rows_than_places_is_refused)
+{
+    struct step_limits limits = {TINY_VOCABULARY,    TINY_CONTEXT,       .kv_blocks = 1,
+                                 .slots = 1,         .batch_rows = ROWS, .report_words = UINT32_MAX,
+                                 .cache = FLAT_CACHE};
+    const struct sequence_settings settings = plain_settings(2);
+    const struct work work = {.open = &settings,
+                              .tokens = {(const uint32_t[4]){0}, 4},
+                              .blocks = {(const uint32_t[]){0}, 1},
+                              .count = 4,
+                              .reported = 4,
+                              .draft_limit = 2,
+                              .masked = true};
+    const struct plan plan = {.work = &work, .work_count = 1};
+    struct error err;
+    limits.mask_places = 3 + 2;
+    ck_assert(plan_check(&plan, &(struct sequence){0}, &limits, &err));
+    limits.mask_places--;
+    ck_assert(!plan_check(&plan, &(struct sequence){0}, &limits, &err));
+    assert_error(&err, "more masked rows than the table has places");
+}
+
+START_TEST(the_words_of_masks_may_lie_anywhere_but_must_be_whole)
+{
+    static const _Alignas(uint32_t) char frame[] = "?\x01\x02\x03\x04?";
+    const struct span message = BYTES("\x08\x09\x15\x07\x00\x00\x00"); /* Step 9 writes place 7. */
+    struct arena arena = {0};
+    struct masks masks;
+    struct error err;
+    uint64_t step;
+    ck_assert(masks_unpack(message, (struct span){frame + 1, 4}, &arena, &step, &masks, &err));
+    ck_assert(step == 9 && masks.written.count == 1 && masks.written.items[0] == 7);
+    ck_assert(masks.words.count == 1 && (uintptr_t)masks.words.items % sizeof(uint32_t) == 0);
+    ck_assert_uint_eq(masks.words.items[0], 0x04030201);
+    ck_assert(!masks_unpack(message, (struct span){frame + 1, 5}, &arena, &step, &masks, &err));
+    assert_error(&err, "end within a word");
+    arena_free(&arena);
+}
+
 void add_tests(TCase *tests)
 {
     tcase_add_loop_test(tests, a_bad_plan_is_refused_by_name_and_harms_nothing, 0, COUNT_OF(faults));
     tcase_add_test(tests, a_plan_with_too_many_rows_is_refused);
     tcase_add_loop_test(tests, spoilt_plans_are_refused_or_run, 0, 6);
     tcase_add_loop_test(tests, a_message_that_is_no_plan_is_refused, 0, COUNT_OF(messages));
+    tcase_add_loop_test(tests, bad_masks_are_refused_by_name_and_harm_no_later_step, 0,
+                        COUNT_OF(mask_faults));
+    tcase_add_test(tests, a_plan_with_more_masked_rows_than_places_is_refused);
+    tcase_add_test(tests, the_words_of_masks_may_lie_anywhere_but_must_be_whole);
 }
