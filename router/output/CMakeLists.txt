@@ -3,3 +3,5 @@ add_library(lockstep_output STATIC
     template.c transcript.c transform.c)
 target_compile_definitions(lockstep_output PRIVATE PCRE2_CODE_UNIT_WIDTH=8)
 target_link_libraries(lockstep_output PUBLIC lockstep_text PRIVATE PkgConfig::pcre2)
+
+add_subfolders()

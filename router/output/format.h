@@ -7,14 +7,18 @@
 
 struct output_format;
 
-/* `chosen` is --output-format. With "auto" it takes the folder's response_template, and recognises the rest
- * from the chat template. A model of no known format loads as "none". The last two must outlive the result,
- * which the caller owns. */
+/* The built-in formats, with commas between them. */
+const char *output_format_names(void);
+
+/* `chosen` is --output-format: "auto", "none", one of those, or the path of a response_template. With "auto"
+ * it takes the folder's response_template, and recognises the rest from the chat template. A model of no
+ * known format loads as "none". The last two must outlive the result, which the caller owns. */
 struct output_format *output_format_load(const char *chosen, const char *folder,
                                          const struct tokenizer *tokenizer, const struct chat_template *chat,
                                          struct error *err);
 void output_format_destroy(struct output_format *format); /* NULL is ignored. */
 
+/* For a response_template of the model's or the user's: the format whose grammar it has, or else "custom". */
 const char *output_format_name(const struct output_format *format);
 
 /* NULL for "none". */
@@ -34,7 +38,7 @@ struct turn_rules {
 };
 
 /* Appends the format of the whole output, for grammars_compile, or nothing if the rules leave the output
- * free. Errors begin with the path of a field of the API's Tools, such as
+ * free. Errors begin with the path of a field of the API's request, such as
  * "tools.functions[2].parameters_json: ". */
 bool output_format_grammar(const struct output_format *format, const struct turn_rules *rules,
                            struct buffer *out, struct error *err);
