@@ -2,6 +2,7 @@
 #include <stdio.h>
 
 #include "common/memory.h"
+#include "common/numbers.h"
 #include "tests/bench/gpu/bench.h"
 #include "tests/unit/worker/llama_spec.h"
 
@@ -12,17 +13,35 @@ static const struct setting {
     uint32_t top_k;
     float top_p;
     uint32_t mode, top;
+    bool masked;
 } settings[] = {
-    {"greedy, token only", 1, 1, REPORT_TOKEN_ONLY, 0},
-    {"unfiltered, logprob", 0, 1, REPORT_RAW_LOGPROBS, 0},
-    {"top_k, top_p, top 20", 50, 0.95F, REPORT_PROCESSED_LOGPROBS, 20},
-    {"top_p, top 200", 0, 0.95F, REPORT_RAW_LOGPROBS, 200},
+    {"greedy, token only", 1, 1, REPORT_TOKEN_ONLY, .top = 0},
+    {"unfiltered, logprob", 0, 1, REPORT_RAW_LOGPROBS, .top = 0},
+    {"masked, logprob", 0, 1, REPORT_RAW_LOGPROBS, .masked = true},
+    {"top_k, top_p, top 20", 50, 0.95F, REPORT_PROCESSED_LOGPROBS, .top = 20},
+    {"top_p, top 200", 0, 0.95F, REPORT_RAW_LOGPROBS, .top = 200},
 };
 
 struct sampler_load {
     const struct bench *bench;
     struct sample_args args;
 };
+
+static uint32_t mask_words(const struct bench *bench)
+{
+    return DIVIDE_UP(bench->size->model->vocabulary, MASK_WORD_IDS);
+}
+
+/* It allows every other id. */
+static uint32_t *upload_mask(const struct bench *bench)
+{
+    const size_t bytes = mask_words(bench) * sizeof(uint32_t);
+    uint32_t *staged = memset(NEW_ARRAY(uint32_t, mask_words(bench)), 0x55, bytes);
+    uint32_t *mask = bench_allocate(bench, bytes);
+    bench_upload(bench, mask, staged, bytes);
+    free(staged);
+    return mask;
+}
 
 static void run_sampler(void *context)
 {
@@ -42,6 +61,7 @@ static double seconds_for(struct sampler_load *load, const struct setting *setti
                                                      .temperature = 1,
                                                      .top_k = setting->top_k,
                                                      .top_p = setting->top_p},
+                                        .constraint.count = setting->masked ? mask_words(bench) : 0,
                                         .mode = setting->mode,
                                         .shape = shape,
                                         .report_first = row * report_words(shape)};
@@ -76,10 +96,13 @@ void bench_sampler(const struct bench *bench)
     struct error err;
     require_success(backend->ops->reserve(backend, &demand, &err), &err);
     float *logits = upload_logits(bench, (size_t)most_rows * vocabulary);
-    uint32_t *tokens = bench_allocate(bench, 2 * sizeof *tokens);
-    struct sampler_load load = {
-        bench,
-        {.logits = logits, .logits_stride = vocabulary, .vocabulary = vocabulary, .tables.tokens = tokens}};
+    uint32_t *tokens = bench_allocate(bench, 2 * sizeof *tokens), *mask = upload_mask(bench);
+    struct sampler_load load = {bench,
+                                {.logits = logits,
+                                 .logits_stride = vocabulary,
+                                 .lists = mask,
+                                 .vocabulary = vocabulary,
+                                 .tables.tokens = tokens}};
 
     printf("\nThe sampler, on %u logits a row.\n%-22s %10s %5u rows us\n", vocabulary, "settings", "1 row us",
            most_rows);
@@ -88,4 +111,5 @@ void bench_sampler(const struct bench *bench)
                1e6 * seconds_for(&load, setting, most_rows));
     backend->ops->release(backend, logits);
     backend->ops->release(backend, tokens);
+    backend->ops->release(backend, mask);
 }
