@@ -23,7 +23,9 @@ struct output_parser;
 struct output_options {
     bool shows_special_tokens; /* Otherwise those outside markers and calls are dropped. */
     /* A grammar has constrained the answer. From its first byte that is no marker it is then content, neither
-     * stripped nor searched, up to a closing marker of the content that begins with a control token. */
+     * stripped nor searched, up to a closing marker of the content that begins with a control token. White
+     * space before an opening marker is not the answer's. Nor, if the template strips the content, are two
+     * newlines that follow the output's reasoning. */
     bool constrains_answer;
 };
 

@@ -4,7 +4,10 @@
 #include "common/utf8.h"
 #include "router/output/region_value.h"
 
-enum { MAX_REWINDS = 16 }; /* For one output. Each may read the rest of it again. */
+enum {
+    MAX_REWINDS = 16, /* For one output. Each may read the rest of it again. */
+    MAX_LAYOUT_BYTES = 16,
+};
 
 /* The sink for what ends at `end`: none if the prompt had it. */
 static const struct output_sink *sink_up_to(const struct output_parser *parser, size_t end,
@@ -66,12 +69,46 @@ static void note_part(struct output_parser *parser, size_t end)
     *(region_is(&parser->region, FIELD_REASONING) ? &parser->reasoning_end : &parser->answer_end) = end;
 }
 
+static void route_up_to(struct output_parser *parser, size_t end, const struct output_sink *sink)
+{
+    if (parser->routed >= end) return;
+    if (release_between(parser, parser->routed, end, parser->options.shows_special_tokens, sink))
+        note_part(parser, end);
+    parser->routed = end;
+}
+
+static bool awaits_constrained_answer(const struct output_parser *parser)
+{
+    return is_constrained(parser, destination(parser)) && !parser->is_verbatim && !parser->region.is_explicit;
+}
+
+/* A grammar lets a model leave a blank line after its reasoning. A template that strips the content has no
+ * other way to say that this is not the answer's. */
+static void skip_blank_line(struct output_parser *parser)
+{
+    if (parser->routed != parser->reasoning_end || parser->routed <= parser->output_start ||
+        !parser->template->content->reader->strips)
+        return;
+    const size_t end = MIN(parser->routed + 2, parser->at);
+    while (parser->routed < end && parser_text(parser).data[parser->routed] == '\n') parser->routed++;
+}
+
+/* White space before an opening marker is layout, so it does not yet begin a constrained answer. */
+static void take_text(struct output_parser *parser, bool marker_may_open, const struct output_sink *sink)
+{
+    if (region_is_held(parser)) return;
+    route_up_to(parser, MIN(parser->at, parser->output_start), sink);
+    if (awaits_constrained_answer(parser)) {
+        const struct span text = text_between(parser_text(parser), parser->routed, parser->at);
+        if (marker_may_open && text.size <= MAX_LAYOUT_BYTES && text_strip_left(text).size == 0) return;
+        skip_blank_line(parser);
+    }
+    route_up_to(parser, parser->at, sink);
+}
+
 void region_take_text(struct output_parser *parser, const struct output_sink *sink)
 {
-    if (parser->routed == parser->at || region_is_held(parser)) return;
-    if (release_between(parser, parser->routed, parser->at, parser->options.shows_special_tokens, sink))
-        note_part(parser, parser->at);
-    parser->routed = parser->at;
+    take_text(parser, true, sink);
 }
 
 void region_spell_out(struct output_parser *parser, size_t start, size_t end, const struct output_sink *sink)
@@ -204,7 +241,7 @@ bool region_close(struct output_parser *parser, size_t marker_end, const struct 
     const struct region *region = &parser->region;
     const bool is_closed = marker_end != NOWHERE;
     const size_t end = is_closed ? marker_end : parser->at;
-    region_take_text(parser, sink);
+    take_text(parser, !is_closed && parser->at < parser_text(parser).size, sink);
     parser->is_verbatim = false;
     if (region_is_held(parser) && !release_held(parser, is_closed, sink_up_to(parser, end, sink))) {
         if (region->first_passed != NOWHERE) {

@@ -9,7 +9,7 @@
 #include "router/output/notation.h"
 #include "router/output/transcript.h"
 
-enum { MAX_SCHEMAS_VISITED = 256 }; /* For one parameter. References may form cycles. */
+enum { MAX_SCHEMAS_VISITED = 256 }; /* For one parameter. */
 
 struct signatures {
     atomic_uint owners;
@@ -24,11 +24,17 @@ static const char *const type_names[TYPES] = {"string", "integer", "number", "bo
 static const char *const combiners[] = {"anyOf", "oneOf", "allOf"};
 static const struct notation json = {0};
 
+/* References may form cycles. */
+struct visits {
+    const struct datum *schemas[MAX_SCHEMAS_VISITED];
+    size_t count;
+};
+
 /* The types that a parameter's schema names, in its order. */
 struct type_search {
     const struct datum *root;
     struct arena *arena;
-    uint32_t visits;
+    struct visits for_parameter, for_types;
     enum type types[TYPES];
     size_t count;
     bool has[TYPES];
@@ -118,6 +124,15 @@ static struct datum list_member(const struct datum *schema, const char *key)
     return (struct datum){.items = list->items, .count = MIN(list->count, MAX_SCHEMAS_VISITED)};
 }
 
+static bool is_first_visit(struct visits *visits, const struct datum *schema)
+{
+    if (!schema || visits->count == MAX_SCHEMAS_VISITED) return false;
+    for (size_t i = 0; i < visits->count; i++)
+        if (visits->schemas[i] == schema) return false;
+    visits->schemas[visits->count++] = schema;
+    return true;
+}
+
 static void add_type(struct type_search *search, enum type type)
 {
     if (!search->has[type]) search->types[search->count++] = type;
@@ -152,7 +167,7 @@ static void add_own_types(struct type_search *search, const struct datum *schema
 
 static void add_types(struct type_search *search, const struct datum *schema)
 {
-    if (!schema || search->visits++ >= MAX_SCHEMAS_VISITED) return;
+    if (!is_first_visit(&search->for_types, schema)) return;
     add_own_types(search, schema);
     add_types(search, referred(search, schema));
     for (size_t i = 0; i < COUNT_OF(combiners); i++) {
@@ -165,7 +180,7 @@ static void add_types(struct type_search *search, const struct datum *schema)
 
 static void add_parameter_types(struct type_search *search, const struct datum *schema, struct span name)
 {
-    if (!schema || search->visits++ >= MAX_SCHEMAS_VISITED) return;
+    if (!is_first_visit(&search->for_parameter, schema)) return;
     add_types(search, datum_find(datum_member(schema, "properties"), name));
     add_parameter_types(search, referred(search, schema), name);
     for (size_t i = 0; i < COUNT_OF(combiners); i++) {
