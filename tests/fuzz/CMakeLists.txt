@@ -23,6 +23,7 @@ function(add_fuzz_target name)
 endfunction()
 
 add_fuzz_target(jinja lockstep_jinja)
+add_fuzz_target(output lockstep_output)
 add_fuzz_target(pickle lockstep_worker)
 add_fuzz_target(plan worker_test_support)
 add_fuzz_target(quantized worker_test_support)
@@ -33,14 +34,14 @@ add_fuzz_target(tokenizer lockstep_text)
 target_link_options(fuzz_request PRIVATE LINKER:--wrap=engine_submit,--defsym=__wrap_engine_submit=refuse_submission
     LINKER:--wrap=engine_begin_batch,--defsym=__wrap_engine_begin_batch=ignore_batch
     LINKER:--wrap=engine_end_batch,--defsym=__wrap_engine_end_batch=ignore_batch)
-set_source_files_properties(fuzz_request.c fuzz_text.c
+set_source_files_properties(fuzz_output.c fuzz_request.c fuzz_text.c
     PROPERTIES COMPILE_DEFINITIONS MODEL_FOLDER="${CMAKE_CURRENT_SOURCE_DIR}/model")
 
 # Other builds compile the mutator too, so that it is linted, but have no libFuzzer to link it with.
 add_library(fuzz_splice OBJECT splice.c)
 if(LOCKSTEP_SANITIZE MATCHES fuzzer)
     target_compile_options(fuzz_splice PRIVATE -fno-sanitize=fuzzer-no-link)
-    foreach(name IN ITEMS jinja quantized request safetensors tokenizer)
+    foreach(name IN ITEMS jinja output quantized request safetensors tokenizer)
         target_link_libraries(fuzz_${name} PRIVATE fuzz_splice)
     endforeach()
 endif()
