@@ -4,7 +4,7 @@ target_link_libraries(lockstep_xgrammar_shim PRIVATE lockstep_base xgrammar)
 # sees half of the accesses reports faults that are not there. Its checks of malloc and memcpy still apply.
 target_compile_options(lockstep_xgrammar_shim PRIVATE -fno-sanitize=all -g1)
 
-add_library(lockstep_grammar STATIC compiler.c compiler_child.c grammar.c matcher.c)
+add_library(lockstep_grammar STATIC compiler.c compiler_child.c grammar.c mask_cache.c matcher.c)
 target_link_libraries(lockstep_grammar
     PUBLIC lockstep_text
     PRIVATE lockstep_task_pool lockstep_xgrammar_shim PkgConfig::xxhash)

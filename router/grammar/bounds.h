@@ -17,11 +17,19 @@ enum {
     GRAMMAR_CACHE_MIB = 256,
     MAX_HELD_GRAMMARS_MIB = 1024,
 
-    /* Matching, in steps of the parser's inner loops. An output has an allowance of work and of parser
-     * states, and earns more with each byte. */
-    MAX_TOKEN_WORK = 32 << 20, /* For one mask, or to accept one token. */
-    FIRST_OUTPUT_WORK = 32 << 20,
-    OUTPUT_WORK_PER_BYTE = 8 << 10,
-    FIRST_OUTPUT_STATES = 1 << 19,
-    OUTPUT_STATES_PER_BYTE = 128,
+    /* Matching, in steps of the parser's inner loops. A mask may have to try every id. To accept tokens an
+     * output has an allowance, and earns more with each byte. */
+    MASK_WORK_PER_ID = 2048,
+    LEAST_MASK_WORK = 64 << 20,
+    MAX_TOKEN_WORK = 64 << 20,
+    FIRST_OUTPUT_WORK = 128 << 20,
+    OUTPUT_WORK_PER_BYTE = 32 << 10,
+
+    /* A parser keeps the states of every position, of about 40 bytes each. Once all parsers together pass
+     * their limit, only the small ones go on. */
+    MAX_PARSER_STATES = 4 << 20,
+    MAX_ALL_PARSERS_MIB = 1024,
+    SMALL_PARSER_MIB = 4,
+
+    MASK_CACHE_MIB = 64,
 };

@@ -5,6 +5,7 @@
 
 #include "common/check.h"
 #include "common/memory.h"
+#include "common/sampling.h"
 #include "router/grammar/compiled.h"
 #include "router/grammar/compiler.h"
 #include "router/grammar/waiting.h"
@@ -37,10 +38,9 @@ struct entry {
 TAILQ_HEAD(entry_queue, entry);
 
 struct grammars {
-    const struct tokenizer *tokenizer;
-    uint32_t vocabulary_size;
+    struct matcher_commons commons;
 
-    pthread_mutex_t preparing; /* Guards the making of these three, which waits for the first grammar. */
+    pthread_mutex_t preparing; /* Guards the making of these and the masks, at the first grammar. */
     struct span *pieces;
     struct shim_vocabulary *vocabulary;
     struct compilers *compilers;
@@ -49,13 +49,14 @@ struct grammars {
     LIST_HEAD(, entry) buckets[BUCKET_COUNT];
     struct entry_queue idle; /* The least recently used is first. */
     size_t idle_bytes, held_bytes;
+    uint64_t entries_made;
 };
 
 struct grammars *grammars_create(const struct tokenizer *tokenizer, uint32_t vocabulary_size)
 {
     struct grammars *grammars = NEW(struct grammars);
-    grammars->tokenizer = tokenizer;
-    grammars->vocabulary_size = vocabulary_size;
+    grammars->commons.tokenizer = tokenizer;
+    grammars->commons.vocabulary_size = vocabulary_size;
     pthread_mutex_init(&grammars->preparing, NULL);
     pthread_mutex_init(&grammars->mutex, NULL);
     TAILQ_INIT(&grammars->idle);
@@ -80,6 +81,7 @@ void grammars_destroy(struct grammars *grammars)
     destroy_entries(&grammars->idle);
     compilers_destroy(grammars->compilers);
     shim_vocabulary_destroy(grammars->vocabulary);
+    mask_cache_destroy(grammars->commons.masks);
     free(grammars->pieces);
     pthread_mutex_destroy(&grammars->preparing);
     pthread_mutex_destroy(&grammars->mutex);
@@ -92,15 +94,16 @@ static void prepare(struct grammars *grammars)
 {
     pthread_mutex_lock(&grammars->preparing);
     if (!grammars->pieces) {
-        const uint32_t size = grammars->vocabulary_size;
+        const uint32_t size = grammars->commons.vocabulary_size;
         grammars->pieces = NEW_ARRAY(struct span, size);
         for (uint32_t id = 0; id < size; id++) {
-            const struct span piece = tokenizer_piece(grammars->tokenizer, id);
-            const bool is_text = piece.size > 0 && !tokenizer_is_special(grammars->tokenizer, id);
+            const struct span piece = tokenizer_piece(grammars->commons.tokenizer, id);
+            const bool is_text = piece.size > 0 && !tokenizer_is_special(grammars->commons.tokenizer, id);
             grammars->pieces[id] = is_text ? piece : span_of("");
         }
         grammars->vocabulary = shim_vocabulary_create(grammars->pieces, size);
         grammars->compilers = compilers_create(grammars->pieces, size);
+        grammars->commons.masks = mask_cache_create((size + MASK_WORD_IDS - 1) / MASK_WORD_IDS);
     }
     pthread_mutex_unlock(&grammars->preparing);
 }
@@ -128,7 +131,7 @@ static struct shim_grammar *compile(struct grammars *grammars, struct span forma
 static struct entry *add_entry(struct grammars *grammars, struct span format, uint64_t hash)
 {
     struct entry *entry = NEW(struct entry);
-    entry->grammar = (struct grammar){NULL, grammars->tokenizer, grammars->vocabulary_size};
+    entry->grammar = (struct grammar){.number = ++grammars->entries_made, .commons = &grammars->commons};
     entry->owner = grammars;
     entry->format = (struct span){memory_duplicate(format.data, format.size), format.size};
     entry->hash = hash;

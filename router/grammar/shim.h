@@ -51,11 +51,18 @@ void shim_parser_destroy(struct shim_parser *parser) NO_THROW;
 enum shim_result shim_parser_accept(struct shim_parser *parser, uint32_t id, int64_t *work) NO_THROW;
 enum shim_result shim_parser_fill_mask(struct shim_parser *parser, uint32_t *words, int64_t *work) NO_THROW;
 
+/* Writes all that the next mask and its work depend on, and returns the count of words. That is 0 if they are
+ * more than `most`, or if the mask is no slower to make than to look up. This uses work too. */
+size_t shim_parser_describe(struct shim_parser *parser, int32_t *words, size_t most, int64_t *work) NO_THROW;
+
 void shim_parser_roll_back(struct shim_parser *parser) NO_THROW; /* By one id. */
 bool shim_parser_is_complete(const struct shim_parser *parser) NO_THROW;
 
 /* The states that it keeps, those of earlier positions too. */
 size_t shim_parser_state_count(const struct shim_parser *parser) NO_THROW;
+
+/* Roughly its memory, which also depends on what it has tried and forgotten. */
+size_t shim_parser_bytes(const struct shim_parser *parser) NO_THROW;
 
 /* Writes up to `most` bytes that must come next, and returns their count. `*ends` says that no more can. */
 size_t shim_parser_forced_text(struct shim_parser *parser, char *text, size_t most, int64_t work,

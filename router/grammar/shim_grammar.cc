@@ -154,18 +154,17 @@ const char *refused_attribute(const Grammar &grammar, int32_t rule_id)
     return stop && !stop->stop_capture_name.empty() ? "stop_capture" : nullptr;
 }
 
-Grammar parse_format(const TokenizerInfo &vocabulary, span format)
+CompiledGrammar compile_format(const TokenizerInfo &vocabulary, span format)
 {
-    const std::string tag =
-        R"({"type":"structural_tag","format":)" + std::string(format.data, format.size) + "}";
-    auto parsed = Grammar::FromStructuralTag(tag, vocabulary);
-    if (const auto *failure = std::get_if<StructuralTagError>(&parsed))
-        throw std::runtime_error(std::visit([](const auto &cause) { return cause.what(); }, *failure));
-    const Grammar &grammar = std::get<Grammar>(parsed);
-    for (int32_t rule_id = 0; rule_id < grammar->NumRules(); rule_id++)
-        if (const char *name = refused_attribute(grammar, rule_id))
+    /* A compiler reuses the masks of rules that hash alike. A new one, on one thread, does so in a way that
+     * depends on this grammar alone. */
+    CompiledGrammar compiled = GrammarCompiler(vocabulary, 1)
+                                   .CompileStructuralTag(R"({"type":"structural_tag","format":)" +
+                                                         std::string(format.data, format.size) + "}");
+    for (int32_t rule_id = 0; rule_id < compiled->grammar->NumRules(); rule_id++)
+        if (const char *name = refused_attribute(compiled->grammar, rule_id))
             throw std::runtime_error(std::string("the attribute ") + name + " of a rule is not supported");
-    return grammar;
+    return compiled;
 }
 
 } // namespace
@@ -186,11 +185,7 @@ bool shim_compile(const shim_vocabulary *vocabulary, span format, size_t most_by
                   error *err) noexcept
 {
     try {
-        /* A compiler reuses the masks of rules that hash alike. A new one, on one thread, does so in a way
-         * that depends on this grammar alone. */
-        GrammarCompiler compiler(vocabulary->info, 1);
-        CompiledGrammar compiled = compiler.CompileGrammar(parse_format(vocabulary->info, format));
-        Archive(packed, most_bytes).carry(*compiled.ImplPtr());
+        Archive(packed, most_bytes).carry(*compile_format(vocabulary->info, format).ImplPtr());
         return true;
     } catch (const std::bad_alloc &) {
         return error_set(err, ERROR_UNAVAILABLE, "there is no memory to compile the grammar");

@@ -21,6 +21,7 @@ struct Members : EarleyParser {
     static constexpr auto parent_rows = &Members::rule_id_to_completable_states_;
     static constexpr auto completions = &Members::is_completed_;
     static constexpr auto queue = &Members::tmp_process_state_queue_;
+    static constexpr auto new_row = &Members::tmp_states_to_be_added_;
     static constexpr auto advance_by_id = &Members::AdvanceAtomicToken;
     static constexpr auto state_flags = &Members::GetFsmStateFlags;
 };
@@ -40,6 +41,11 @@ auto last_row(EarleyParser &earley)
 template <typename Rows> size_t item_count(const Rows &rows)
 {
     return rows.indptr()[rows.size()];
+}
+
+template <typename Item> size_t reserved_bytes(const Compact2DArray<Item> &rows)
+{
+    return (rows.*std::get<0>(member_trait<Compact2DArray<Item>>::members)).capacity() * sizeof(Item);
 }
 
 void keep_rows(EarleyParser &earley, int32_t count)
@@ -97,6 +103,70 @@ void spend_on_masks(const shim_grammar *grammar, EarleyParser &earley, int64_t w
                   (earley.*Members::parent_rows)[state.rule_start_pos].size());
     }
 }
+
+/* A token is uncertain if it may run past the end of a state's rule. Only those are tried one by one. */
+bool has_costly_mask(const shim_grammar *grammar, EarleyParser &earley)
+{
+    constexpr size_t MOST_CHEAP_TOKENS = 16;
+    size_t count = 0;
+    for (const ParserState &state : last_row(earley))
+        count += grammar->compiled->adaptive_token_mask_cache.at(state).uncertain_indices.size();
+    return count > MOST_CHEAP_TOKENS;
+}
+
+/* Lists the last row's states, and then the parents of each rule that is open. Positions are numbered as they
+ * are met, so that the same situation reads the same anywhere in an output. */
+class Description
+{
+  public:
+    Description(int32_t *words, size_t most) : words_(words), most_(most)
+    {
+    }
+
+    size_t write(EarleyParser &earley)
+    {
+        add(last_row(earley).size());
+        for (const ParserState &state : last_row(earley)) add(state);
+        for (size_t i = 0; i < open_rules_.size() && count_ <= most_; i++) {
+            const auto [rule_id, position] = open_rules_[i];
+            const auto parents = (earley.*Members::parent_rows)[position];
+            for (const auto &[child_rule_id, parent] : parents)
+                if (child_rule_id == rule_id) add(parent);
+            add(-1 - parents.size());
+        }
+        return count_ <= most_ ? count_ : 0;
+    }
+
+  private:
+    template <typename T> static int32_t number(std::vector<T> &met, T item)
+    {
+        const auto index = std::find(met.begin(), met.end(), item) - met.begin();
+        Spend(index);
+        if (static_cast<size_t>(index) == met.size()) met.push_back(item);
+        return static_cast<int32_t>(index);
+    }
+
+    void add(int32_t word)
+    {
+        if (count_++ < most_) words_[count_ - 1] = word;
+    }
+
+    /* Its other members follow from these, in a grammar without budgets. */
+    void add(const ParserState &state)
+    {
+        if (count_ > most_) return;
+        const bool has_parents = state.rule_start_pos != ParserState::kNoPrevInputPos;
+        add(state.element_id);
+        add(state.repeat_count);
+        add(has_parents ? number(positions_, state.rule_start_pos) : -1);
+        if (has_parents) number(open_rules_, {state.rule_id, state.rule_start_pos});
+    }
+
+    int32_t *words_;
+    size_t most_, count_ = 0;
+    std::vector<int32_t> positions_;
+    std::vector<std::pair<int32_t, int32_t>> open_rules_;
+};
 
 /* The only byte that can come next, or -1. */
 int forced_byte(const CompactFSM &automaton, EarleyParser &earley)
@@ -165,6 +235,16 @@ shim_result shim_parser_fill_mask(shim_parser *parser, uint32_t *words, int64_t 
     });
 }
 
+size_t shim_parser_describe(shim_parser *parser, int32_t *words, size_t most, int64_t *work) noexcept
+{
+    size_t count = 0;
+    within_work(parser, work, [&](EarleyParser &earley) {
+        if (has_costly_mask(parser->grammar, earley)) count = Description(words, most).write(earley);
+        return true;
+    });
+    return count;
+}
+
 void shim_parser_roll_back(shim_parser *parser) noexcept
 {
     if (parser->took_text.back())
@@ -183,6 +263,13 @@ size_t shim_parser_state_count(const shim_parser *parser) noexcept
 {
     const EarleyParser &earley = earley_of(parser->matcher);
     return item_count(earley.*Members::rows) + item_count(earley.*Members::parent_rows);
+}
+
+size_t shim_parser_bytes(const shim_parser *parser) noexcept
+{
+    const EarleyParser &earley = earley_of(parser->matcher);
+    return reserved_bytes(earley.*Members::rows) + reserved_bytes(earley.*Members::parent_rows) +
+           (earley.*Members::new_row).capacity() * sizeof(ParserState);
 }
 
 size_t shim_parser_forced_text(shim_parser *parser, char *text, size_t most, int64_t work,

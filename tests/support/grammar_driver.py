@@ -86,15 +86,11 @@ class GrammarDriver:
         return list(self.ask("forced", most=most))
 
     def matches(self, output: str | Sequence[int]) -> bool:
-        """Whether the text or the ids, and then an ending id, would be accepted. Leaves the matcher as it was."""
-        ids = [*(self.encode(output) if isinstance(output, str) else output), self.ending_ids[0]]
+        """Whether the text or the ids would make the output complete. Leaves the matcher as it was."""
+        ids = self.encode(output) if isinstance(output, str) else output
         count = self.accept(ids)
         try:
-            if count == len(ids):
-                self.roll_back(1)
-                count -= 1
-                return self.ending_ids[0] in self.mask()  # A matcher that is past a limit takes any id.
-            return False
+            return count == len(ids) and self.ending_ids[0] in self.mask()
         finally:
             self.roll_back(count)
 
