@@ -48,7 +48,7 @@ static struct datum as_object(struct datum list, struct arena *arena)
     list.kind = DATUM_OBJECT;
     list.by_key = ARENA_ARRAY(arena, const struct datum *, list.count);
     for (size_t i = 0; i < list.count; i++) list.by_key[i] = &list.items[i];
-    qsort(list.by_key, list.count, sizeof *list.by_key, compare_keys_and_places);
+    qsort(list.by_key, list.count, sizeof(const struct datum *), compare_keys_and_places);
     return list;
 }
 
@@ -85,7 +85,8 @@ const struct datum *datum_find(const struct datum *object, struct span key)
 {
     if (!object || object->kind != DATUM_OBJECT) return NULL;
     const struct datum *sought = &(struct datum){.key = key};
-    const struct datum **found = bsearch(&sought, object->by_key, object->count, sizeof sought, compare_keys);
+    const struct datum **found =
+        bsearch(&sought, object->by_key, object->count, sizeof(const struct datum *), compare_keys);
     return found ? *found : NULL;
 }
 

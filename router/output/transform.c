@@ -34,7 +34,7 @@ static bool load_string(struct span text, struct arena *arena, struct datum *out
 static bool load_items(struct json_object *spec, struct arena *arena, struct datum_items *items,
                        struct error *err)
 {
-    struct datum item;
+    struct datum item = {0};
     if (json_object_is_type(spec, json_type_object)) {
         json_object_object_foreach(spec, key, member) {
             if (!transform_load(member, arena, &item, err)) return false;

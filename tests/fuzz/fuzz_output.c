@@ -70,7 +70,7 @@ static size_t piece_size(struct span text, size_t characters)
 static void encode(struct span text, struct id_list *ids)
 {
     struct error err;
-    for (struct span piece = text; text.size > 0; text = span_from(text, piece.size)) {
+    for (struct span piece; text.size > 0; text = span_from(text, piece.size)) {
         piece = (struct span){text.data, piece_size(text, SIZE_MAX)};
         if (is_control(piece.data[0]))
             id_list_push(ids, control_id(piece.data[0]));
@@ -85,7 +85,7 @@ static struct reply read_in_pieces(const struct output_parser *first, struct spa
     struct reply reply = {0};
     const struct output_sink sink = {take_content, take_reasoning, take_call, &reply};
     struct output_parser *parser = output_parser_copy(first);
-    for (struct span piece = text; text.size > 0; text = span_from(text, piece.size)) {
+    for (struct span piece; text.size > 0; text = span_from(text, piece.size)) {
         piece = (struct span){text.data, piece_size(text, characters)};
         CHECK((is_control(piece.data[0]) ? output_parser_add_token(parser, control_id(piece.data[0]), &sink)
                                          : output_parser_add_text(parser, piece, &sink)) != PART_NONE);
