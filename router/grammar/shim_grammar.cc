@@ -190,7 +190,9 @@ bool shim_compile(const shim_vocabulary *vocabulary, span format, size_t most_by
     } catch (const std::bad_alloc &) {
         return error_set(err, ERROR_UNAVAILABLE, "there is no memory to compile the grammar");
     } catch (const std::exception &failure) {
-        return error_set(err, ERROR_INVALID, "%s", failure.what());
+        /* Further lines quote the source, with a caret beneath. */
+        const int size = static_cast<int>(strcspn(failure.what(), "\n"));
+        return error_set(err, ERROR_INVALID, "%.*s", size, failure.what());
     }
 }
 

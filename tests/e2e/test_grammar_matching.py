@@ -8,6 +8,7 @@ import pytest
 
 from support.files import write_json
 from support.grammar_driver import GrammarDriver, GrammarError
+from support.grammar_formats import AMBIGUOUS_EBNF, const, ebnf, either, lark, regex, sequence, token
 from support.tiny_tokenizer import EOS_ID, PIECES, tokenizer_json, write_tokenizer
 
 # Tokens that straddle the parts of a grammar. In sorted order "xzxy" follows "xy", and contains it.
@@ -37,34 +38,6 @@ TEXT_OF = {id_: piece for id_, piece in enumerate([*PIECES, *map(str.encode, LON
 
 def byte_ids(text):
     return [PIECES.index(bytes([byte])) for byte in text.encode()]
-
-
-def regex(pattern):
-    return {"type": "regex", "pattern": pattern}
-
-
-def ebnf(text):
-    return {"type": "grammar", "grammar": text}
-
-
-def lark(text):
-    return {"type": "grammar", "syntax": "lark", "grammar": text}
-
-
-def const(text):
-    return {"type": "const_string", "value": text}
-
-
-def token(id_):
-    return {"type": "token", "token": id_}
-
-
-def sequence(*elements):
-    return {"type": "sequence", "elements": list(elements)}
-
-
-def either(*elements):
-    return {"type": "or", "elements": list(elements)}
 
 
 @pytest.fixture(scope="module")
@@ -289,9 +262,6 @@ def test_forced_text_is_offered_as_tokens(driver, format_, most, pieces):
     assert driver.accept(ids) == len(ids)
 
 
-AMBIGUOUS = ebnf('root ::= part "b" | "c"\npart ::= part part | "a"')
-
-
 def fails_after(driver, ids, drafts=0):
     """Follows the ids as a request would, with drafts that are all rolled back."""
     driver.restart()
@@ -306,7 +276,7 @@ def fails_after(driver, ids, drafts=0):
 
 
 def test_an_ambiguous_grammar_fails_at_one_token_whatever_the_drafts(driver):
-    driver.compile(AMBIGUOUS, [EOS_ID])
+    driver.compile(ebnf(AMBIGUOUS_EBNF), [EOS_ID])
     count, message = fails_after(driver, byte_ids("a" * 1000))
     assert message.startswith("the grammar is too ambiguous to follow past ")
     assert count > 30
@@ -314,7 +284,7 @@ def test_an_ambiguous_grammar_fails_at_one_token_whatever_the_drafts(driver):
 
 
 def test_a_replay_past_the_limit_is_cut_short_and_can_be_rolled_back(driver):
-    driver.compile(AMBIGUOUS, [EOS_ID])
+    driver.compile(ebnf(AMBIGUOUS_EBNF), [EOS_ID])
     assert driver.accept(byte_ids("a") * 100_000) == 100_000
     with pytest.raises(GrammarError, match="too ambiguous"):
         driver.mask()

@@ -8,12 +8,11 @@ import stat
 from pathlib import Path
 
 import grpc
-import psutil
 import pytest
 
 from support.client import generate_request
 from support.reply import gather
-from support.server import wait_until
+from support.server import has_ended, wait_until
 from support.tiny_tokenizer import prompt_ids
 
 IDLE = "while sleep 0.01; do :; done"
@@ -46,13 +45,6 @@ def flags_of(process):
     return dict(
         argument[2:].partition("=")[::2] for argument in process.cmdline() if argument.startswith("--")
     )
-
-
-def has_ended(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def test_each_child_gets_its_own_flags_and_process_group(scripted, tmp_path):

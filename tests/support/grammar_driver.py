@@ -63,6 +63,13 @@ class GrammarDriver:
         text = format_ if isinstance(format_, str) else json.dumps(format_, ensure_ascii=False)
         self.ask("compile", format=text, ending_ids=self.ending_ids)
 
+    def race(self, formats: Sequence[dict[str, Any]], cancel: int = 0) -> list[int | str]:
+        """Compiles them at once, and cancels the first `cancel` when the others have finished.
+
+        Gives for each its error, or else the index of the first that got the same grammar.
+        """
+        return list(self.ask("race", formats=[json.dumps(each) for each in formats], cancel=cancel))
+
     def restart(self) -> None:
         """Makes a new matcher."""
         self.ask("restart")

@@ -1,6 +1,7 @@
 /* Lets the Python tests try grammars without a server. Every line of input is a JSON request whose "do" names
  * one of the commands at the end of this file, and gets one line back: {"result"}, or else {"error"}.
  * tests/support/grammar_driver.py describes them. */
+#include <semaphore.h>
 #include <stdio.h>
 
 #include "common/check.h"
@@ -8,6 +9,7 @@
 #include "common/memory.h"
 #include "common/sampling.h"
 #include "router/grammar/matcher.h"
+#include "router/request/task_pool.h"
 
 struct driver {
     struct tokenizer *tokenizer;
@@ -231,6 +233,58 @@ static bool walk(struct driver *driver)
     return reply_with_ids(driver, &walked) && ok;
 }
 
+/* ---- Several compiles at once, in one lane of a task pool */
+
+struct racer {
+    struct task task;
+    struct grammars *grammars;
+    struct span format;
+    struct grammar *grammar;
+    struct error err;
+    sem_t finished;
+};
+
+static void run_racer(void *context)
+{
+    struct racer *racer = context;
+    racer->grammar = grammars_compile(racer->grammars, racer->format, &racer->err);
+    sem_post(&racer->finished);
+}
+
+static void write_outcome(const struct racer *racers, size_t index, struct buffer *out)
+{
+    size_t first = 0;
+    while (racers[first].grammar != racers[index].grammar) first++;
+    buffer_append_byte(out, index ? ',' : '[');
+    if (racers[index].grammar)
+        buffer_printf(out, "%zu", first);
+    else
+        json_write_string(out, span_of(racers[index].err.message));
+}
+
+static bool race(struct driver *driver)
+{
+    const struct json_object *formats = json_member(driver->request, "formats");
+    const size_t count = json_object_array_length(formats), cancelled_count = number(driver, "cancel");
+    struct racer *racers = NEW_ARRAY(struct racer, count);
+    struct task_pool *pool = task_pool_create();
+    for (size_t i = 0; i < count; i++) {
+        racers[i].task = (struct task){.run = run_racer, .context = &racers[i]};
+        racers[i].grammars = driver->grammars;
+        racers[i].format = json_span(json_object_array_get_idx(formats, i));
+        sem_init(&racers[i].finished, 0, 0);
+        task_pool_run(pool, &racers[i].task, LANE_SMALL_REQUESTS);
+    }
+    for (size_t i = cancelled_count; i < count; i++) sem_wait(&racers[i].finished);
+    for (size_t i = 0; i < cancelled_count; i++) task_pool_cancel(pool, &racers[i].task);
+    task_pool_destroy(pool);
+    for (size_t i = 0; i < count; i++) write_outcome(racers, i, &driver->result);
+    buffer_append_byte(&driver->result, ']');
+    for (size_t i = 0; i < count; i++) grammar_release(racers[i].grammar);
+    free(racers);
+    return true;
+}
+
 static const struct {
     const char *name;
     bool (*run)(struct driver *);
@@ -238,7 +292,7 @@ static const struct {
     {"load", load},           {"encode", encode},   {"spell", spell},
     {"compile", compile},     {"restart", restart}, {"accept", accept},
     {"roll_back", roll_back}, {"mask", mask},       {"acceptable", acceptable},
-    {"forced", forced},       {"walk", walk},
+    {"forced", forced},       {"walk", walk},       {"race", race},
 };
 
 static bool answer(struct driver *driver)

@@ -105,9 +105,49 @@ START_TEST(a_running_task_is_told_to_stop_and_may_run_again)
 }
 END_TEST
 
+static void wait_aside(void *context)
+{
+    struct gate *gate = context;
+    struct error err;
+    if (task_pool_step_aside(&err)) {
+        pass_gate(gate);
+        task_pool_step_back();
+    } else if (err.kind == ERROR_UNAVAILABLE) {
+        sem_post(&gate->entered);
+    }
+}
+
+START_TEST(tasks_that_step_aside_hold_up_nobody_and_are_bounded)
+{
+    enum { MOST_ASIDE = 1024, COUNT = MOST_ASIDE + 3 };
+    struct gate aside, plain;
+    gate_init(&aside);
+    gate_init(&plain);
+    struct task_pool *pool = task_pool_create();
+    struct task *tasks = NEW_ARRAY(struct task, COUNT), others[SMALL_THREADS];
+    struct error err;
+    for (int i = 0; i < COUNT; i++) {
+        tasks[i] = (struct task){.run = wait_aside, .context = &aside};
+        task_pool_run(pool, &tasks[i], LANE_SMALL_REQUESTS);
+    }
+    for (int i = 0; i < COUNT; i++) sem_wait(&aside.entered);
+    for (int i = 0; i < SMALL_THREADS; i++) {
+        ck_assert(admit(pool, &others[i], &plain, 1, &err));
+        sem_wait(&plain.entered);
+    }
+    sem_post(&aside.opened);
+    sem_post(&plain.opened);
+    task_pool_destroy(pool);
+    ck_assert_int_eq(aside.passed, MOST_ASIDE);
+    ck_assert_int_eq(plain.passed, SMALL_THREADS);
+    free(tasks);
+}
+END_TEST
+
 void add_tests(TCase *tests)
 {
     tcase_add_test(tests, a_full_pool_refuses_and_still_runs_all_that_it_took);
     tcase_add_test(tests, smaller_requests_pass_large_ones_and_a_withdrawn_one_never_runs);
     tcase_add_test(tests, a_running_task_is_told_to_stop_and_may_run_again);
+    tcase_add_test(tests, tasks_that_step_aside_hold_up_nobody_and_are_bounded);
 }
