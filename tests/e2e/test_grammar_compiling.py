@@ -86,7 +86,7 @@ def test_a_grammar_whose_masks_are_too_large_is_refused(driver, tmp_path):
     """With so many words, each position has a bit for every id."""
     write_tokenizer(tmp_path)
     tokenizer = tokenizer_json()
-    for id_, letters in enumerate(itertools.product("abcdefghijk", repeat=3), VOCABULARY):
+    for id_, letters in enumerate(itertools.product("abcdefghijkABC", repeat=3), VOCABULARY):
         tokenizer["model"]["vocab"]["".join(letters)] = id_
     write_json(tmp_path / "tokenizer.json", tokenizer)
     driver.load(tmp_path, vocabulary_size=1 << 20)
