@@ -8,3 +8,10 @@ add_library(lockstep_grammar STATIC compiler.c compiler_child.c grammar.c mask_c
 target_link_libraries(lockstep_grammar
     PUBLIC lockstep_text
     PRIVATE lockstep_task_pool lockstep_xgrammar_shim PkgConfig::xxhash)
+
+add_library(lockstep_schema STATIC
+    schema.c schema/automaton.c schema/node.c schema/node_place.c schema/number.c schema/pattern.c schema/rules.c
+    schema/rules_argument.c schema/rules_object.c schema/shape.c schema/shape_live.c schema/shape_object.c
+    schema/shape_one_of.c schema/shape_values.c schema/shorthand.c schema/string_format.c schema/style.c
+    schema/term.c schema/text.c schema/work.c)
+target_link_libraries(lockstep_schema PUBLIC lockstep_common PRIVATE PkgConfig::xxhash)

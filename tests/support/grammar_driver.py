@@ -70,6 +70,23 @@ class GrammarDriver:
         """
         return list(self.ask("race", formats=[json.dumps(each) for each in formats], cancel=cancel))
 
+    def schema_format(
+        self,
+        schema: Any,
+        *,
+        style: str | None = None,
+        tokens: Sequence[tuple[str, int]] = (),
+        fixed_whitespace: bool = False,
+        is_object: bool = False,
+    ) -> dict[str, Any]:
+        """Takes a JSON Schema, or its text."""
+        text = schema if isinstance(schema, str) else json.dumps(schema)
+        flags = {"fixed_whitespace": int(fixed_whitespace), "is_object": int(is_object or style is not None)}
+        return dict(self.ask("schema", text=text, style=style, tokens=list(tokens), **flags))
+
+    def regex_format(self, pattern: str) -> dict[str, Any]:
+        return dict(self.ask("regex", text=pattern))
+
     def restart(self) -> None:
         """Makes a new matcher."""
         self.ask("restart")

@@ -1,3 +1,3 @@
 add_executable(grammar_driver grammar_driver.c)
 set_target_properties(grammar_driver PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/tests/bin)
-target_link_libraries(grammar_driver PRIVATE lockstep_grammar lockstep_task_pool)
+target_link_libraries(grammar_driver PRIVATE lockstep_grammar lockstep_schema lockstep_task_pool)

@@ -9,6 +9,7 @@
 #include "common/memory.h"
 #include "common/sampling.h"
 #include "router/grammar/matcher.h"
+#include "router/grammar/schema.h"
 #include "router/request/task_pool.h"
 
 struct driver {
@@ -174,6 +175,41 @@ static bool forced(struct driver *driver)
     return reply_with_ids(driver, &list);
 }
 
+/* ---- Schemas and regular expressions */
+
+/* Releases the format. */
+static bool reply_with_format(struct driver *driver, struct json_object *format)
+{
+    if (!format) return false;
+    buffer_append_string(&driver->result, json_object_to_json_string(format));
+    json_object_put(format);
+    return true;
+}
+
+static bool schema(struct driver *driver)
+{
+    const struct json_object *pairs = json_member(driver->request, "tokens");
+    struct schema_token *tokens = NEW_ARRAY(struct schema_token, json_object_array_length(pairs));
+    const struct schema_options options = {.style =
+                                               json_object_get_string(json_member(driver->request, "style")),
+                                           .tokens = tokens,
+                                           .token_count = json_object_array_length(pairs),
+                                           .fixed_whitespace = number(driver, "fixed_whitespace"),
+                                           .is_object = number(driver, "is_object")};
+    for (size_t i = 0; i < options.token_count; i++) {
+        const struct json_object *pair = json_object_array_get_idx(pairs, i);
+        tokens[i] = (struct schema_token){json_span(json_object_array_get_idx(pair, 0)), id_at(pair, 1)};
+    }
+    struct json_object *format = schema_format(string(driver, "text"), options, &driver->err);
+    free(tokens);
+    return reply_with_format(driver, format);
+}
+
+static bool regex(struct driver *driver)
+{
+    return reply_with_format(driver, regex_format(string(driver, "text"), &driver->err));
+}
+
 /* ---- Random walks */
 
 static uint32_t draw(uint64_t *state, size_t bound)
@@ -293,6 +329,7 @@ static const struct {
     {"compile", compile},     {"restart", restart}, {"accept", accept},
     {"roll_back", roll_back}, {"mask", mask},       {"acceptable", acceptable},
     {"forced", forced},       {"walk", walk},       {"race", race},
+    {"schema", schema},       {"regex", regex},
 };
 
 static bool answer(struct driver *driver)
