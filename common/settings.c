@@ -99,6 +99,13 @@ static const struct flag rows[] = {
      .audience = ROUTER, .help = "What an HTTP request gets if it names no logprobs_mode."},
     {FLAG("enable-return-routed-experts", FLAG_SWITCH, enable_return_routed_experts), .audience = ROUTER,
      .help = "As in vLLM: if the model has experts, HTTP requests get routed_experts without asking."},
+    {FLAG("output-format", FLAG_TEXT, output_format), .value_name = "auto|none|NAME|FILE", .fallback = "auto",
+     .audience = ROUTER,
+     .help = "How the model writes tool calls and reasoning: a built-in format, such as hermes, or a "
+             "response_template in JSON. auto goes by the model's folder."},
+    {FLAG("split-reasoning", FLAG_SWITCH, split_reasoning), .audience = ROUTER,
+     .help =
+         "Give every chat's reasoning apart from its text, also for Llama, Mistral, Qwen2 and dense Qwen3."},
 
     {FLAG("max-context", FLAG_COUNT, max_context), .value_name = "N", .least = 1, .most = 1 << 24,
      .audience = WORKER,

@@ -53,6 +53,8 @@ struct settings {
     uint32_t log_format;    /* enum log_format */
     uint32_t logprobs_mode; /* enum report_mode */
     bool enable_return_routed_experts;
+    const char *output_format; /* auto, none, a format's name or a file. */
+    bool split_reasoning;
 
     uint32_t max_context, max_sequences, max_batch_tokens, kv_cache_tokens;
     uint32_t promised_context; /* No flag: what the router tells a restarted worker that clients count on. */

@@ -23,6 +23,7 @@ static ApiGenerateRequest *build_request(const struct invocation *invocation, Ap
     API_SET(request, seed, client_seed(invocation));
     request->logprobs = api_logprob_options(arena, options->top_logprobs);
     API_SET(request->stopping, max_tokens, options->generate.max_tokens);
+    API_SET(request, parse_output, false); /* Every token is shown, as the model wrote it. */
     field_flags_apply(invocation, &request->base, arena);
     return request;
 }

@@ -40,6 +40,19 @@ static void log_warnings(const struct served_model *model)
         log_warning("a chat that reaches this will be refused: %s", why_not.message);
 }
 
+/* Clients of these families have had the reasoning within the text since before it could be split off. */
+static bool leaves_reasoning_in_text(const char *folder)
+{
+    static const char *const types[] = {"gpt2", "llama", "mistral", "qwen2", "qwen3"};
+    struct error ignored; /* The workers report a bad file. */
+    struct json_object *config = json_read_object(folder, "config.json", &ignored);
+    bool leaves = false;
+    for (size_t i = 0; i < COUNT_OF(types); i++)
+        leaves |= span_is(json_span(json_member(config, "model_type")), types[i]);
+    json_object_put(config);
+    return leaves;
+}
+
 struct served_model *served_model_load(const struct settings *settings, struct error *err)
 {
     struct served_model *model = NEW(struct served_model);
@@ -48,11 +61,16 @@ struct served_model *served_model_load(const struct settings *settings, struct e
     model->ranks = settings->tensor_parallel;
     model->tokenizer = tokenizer_load(settings->model, err);
     if (model->tokenizer) model->chat = chat_template_load(settings->model, model->tokenizer, err);
-    if (!model->chat || (settings_draft_is_model(settings) &&
-                         !check_draft_tokenizer(model->tokenizer, settings->draft, err))) {
+    if (model->chat)
+        model->output_format =
+            output_format_load(settings->output_format, settings->model, model->tokenizer, model->chat, err);
+    if (!model->output_format || (settings_draft_is_model(settings) &&
+                                  !check_draft_tokenizer(model->tokenizer, settings->draft, err))) {
         served_model_destroy(model);
         return NULL;
     }
+    model->splits_reasoning = output_format_template(model->output_format) &&
+                              (settings->split_reasoning || !leaves_reasoning_in_text(settings->model));
     log_warnings(model);
     return model;
 }
@@ -60,6 +78,8 @@ struct served_model *served_model_load(const struct settings *settings, struct e
 void served_model_destroy(struct served_model *model)
 {
     if (!model) return;
+    if (model->grammars) grammars_destroy(model->grammars);
+    output_format_destroy((struct output_format *)model->output_format);
     if (model->chat) chat_template_destroy((struct chat_template *)model->chat);
     if (model->tokenizer) tokenizer_destroy((struct tokenizer *)model->tokenizer);
     free((struct token_text *)model->token_texts);
@@ -115,6 +135,8 @@ struct fingerprint served_model_fingerprint_with(const struct served_model *mode
     hash_part(&state, tokenizer_digest(model->tokenizer), TOKENIZER_DIGEST_BYTES);
     const struct span chat = chat_template_identity(model->chat);
     hash_part(&state, chat.data, chat.size);
+    const struct span format = output_format_identity(model->output_format);
+    if (format.size > 0) hash_part(&state, format.data, format.size);
     crypto_generichash_final(&state, hash, sizeof hash);
     char digits[2 * sizeof hash + 1];
     struct fingerprint fingerprint;
@@ -190,6 +212,7 @@ void served_model_complete(struct served_model *model, const Lockstep__Worker__V
     model->bos_id = hello->bos_id;
     list_eos_ids(model, hello, &model->eos_ids);
     list_token_texts(model);
+    model->grammars = grammars_create(model->tokenizer, model->vocabulary_size);
 }
 
 bool served_model_matches(const struct served_model *model, const Lockstep__Worker__V1__Hello *hello,

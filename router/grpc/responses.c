@@ -222,6 +222,8 @@ const ProtobufCMessage *model_response(const struct served_model *model, struct 
     response->quantize = message_bytes(span_of(model->quantize));
     response->activations = message_bytes(span_of(model->activations));
     response->stored_codes = message_bytes(span_of(model->stored_codes));
+    response->output_format = message_bytes(span_of(output_format_name(model->output_format)));
+    response->splits_reasoning = model->splits_reasoning;
     response->tensor_parallel = model->ranks;
     response->draft = message_bytes(span_of(model->draft));
     response->experts = experts_of(&model->sparsity, arena);

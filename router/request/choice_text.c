@@ -143,6 +143,7 @@ enum finish_reason choice_text_add(struct choice_text *choice, const struct stop
     const bool more_follows = reason == FINISH_NONE && !at_length && !is_searched_apart;
     buffer_drop_front(&choice->partial,
                       utf8_repair(&choice->held, buffer_span(&choice->partial), more_follows));
+    choice->bytes += choice->held.size - searched;
     choice->characters += utf8_length(span_from(buffer_span(&choice->held), searched));
 
     const bool matched = cut_at_match(choice, rules, searched) ||

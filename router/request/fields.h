@@ -50,7 +50,13 @@ bool read_routed_experts(const struct served_model *model, bool wanted, uint32_t
                          struct request *request, struct error *err);
 bool read_removed_tokens(const struct served_model *model, const Lockstep__V1__Sampling *message,
                          struct request *request, struct error *err);
+bool read_constraint(const Lockstep__V1__Constraint *message, struct request *request, struct error *err);
 
-/* Completes those parts once the request has its prompt. */
+/* These complete those parts once the request has its prompt. The second may wait for the compiler. */
 bool fit_options_to_prompt(const struct served_model *model, const Lockstep__V1__LogprobOptions *logprobs,
                            struct request *request, struct error *err);
+bool compile_grammar(const struct served_model *model, struct request *request, struct error *err);
+
+/* Whether the request's grammar, if it has one, lets an output begin with these. */
+bool check_grammar_allows(const struct request *request, struct ids tokens, const char *path,
+                          struct error *err);

@@ -4,7 +4,7 @@
 #include "common/memory.h"
 #include "common/numbers.h"
 #include "common/prefetch.h"
-#include "router/request/choice_text.h"
+#include "router/request/parsed_choice.h"
 
 /* A chunk becomes one message, which must stay under gRPC's 4 MiB. Only its last token can pass this. */
 enum { FULL_CHUNK_WIRE_BYTES = 512 << 10 };
@@ -26,6 +26,7 @@ struct reply {
     const struct request *request;
     const struct served_model *model;
     struct branch_reply *branches;
+    struct parsed_choice **parsed; /* NULL, or one for each branch. */
     uint32_t open_branches, unsettled_branches, prompt_position;
     enum finish_reason finished_at_start;
     struct chunk_queue ready;
@@ -120,6 +121,29 @@ static void attach_row(struct reply *reply, struct chunk *chunk, struct chunk_to
     chunk->wire_bytes += 2 * sizeof *row + (shape.top + selected.count) * candidate_bytes;
 }
 
+/* Adds what a choice's token releases to the chunk. */
+static enum finish_reason add_text(struct reply *reply, uint32_t number, struct chunk_token *token,
+                                   struct chunk *chunk)
+{
+    struct choice_text *text = reply->branches[number].text;
+    token->text_offset = text->characters;
+    if (reply->parsed) return parsed_choice_add(reply->parsed[number], text, token, chunk);
+    return choice_text_add(text, &reply->request->stop, token->id, reply->model->token_texts[token->id],
+                           &chunk->text);
+}
+
+/* Takes the tokens of an earlier stream, and drops what they released there. */
+static enum finish_reason resume_choice(struct reply *reply, uint32_t number)
+{
+    const struct ids known = reply->request->branches[number].known;
+    enum finish_reason reason = reply->request->stop.max_tokens == 0 ? FINISH_LENGTH : FINISH_NONE;
+    struct chunk *sent = known.count > 0 ? NEW(struct chunk) : NULL;
+    for (uint32_t i = 0; i < known.count; i++)
+        reason = add_text(reply, number, &(struct chunk_token){.id = known.ids[i]}, sent);
+    chunk_destroy(sent);
+    return reason;
+}
+
 struct reply *reply_create(const struct request *request, const struct served_model *model)
 {
     struct reply *reply = NEW(struct reply);
@@ -131,13 +155,16 @@ struct reply *reply_create(const struct request *request, const struct served_mo
         .prompt_position = request->logprobs.prompt_from,
         .usage.prompt_tokens = request->prompt.count,
     };
+    if (request->parses_output) {
+        reply->parsed = NEW_ARRAY(struct parsed_choice *, request->branch_count);
+        parsed_choices_create(request, model, reply->parsed);
+    }
     for (uint32_t i = 0; i < request->branch_count; i++) {
         struct branch_reply *branch = &reply->branches[i];
         branch->all_greedy = true;
         if (request->scoring) continue;
         branch->text = NEW(struct choice_text);
-        reply->finished_at_start =
-            choice_text_resume(branch->text, &request->stop, request->branches[i].known, model->token_texts);
+        reply->finished_at_start = resume_choice(reply, i);
         branch->token_count = branch->text->token_count;
         reply->usage.completion_tokens += branch->token_count;
     }
@@ -153,9 +180,11 @@ void reply_destroy(struct reply *reply)
         struct branch_reply *branch = &reply->branches[i];
         if (branch->text) choice_text_free(branch->text);
         free(branch->text);
+        if (reply->parsed) parsed_choice_destroy(reply->parsed[i]);
         chunk_queue_clear(&branch->held);
     }
     chunk_queue_clear(&reply->ready);
+    free(reply->parsed);
     free(reply->branches);
     free(reply);
 }
@@ -218,6 +247,8 @@ static void release_best_choices(struct reply *reply)
 static void end_reply(struct reply *reply)
 {
     struct chunk *last = reply->ready.last ? reply->ready.last : open_chunk(&reply->ready, true, 0);
+    for (uint32_t i = 0; reply->parsed && i < reply->request->branch_count; i++)
+        reply->usage.reasoning_tokens += parsed_choice_reasoning_tokens(reply->parsed[i]);
     last->ends_reply = true;
     last->usage = reply->usage;
     reply->ended = true;
@@ -249,9 +280,7 @@ static bool settle_row(struct reply *reply, uint32_t number, uint32_t offset, co
 
     bool ends = offset + 1 == request->branches[number].known.count;
     if (!request->scoring) {
-        token->text_offset = branch->text->characters;
-        chunk->finish_reason = choice_text_add(branch->text, &request->stop, row->token,
-                                               reply->model->token_texts[row->token], &chunk->text);
+        chunk->finish_reason = add_text(reply, number, token, chunk);
         ends = chunk->finish_reason != FINISH_NONE;
     }
     token->released = (struct released){(uint32_t)chunk->text.size, (uint32_t)chunk->reasoning.size,

@@ -32,6 +32,7 @@ struct request *request_borrow(struct request *shared)
 void request_destroy(struct request *request)
 {
     if (!request || request->borrowers-- > 0) return;
+    grammar_release(request->grammar);
     request_destroy(request->shared);
     arena_free(&request->arena);
     free(request);

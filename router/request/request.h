@@ -25,6 +25,8 @@ enum {
     MAX_TOOLS = 1024,
     MAX_TOOL_NAME_BYTES = 128,
     MAX_TOOLS_BYTES = 4 << 20, /* Of all their definitions. */
+    MAX_CONSTRAINT_BYTES = 1 << 20,
+    MAX_CONSTRAINT_CHOICES = 16384,
     MAX_CACHE_SALT_BYTES = 1024,
     MAX_PREDICTION_TOKENS = 1 << 18,
     MAX_BEST_OF_BYTES = 256 << 20, /* Of the rows that best_of holds back until all choices end. */
@@ -77,6 +79,11 @@ struct chat_time {
     int64_t unix_seconds; /* What the template saw. */
 };
 
+struct constraint {
+    const char *kind;   /* Its field of the API's Constraint; NULL for none. */
+    struct span format; /* Of the text, as for grammars_compile. */
+};
+
 struct request {
     struct arena arena;     /* Owns all that the request points to, but for what `shared` owns. */
     struct request *shared; /* NULL, or what the requests of a batch have in common. */
@@ -86,6 +93,7 @@ struct request {
     bool scoring;
     struct ids prompt;
     bool prompt_was_cut;
+    bool prompt_is_agentic; /* See conversation_is_agentic. */
     struct chat_time chat_time;
     struct span cache_salt;
     struct span fingerprint; /* The one that it demands, or empty. The engine has the last word on it. */
@@ -104,6 +112,7 @@ struct request {
     struct logprob_options logprobs;
 
     struct grammar *grammar; /* NULL, or what every branch's output must match. The request holds it. */
+    struct constraint constraint;
     struct tools tools;
     struct span tools_json; /* Empty, or the list of their definitions. */
     bool parses_output;

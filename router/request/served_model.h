@@ -5,6 +5,8 @@
 #include <stdatomic.h>
 
 #include "common/sparsity.h"
+#include "router/grammar/grammar.h"
+#include "router/output/format.h"
 #include "router/text/chat.h"
 #include "router/text/tokenizer.h"
 
@@ -23,6 +25,9 @@ struct served_model {
     const char *name;
     const struct tokenizer *tokenizer;
     const struct chat_template *chat;
+    const struct output_format *output_format;
+    bool splits_reasoning; /* Of every chat. */
+    struct grammars *grammars;
     const struct token_text *token_texts; /* [vocabulary_size] */
     size_t longest_piece_bytes;
 

@@ -42,6 +42,7 @@ static bool read_fitting_prompt(const struct served_model *model, const Lockstep
                         &request->prompt, err);
     request->chat_time = tokens.chat_time;
     request->prompt_was_cut = tokens.was_cut;
+    request->prompt_is_agentic = tokens.is_agentic;
     id_list_free(&tokens.ids);
     return ok;
 }
@@ -55,13 +56,15 @@ struct shared_fields {
     bool return_routed_experts;
     uint32_t routed_experts_prompt_start;
     const Lockstep__V1__Tools *tools;
+    const Lockstep__V1__Constraint *constraint;
 };
 
 #define SHARED_FIELDS(message)                                                                             \
     ((struct shared_fields){message_span((message)->model), message_span((message)->fingerprint),          \
                             message_span((message)->cache_salt), (message)->sampling, (message)->stopping, \
                             (message)->logprobs, (message)->return_routed_experts,                         \
-                            (message)->routed_experts_prompt_start, (message)->tools})
+                            (message)->routed_experts_prompt_start, (message)->tools,                      \
+                            (message)->constraint})
 
 static bool read_shared(const struct served_model *model, struct shared_fields fields,
                         struct request *request, struct error *err)
@@ -79,7 +82,8 @@ static bool read_shared(const struct served_model *model, struct shared_fields f
            read_routed_experts(model, fields.return_routed_experts, fields.routed_experts_prompt_start,
                                request, err) &&
            read_removed_tokens(model, fields.sampling, request, err) &&
-           read_tools(fields.tools, &request->tools, &request->tools_json, &request->arena, err);
+           read_tools(fields.tools, &request->tools, &request->tools_json, &request->arena, err) &&
+           read_constraint(fields.constraint, request, err);
 }
 
 static bool check_best_of(struct request *request, struct error *err)
@@ -164,6 +168,17 @@ static uint64_t pick_seed(void)
     return bits >> (64 - DBL_MANT_DIG);
 }
 
+/* The last release left reasoning in the text, so a request that it took gets that still, on a model that it
+ * ran. */
+static bool parses_output(const struct served_model *model, const Lockstep__V1__GenerateRequest *message,
+                          const struct request *request)
+{
+    if (!output_format_template(model->output_format)) return false;
+    if (message->parse_output_presence_case) return message->parse_output;
+    return request->constraint.kind || request->tools.count > 0 || request->prompt_is_agentic ||
+           (request->chat_time.is_chat && model->splits_reasoning);
+}
+
 static bool read_prompt_and_choices(const struct served_model *model,
                                     const Lockstep__V1__GenerateRequest *message, bool bare,
                                     struct request *request, struct error *err)
@@ -172,10 +187,12 @@ static bool read_prompt_and_choices(const struct served_model *model,
     const struct prompt_options options = {bare, .output_tokens = has_length ? request->stop.max_tokens : 1};
     struct ids resumed;
     request->seed = message->seed_presence_case ? message->seed : pick_seed();
-    return read_fitting_prompt(model, message->prompt, options, request, err) &&
-           fit_options_to_prompt(model, message->logprobs, request, err) &&
+    if (!read_fitting_prompt(model, message->prompt, options, request, err)) return false;
+    request->parses_output = parses_output(model, message, request);
+    return fit_options_to_prompt(model, message->logprobs, request, err) &&
            read_resumed(model, message, request, &resumed, err) &&
-           read_choices(message, resumed, request, err);
+           read_choices(message, resumed, request, err) && compile_grammar(model, request, err) &&
+           check_grammar_allows(request, resumed, "resume_token_ids", err);
 }
 
 static bool read_item(const struct served_model *model, const Lockstep__V1__ScoreItem *item,
@@ -213,7 +230,8 @@ static bool read_scored_prompt(const struct served_model *model, const Lockstep_
             return error_set(err, ERROR_INVALID,
                              "items[%u].continuation: %u tokens, but there is room for %u", i,
                              request->branches[i].known.count, room);
-    return fit_options_to_prompt(model, message->logprobs, request, err);
+    return fit_options_to_prompt(model, message->logprobs, request, err) &&
+           compile_grammar(model, request, err);
 }
 
 static bool read_score(const struct served_model *model, const Lockstep__V1__ScoreRequest *message,

@@ -15,8 +15,11 @@
 
 enum { VOCABULARY = 272, CONTEXT_TOKENS = 128, OPEN_MIB = 256 };
 
-static struct settings settings = {
-    .model = MODEL_FOLDER, .model_name = "m", .draft = "none", .max_open_mib = OPEN_MIB};
+static struct settings settings = {.model = MODEL_FOLDER,
+                                   .model_name = "m",
+                                   .draft = "none",
+                                   .output_format = "auto",
+                                   .max_open_mib = OPEN_MIB};
 static struct memory_budget budget = {.most_bytes = OPEN_MIB << 20};
 static struct served_model *model;
 static struct http_context context = {.settings = &settings};
