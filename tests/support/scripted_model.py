@@ -7,11 +7,12 @@ import numpy as np
 
 from support.files import write_tensors
 from support.tiny_model import TinyModel
+from support.tiny_tokenizer import VOCABULARY
 
 
-def write_scripted_model(folder: Path, script: Sequence[int]) -> Path:
+def write_scripted_model(folder: Path, script: Sequence[int], vocabulary: int = VOCABULARY) -> Path:
     """After each id of the script, the next one is by far the likeliest. No id may come twice."""
-    model = TinyModel(layers=1, dtype="float32", tied=False)
+    model = TinyModel(layers=1, dtype="float32", tied=False, vocabulary=vocabulary)
     assert len(set(script)) == len(script) <= model.hidden
     tensors = model.tensors()
     # With these zeroed, the layer adds nothing and the head sees the last token's embedding.
