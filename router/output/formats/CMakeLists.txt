@@ -24,4 +24,4 @@ file(CONFIGURE OUTPUT builtin_formats.inc CONTENT
 add_library(lockstep_output_format STATIC
     ../format.c ../format_builtin.c ../format_derive.c ../format_grammar.c ../format_spelling.c ${embedded})
 target_include_directories(lockstep_output_format SYSTEM PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
-target_link_libraries(lockstep_output_format PUBLIC lockstep_output PRIVATE lockstep_grammar)
+target_link_libraries(lockstep_output_format PUBLIC lockstep_output PRIVATE lockstep_schema)
