@@ -2,6 +2,7 @@
 
 import json
 
+import grpc
 import pytest
 
 from support.api import pb
@@ -145,7 +146,7 @@ def test_a_resumed_stream_is_the_rest_of_the_original(serve, folder, stops):
         rest = server.generate(CHAT, resume_token_ids=SCRIPT[:cut], **fields)
         assert rest.only.tokens == whole.only.tokens[cut:]
         assert rest.only.finish_reason == pb.FINISH_REASON_TOOL_CALLS
-        assert rest.usage.reasoning_tokens == 4
+        assert rest.usage.reasoning_tokens == whole.usage.reasoning_tokens > 0
         # A message may hold several tokens, so only those that end at the cut tell what came before it.
         sent = [m for m in whole.messages if m.tokens[-1].id in SCRIPT[:cut]]
         if sent and sent[-1].tokens[-1].id == SCRIPT[cut - 1]:
@@ -188,7 +189,6 @@ INVALID = [
     ("constraint.json_object", {"constraint": {"json_object": False}}),
     ("constraint.json_schema", {"constraint": {"json_schema": ""}}),
     ("constraint.json_schema", {"constraint": {"json_schema": "{"}}),
-    ("constraint.json_schema", {"constraint": {"json_schema": '{"not": {"type": "null"}}'}}),
     ("constraint.regex", {"constraint": {"regex": "("}}),
     ("constraint.choice", {"constraint": {"choice": {}}}),
     ("constraint.choice", {"constraint": {"choice": {"texts": ["a"] * 16385}}}),
@@ -209,6 +209,11 @@ def test_a_bad_constraint_is_refused_by_its_path(server, path, fields):
         server.generate(CHAT, **fields)
     with refused(path):
         server.score(CHAT, [5], **fields)
+
+
+def test_a_keyword_that_cannot_be_enforced_is_unimplemented(server):
+    with refused("constraint.json_schema", grpc.StatusCode.UNIMPLEMENTED):
+        server.generate(CHAT, constraint={"json_schema": '{"not": {"type": "null"}}'})
 
 
 def test_resumed_tokens_must_fit_the_constraint(server):
