@@ -1,5 +1,6 @@
 """Tiny models served through the CUDA back end, on the emulator of tests/cuda."""
 
+import re
 import signal
 from dataclasses import replace
 
@@ -29,10 +30,19 @@ FLAGS = {"device": "cuda", "max_context": 256, "kv_cache_tokens": 512, "max_sequ
 FLAGS["frozen_seconds"] = 600  # An emulated step is slow, and a GPU shows progress only at its end.
 PLAIN = {"draft": "none", "no_prefix_cache": True, "no_cuda_graphs": True}
 
+CONSTRAINED = endless_request(
+    prompt_ids(6, seed=4),
+    8,
+    stopping={},
+    sampling={"temperature": 0.7},
+    constraint={"regex": "([a-z]{3}[0-9] )+[.]{99}"},
+    logprobs={"mode": pb.LOGPROB_MODE_RAW_LOGITS, "row": True},
+)
 REQUESTS = [
     endless_request(prompt_ids(1), 10, sampling=GREEDY, logprobs=None),
     endless_request(prompt_ids(17, seed=1), 12, sampling=SAMPLED, logprobs={"top": 20, "prompt_from": 9}),
     endless_request(prompt_ids(3, seed=3), 12, sampling=RESTRICTED),
+    CONSTRAINED,
     endless_request(
         prompt_ids(35, seed=2) * 2,
         9,
@@ -81,6 +91,22 @@ def test_scoring_gives_the_bits_that_generating_gave(plain):
     prompt = prompt_ids(58)
     generated = plain.run(endless_request(prompt, 12)).only
     assert plain.score(prompt, generated.ids, logprobs={"top": 3}).only.tokens == generated.tokens
+
+
+def test_a_constraint_is_scored_alike_and_tells_what_it_allowed(plain, expected):
+    generated = expected[REQUESTS.index(CONSTRAINED)].only
+    assert re.match("[a-z]{3}[0-9] ", generated.text)
+    fields = {"sampling": CONSTRAINED.sampling, "constraint": CONSTRAINED.constraint}
+    prompt = list(CONSTRAINED.prompt.token_ids.ids)
+    scored = plain.score(prompt, generated.ids, logprobs=CONSTRAINED.logprobs, **fields).only
+    assert [token.logprobs for token in scored.tokens] == [token.logprobs for token in generated.tokens]
+
+    processed = {"mode": pb.LOGPROB_MODE_PROCESSED_LOGPROBS, "row": True}
+    masked = plain.score(prompt, generated.ids, logprobs=processed, **fields).only
+    for token, with_mask in zip(generated.tokens, masked.tokens, strict=True):
+        weights = np.exp(token.row.astype(np.float64) / CONSTRAINED.sampling.temperature)
+        share = weights[np.isfinite(with_mask.row)].sum() / weights.sum()
+        assert token.logprobs.allowed_log_mass == pytest.approx(np.log(share), rel=1e-5)
 
 
 @pytest.mark.parametrize(

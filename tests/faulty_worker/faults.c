@@ -76,6 +76,8 @@ bool faulty_model_runner_run(struct model_runner *runner, const struct plan *pla
     pass("step");
     for (size_t i = 0; i < plan->work_count; i++)
         if (plan->work[i].open && plan->work[i].open->seed == POISON_SEED) raise(SIGKILL);
+    for (size_t i = 0; i < plan->work_count; i++) /* The router cannot have sent the masks yet. */
+        if (work_sends_draft(&plan->work[i])) pass("draft");
     return real_model_runner_run(runner, plan, result, err);
 }
 
