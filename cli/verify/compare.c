@@ -48,6 +48,8 @@ static bool same_logprobs(const ApiLogprobs *expected, const ApiLogprobs *actual
            same_floats("value", &expected->value, &actual->value, 1, numbers, err) &&
            same_floats("entropy", &expected->entropy, &actual->entropy, 1, numbers, err) &&
            same_floats("kept_log_mass", &expected->kept_log_mass, &actual->kept_log_mass, 1, numbers, err) &&
+           same_floats("allowed_log_mass", &expected->allowed_log_mass, &actual->allowed_log_mass, 1, numbers,
+                       err) &&
            same_count("rank", expected->rank, actual->rank, err) &&
            same_count("kept", expected->kept, actual->kept, err) &&
            same_candidates("top", expected->top, actual->top, numbers, err) &&

@@ -18,6 +18,13 @@ static const char *const texts[] = {
     "three cities by train in one week should know that",
 };
 
+static const char REGEX[] = "[a-z]{2,12}(, [a-z]{2,12}){3,11}\\.";
+/* With a free string, text that is forced, and choices among a few tokens. */
+static const char SCHEMA[] =
+    "{\"type\":\"object\",\"properties\":{\"name\":{\"type\":\"string\",\"maxLength\":12},"
+    "\"colour\":{\"enum\":[\"red\",\"green\",\"blue\"]},\"count\":{\"type\":\"integer\"}},"
+    "\"required\":[\"name\",\"colour\",\"count\"],\"additionalProperties\":false}";
+
 static ProtobufCBinaryData fresh_salt(struct arena *arena)
 {
     uint8_t bytes[SALT_BYTES];
@@ -84,6 +91,20 @@ static ApiGenerateRequest *build_request(ApiPrompt *prompt, struct probe_plan pl
     return request;
 }
 
+static void constrain(ApiGenerateRequest *request, bool by_schema, struct arena *arena)
+{
+    Lockstep__V1__Constraint *constraint = request->constraint = API_NEW(arena, constraint);
+    if (by_schema) {
+        constraint->kind_case = LOCKSTEP__V1__CONSTRAINT__KIND_JSON_SCHEMA;
+        constraint->json_schema = message_bytes(span_of(SCHEMA));
+    } else {
+        constraint->kind_case = LOCKSTEP__V1__CONSTRAINT__KIND_REGEX;
+        constraint->regex = message_bytes(span_of(REGEX));
+    }
+    request->stopping->ignore_eos = false;
+    API_SET(request, parse_output, false);
+}
+
 struct probe *probes_create(struct connection *connection, struct probe_plan plan, struct arena *arena,
                             struct error *err)
 {
@@ -92,11 +113,14 @@ struct probe *probes_create(struct connection *connection, struct probe_plan pla
         error_set(err, ERROR_INVALID, "--tokens: must be below the server's context of %u", context_tokens);
         return NULL;
     }
-    struct probe *probes = ARENA_ARRAY(arena, struct probe, plan.count);
-    for (uint32_t i = 0; i < plan.count; i++) {
-        ApiPrompt *prompt = tokenize(connection, plan, i, arena, err);
+    struct probe *probes = ARENA_ARRAY(arena, struct probe, plan.count + CONSTRAINED_PROBES);
+    for (uint32_t i = 0; i < plan.count + CONSTRAINED_PROBES; i++) {
+        /* Those with a constraint are like the third and the fourth, which remove no tokens of their own. */
+        const uint32_t index = i < plan.count ? i : i - plan.count + 2;
+        ApiPrompt *prompt = tokenize(connection, plan, index, arena, err);
         if (!prompt) return NULL;
-        probes[i].request = build_request(prompt, plan, i, arena);
+        probes[i].request = build_request(prompt, plan, index, arena);
+        if (i >= plan.count) constrain(probes[i].request, i > plan.count, arena);
     }
     return probes;
 }
@@ -119,6 +143,7 @@ static void start_scoring(struct probe *probe, const ApiGenerateRequest *like, s
     request->cache_salt = like->cache_salt;
     request->sampling = like->sampling;
     request->stopping = like->stopping;
+    request->constraint = like->constraint;
     request->logprobs = like->logprobs;
     request->return_routed_experts = like->return_routed_experts;
     request->routed_experts_prompt_start = like->routed_experts_prompt_start;

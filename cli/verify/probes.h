@@ -25,8 +25,10 @@ struct probe_plan {
     uint64_t seed;
 };
 
+enum { CONSTRAINED_PROBES = 2 };
+
 /* The probes, in `arena`: greedy and sampled in turn, with prompts of several lengths, and all four modes
- * of logprobs. */
+ * of logprobs. After plan.count of them come those with a constraint, whose outputs may end sooner. */
 struct probe *probes_create(struct connection *connection, struct probe_plan plan, struct arena *arena,
                             struct error *err);
 

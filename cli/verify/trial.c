@@ -27,10 +27,11 @@ static bool check_routed_count(const struct reply *reply, size_t wanted, struct 
                      reply->routed_count, wanted);
 }
 
-static size_t routed_positions(const ApiGenerateRequest *request)
+static size_t routed_positions(const struct probe *probe)
 {
+    const ApiGenerateRequest *request = probe->request;
     if (!request->return_routed_experts) return 0;
-    return request->prompt->token_ids->n_ids + request->stopping->max_tokens - 1 -
+    return request->prompt->token_ids->n_ids + probe->alone.token_count - 1 -
            request->routed_experts_prompt_start;
 }
 
@@ -43,11 +44,30 @@ bool trial_run_first(struct connection *connection, struct probe *probes, uint32
             if (!patience_wait(&patience, connection_reach(connection), err)) return false;
         const struct reply *reply = &probes[i].alone;
         const uint32_t wanted = probes[i].request->stopping->max_tokens;
-        if (reply->token_count != wanted)
+        const bool may_end = !probes[i].request->stopping->ignore_eos;
+        if (may_end ? reply->token_count > wanted : reply->token_count != wanted)
             return error_set(err, ERROR_INTERNAL, "the server sent %zu tokens, not %u", reply->token_count,
                              wanted);
-        if (!check_routed_count(reply, routed_positions(probes[i].request), err)) return false;
+        if (!check_routed_count(reply, routed_positions(&probes[i]), err)) return false;
     }
+    return true;
+}
+
+static size_t masked_tokens(const struct reply *reply)
+{
+    size_t count = 0;
+    for (size_t i = 0; i < reply->token_count; i++)
+        count += reply->tokens[i]->logprobs && reply->tokens[i]->logprobs->allowed_log_mass < 0;
+    return count;
+}
+
+bool trial_run_constrained(struct connection *connection, struct probe probes[CONSTRAINED_PROBES],
+                           uint32_t patience_seconds, bool *applied, struct error *err)
+{
+    *applied = trial_run_first(connection, probes, CONSTRAINED_PROBES, patience_seconds, err);
+    if (!*applied) return err->kind == ERROR_UNSUPPORTED;
+    for (size_t i = 0; i < CONSTRAINED_PROBES; i++) /* One token would leave none to resume from. */
+        *applied &= masked_tokens(&probes[i].alone) > 0 && probes[i].alone.token_count > 1;
     return true;
 }
 
@@ -94,10 +114,12 @@ static void judge_run(struct trial *trial, const struct probe *probe, uint32_t i
     trial->cached_tokens += run->reply.usage.cached_prompt_tokens;
     trial->drafted_tokens += run->reply.usage.drafted_tokens;
     trial->accepted_tokens += run->reply.usage.accepted_draft_tokens;
+    trial->masked_tokens += masked_tokens(&run->reply);
     struct error difference;
     if (compare_run(trial, &probe->alone, run, &difference) || trial->difference.kind != ERROR_NONE) return;
-    error_prefix(&difference, "request %u (%s)", index + 1,
-                 probe->request->sampling->temperature > 0 ? "sampled" : "greedy");
+    error_prefix(&difference, "request %u (%s%s)", index + 1,
+                 probe->request->sampling->temperature > 0 ? "sampled" : "greedy",
+                 probe->request->constraint ? ", constrained" : "");
     trial->difference = difference;
 }
 

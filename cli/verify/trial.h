@@ -11,11 +11,18 @@ struct trial {
     /* What shows that the server really worked in this way. */
     uint32_t most_at_once; /* Streams between their first token and their end. */
     uint64_t cached_tokens, drafted_tokens, accepted_tokens;
+    uint64_t masked_tokens; /* At which a constraint removed some probability. */
 };
 
-/* Fills each probe's `alone`. This and the next begin their requests again if the server is lost or busy. */
+/* Fills each probe's `alone`. This and the next two begin their requests again if the server is lost or busy.
+ */
 bool trial_run_first(struct connection *connection, struct probe *probes, uint32_t count,
                      uint32_t patience_seconds, struct error *err);
+
+/* The same for the probes with a constraint. `*applied` is false if the server ignores constraints, as an
+ * older one does, or has none for its model. Those probes are then of no use. */
+bool trial_run_constrained(struct connection *connection, struct probe probes[CONSTRAINED_PROBES],
+                           uint32_t patience_seconds, bool *applied, struct error *err);
 
 /* `trial` has its way, and is otherwise zeroed. A difference is a result, not a failure. */
 bool trial_run(struct trial *trial, struct connection *connection, struct probe *probes, uint32_t count,

@@ -56,9 +56,16 @@ static void print_heading(struct probe_plan plan)
     print_mode(model);
     style_printf(stdout, STYLE_PLAIN, "draft        %.*s\n\n", SPAN_EXCERPT(message_span(model->draft)));
     printf("Comparing with %u requests of %u tokens that ran alone, greedy and sampled (--seed %" PRIu64
-           ").\n%s\n",
+           ").\n%s",
            plan.count, plan.output_tokens, plan.seed,
            model->experts ? "Routed experts count among the numbers.\n" : "");
+    fflush(stdout);
+}
+
+static void print_columns(bool constrained)
+{
+    puts(constrained ? "Two more have a constraint: a regex and a JSON schema.\n"
+                     : "Constraints are untested: the server applied none.\n");
     style_printf(stdout, STYLE_BOLD, "%-13s %6s %9s  %-9s  %s", "run", "tokens", "numbers", "bits",
                  "what the server did");
     putchar('\n');
@@ -74,6 +81,7 @@ static void print_evidence(const struct trial *trial)
     if (way->drafting != DRAFT_NOTHING)
         buffer_printf(&facts, ", %" PRIu64 " of %" PRIu64 " drafts accepted", trial->accepted_tokens,
                       trial->drafted_tokens);
+    if (trial->masked_tokens) buffer_printf(&facts, ", %" PRIu64 " masked", trial->masked_tokens);
     if (facts.size) printf(" %s", facts.data + 1);
     buffer_free(&facts);
 }
@@ -95,10 +103,11 @@ static void print_json(const struct trial *trial, struct probe_plan plan)
     buffer_printf(&json,
                   "{\"run\":\"%s\",\"bits\":\"%s\",\"tokens\":%" PRIu64 ",\"numbers\":%" PRIu64
                   ",\"most_at_once\":%u,\"cached_prompt_tokens\":%" PRIu64 ",\"drafted_tokens\":%" PRIu64
-                  ",\"accepted_draft_tokens\":%" PRIu64 ",\"seed\":%" PRIu64 ",\"fingerprint\":",
+                  ",\"accepted_draft_tokens\":%" PRIu64 ",\"masked_tokens\":%" PRIu64 ",\"seed\":%" PRIu64
+                  ",\"fingerprint\":",
                   trial->way->name, verdicts[verdict_of(trial)].word, trial->tokens, trial->numbers,
                   MAX(1, trial->most_at_once), trial->cached_tokens, trial->drafted_tokens,
-                  trial->accepted_tokens, plan.seed);
+                  trial->accepted_tokens, trial->masked_tokens, plan.seed);
     json_write_string(&json, message_span(plan.model->fingerprint));
     if (verdict_of(trial) == VERDICT_DIFFERENT) {
         buffer_append_string(&json, ",\"difference\":");
@@ -126,11 +135,16 @@ static bool run_trials(struct connection *connection, struct probe *probes, stru
 {
     const bool json = options->json;
     if (!json) print_heading(plan);
-    if (!trial_run_first(connection, probes, plan.count, options->resume_seconds, err)) return false;
+    bool constrained;
+    if (!trial_run_first(connection, probes, plan.count, options->resume_seconds, err) ||
+        !trial_run_constrained(connection, probes + plan.count, options->resume_seconds, &constrained, err))
+        return false;
+    if (!json) print_columns(constrained);
+    const uint32_t probe_count = plan.count + (constrained ? CONSTRAINED_PROBES : 0);
     uint32_t counts[VERDICT_COUNT] = {0};
     for (size_t i = 0; i < COUNT_OF(ways); i++) {
         struct trial trial = {.way = &ways[i]};
-        if (!trial_run(&trial, connection, probes, plan.count, options->resume_seconds, err)) return false;
+        if (!trial_run(&trial, connection, probes, probe_count, options->resume_seconds, err)) return false;
         counts[verdict_of(&trial)]++;
         if (json)
             print_json(&trial, plan);
@@ -156,7 +170,7 @@ static bool run_verify(const struct invocation *invocation, struct error *err)
     struct probe *probes = plan.model ? probes_create(connection, plan, &arena, err) : NULL;
     const bool ok = probes && run_trials(connection, probes, plan, options, err);
     connection_close(connection);
-    for (uint32_t i = 0; probes && i < plan.count; i++) reply_free(&probes[i].alone);
+    for (uint32_t i = 0; probes && i < plan.count + CONSTRAINED_PROBES; i++) reply_free(&probes[i].alone);
     arena_free(&arena);
     return ok;
 }
@@ -166,7 +180,8 @@ const struct command verify_command = {
     .summary = "Check that a running server gives the same bits, however it is asked",
     .details =
         "Sends the same requests alone, cached, batched, speculated, resumed and scored, and compares every\n"
-        "token, number and routed expert. One differing bit gives exit status 1.",
+        "token, number and routed expert. Two more requests have a constraint. One differing bit gives exit\n"
+        "status 1.",
     .examples = "  lockstep verify\n"
                 "  lockstep verify --server gpu-node:50051 --requests 64 --tokens 128\n",
     CLIENT_FLAGS(FOR_VERIFY),

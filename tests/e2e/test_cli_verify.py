@@ -30,8 +30,9 @@ def test_a_true_server_passes_with_its_features_at_work(verify, speculating):
     for run, row in rows.items():
         missed_each_other = run in {"batched", "combined"} and row["most_at_once"] == 1  # A matter of timing.
         assert row["bits"] == ("untested" if missed_each_other else "same"), row
-    assert rows["scored"]["tokens"] == 6 * 32
-    assert 0 < rows["resumed"]["tokens"] < 6 * 32
+        assert row["masked_tokens"] > 0
+    assert 6 * 32 < rows["scored"]["tokens"] == rows["cached"]["tokens"] <= (6 + 2) * 32
+    assert 0 < rows["resumed"]["tokens"] < rows["scored"]["tokens"]
     assert 0 < rows["mispredicted"]["accepted_draft_tokens"] < rows["mispredicted"]["drafted_tokens"]
 
 
@@ -45,6 +46,28 @@ def test_features_that_are_off_are_reported_as_untested(verify, plain):
         "same",
     )
     assert "An untested run shows nothing" in result.out
+
+
+class RelayWithoutConstraints(Relay):
+    """As a server that does not know the field."""
+
+    def Generate(self, request, context):
+        request.ClearField("constraint")
+        return super().Generate(request, context)
+
+    Score = Generate
+
+
+def test_a_server_that_ignores_constraints_passes_and_they_are_untested(verify, speculating):
+    with RelayWithoutConstraints(speculating) as relay:
+        result = verify(relay.address, "--tokens", 8)
+    assert result.status == 0
+    assert "Constraints are untested" in result.out
+    assert re.search(rf"^scored +{4 * 8} +\d+ +same *$", result.out, re.MULTILINE)
+
+
+def spoil_allowed(logprobs):
+    logprobs.allowed_log_mass = flipped(logprobs.allowed_log_mass)
 
 
 def spoil_raw(logprobs):
@@ -70,8 +93,14 @@ def spoil_row(logprobs):
             spoil_row,
             "row[",
         ),
+        (
+            "scored",
+            lambda request: isinstance(request, pb.ScoreRequest) and request.constraint.json_schema,
+            spoil_allowed,
+            "allowed_log_mass",
+        ),
     ],
-    ids=["raw", "top", "row"],
+    ids=["raw", "top", "row", "allowed"],
 )
 def test_one_flipped_bit_fails(verify, speculating, run, is_victim, spoil, field):
     def flip_once(request, responses, context):

@@ -47,6 +47,7 @@ def judge(rows: Iterator[Result]) -> dict[str, Any]:
     for row in rows:
         if row["bits"] == "different":
             raise Failed(f"{row['run']}: {row['difference']}")
+        require(row["masked_tokens"], f"{row['run']}: no constraint was applied")
         numbers += row["numbers"]
         untested += [row["run"]] if row["bits"] == "untested" else []
     require(numbers, "nothing was compared")

@@ -22,6 +22,7 @@ from support.tiny_head import TinyHead
 
 CONTEXT = 512
 EAGLE3_LEAST_LAYERS = 7
+LETTERS = {"regex": "[a-z ]{1000}"}
 
 
 class Size(NamedTuple):
@@ -83,6 +84,7 @@ class Trials:
             seeded_request(some_ids(40), 2 * self.size.tokens, sampling=each, return_routed_experts=routed)
             for each in samplings
         ]
+        requests.append(seeded_request(some_ids(40), self.size.tokens, stopping={}, constraint=LETTERS))
         replies = server.run_together(requests)
         self.expected = self.expected or replies
         for actual, expected in zip(replies, self.expected, strict=True):
