@@ -268,10 +268,16 @@ static const char *segment_name(struct text_writer *writer, const struct term *r
     buffer_printf(out, "%s ::=", name);
     write_counted(out, counted_of(writer, run, spelling), least - 1, most - (most != UNBOUNDED));
     buffer_append_string(out, spelling == SPELLED_JSON ? " \"\\\\\"" : " \"\\n\"");
-    if (spelling == SPELLED_JSON && run->left == writer->terms->any_character)
-        write_name(out, "escape");
-    else if (spelling == SPELLED_JSON)
+    if (spelling == SPELLED_JSON && run->left == writer->terms->any_character) {
+        buffer_append_string(out, " escape\n");
+        return name;
+    }
+    /* xgrammar would copy a rule that names no other into each of its many users. */
+    buffer_printf(out, " %s-end\n%s-end ::=", name, name);
+    if (spelling == SPELLED_JSON)
         write_class(out, (struct characters){.ascii = letters_for(run->may_hold)});
+    else
+        buffer_append_string(out, " \"\"");
     buffer_append_byte(out, '\n');
     return name;
 }
