@@ -12,7 +12,7 @@ static const struct served_model *fake_model(void)
     static const char letters[FAKE_VOCABULARY] = "?abcdefghijklmnopqrstuvw";
     static struct token_text texts[FAKE_VOCABULARY];
     static uint32_t eos_id = FAKE_EOS_ID;
-    static const struct served_model model = {
+    static struct served_model model = {
         .name = "fake",
         .token_texts = texts,
         .longest_piece_bytes = 1,
@@ -21,6 +21,8 @@ static const struct served_model *fake_model(void)
         .eos_ids = {&eos_id, 1},
     };
     for (size_t id = 1; id < FAKE_VOCABULARY; id++) texts[id].piece = (struct span){letters + id, 1};
+    if (!model.output_format)
+        model.output_format = output_format_load("none", NULL, NULL, NULL, &(struct error){0});
     return &model;
 }
 
