@@ -9,6 +9,7 @@ from support import published
 from support.api import pb
 from support.family_tokenizers import family_json
 from support.http_api import exchange, openai_client, post
+from support.http_chats import joined
 from support.scripted_model import write_scripted_model
 from support.tiny_model import TinyModel
 from support.tiny_tokenizer import EOS_ID, PIECES, prompt_ids
@@ -109,16 +110,6 @@ def test_official_client_streams_and_lists_models(plain):
     assert streamed.usage.total_tokens == whole.usage.total_tokens
     with pytest.raises(openai.NotFoundError, match="other"):
         client.chat.completions.create(model="other", messages=MESSAGES)
-
-
-def joined(parts):
-    """Puts the pieces of one streamed choice together."""
-    first = next((part for part in parts if part is not None), None)
-    if isinstance(first, dict):
-        return {key: joined([part.get(key) for part in parts]) for key in first}
-    if isinstance(first, list):
-        return [item for part in parts for item in part or []]
-    return "".join(filter(None, parts)) if isinstance(first, str) else first
 
 
 @pytest.mark.parametrize("path", [CHAT, COMPLETIONS])

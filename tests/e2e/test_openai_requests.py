@@ -58,8 +58,8 @@ FIELDS = {
     "stream_options": ([{"include_obfuscation": False}], [], []),
     "suffix": ([""], [], ["x"]),
     "temperature": ([1], [0, 2], []),
-    "tool_choice": (["none", "auto"], [], []),  # test_http_tools.py has the rest of these two.
-    "tools": ([[]], [], []),
+    "tool_choice": (["none", "auto"], [], []),  # test_http_tools.py has the rest.
+    "tools": ([[]], [], [[{"type": "function", "function": FUNCTION}]]),  # This model has no format.
     "top_logprobs": ([0], [], []),
     "top_p": ([1], [0], []),
     "user": (["me"], [], []),
