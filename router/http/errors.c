@@ -55,14 +55,15 @@ struct retry_header retry_header(int status)
                     : (struct retry_header){"X-Should-Retry", "false"};
 }
 
-/* What follows `pattern` at the start of `message`, or NULL. */
-static const char *after_pattern(const char *message, const char *pattern)
+/* How many of the first bytes of `message` the pattern stands for; 0 if it does not fit. */
+static size_t match_pattern(const char *message, const char *pattern)
 {
+    size_t size = 0;
     for (; *pattern; pattern++) {
-        if (*message++ != *pattern) return NULL;
-        if (*pattern == '[') message += strspn(message, "0123456789");
+        if (message[size++] != *pattern) return 0;
+        if (*pattern == '[') size += strspn(message + size, "0123456789");
     }
-    return message;
+    return size;
 }
 
 static void append_with_indices(struct buffer *out, const char *pattern, const char *message)
@@ -78,10 +79,10 @@ static void append_with_indices(struct buffer *out, const char *pattern, const c
 static bool append_by_renamings(struct buffer *out, const char *message, const struct renaming *renamings)
 {
     for (const struct renaming *renaming = renamings; renaming->from; renaming++) {
-        const char *rest = after_pattern(message, renaming->from);
-        if (!rest) continue;
+        const size_t size = match_pattern(message, renaming->from);
+        if (size == 0) continue;
         append_with_indices(out, renaming->to, message);
-        buffer_append_string(out, rest);
+        buffer_append_string(out, message + size);
         return true;
     }
     return false;
