@@ -58,6 +58,19 @@ static bool write_strings(struct writer *writer, const struct shape *leaf, struc
     return true;
 }
 
+static void write_python_words(struct writer *writer, const struct shape *leaf)
+{
+    const char *words[] = {leaf->written_types & TYPE_BOOLEAN ? " (\"True\" | \"False\")" : NULL,
+                           leaf->written_types & TYPE_NULL ? " \"None\"" : NULL};
+    for (size_t i = 0; i < COUNT_OF(words); i++) {
+        if (!words[i]) continue;
+        write_alternative(writer, "");
+        write_marker(writer, writer->style->value_start);
+        write_text(writer, words[i]);
+        write_marker(writer, writer->style->value_end);
+    }
+}
+
 bool write_argument(struct writer *writer, struct shape *shape, enum setting setting)
 {
     struct terms *terms = writer->shapes->terms;
@@ -77,6 +90,7 @@ bool write_argument(struct writer *writer, struct shape *shape, enum setting set
         write_marker(writer, writer->style->value_start);
         write_value(writer, leaf, types & TYPE_STRING ? WITHOUT_STRINGS : IN_DOCUMENT);
         write_marker(writer, writer->style->value_end);
+        if (writer->style->has_python_words) write_python_words(writer, leaf);
     }
     const bool has_alternative = writer->out->size > start;
     write_text(writer, "\n");

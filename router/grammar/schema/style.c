@@ -4,7 +4,15 @@
 #include "router/grammar/schema/text.h"
 
 static const struct style styles[] = {
-    {"qwen_xml", "<parameter=", ">\n", "", "", "\n</parameter>\n", false, {"</parameter>", "</tool_call>"}},
+    {"qwen_xml",
+     "<parameter=",
+     ">\n",
+     "",
+     "",
+     "\n</parameter>\n",
+     false,
+     {"</parameter>", "</tool_call>"},
+     true},
     {"glm_xml",
      "<arg_key>",
      "</arg_key>",
@@ -12,7 +20,8 @@ static const struct style styles[] = {
      "<arg_value>",
      "</arg_value>",
      true,
-     {"</arg_value>", "</tool_call>"}},
+     {"</arg_value>", "</tool_call>"},
+     false},
     {"deepseek_xml",
      "<｜DSML｜parameter name=\"",
      "\" string=\"",
@@ -20,8 +29,9 @@ static const struct style styles[] = {
      "false\">",
      "</｜DSML｜parameter>\n",
      false,
-     {"</｜DSML｜"}},
-    {"gemma", NULL, NULL, "<|\"|>", NULL, "<|\"|>", false, {"<|\"|>", "<tool_call|>"}},
+     {"</｜DSML｜"},
+     false},
+    {"gemma", NULL, NULL, "<|\"|>", NULL, "<|\"|>", false, {"<|\"|>", "<tool_call|>"}, false},
 };
 
 const struct style *style_named(const char *name)

@@ -11,6 +11,7 @@ struct style {
     const char *key_start, *key_end, *string_start, *value_start, *value_end;
     bool has_optional_newlines; /* After key_end and value_end. */
     const char *forbidden[2];   /* A string that held one would end early. Each begins with "<". */
+    bool has_python_words;      /* An argument may also be True, False or None. */
 };
 
 /* NULL if there is none. */
