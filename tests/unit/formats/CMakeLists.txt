@@ -1,0 +1,3 @@
+add_executable(format_driver format_driver.c)
+set_target_properties(format_driver PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/tests/bin)
+target_link_libraries(format_driver PRIVATE lockstep_output_format lockstep_grammar lockstep_schema)
