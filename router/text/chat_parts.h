@@ -5,11 +5,11 @@
 #include "router/text/chat.h"
 #include "router/text/chat_files.h"
 
-/* How a template wants a message that has calls. */
+/* How a template wants a message that has calls or reasoning. */
 struct call_style {
     bool null_content;   /* None, where there is no text. */
     bool text_arguments; /* As JSON text. */
-    bool reads_thinking; /* Its name for the reasoning, which it takes only where there is no text. */
+    bool reads_thinking; /* It may look for the reasoning under that name. */
 };
 
 struct chat_template {

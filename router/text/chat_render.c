@@ -66,6 +66,10 @@ static bool add_tool_members(struct runtime *runtime, struct call_style style,
                              const struct chat_message *message, bool is_marked, struct dict *members)
 {
     set_text(runtime, members, "reasoning_content", message->reasoning, is_marked);
+    /* gpt-oss's name for it, which transformers fills too. That template refuses it beside calls and text. */
+    if (style.reads_thinking && (message->call_count == 0 || message->content.size == 0) &&
+        !dict_find(runtime, members, value_word("thinking")))
+        set_text(runtime, members, "thinking", message->reasoning, is_marked);
     set_text(runtime, members, "tool_call_id", message->tool_call_id, is_marked);
     if (message->call_count == 0) return true;
     struct items calls = {0};
@@ -73,9 +77,8 @@ static bool add_tool_members(struct runtime *runtime, struct call_style style,
         if (!add_call(runtime, style, &message->calls[i], is_marked, &calls))
             return error_within(runtime->err, "tool_calls[%zu]", i);
     dict_set(runtime, members, value_word("tool_calls"), value_sequence(VALUE_LIST, calls));
-    if (message->content.size > 0) return true;
-    if (style.null_content) dict_set(runtime, members, value_word("content"), NONE);
-    if (style.reads_thinking) set_text(runtime, members, "thinking", message->reasoning, is_marked);
+    if (style.null_content && message->content.size == 0)
+        dict_set(runtime, members, value_word("content"), NONE);
     return true;
 }
 
@@ -264,6 +267,5 @@ void chat_learn_call_style(struct chat_template *chat)
         chat->call_style = styles[i];
         if (!chat_template_spells(chat, span_of("tool_calls")) || shows_a_call(chat)) break;
     }
-    chat->call_style.reads_thinking = chat_template_spells(chat, span_of("message.thinking")) &&
-                                      !chat_template_spells(chat, span_of("reasoning_content"));
+    chat->call_style.reads_thinking = chat_template_spells(chat, span_of("thinking"));
 }

@@ -165,6 +165,13 @@ def test_a_template_gets_calls_in_the_form_that_it_shows(start_server, tmp_path,
     assert json.loads(reference.decode(ids)) == ARGUMENTS
 
 
+def test_reasoning_is_thinking_too(start_server, tmp_path):
+    reference = write_model(tmp_path, "{% for message in messages %}{{ message.thinking }}{% endfor %}")
+    messages = [QUESTION, CALLING, RESULT, ANSWER | {"reasoning_content": "Done."}]
+    assert reference.decode(expected_ids(reference, messages)) == "I should look.Done."
+    assert start_server(tmp_path).tokenize(chat(*messages)) == expected_ids(reference, messages)
+
+
 @pytest.mark.parametrize("ending", [[EOS_ID], []], ids=["ended", "cut"])
 @pytest.mark.parametrize("turn", [(CALLING, RESULT, RESULT), (CALLING, RESULT, ANSWER, THANKS)])
 def test_a_prefix_is_kept_and_only_the_new_turn_is_tokenized(client, reference, turn, ending):
@@ -187,10 +194,9 @@ def test_published_templates(start_server, tmp_path, name):
     eos = (after_call,) if after_answer == "<|end|>" else (after_call, after_answer)
     reference = write_model(tmp_path, template, sorted({*markers, *eos}), eos=eos)
     client = start_server(tmp_path)
-    calling = CALLING | {"thinking": CALLING["reasoning_content"]} if "gpt-oss" in name else CALLING
 
     for turn, ending in (([RESULT], after_call), ([RESULT, ANSWER, THANKS], after_answer)):
-        whole = expected_ids(reference, [QUESTION, calling, *turn], tools=[TOOL])
+        whole = expected_ids(reference, [QUESTION, CALLING, *turn], tools=[TOOL])
         assert client.tokenize(chat(QUESTION, CALLING, *turn), tools=TOOLS) == whole
 
         prefix = [*prompt_ids(9), reference.convert_tokens_to_ids(ending)]
