@@ -183,7 +183,7 @@ static bool read_member(const char *name, struct json_object *body, struct json_
     struct json_object *value = json_member(body, name);
     if (!value || is_one_of(span_of(name), not_for_chat)) return true;
     for (size_t i = 0; i < COUNT_OF(readers); i++)
-        if (strcmp(name, readers[i].name) == 0) return readers[i].read(value, chat, err);
+        if (strcmp(name, readers[i].name) == 0) return is_blank(value) || readers[i].read(value, chat, err);
     const bool is_stateful = is_one_of(span_of(name), stateful);
     if (is_stateful || is_one_of(span_of(name), only_of_chat))
         return is_blank(value) || error_set(err, ERROR_UNSUPPORTED, "%s: not supported%s", name,
