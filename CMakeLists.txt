@@ -7,8 +7,8 @@ set(LOCKSTEP_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address
 
 include(cmake/Toolchain.cmake)
 if(LOCKSTEP_SERVER)
-    include(cmake/Dependencies.cmake)
     include(cmake/Xgrammar.cmake)
+    include(cmake/Dependencies.cmake)
     add_subdirectory(proto)
 endif()
 

@@ -13,6 +13,8 @@ ARG BUILD_BASE=${BASE}
 FROM ${BUILD_BASE} AS build
 WORKDIR /source
 COPY scripts/setup scripts/setup-xgrammar scripts/
+# For a mirror of PyPI, which has xgrammar.
+ARG PIP_INDEX_URL
 RUN scripts/setup
 COPY . .
 ARG CUDA=OFF

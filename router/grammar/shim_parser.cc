@@ -65,7 +65,7 @@ template <typename Action> shim_result within_work(shim_parser *parser, int64_t 
         return action(earley) ? SHIM_DONE : SHIM_REFUSED;
     } catch (...) {
         keep_rows(earley, row_count);
-        earley.*Members::queue = {};
+        while (!(earley.*Members::queue).empty()) (earley.*Members::queue).pop();
         return SHIM_OUT_OF_WORK;
     }
 }

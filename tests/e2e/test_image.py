@@ -5,6 +5,7 @@ import json
 import os
 import re
 import shutil
+import sys
 from pathlib import Path
 
 import psutil
@@ -29,10 +30,24 @@ pytestmark = [
 REQUEST = endless_request(prompt_ids(5), 20)
 
 
+def lend_pip_settings(buildah, base, folder):
+    """The build fetches xgrammar, so it must find and trust the package index as this machine does."""
+    listed = re.findall(
+        r"\.(cert|index-url)='(.*)'", output_of(sys.executable, "-m", "pip", "config", "list")
+    )
+    settings = dict(reversed(listed))  # The environment is listed first, and wins.
+    if "cert" in settings:
+        output_of(*buildah, "copy", base, os.path.realpath(settings["cert"]), "/etc/pip.crt")
+        settings["cert"] = "/etc/pip.crt"
+    (folder / "pip.conf").write_text("[global]\n" + "".join(f"{key} = {settings[key]}\n" for key in settings))
+    output_of(*buildah, "copy", base, folder / "pip.conf", "/etc/pip.conf")
+
+
 def build_image(buildah, folder):
     output_of(tool("mmdebstrap"), "--variant=minbase", "bookworm", folder / "base.tar")
     base = output_of(*buildah, "from", "scratch").strip()
     output_of(*buildah, "add", base, folder / "base.tar", "/")
+    lend_pip_settings(buildah, base, folder)
     output_of(*buildah, "commit", "--rm", base, "localhost/base")
     flags = ["--isolation=chroot", "--pull-never", "--build-arg=BASE=localhost/base"]
     output_of(*buildah, "bud", *flags, "--tag=localhost/lockstep", ROOT)

@@ -21,6 +21,11 @@ def check_installed(start_server, plain, tiny):
         assert sorted(path.name for path in prefix.iterdir()) == ["bin", "share"]
         assert (prefix / "share/lockstep/proto/lockstep/v1/inference.proto").is_file()
         assert (prefix / "share/doc/lockstep/docs/operations.md").is_file()
+        licenses = {
+            path.name: path.read_text() for path in (prefix / "share/doc/lockstep/xgrammar").iterdir()
+        }
+        assert sorted(licenses) == ["LICENSE", "LICENSE.dlpack", "LICENSE.picojson", "NOTICE"]
+        assert "POSSIBILITY OF SUCH DAMAGE" in licenses["LICENSE.picojson"]
         assert not re.search("RPATH|RUNPATH", output_of("readelf", "--dynamic", *(prefix / "bin").iterdir()))
         server = start_server(tiny(), bin_dir=prefix / "bin", env={"PATH": "/usr/bin"})
         assert {child.exe() for child in server.children()} == {str(prefix / "bin" / n) for n in PROGRAMS[1:]}
