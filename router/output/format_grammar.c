@@ -196,7 +196,7 @@ static bool write_turn(struct turn *turn, struct json_object *answer, struct err
     spell_end(speller);
     if (!speller->clash) return true;
     return error_set(err, ERROR_INVALID,
-                     "stopping.stop_token_ids: %u ends the output, but is the marker %.*s that the format %s "
+                     "stopping.token_ids: %u ends the output, but is the marker %.*s that the format %s "
                      "needs within it",
                      speller->clash->id, SPAN_EXCERPT(speller->clash->text), format->name);
 }

@@ -507,7 +507,7 @@ def test_a_template_without_reasoning_never_waits_for_it(driver, tmp_path):
 
 def test_a_marker_may_end_the_output_only_at_its_end(models):
     model, ids = models("hermes"), marker_ids("hermes")
-    with pytest.raises(FormatError, match=rf"^stopping.stop_token_ids: {ids['</think>']} .*</think>"):
+    with pytest.raises(FormatError, match=rf"^stopping.token_ids: {ids['</think>']} .*</think>"):
         model.ask(answer=CHOICE, ending_ids=[EOS_ID, ids["</think>"]])
     _, output = model.turn(assistant(CALLS[:1]))
     read = model.read(output[:-1], TOOLS, choice="required", ending_ids=[ids["</tool_call>"]])
