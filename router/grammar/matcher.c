@@ -26,6 +26,7 @@ struct matcher {
     uint32_t ending_count;
     struct shim_parser *parser;
     size_t parser_bytes; /* As the commons count them. */
+    uint64_t work;
 
     /* The ids accepted are those that the parser followed, then any past a limit, then perhaps an ending. */
     struct tally *tallies;
@@ -84,6 +85,7 @@ static enum shim_result follow(struct matcher *matcher, uint32_t id)
     const int64_t allowed = saved < MAX_TOKEN_WORK ? saved : MAX_TOKEN_WORK;
     int64_t left = allowed;
     const enum shim_result result = shim_parser_accept(matcher->parser, id, &left);
+    matcher->work += (uint64_t)(allowed - left);
     if (result != SHIM_DONE) return result;
     if (shim_parser_state_count(matcher->parser) > MAX_PARSER_STATES) {
         shim_parser_roll_back(matcher->parser);
@@ -137,19 +139,27 @@ static bool any_is_set(const uint32_t *words, uint32_t count)
 }
 
 /* The description decides the work as well as the mask, so the cache holds none that would pass the limit. */
-static bool find_mask(struct matcher *matcher, uint32_t *words)
+static bool find_mask(struct matcher *matcher, uint32_t *words, int64_t *work)
 {
-    int64_t work = (int64_t)MASK_WORK_PER_ID * matcher->commons->vocabulary_size;
-    if (work < LEAST_MASK_WORK) work = LEAST_MASK_WORK;
     int32_t state[MOST_STATE_WORDS];
-    const size_t size = shim_parser_describe(matcher->parser, state, MOST_STATE_WORDS, &work);
-    if (size == 0) return shim_parser_fill_mask(matcher->parser, words, &work) == SHIM_DONE;
+    const size_t size = shim_parser_describe(matcher->parser, state, MOST_STATE_WORDS, work);
+    if (size == 0) return shim_parser_fill_mask(matcher->parser, words, work) == SHIM_DONE;
     const XXH128_hash_t hash = XXH3_128bits(state, size * sizeof *state);
     const struct mask_key key = {matcher->grammar->number, {hash.low64, hash.high64}};
     if (mask_cache_find(matcher->commons->masks, &key, words)) return true;
-    if (shim_parser_fill_mask(matcher->parser, words, &work) != SHIM_DONE) return false;
+    if (shim_parser_fill_mask(matcher->parser, words, work) != SHIM_DONE) return false;
     mask_cache_store(matcher->commons->masks, &key, words);
     return true;
+}
+
+static bool find_mask_within_limit(struct matcher *matcher, uint32_t *words)
+{
+    int64_t allowed = (int64_t)MASK_WORK_PER_ID * matcher->commons->vocabulary_size;
+    if (allowed < LEAST_MASK_WORK) allowed = LEAST_MASK_WORK;
+    int64_t left = allowed;
+    const bool found = find_mask(matcher, words, &left);
+    matcher->work += (uint64_t)(allowed - left);
+    return found;
 }
 
 bool matcher_fill_mask(struct matcher *matcher, uint32_t *words, struct error *err)
@@ -158,7 +168,7 @@ bool matcher_fill_mask(struct matcher *matcher, uint32_t *words, struct error *e
     if (matcher->unfollowed_count > 0 && matcher->was_crowded_out)
         return error_set(err, ERROR_UNAVAILABLE, "the server is full: following grammars takes over %d MiB",
                          MAX_ALL_PARSERS_MIB);
-    if (matcher->unfollowed_count > 0 || !find_mask(matcher, words))
+    if (matcher->unfollowed_count > 0 || !find_mask_within_limit(matcher, words))
         return error_set(err, ERROR_INVALID, "the grammar is too ambiguous to follow past %zu tokens",
                          matcher->followed_count);
     const uint32_t size = matcher->commons->vocabulary_size, tail = size % MASK_WORD_IDS;
@@ -167,6 +177,11 @@ bool matcher_fill_mask(struct matcher *matcher, uint32_t *words, struct error *e
     return any_is_set(words, size / MASK_WORD_IDS + (tail > 0)) ||
            error_set(err, ERROR_INVALID, "the grammar allows no token after the first %zu",
                      matcher->followed_count);
+}
+
+uint64_t matcher_work(const struct matcher *matcher)
+{
+    return matcher->work;
 }
 
 uint32_t matcher_forced_tokens(struct matcher *matcher, uint32_t *ids, uint32_t most)

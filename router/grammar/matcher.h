@@ -24,6 +24,10 @@ void matcher_roll_back(struct matcher *matcher, uint32_t count);
  * draft. Not after an ending id. */
 bool matcher_fill_mask(struct matcher *matcher, uint32_t *words, struct error *err);
 
+/* The parser's steps so far, for ids and masks. It depends on drafts and caches, so it may only change speed.
+ */
+uint64_t matcher_work(const struct matcher *matcher);
+
 /* Writes up to `most` ids that spell text which must come next, and returns their count. The model may split
  * that text otherwise, so they are only a draft. */
 uint32_t matcher_forced_tokens(struct matcher *matcher, uint32_t *ids, uint32_t most);
