@@ -33,7 +33,7 @@ static bool check_result(const struct step *step, const Lockstep__Worker__V1__Re
                      words * sizeof(uint32_t));
 }
 
-enum progress { GOES_ON, ENDED, FAILED };
+enum progress { GOES_ON, ENDED, FAILED, PUT_OFF };
 
 static enum progress take_row(struct scheduler *scheduler, struct sequence *sequence, uint32_t position,
                               const struct report_row *row)
@@ -65,6 +65,7 @@ static enum progress take_rows(struct scheduler *scheduler, const struct planned
     for (uint32_t i = 0; i < work->reported + accepted && progress == GOES_ON; i++) {
         const uint32_t position = first_reported(work) + i;
         if (position + 1 == work->barred_token) {
+            if (work->put_off) return PUT_OFF;
             work->sequence->job->error = cursor_error(work->sequence->cursor);
             return FAILED;
         }
@@ -104,12 +105,14 @@ static void commit_work(struct scheduler *scheduler, const struct planned *work,
     if (progress != FAILED) {
         sequence->prefix.computed =
             MIN(work->first + work->count + accepted, (uint32_t)sequence->tokens.count);
+        if (progress == PUT_OFF) sequence->prefix.computed = work->barred_token - 1;
         share_blocks(scheduler, work);
         if (!work->draws && !reply_needs_output(job->reply) &&
             sequence->prefix.computed == sequence_run_end(sequence))
             reply_end_without_output(job->reply);
     }
     if (progress == ENDED) retire_sequence(scheduler, sequence);
+    if (progress == PUT_OFF) preempt_sequence(scheduler, sequence);
     if (job_ended(job)) end_job(scheduler, job);
 }
 

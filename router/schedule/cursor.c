@@ -9,6 +9,7 @@ struct cursor {
     uint32_t followed;       /* Tokens of the output that it has accepted. */
     uint32_t tried;          /* Draft tokens that it has accepted after those. */
     bool blocked;            /* It cannot go past the output's next token. */
+    uint64_t taken_work;
     struct error error;
 };
 
@@ -72,6 +73,13 @@ bool cursor_fill_mask(struct cursor *cursor, uint32_t *words)
 uint32_t cursor_forced_tokens(struct cursor *cursor, uint32_t *ids, uint32_t most)
 {
     return matcher_forced_tokens(cursor->matcher, ids, most);
+}
+
+uint64_t cursor_take_work(struct cursor *cursor)
+{
+    const uint64_t earlier = cursor->taken_work;
+    cursor->taken_work = matcher_work(cursor->matcher);
+    return cursor->taken_work - earlier;
 }
 
 struct error cursor_error(const struct cursor *cursor)

@@ -24,5 +24,8 @@ void cursor_rewind(struct cursor *cursor);
 bool cursor_fill_mask(struct cursor *cursor, uint32_t *words);
 uint32_t cursor_forced_tokens(struct cursor *cursor, uint32_t *ids, uint32_t most);
 
+/* The matcher's work since the last call. */
+uint64_t cursor_take_work(struct cursor *cursor);
+
 /* Why a row has no mask: what the last cursor_fill_mask has said, or else that a token was refused. */
 struct error cursor_error(const struct cursor *cursor);

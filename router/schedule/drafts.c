@@ -8,6 +8,11 @@ static bool grammars_may_help(const struct scheduler *scheduler, const struct st
     return !gap_matters(scheduler, step) && (!prompt_waits || scheduler->drafts.fixed_tokens > 0);
 }
 
+static bool has_quick_grammar(const struct sequence *sequence)
+{
+    return sequence->cursor && !mask_share_is_costly(&sequence->job->party->masks);
+}
+
 static bool seek_output_end(const struct sequence *sequence)
 {
     return cursor_seek(sequence->cursor, sequence_output(sequence, (uint32_t)sequence->tokens.count));
@@ -34,7 +39,7 @@ static float expected_tokens(const struct guess *guess)
 static void offer_forced_text(const struct scheduler *scheduler, struct sequence *sequence,
                               struct draft_choice *choice)
 {
-    if (!sequence->cursor || !scheduler->forced_drafts || choice->most_tokens == 0 ||
+    if (!has_quick_grammar(sequence) || !scheduler->forced_drafts || choice->most_tokens == 0 ||
         !seek_output_end(sequence))
         return;
     struct guess forced = {.forced = true}, *guess = &choice->guess;
@@ -66,7 +71,7 @@ static void add_draft(struct scheduler *scheduler, struct planned *work, struct 
     struct prefix *prefix = &work->sequence->prefix;
     const uint32_t end = work->first + work->count, words = row_words(work->sequence, end);
     uint32_t tokens = MIN(choice->tokens, MIN(budget->rows, budget->report_words / words));
-    if (work->masked_rows > 0) tokens = MIN(tokens, budget->masks);
+    if (work->masked_rows > 0) tokens = MIN(tokens, affordable_masks(scheduler, work->sequence, budget));
     if (!prefix_grow(prefix, scheduler->pool, end + tokens))
         tokens = (uint32_t)prefix->blocks.count * TOKENS_PER_BLOCK - end;
     work->draft_tokens = tokens;
@@ -76,13 +81,13 @@ static void add_draft(struct scheduler *scheduler, struct planned *work, struct 
     work->guess = &choice->guess;
     budget->rows -= tokens;
     budget->report_words -= tokens * words;
-    if (work->masked_rows > 0) budget->masks -= tokens;
+    if (work->masked_rows > 0) take_masks(work->sequence, tokens, budget);
 }
 
 /* Spares the rows that could never be accepted. */
 static void cut_guess(const struct sequence *sequence, struct draft_choice *choice)
 {
-    if (sequence->cursor && !choice->by_worker && !choice->guess.forced)
+    if (has_quick_grammar(sequence) && !choice->by_worker && !choice->guess.forced)
         choice->tokens = count_allowed(sequence, &choice->guess, choice->tokens);
 }
 

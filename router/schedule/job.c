@@ -24,6 +24,7 @@ struct job *job_create(const struct request *request, const struct served_model 
     if (request->grammar && generates(job)) {
         job->first_cursor = cursor_create(request);
         cursor_seek(job->first_cursor, request->branches[0].known);
+        cursor_take_work(job->first_cursor); /* No step has waited for it. */
     }
     return job;
 }

@@ -7,6 +7,7 @@
 #include "router/draft/policy.h"
 #include "router/request/reply.h"
 #include "router/schedule/cursor.h"
+#include "router/schedule/mask_share.h"
 #include "router/schedule/prefix.h"
 
 /* One branch, from its first admission to its end. While it is preempted it holds no slot or block. */
@@ -39,6 +40,7 @@ TAILQ_HEAD(sequence_list, sequence);
 /* The jobs that came as one request: a single one, or the prompts of a batch. */
 struct party {
     uint32_t job_count, running_count;
+    struct mask_share masks;
 };
 
 struct job {

@@ -24,6 +24,21 @@ void free_masks(struct scheduler *scheduler)
     id_list_free(&masking->words);
 }
 
+uint32_t affordable_masks(struct scheduler *scheduler, const struct sequence *sequence,
+                          const struct step_budget *budget)
+{
+    if (!sequence->cursor) return 0;
+    const uint32_t left = mask_share_rows_left(&sequence->job->party->masks, &scheduler->masking.grants);
+    return MIN(left, budget->masks);
+}
+
+void take_masks(const struct sequence *sequence, uint32_t rows, struct step_budget *budget)
+{
+    if (rows == 0) return;
+    mask_share_take_rows(&sequence->job->party->masks, rows);
+    budget->masks -= rows;
+}
+
 static bool awaits_draft(const struct planned *work)
 {
     return work->masked_rows > 0 && work->draft_tokens > 0 && !work->guessed;
@@ -97,11 +112,20 @@ static void mask_rows(struct scheduler *scheduler, struct planned *work)
 {
     struct sequence *sequence = work->sequence;
     struct cursor *cursor = sequence->cursor;
+    struct mask_share *share = &sequence->job->party->masks;
+    const uint64_t step = oldest_step_number(scheduler);
     const uint32_t end = work->first + work->count;
     for (uint32_t position = end - work->masked_rows; position < end + work->draft_tokens; position++) {
+        work->put_off = mask_share_is_spent(share, step);
+        if (work->put_off) {
+            work->barred_token = position + 1;
+            break;
+        }
         const bool within = position < end ? cursor_seek(cursor, sequence_output(sequence, position + 1))
                                            : cursor_try(cursor, work->guess->ids[position - end]);
-        if (within && add_mask(scheduler, cursor)) continue;
+        const bool masked = within && add_mask(scheduler, cursor);
+        mask_share_charge(share, &scheduler->masking.grants, step, cursor_take_work(cursor));
+        if (masked) continue;
         if (within || work->draws) work->barred_token = position + 1;
         break;
     }

@@ -26,7 +26,8 @@ static uint32_t afford(const struct sequence *sequence, struct row_range wanted,
 static void add_work(struct scheduler *scheduler, struct sequence *sequence, uint32_t end,
                      struct step_budget *budget)
 {
-    struct step_budget left = *budget;
+    const uint32_t most_masks = affordable_masks(scheduler, sequence, budget);
+    struct step_budget left = {budget->rows, budget->report_words, most_masks};
     const uint32_t first = sequence_run_start(sequence);
     const struct row_range wanted = sequence_wanted_rows(sequence);
     end = afford(sequence, wanted, end, &left);
@@ -41,9 +42,11 @@ static void add_work(struct scheduler *scheduler, struct sequence *sequence, uin
         .reported = reported_end > first_reported ? reported_end - first_reported : 0,
         .draws = sequence->draws && end == sequence_run_end(sequence),
         .reported_words = budget->report_words - left.report_words,
-        .masked_rows = budget->masks - left.masks,
+        .masked_rows = most_masks - left.masks,
     };
-    *budget = left;
+    budget->rows = left.rows;
+    budget->report_words = left.report_words;
+    take_masks(sequence, most_masks - left.masks, budget);
 }
 
 static void add_chunk(struct scheduler *scheduler, struct sequence *sequence, struct step_budget *budget)
@@ -195,7 +198,9 @@ const Lockstep__Worker__V1__Plan *scheduler_plan(struct scheduler *scheduler, do
     scheduler->plan.step = scheduler->step;
     if (scheduler->open_steps > 0 && !plans_ahead(scheduler)) return NULL;
     admit_sequences(scheduler, now_seconds);
-    choose_work(scheduler);
+    mask_grants_begin_step(&scheduler->masking.grants, scheduler->pace.usual_seconds);
+    do choose_work(scheduler);
+    while (next_step(scheduler)->planned_count == 0 && mask_grants_forgive(&scheduler->masking.grants));
     describe_work(scheduler);
     if (next_step(scheduler)->planned_count + scheduler->plan.n_copies == 0) return NULL;
     open_step(scheduler);

@@ -22,10 +22,13 @@ struct planned {
     bool draws;
     uint32_t reported_words, draft_row_words;
     uint32_t draft_tokens, usual_draft_tokens;
-    bool guessed;          /* The draft is the router's, not the worker's. */
-    struct guess *guess;   /* Valid while the step is open. Masked work gets the worker's draft here too. */
-    uint32_t masked_rows;  /* The last of those reported. If it has any, its draft's rows are masked too. */
-    uint32_t barred_token; /* 0, or the position of a token that fails the job, since its row got no mask. */
+    bool guessed;         /* The draft is the router's, not the worker's. */
+    struct guess *guess;  /* Valid while the step is open. Masked work gets the worker's draft here too. */
+    uint32_t masked_rows; /* The last of those reported. If it has any, its draft's rows are masked too. */
+    /* 0, or the position of the first token that cannot be taken, since its row lacks its mask. The job fails
+     * there, unless that mask was only put off: the sequence is then preempted, and runs the row again. */
+    uint32_t barred_token;
+    bool put_off;
 };
 
 enum mask_state { MASKS_NONE_OWED, MASKS_AWAIT_DRAFTS, MASKS_OWED };
@@ -46,6 +49,7 @@ struct step_budget {
 /* The workers' masks, and the latest message about them. */
 struct masking {
     struct mask_table *table;
+    struct mask_grants grants;
     struct id_list places, written, words;
     Lockstep__Worker__V1__Masks message;
 };
@@ -161,6 +165,11 @@ bool drafts_would_pay(struct scheduler *scheduler);
 /* For workers that hold none. */
 void reset_masks(struct scheduler *scheduler);
 void free_masks(struct scheduler *scheduler);
+
+/* How many of the budget's masks the sequence may have. */
+uint32_t affordable_masks(struct scheduler *scheduler, const struct sequence *sequence,
+                          const struct step_budget *budget);
+void take_masks(const struct sequence *sequence, uint32_t rows, struct step_budget *budget);
 
 /* Of a step that has just been planned. */
 enum mask_state first_mask_state(const struct step *step);

@@ -3,7 +3,7 @@ if(NOT LOCKSTEP_SERVER)
 endif()
 
 set(replaced grammar_release matcher_accept matcher_create matcher_destroy matcher_fill_mask matcher_forced_tokens
-    matcher_roll_back)
+    matcher_roll_back matcher_work)
 list(TRANSFORM replaced PREPEND LINKER:--wrap=)
 add_library(sim OBJECT client.c fake_grammar.c fake_worker.c sim.c ${PROJECT_SOURCE_DIR}/worker/plan_message.c)
 target_link_libraries(sim PUBLIC lockstep_schedule PkgConfig::check)

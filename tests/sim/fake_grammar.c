@@ -7,7 +7,7 @@
 #include "tests/sim/fake_worker.h"
 #include "tests/sim/random.h"
 
-enum { STATES = 40, FAILING_STATE = 7 };
+enum { STATES = 40, FAILING_STATE = 7, USUAL_WORK = 2000, SLOW_WORK = 50000000 };
 
 struct grammar {
     uint32_t number;
@@ -16,6 +16,7 @@ struct grammar {
 struct matcher {
     const struct grammar *grammar;
     struct id_list states; /* At the start, and after each id. */
+    uint64_t work;
 };
 
 static uint64_t offers;
@@ -58,6 +59,7 @@ REPLACE(matcher_accept);
 REPLACE(matcher_roll_back);
 REPLACE(matcher_fill_mask);
 REPLACE(matcher_forced_tokens);
+REPLACE(matcher_work);
 
 void fake_grammar_release(struct grammar *grammar)
 {
@@ -104,8 +106,16 @@ void fake_matcher_roll_back(struct matcher *matcher, uint32_t count)
 
 bool fake_matcher_fill_mask(struct matcher *matcher, uint32_t *words, struct error *err)
 {
-    words[0] = fake_grammar_mask(matcher->grammar, present_state(matcher));
+    const uint32_t number = matcher->grammar->number, state = present_state(matcher);
+    matcher->work += number == SLOW_GRAMMAR ? SLOW_WORK : USUAL_WORK;
+    if (number == UNEVEN_GRAMMAR && state % 10 == 9) matcher->work += 4 * (uint64_t)SLOW_WORK;
+    words[0] = fake_grammar_mask(matcher->grammar, state);
     return words[0] != 0 || error_set(err, ERROR_INVALID, "the grammar allows no token");
+}
+
+uint64_t fake_matcher_work(const struct matcher *matcher)
+{
+    return matcher->work;
 }
 
 /* Now and then the last is wrong, as when a model splits the text otherwise. */

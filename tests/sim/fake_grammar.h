@@ -4,7 +4,8 @@
 
 #include "router/request/request.h"
 
-enum { FAKE_GRAMMARS = 6, FAILING_GRAMMAR = FAKE_GRAMMARS - 1 };
+/* Every mask of the first takes about 50 ms of work, and now and then one of the second takes more. */
+enum { SLOW_GRAMMAR = 4, UNEVEN_GRAMMAR, FAILING_GRAMMAR, FAKE_GRAMMARS };
 
 /* A state at which an output has left its grammar, or has ended. Outputs start in state 0. */
 #define STATE_OUTSIDE UINT32_MAX

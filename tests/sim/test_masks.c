@@ -141,6 +141,58 @@ START_TEST(a_matcher_fails_the_same_outputs_whatever_is_drafted)
 }
 END_TEST
 
+START_TEST(a_slow_grammar_runs_seldom_beside_a_stream_and_in_every_step_alone)
+{
+    struct sim sim = sim_create(
+        AMPLE, (struct scheduler_options){.plan_ahead = _i ? PLAN_AHEAD_ALWAYS : PLAN_AHEAD_NEVER}, 0);
+    struct client slow, stream;
+    client_start(&slow, masked_request(1, SLOW_GRAMMAR, MOST_BRANCHES), sim.scheduler, false);
+    client_start(&stream, plain_request(2, PROMPT_TOKENS, OUTPUT_TOKENS, 1), sim.scheduler, false);
+    sim_finish(&sim, &stream);
+    ck_assert_uint_le(fake_worker_totals(sim.worker).steps, OUTPUT_TOKENS + 1);
+    /* One in 50 steps, and one in the step that is planned behind the last of the stream. */
+    ck_assert_uint_le(fake_worker_totals(sim.worker).masked_rows, 2 + (uint32_t)_i);
+    while (slow.job) {
+        const Lockstep__Worker__V1__Plan *plan = sim_plan(&sim);
+        ck_assert(plan || scheduler_open_steps(sim.scheduler) > 0);
+        const uint64_t rows = fake_worker_totals(sim.worker).masked_rows;
+        sim_run(&sim, plan);
+        ck_assert_uint_le(fake_worker_totals(sim.worker).masked_rows, rows + 1);
+    }
+    require_solo_transcript(&slow);
+    sim_destroy(&sim);
+    request_destroy(slow.request);
+    request_destroy(stream.request);
+}
+END_TEST
+
+START_TEST(masks_that_cost_more_than_was_foreseen_are_put_off)
+{
+    enum { SCORED = 60 };
+    struct sim sim = sim_create(AMPLE, (struct scheduler_options){0}, 0);
+    struct request *request = plain_request(1, PROMPT_TOKENS, 1, 1);
+    uint32_t item[SCORED], state = 0;
+    request->grammar = fake_grammar(SLOW_GRAMMAR);
+    request->ending_ids = (struct ids){(uint32_t[]){FAKE_EOS_ID}, 1};
+    for (uint32_t i = 0; i < SCORED; i++) {
+        item[i] = 31 - (uint32_t)__builtin_clz(fake_grammar_mask(request->grammar, state));
+        state = fake_grammar_next(request->grammar, state, item[i]);
+    }
+    request->scoring = request->logprobs.wanted = true;
+    request->branches = &(struct branch){.known = {item, SCORED}};
+    struct client client;
+    client_start(&client, request, sim.scheduler, false);
+    sim_run(&sim, sim_plan(&sim));
+    ck_assert_uint_eq(fake_worker_totals(sim.worker).masked_rows, 3);
+    sim_finish(&sim, &client);
+    ck_assert(client.complete && client.usage.completion_tokens == SCORED);
+    ck_assert_uint_eq(fake_worker_totals(sim.worker).masked_rows, SCORED);
+    ck_assert_uint_eq(fake_worker_totals(sim.worker).openings, 2);
+    sim_destroy(&sim);
+    request_destroy(request);
+}
+END_TEST
+
 START_TEST(the_step_behind_a_failed_one_gets_its_masks)
 {
     struct sim sim = sim_create(AMPLE, (struct scheduler_options){.plan_ahead = PLAN_AHEAD_ALWAYS}, 0);
@@ -202,6 +254,8 @@ void add_tests(TCase *tests)
     tcase_add_test(tests, planning_for_a_crowd_asks_no_grammar);
     tcase_add_test(tests, resumed_tokens_are_followed_before_the_scheduler_has_the_job);
     tcase_add_test(tests, a_matcher_fails_the_same_outputs_whatever_is_drafted);
+    tcase_add_loop_test(tests, a_slow_grammar_runs_seldom_beside_a_stream_and_in_every_step_alone, 0, 2);
+    tcase_add_test(tests, masks_that_cost_more_than_was_foreseen_are_put_off);
     tcase_add_test(tests, the_step_behind_a_failed_one_gets_its_masks);
     tcase_add_test(tests, drafts_that_do_not_fit_the_plan_are_refused);
 }
