@@ -11,10 +11,11 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from support.client import Client, score_request
+from support.client import Client, generate_request, score_request
 from support.examples import endless_request
 from support.http_api import connect, exchange
 from support.observing import metrics, wait_for_metric
+from support.random_requests import CONSTRAINTS
 from support.reply import gather
 from support.server import wait_until
 from support.tiny_model import TinyModel
@@ -25,6 +26,9 @@ MODEL = TinyModel(vocabulary=1024)
 TURNS = 2  # Of each client, before the restart and again after it.
 GENERATE = endless_request(prompt_ids(40), 12, n=2)
 SCORE = score_request(prompt_ids(40), [5, 6], [7])
+CONSTRAINED = [
+    generate_request(prompt_ids(40), 12, seed=1, n=2, logprobs={}, constraint=each) for each in CONSTRAINTS
+]
 LARGE = endless_request(prompt_ids(20), 200, logprobs={"row": True})  # More than a stream holds back.
 COMPLETION = {"prompt": ["x", "y"], "max_tokens": 12, "seed": 1}
 CHAT = {"messages": [{"role": "user", "content": "x"}], "max_tokens": 12, "seed": 1, "stream": True}
@@ -46,6 +50,13 @@ def served(server, path, body=None):
 def generate_and_score(server):
     with contextlib.closing(Client(server.grpc_address)) as client:
         return client.run(GENERATE), client.run(SCORE), client.tokenize("some text")
+
+
+def constrain_and_cancel(server):
+    cancelled = server.start(generate_request("x", n=4, constraint={"regex": "[a-z]{900}"}))
+    next(cancelled)
+    cancelled.cancel()
+    return server.run_together(CONSTRAINED)
 
 
 def read_grpc_slowly(server):
@@ -96,6 +107,7 @@ def observe(server):
 
 CLIENTS = [
     generate_and_score,
+    constrain_and_cancel,
     read_grpc_slowly,
     cancel_grpc,
     complete_and_chat,

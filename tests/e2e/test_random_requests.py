@@ -35,6 +35,8 @@ def with_random_drafting(draw, request, ids):
 def scoring(request, ids):
     names = ("sampling", "stopping", "logprobs", "return_routed_experts", "routed_experts_prompt_start")
     shared = {name: getattr(request, name) for name in names}
+    if request.HasField("constraint"):
+        shared["constraint"] = request.constraint
     return score_request(list(request.prompt.token_ids.ids), ids, **shared)
 
 

@@ -1,18 +1,42 @@
 """Requests for a tiny model that use every field at random."""
 
+import json
 from random import Random
 from typing import Any
 
 from support.api import MODES
 from support.client import generate_request
-from support.tiny_tokenizer import EOS_ID, VOCABULARY, prompt_ids
+from support.tiny_tokenizer import EOS_ID, PIECES, VOCABULARY, prompt_ids
 
 LONGEST_PROMPT = 100
 LONGEST_OUTPUT = 40
 
+_RECORD = {
+    "type": "object",
+    "properties": {
+        "name": {"type": "string", "maxLength": 6},
+        "seasons": {"type": "array", "items": {"enum": ["summer", "autumn"]}, "maxItems": 3},
+        "count": {"type": "integer"},
+    },
+    "required": ["name", "seasons", "count"],
+    "additionalProperties": False,
+}
+CONSTRAINTS: list[dict[str, Any]] = [
+    {"json_schema": json.dumps(_RECORD)},
+    {"json_schema": json.dumps(_RECORD), "fixed_whitespace": True},
+    {"json_object": True},
+    {"regex": "([a-z]{2,9} ){3,8}[0-9]+"},
+    {"choice": {"texts": ["the stone", "the storm is near", "th", "é😀"]}},
+    {"grammar": 'root ::= "(" (root | [a-m]+) ("," root)* ")"'},
+]
+
 
 def some_of(draw: Random, **fields: Any) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if draw.random() < 0.4}
+
+
+def without(fields: dict[str, Any], *names: str) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if name not in names}
 
 
 def some_ids(draw: Random, most: int) -> list[int]:
@@ -65,4 +89,10 @@ def random_request(draw: Random, has_experts: bool = False) -> Any:
         options |= {"return_routed_experts": True, "routed_experts_prompt_start": start}
     sampling = random_sampling(draw, max_tokens)
     seed = draw.getrandbits(64)
+    if draw.random() < 0.3:
+        options |= {"constraint": draw.choice(CONSTRAINTS), "parse_output": False}
+        sampling = without(sampling, "min_tokens", "allowed_token_ids", "bad_words")
+        # An ending id cannot spell text, and the grammar may need any single byte.
+        pairs = [id_ for id_ in stopping.get("token_ids", []) if len(PIECES[id_]) > 1]
+        stopping = without(stopping, "ignore_eos") | {"token_ids": pairs}
     return generate_request(prompt, max_tokens, seed=seed, sampling=sampling, stopping=stopping, **options)
