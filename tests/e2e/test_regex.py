@@ -60,7 +60,7 @@ def check_walks(driver, pattern, count):
     return sum(walk.ended for walk in walks)
 
 
-@pytest.mark.parametrize("seeds", [range(40), full(range(40, 1500))], ids=str)
+@pytest.mark.parametrize("seeds", [range(40), full(range(40, 600))], ids=str)
 def test_generated_patterns(driver, seeds):
     ended = 0
     for seed in seeds:

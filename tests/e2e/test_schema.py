@@ -90,6 +90,23 @@ def test_generated_schemas(driver, seeds):
     assert documents > 4 * len(seeds)
 
 
+@pytest.mark.parametrize("seeds", [range(60), full(range(60, 1500))], ids=str)
+def test_generated_unions(driver, seeds):
+    """Whichever oneOf is accepted, no document may meet two of its branches."""
+    accepted = 0
+    for seed in seeds:
+        generator = Generator(seed)
+        schema = {"oneOf": [generator.tagged() if seed % 3 else generator.schema(1) for _ in range(2)]}
+        if seed % 3 == 1:
+            schema["discriminator"] = {"propertyName": "a"}
+        try:
+            driver.schema_format(schema)
+        except GrammarError:
+            continue
+        accepted += bool(sample(driver, schema, count=10, leisure=10))
+    assert accepted > len(seeds) / 4
+
+
 ZOD_EMAIL = (
     r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$"
 )
@@ -180,6 +197,8 @@ EXACT = {
         [-0.2500001, -0.25, 0, 0.0, 10, 10.12499999, 10.125, 10.2, 11, 100],
     ),
     "positive": ({"type": "number", "exclusiveMinimum": 0}, [0, 0.0, -1, 1e-7, 3e40, 0.001]),
+    "not positive": ({"type": "number", "maximum": 0}, [0, -0.5, -3e40, 0.5, 6]),
+    "not negative": ({"type": "integer", "exclusiveMinimum": -0.5}, [0, -1, 1]),
     "largest double": ({"type": "number", "minimum": 1, "maximum": 1.7976931348623157e308}, [0, 1, 10**20]),
     "draft 4 bounds": ({**DRAFT_4, "type": "integer", "minimum": 1, "exclusiveMinimum": True}, [1, 2]),
     "multiples": ({"type": "integer", "multipleOf": 7, "minimum": -14}, [*range(-22, 22), 7 * 10**12 + 7]),
@@ -373,6 +392,8 @@ REFUSED = [
     ({"oneOf": [INTEGER, {"type": "number"}]}, "oneOf", "both branch 0 and branch 1"),
     ({"oneOf": [NULL, {"const": 1}, {"const": 1.0}]}, "oneOf", "both branch 1 and branch 2"),
     ({"oneOf": [record(a=NULL), record(a=NULL, b=NULL)]}, "oneOf", "both branch 1 and branch 0"),
+    ({"oneOf": [record(a={"enum": [1, 2]}), record(a={"enum": [2, 3]})]}, "oneOf", "both branch"),
+    ({"oneOf": [{"const": {"a": 1, "b": 2}}, {"const": {"b": 2, "a": 1}}]}, "oneOf", "both branch"),
     ({"oneOf": [{"const": "é"}, string(pattern=r"^\w$")]}, "oneOf", "both branch"),
     ({"oneOf": [string(format="date"), string(format="uuid")]}, "oneOf", "both branch"),
     ({"type": "object", "minProperties": 2}, "minProperties", "may repeat a name"),
@@ -444,6 +465,7 @@ def test_schemas_past_the_limits(driver):
     assert "too large or intricate" in refusal(driver, chain(30, lambda link: {"allOf": [link, link]}))
     choices = [{"anyOf": [{"minimum": n}, {"maximum": n}]} for n in range(40)]
     assert "too large or intricate" in refusal(driver, {"type": "null", "allOf": choices})
+    assert driver.schema_format({"oneOf": [record(kind={"const": n}) for n in range(5000)]})
     assert driver.schema_format(chain(5000, lambda link: record(a=link)))
 
 

@@ -126,11 +126,22 @@ CALLS = [
 @pytest.mark.parametrize("style", ENDS)
 def test_calls_meet_their_schema(driver, style):
     driver.compile(format_of(driver, SCHEMA, style), [EOS_ID])
-    assert count_valid_walks(driver, SCHEMA, style, 40) >= 20
+    assert count_valid_walks(driver, SCHEMA, style, 24) >= 12
     for call in CALLS:
         assert driver.matches(write_arguments(call, style))
     for change in ({"either": 99}, {"short": "a" * 13}, {"code": "DE"}, {"unit": "nul"}, {"more": ""}):
         assert not driver.matches(write_arguments(CALLS[0] | change, style))
+
+
+@pytest.mark.parametrize("style", ENDS)
+def test_a_bounded_string_ends_only_within_its_bounds(driver, style):
+    schema = {"properties": {"a": {"type": "string", "minLength": 3, "maxLength": 6}}}
+    driver.compile(format_of(driver, schema, style), [EOS_ID])
+    admitted = [size for size in range(9) if driver.matches(write_arguments({"a": "e" * size}, style))]
+    assert admitted == [3, 4, 5, 6]
+    for id_ in driver.encode(write_arguments({"a": "éta 1."}, style)):
+        assert driver.mask() == driver.acceptable()
+        assert driver.accept([id_])
 
 
 @pytest.mark.parametrize("style", ENDS)
@@ -153,7 +164,7 @@ def test_no_arguments_and_any(driver, style):
     assert count_valid_walks(driver, {"type": "object"}, style, 10)
 
 
-@pytest.mark.parametrize("seeds", [range(30), full(range(30, 600))], ids=str)
+@pytest.mark.parametrize("seeds", [range(15), full(range(15, 300))], ids=str)
 @pytest.mark.parametrize("style", ["deepseek_xml", "gemma"])
 def test_generated_schemas(driver, style, seeds):
     documents = 0

@@ -29,6 +29,7 @@ add_fuzz_target(plan worker_test_support)
 add_fuzz_target(quantized worker_test_support)
 add_fuzz_target(request lockstep_http)
 add_fuzz_target(safetensors lockstep_worker)
+add_fuzz_target(schema lockstep_schema)
 add_fuzz_target(text lockstep_text PkgConfig::utf8proc)
 add_fuzz_target(tokenizer lockstep_text)
 target_link_options(fuzz_request PRIVATE LINKER:--wrap=engine_submit,--defsym=__wrap_engine_submit=refuse_submission

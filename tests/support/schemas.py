@@ -182,6 +182,18 @@ class Generator:
     def document(self) -> dict[str, Any]:
         return {**self.schema(3), "$defs": {"a/b": self.schema(1), "c": self.schema(2)}}
 
+    def tagged(self) -> dict[str, Any]:
+        """An object that a few values may tell from another."""
+        names = self.some(NAMES[:2], 2)
+        properties = {name: {"enum": self.some(VALUES[3:8], 2)} for name in names}
+        others = self.random.choice([{}, {"additionalProperties": False}, {"additionalProperties": True}])
+        return {
+            "type": "object",
+            "properties": properties,
+            "required": names[self.random.randint(0, 1) :],
+            **others,
+        }
+
     def some(self, items: list[Any], most: int = 3) -> list[Any]:
         return self.random.sample(items, self.random.randint(1, most))
 

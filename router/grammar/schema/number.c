@@ -52,7 +52,7 @@ bool number_read(const struct json_object *json, long double *value)
 /* The fewest digits that read back as `magnitude`, which is 0 or lies between `smallest` and `largest`. */
 static void write_decimal(char text[MAX_DIGITS], long double magnitude)
 {
-    snprintf(text, MAX_DIGITS, "%.0Lf", magnitude);
+    snprintf(text, MAX_DIGITS, "%.0Lf", fabsl(magnitude)); /* Zero may be negative. */
     if (magnitude == floorl(magnitude)) return;
     const double value = (double)magnitude;
     for (int places = 1; strtod(text, NULL) != value; places++)

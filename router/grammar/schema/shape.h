@@ -110,6 +110,9 @@ bool shape_list_values(struct shapes *shapes, struct shape *shape, struct term *
 /* 0 for a number that is not finite. */
 unsigned value_type(const struct json_object *value);
 
+/* The same for equal scalars, such as 1 and 1.0. Arrays and objects may be equal although theirs differ. */
+struct span value_key(struct shapes *shapes, struct json_object *value);
+
 /* False only if `value` is certainly invalid under a shape that is no choice. */
 bool shape_may_admit(struct shapes *shapes, const struct shape *shape, struct json_object *value);
 

@@ -2,9 +2,7 @@
  * writes is valid under another, which this proves, or else refuses. */
 #include "router/grammar/schema/shape.h"
 
-/* Levels of members and items. Most unions differ in a tag at the first, which is tried alone to save time.
- */
-enum { SHALLOW = 1, DEEP = 4 };
+enum { MAX_LEVELS = 4 }; /* Of members and items, within which two branches must differ. */
 
 static bool excludes(struct shapes *shapes, const struct shape *written, const struct shape *other,
                      int depth);
@@ -96,14 +94,49 @@ static bool excludes(struct shapes *shapes, const struct shape *written, const s
     return proven;
 }
 
+/* The values that tell a branch from the others: those of its member `name`, or without one its own. */
+static const struct shape *tag_of(const struct shape *branch, const char *name)
+{
+    if (!name) return branch->has_values ? branch : NULL;
+    const struct member *member = table_find(&branch->object.by_name, span_of(name));
+    if (branch->types != TYPE_OBJECT || !branch->object.others || !member || !member->is_always_written)
+        return NULL;
+    return tag_of(member->value, NULL);
+}
+
+static bool tags_differ(struct shapes *shapes, const struct shape *choice, const char *name)
+{
+    struct table owners = {0};
+    for (size_t i = 0; i < choice->branch_count; i++) {
+        const struct shape *tag = tag_of(choice->branches[i], name);
+        if (!tag) return false;
+        for (size_t j = 0; j < tag->listed_count; j++) {
+            void **owner = table_place(shapes->terms->work, &owners, value_key(shapes, tag->listed[j]));
+            if (*owner || (value_type(tag->listed[j]) & (TYPE_ARRAY | TYPE_OBJECT))) return false;
+            *owner = choice->branches[i];
+        }
+    }
+    return true;
+}
+
+/* The usual case, in linear time. */
+static bool is_tagged(struct shapes *shapes, const struct shape *choice)
+{
+    const struct object_shape *first = &choice->branches[0]->object;
+    for (size_t i = 0; i < first->member_count && !shapes->terms->work->exhausted; i++)
+        if (tags_differ(shapes, choice, first->members[i]->name)) return true;
+    return tags_differ(shapes, choice, NULL);
+}
+
 static bool check_choice(struct shapes *shapes, const struct shape *choice)
 {
     struct work *work = shapes->terms->work;
+    if (is_tagged(shapes, choice)) return true;
     for (size_t i = 0; i < choice->branch_count; i++) {
         const struct shape *written = choice->branches[i];
         for (size_t j = 0; written->is_live && j < choice->branch_count; j++) {
             const struct shape *other = choice->branches[j];
-            if (i == j || excludes(shapes, written, other, SHALLOW) || excludes(shapes, written, other, DEEP))
+            if (i == j || excludes(shapes, written, other, 1) || excludes(shapes, written, other, MAX_LEVELS))
                 continue;
             const char *reason = arena_format(
                 &work->arena,

@@ -17,8 +17,7 @@ unsigned value_type(const struct json_object *value)
     }
 }
 
-/* The same for equal scalars, such as 1 and 1.0. Arrays and objects may be equal although theirs differ. */
-static struct span key_of(struct shapes *shapes, struct json_object *value)
+struct span value_key(struct shapes *shapes, struct json_object *value)
 {
     long double number;
     if (number_read(value, &number))
@@ -34,7 +33,7 @@ bool shape_may_admit(struct shapes *shapes, const struct shape *shape, struct js
     const unsigned type = value_type(value) & shape->types;
     long double number;
     if (!type || type == TYPE_ARRAY || type == TYPE_OBJECT) return type != 0;
-    if (shape->has_values && !table_find(&shape->listed_by_key, key_of(shapes, value))) return false;
+    if (shape->has_values && !table_find(&shape->listed_by_key, value_key(shapes, value))) return false;
     if (number_read(value, &number)) return range_holds(shape->range, number);
     return type != TYPE_STRING || term_matches(shapes->terms, shape->possible_string, json_span(value));
 }
@@ -47,7 +46,7 @@ static bool is_written(struct shapes *shapes, const struct shape *shape, struct 
     if (number_read(value, &number))
         return range_holds(shape->range, number) && number_is_among(shapes->terms, multiples, number);
     if (value_type(value) == TYPE_STRING) return term_matches(shapes->terms, shape->string, json_span(value));
-    return term_matches(shapes->terms, shapes->allowed_text, key_of(shapes, value));
+    return term_matches(shapes->terms, shapes->allowed_text, value_key(shapes, value));
 }
 
 struct listing {
@@ -57,7 +56,7 @@ struct listing {
 static void note_value(struct shapes *shapes, struct shape *shape, struct json_object *value, uint32_t list)
 {
     struct work *work = shapes->terms->work;
-    const struct span key = key_of(shapes, value);
+    const struct span key = value_key(shapes, value);
     struct listing *listing = table_find(&shape->listed_by_key, key);
     if (!listing && list == 0) {
         listing = *table_place(work, &shape->listed_by_key, key) = ARENA_NEW(&work->arena, struct listing);
@@ -88,7 +87,7 @@ bool shape_list_values(struct shapes *shapes, struct shape *shape, struct term *
     const uint32_t lists = note_lists(shapes, shape);
     for (size_t i = 0; i < shape->listed_count; i++) {
         struct json_object *value = shape->listed[i];
-        const struct listing *listing = table_find(&shape->listed_by_key, key_of(shapes, value));
+        const struct listing *listing = table_find(&shape->listed_by_key, value_key(shapes, value));
         if (listing->lists < lists || !is_written(shapes, shape, multiples, value)) continue;
         if (value_type(value) & unchecked)
             return shape_refuse(shapes, shape, KEYWORDS("const", "enum"), ERROR_UNSUPPORTED,
