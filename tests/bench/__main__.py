@@ -6,7 +6,18 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from bench import experts, footprint, latency, options, rates, router, scaling, speculation, stalls
+from bench import (
+    constraints,
+    experts,
+    footprint,
+    latency,
+    options,
+    rates,
+    router,
+    scaling,
+    speculation,
+    stalls,
+)
 from bench.harness import Bench, PeerOptions
 from bench.peer.compare import compare
 from bench.peer.loads import LOADS, USUAL_LOADS
@@ -31,6 +42,9 @@ PARTS: dict[str, Callable[[Bench], None]] = {
     "ngram": speculation.ngram,
     "auto": speculation.auto,
     "floor": speculation.floor,
+    "schema-rate": constraints.schema_rate,
+    "schema-gap": constraints.schema_gap,
+    "schema-start": constraints.schema_start,
     "scaling": scaling.scaling,
     "health": scaling.health,
     "stalls": stalls.stalls,

@@ -26,9 +26,9 @@ DRAFTERS: dict[str, dict[str, Any]] = {
 }
 
 
-def write_model(bench: Bench) -> Path:
+def write_model(bench: Bench, vocabulary: int | None = None) -> Path:
     """The real tokenizer, with weights that load at once."""
-    vocabulary = read_json(bench.model / "config.json")["vocab_size"]
+    vocabulary = vocabulary or read_json(bench.model / "config.json")["vocab_size"]
     shape = TinyModel(layers=1, kv_heads=1, vocabulary=vocabulary, context=2 * max(CONTEXTS))
     folder = shape.write(bench.log_dir / "idle-model")
     for path in bench.model.glob("tokenizer*.json"):

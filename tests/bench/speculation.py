@@ -82,8 +82,20 @@ def auto(bench: Bench) -> None:
         compare(bench, server, "editing", prompts.EDITING, EDITED_TOKENS, temperature=0.7)
 
 
-def streams_rate(server: Server, **fields: Any) -> float:
+def rate_together(server: Server, requests: Sequence[Any]) -> float:
     """Tokens a second of all streams together."""
+
+    def arrivals(request: Any) -> list[tuple[float, int]]:
+        return [(time.perf_counter(), len(message.tokens)) for message in server.start(request)]
+
+    with ThreadPoolExecutor(len(requests)) as readers:
+        streams = list(readers.map(arrivals, requests))
+    # From when the last stream has begun, so that no prompt is timed.
+    start, end = max(stream[0][0] for stream in streams), max(stream[-1][0] for stream in streams)
+    return sum(count for stream in streams for at, count in stream if at > start + 1e-3) / (end - start)
+
+
+def streams_rate(server: Server, **fields: Any) -> float:
     requests = [
         chat_request(
             text,
@@ -95,15 +107,7 @@ def streams_rate(server: Server, **fields: Any) -> float:
         )
         for index, text in enumerate(itertools.islice(itertools.cycle(prompts.CHAT), STREAMS))
     ]
-
-    def arrivals(request: Any) -> list[tuple[float, int]]:
-        return [(time.perf_counter(), len(message.tokens)) for message in server.start(request)]
-
-    with ThreadPoolExecutor(STREAMS) as readers:
-        streams = list(readers.map(arrivals, requests))
-    # From when the last stream has begun, so that no prompt is timed.
-    start, end = max(stream[0][0] for stream in streams), max(stream[-1][0] for stream in streams)
-    return sum(count for stream in streams for at, count in stream if at > start + 1e-3) / (end - start)
+    return rate_together(server, requests)
 
 
 def floor(bench: Bench) -> None:
