@@ -14,6 +14,7 @@ import pytest
 import families
 from support.format_models import marker_ids, write_format_model
 from support.http_api import exchange, openai_client, post
+from support.observing import metrics
 from support.responses import (
     RESPONSES,
     final_response,
@@ -136,6 +137,23 @@ def test_items_keep_the_models_order_however_steps_group_the_tokens(serve, speak
     assert [item["type"] for item in response["output"]] == kinds
     assert gathered(response, "token_ids") == response["token_ids"]
     assert lasting(stream(server, **ASKED)) == lasting(events)
+    assert not script or metrics(server.http_url)["accepted_draft_tokens_total"] > 0
+
+
+@pytest.mark.parametrize("name", ["gpt-oss", "mistral-list", "qwen-xml"])
+def test_forced_calls_of_other_formats_are_a_chats(serve, tmp_path, name):
+    server = serve(write_format_model(tmp_path, name))
+    function = {"name": "f", "parameters": Verdict.model_json_schema(), "strict": True}
+    shared = {"tool_choice": "required", **REPLAYABLE, "chat_template_kwargs": {"enable_thinking": False}}
+    response = both_ways(server, input="Hi", tools=[{"type": "function", **function}], **shared)
+    tools = [{"type": "function", "function": function}]
+    chat = post(
+        server, CHAT, messages=[{"role": "user", "content": "Hi"}], tools=tools, logprobs=True, **shared
+    )
+    (choice,) = chat["choices"]
+    calls = [(item["call_id"], item["arguments"]) for item in response["output"] if "call_id" in item]
+    assert calls == [(call["id"], call["function"]["arguments"]) for call in choice["message"]["tool_calls"]]
+    assert gathered(response, "token_ids") == choice["token_ids"]
 
 
 @pytest.mark.parametrize("limit", range(len(TURN) + 1))
@@ -294,7 +312,7 @@ def test_what_clients_send_by_habit_changes_nothing(speaker):
         "include": ["reasoning.encrypted_content"],
         "reasoning": {"summary": "auto", "effort": None},
         "text": {"format": {"type": "text"}, "verbosity": "medium"},
-        "tools": [TOOLS[0] | {"strict": None, "defer_loading": False}],
+        "tools": [dict(reversed(TOOLS[0].items())) | {"strict": None, "defer_loading": False}],
         "tool_choice": "auto",
         "parallel_tool_calls": True,
         "truncation": "auto",

@@ -27,17 +27,12 @@ static bool check_idle(struct json_object *object, const char *key, const char *
            error_set(err, ERROR_UNSUPPORTED, "%s: only %s is supported", key, idle);
 }
 
-/* A chat nests the members of a tool, a choice or a format under its type. They keep their order, since a
- * template may print them. */
+/* A chat nests the members of a tool, a choice or a format under its type. A template may print them, so they
+ * take the order of `keys`: some clients put a description last. */
 static struct json_object *nest(struct json_object *flat, const char *type, const char *const *keys)
 {
     struct json_object *outer = json_object_new_object(), *inner = json_object_new_object();
-    const struct json_object_iterator end = json_object_iter_end(flat);
-    for (struct json_object_iterator at = json_object_iter_begin(flat); !json_object_iter_equal(&at, &end);
-         json_object_iter_next(&at)) {
-        const char *key = json_object_iter_peek_name(&at);
-        if (is_one_of(span_of(key), keys)) copy_member(inner, key, flat, key);
-    }
+    for (; *keys; keys++) copy_member(inner, *keys, flat, *keys);
     json_object_object_add(outer, "type", json_object_new_string(type));
     json_object_object_add(outer, type, inner);
     return outer;
