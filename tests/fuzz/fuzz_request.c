@@ -170,6 +170,7 @@ static const struct entrance {
     {NULL, &lockstep__v1__score_request__descriptor, score},
     {NULL, &lockstep__v1__tokenize_request__descriptor, tokenize},
     {NULL, &lockstep__v1__detokenize_request__descriptor, detokenize},
+    {.route = &responses_route},
 };
 
 static bool call(const struct entrance *entrance, struct span bytes, struct error *err)
