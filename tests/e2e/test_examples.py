@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from support import ROOT, published
+from support.responses import write_speaker
 
 PAGE = (ROOT / "examples/README.md").read_text()
 README = (ROOT / "README.md").read_text()
@@ -46,6 +47,7 @@ COMMANDS = {
     "lm_eval": block("lm_eval"),
     "classify": block("classify.py"),
     "rollouts": block("rollouts.py"),
+    "agent": block("agent.py"),
     "distill": block("distill.py"),
 }
 
@@ -178,6 +180,28 @@ def test_rollouts(run):
     assert len({text for _, _, text in rollouts}) > 1
     assert all(float(unfiltered) < float(policy) < 0 for policy, unfiltered, _ in rollouts)
     assert output.endswith("Scoring gives the same bits: True\n")
+
+
+def run_agent(checkout, server):
+    return run_shell(
+        COMMANDS["agent"].replace("http://127.0.0.1:8000", server.http_url), checkout
+    ).splitlines()
+
+
+def test_agent_gives_up_on_a_model_that_only_calls(checkout, serve, tmp_path):
+    script = ['<tool_call>\n{"name": "count_stock", ', '"arguments": {"part": "nuts"}}\n</tool_call>']
+    *calls, count, verdict = run_agent(checkout, serve(write_speaker(tmp_path, script)))
+    assert calls == ['count_stock {"part": "nuts"} -> 962'] * 3
+    assert count.startswith("The model wrote 9 of ")
+    assert verdict == "Scoring gives the same bits: True"
+
+
+@pytest.mark.full
+def test_agent(checkout, serve):
+    call, answer, _, verdict = run_agent(checkout, serve(published.GRANITE_MOE))
+    assert call == 'count_stock {"part": "bolts"} -> 4817'
+    assert "4817" in answer.replace(",", "")
+    assert verdict == "Scoring gives the same bits: True"
 
 
 def test_distillation(run, serve):
