@@ -88,6 +88,7 @@ struct json_object *schema_format(struct span schema, struct schema_options opti
     struct buffer rules = {0};
     const bool ok = convert(&work, json, &options, &rules, err);
     json_object_put(json);
+    if (options.steps) *options.steps += work.exhausted ? SCHEMA_MAX_STEPS : work.steps;
     return finish(&work, &rules, ok, err);
 }
 

@@ -32,6 +32,7 @@ struct schema_options {
     size_t token_count;
     bool fixed_whitespace; /* As in the API's Constraint. */
     bool is_object;        /* The document must be an object, whether or not the schema says so. */
+    uint64_t *steps;       /* Unless it is NULL, the work is added to it, even if it fails. */
 };
 
 /* `schema` is its JSON text; with `is_object` it may be empty, for any object. The caller owns the result.
