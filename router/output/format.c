@@ -46,7 +46,7 @@ static void add_tokens(struct output_format *format, const struct tokenizer *tok
             add_tokens(format, tokenizer, json_object_array_get_idx(part, i));
     } else if (json_object_is_type(part, json_type_object)) {
         json_object_object_foreach(part, key, member) {
-            if (strcmp(key, "regex") != 0) add_tokens(format, tokenizer, member);
+            if (strcmp(key, "ebnf") != 0) add_tokens(format, tokenizer, member);
         }
     }
 }

@@ -1,6 +1,11 @@
 /* The grammar of a whole turn: the reasoning, and then calls or the answer. */
+#include "common/cancel.h"
 #include "common/memory.h"
+#include "router/grammar/bounds.h"
+#include "router/output/format_pool.h"
 #include "router/output/format_spelling.h"
+
+enum { MAX_STEPS_FOR_TOOLS = 8 * SCHEMA_MAX_STEPS };
 
 static const char no_arguments[] = "{\"type\":\"object\",\"properties\":{},\"additionalProperties\":false}";
 
@@ -11,7 +16,9 @@ struct turn {
     enum turn_opening opening;
     const struct tool *callable; /* Those that the grammar spells. */
     uint32_t callable_count;
-    struct json_object **arguments; /* [callable_count] */
+    uint64_t steps; /* Of converting their schemas. */
+    struct rule_pool pool;
+    uint32_t *arguments; /* [callable_count], as numbers of its rules. */
 };
 
 /* The field that asks for a grammar of calls, or NULL if they are free. */
@@ -51,7 +58,7 @@ static bool can_be_spelled(struct span name)
     return name.size > 0;
 }
 
-static struct json_object *make_arguments(const struct turn *turn, const struct tool *tool, struct error *err)
+static struct json_object *make_arguments(struct turn *turn, const struct tool *tool, struct error *err)
 {
     if (!can_be_spelled(tool->name)) {
         error_set(err, ERROR_INVALID, "name: \"%.*s\" cannot be written in a call", SPAN_EXCERPT(tool->name));
@@ -62,6 +69,7 @@ static struct json_object *make_arguments(const struct turn *turn, const struct 
         .tokens = turn->format->tokens,
         .token_count = turn->format->token_count,
         .is_object = true,
+        .steps = &turn->steps,
     };
     const struct span schema = tool->parameters_json.size ? tool->parameters_json : span_of(no_arguments);
     struct json_object *arguments = schema_format(schema, options, err);
@@ -70,16 +78,27 @@ static struct json_object *make_arguments(const struct turn *turn, const struct 
     return arguments;
 }
 
+static bool check_cost(const struct turn *turn, struct error *err)
+{
+    return (turn->steps <= MAX_STEPS_FOR_TOOLS && turn->pool.rules.size <= MAX_FORMAT_BYTES) ||
+           error_set(err, ERROR_INVALID,
+                     "tools.functions: too large or intricate to enforce: their schemas together pass the "
+                     "limit of %d steps, or of %d MiB of grammar",
+                     MAX_STEPS_FOR_TOOLS, MAX_FORMAT_BYTES >> 20);
+}
+
 static bool find_callable(struct turn *turn, struct error *err)
 {
     const struct tools *tools = turn->tools;
     turn->callable = tools->named ? tools->named : tools->items;
     turn->callable_count = tools->named ? 1 : tools->count;
-    turn->arguments = NEW_ARRAY(struct json_object *, turn->callable_count);
+    turn->arguments = NEW_ARRAY(uint32_t, turn->callable_count);
     for (uint32_t i = 0; i < turn->callable_count; i++) {
-        turn->arguments[i] = make_arguments(turn, &turn->callable[i], err);
-        if (!turn->arguments[i])
-            return error_within(err, "tools.functions[%td]", &turn->callable[i] - tools->items);
+        struct json_object *arguments = make_arguments(turn, &turn->callable[i], err);
+        if (!arguments) return error_within(err, "tools.functions[%td]", &turn->callable[i] - tools->items);
+        turn->arguments[i] = rule_pool_add(&turn->pool, json_span(json_member(arguments, "grammar")));
+        json_object_put(arguments);
+        if (!check_not_cancelled(err) || !check_cost(turn, err)) return false;
     }
     return true;
 }
@@ -88,38 +107,44 @@ static bool find_callable(struct turn *turn, struct error *err)
 static void write_head(struct turn *turn, const struct json_object *head)
 {
     struct speller *speller = &turn->speller;
-    spell_begin(speller, "sequence");
     spell(speller, json_member(head, "before_name"));
-    spell_begin(speller, "or");
     for (uint32_t i = 0; i < turn->callable_count; i++) {
-        spell_begin(speller, "sequence");
+        spell_syntax(speller, i > 0 ? " |" : " (");
         spell_text(speller, turn->callable[i].name);
         spell(speller, json_member(head, "after_name"));
-        spell_json(speller, turn->arguments[i]);
-        spell_end(speller);
+        buffer_printf(&speller->root, " r%u", turn->arguments[i]);
     }
-    spell_end(speller);
-    spell_end(speller);
+    spell_syntax(speller, ")");
+}
+
+static void write_rule_of_call(struct turn *turn)
+{
+    struct speller *speller = &turn->speller;
+    const struct json_object *calls = turn->format->calls, *heads = json_member(calls, "heads");
+    spell_syntax(speller, "\ncall ::=");
+    for (size_t i = 0; i < json_object_array_length(heads); i++) {
+        spell_syntax(speller, i > 0 ? " |" : " (");
+        write_head(turn, json_object_array_get_idx(heads, i));
+    }
+    spell_syntax(speller, ")");
+    (json_member(calls, "close") ? spell : spell_last)(speller, json_member(calls, "tail"));
+    buffer_append(&speller->other_rules, buffer_span(&turn->pool.rules));
 }
 
 static void write_calls(struct turn *turn)
 {
     struct speller *speller = &turn->speller;
-    const struct json_object *calls = turn->format->calls, *heads = json_member(calls, "heads");
-    struct json_object *tail = json_member(calls, "tail"), *close = json_member(calls, "close");
-    const bool repeats = json_member(calls, "separator") && !turn->tools->single_call &&
-                         !turn->tools->named && !spelling_ends_output(speller, tail);
-    spell_begin(speller, "sequence");
+    const struct json_object *calls = turn->format->calls;
     spell(speller, json_member(calls, "open"));
-    if (repeats) spell_begin_repeats(speller, json_span(json_member(calls, "separator")));
-    spell_begin(speller, "or");
-    for (size_t i = 0; i < json_object_array_length(heads); i++)
-        write_head(turn, json_object_array_get_idx(heads, i));
-    spell_end(speller);
-    (close ? spell : spell_last)(speller, tail);
-    if (repeats) spell_end_repeats(speller);
-    if (close) spell_last(speller, close);
-    spell_end(speller);
+    spell_syntax(speller, " call");
+    if (json_member(calls, "separator") && !turn->tools->single_call && !turn->tools->named &&
+        !spelling_ends_output(speller, json_member(calls, "tail"))) {
+        spell_syntax(speller, " (");
+        spell(speller, json_member(calls, "separator"));
+        spell_syntax(speller, " call)*");
+    }
+    spell_last(speller, json_member(calls, "close"));
+    write_rule_of_call(turn);
 }
 
 static void write_free_text(struct turn *turn, const char *key)
@@ -131,54 +156,54 @@ static void write_free_text(struct turn *turn, const char *key)
         spell_free_text(&turn->speller);
 }
 
-static void write_answer(struct turn *turn, struct json_object *answer)
+static void write_answer_opening(struct turn *turn)
 {
-    struct speller *speller = &turn->speller;
-    spell_begin(speller, "sequence");
-    if (turn->opening == OPENS_TURN || turn->opening == OPENS_IN_REASONING)
-        spell(speller, turn->format->answer_open);
-    if (answer)
-        spell_json(speller, answer);
-    else
-        write_free_text(turn, "text");
-    spell_end(speller);
+    const bool is_due = turn->opening == OPENS_TURN || turn->opening == OPENS_IN_REASONING;
+    spell(&turn->speller, is_due ? turn->format->answer_open : NULL);
 }
 
-static void write_calls_or_answer(struct turn *turn, struct json_object *answer)
+static void write_calls_or_answer(struct turn *turn, struct json_object *answer, struct buffer *out)
 {
     struct speller *speller = &turn->speller;
     const bool may_answer = turn->callable_count == 0 || turn->tools->choice != TOOLS_REQUIRED;
-    spell_begin(speller, "or");
-    if (may_answer) write_answer(turn, answer);
-    if (turn->callable_count > 0) {
-        spell_begin(speller, "sequence");
-        if (may_answer && !answer) write_free_text(turn, "preamble");
-        write_calls(turn);
-        spell_end(speller);
+    buffer_append_string(out, "{\"type\":\"or\",\"elements\":[");
+    if (may_answer && answer) {
+        buffer_append_string(out, "{\"type\":\"sequence\",\"elements\":[");
+        write_answer_opening(turn);
+        spell_finish(speller, out);
+        buffer_append_byte(out, ',');
+        buffer_append_string(out, json_object_to_json_string_ext(answer, JSON_C_TO_STRING_NOSLASHESCAPE));
+        buffer_append_string(out, turn->callable_count > 0 ? "]}," : "]}");
+    } else if (may_answer) {
+        write_answer_opening(turn);
+        write_free_text(turn, "text");
+        spell_syntax(speller, " |");
+        write_free_text(turn, "preamble");
     }
-    spell_end(speller);
+    if (turn->callable_count > 0) {
+        write_calls(turn);
+        spell_finish(speller, out);
+    }
+    buffer_append_string(out, "]}");
 }
 
-static void write_rest_of_reasoning(struct speller *speller, const struct json_object *reasoning)
+static void write_reasoning(struct turn *turn)
 {
+    struct speller *speller = &turn->speller;
+    const struct json_object *reasoning = turn->format->reasoning;
+    if (turn->opening != OPENS_IN_REASONING) {
+        spell(speller, NULL);
+        if (turn->opening != OPENS_TURN || !turn->format->opens_reasoning) return;
+        spell_syntax(speller, " |");
+        spell(speller, json_member(reasoning, "before"));
+        spell(speller, json_member(reasoning, "open"));
+        spell(speller, json_member(reasoning, "after_open"));
+    }
     spell_until(speller, json_member(reasoning, "close"));
     spell(speller, json_member(reasoning, "after"));
 }
 
-static void write_optional_reasoning(struct speller *speller, const struct json_object *reasoning)
-{
-    spell_begin(speller, "or");
-    spell(speller, NULL);
-    spell_begin(speller, "sequence");
-    spell(speller, json_member(reasoning, "before"));
-    spell(speller, json_member(reasoning, "open"));
-    spell(speller, json_member(reasoning, "after_open"));
-    write_rest_of_reasoning(speller, reasoning);
-    spell_end(speller);
-    spell_end(speller);
-}
-
-static bool write_turn(struct turn *turn, struct json_object *answer, struct error *err)
+static bool write_turn(struct turn *turn, struct json_object *answer, struct buffer *out, struct error *err)
 {
     struct speller *speller = &turn->speller;
     const struct output_format *format = turn->format;
@@ -188,12 +213,12 @@ static bool write_turn(struct turn *turn, struct json_object *answer, struct err
                          "only as a pattern; start the server with --output-format and a template that has "
                          "\"close\", or one of %s",
                          answer ? "constraint" : "tools", output_format_names());
-    spell_begin(speller, "sequence");
-    if (turn->opening == OPENS_IN_REASONING) write_rest_of_reasoning(speller, format->reasoning);
-    if (turn->opening == OPENS_TURN && format->opens_reasoning)
-        write_optional_reasoning(speller, format->reasoning);
-    write_calls_or_answer(turn, answer);
-    spell_end(speller);
+    buffer_append_string(out, "{\"type\":\"sequence\",\"elements\":[");
+    write_reasoning(turn);
+    spell_finish(speller, out);
+    buffer_append_byte(out, ',');
+    write_calls_or_answer(turn, answer, out);
+    buffer_append_string(out, "]}");
     if (!speller->clash) return true;
     return error_set(err, ERROR_INVALID,
                      "stopping.token_ids: %u ends the output, but is the marker %.*s that the format %s "
@@ -213,16 +238,14 @@ bool output_format_grammar(const struct output_format *format, const struct turn
             format->name, output_format_names());
     const char *field = enforcing_field(rules);
     if (!field && !rules->answer) return true;
-    struct buffer text = {0};
-    struct turn turn = {.speller = {format, rules, &text, NULL}, .format = format, .tools = rules->tools};
+    struct turn turn = {
+        .speller = {.format = format, .rules = rules}, .format = format, .tools = rules->tools};
     turn.opening = format->template
                        ? response_template_opening(format->template, rules->prompt, rules->prompt_count)
                        : OPENS_NO_TURN;
     const bool ok = (!field || (check_calls(&turn, field, err) && find_callable(&turn, err))) &&
-                    write_turn(&turn, rules->answer, err);
-    if (ok) buffer_append(out, buffer_span(&text));
-    for (uint32_t i = 0; i < turn.callable_count; i++) json_object_put(turn.arguments[i]);
+                    write_turn(&turn, rules->answer, out, err);
+    rule_pool_free(&turn.pool);
     free(turn.arguments);
-    buffer_free(&text);
     return ok;
 }

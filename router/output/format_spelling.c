@@ -11,57 +11,15 @@ static struct json_object *item_of(struct json_object *list, size_t index)
     return json_object_is_type(list, json_type_array) ? json_object_array_get_idx(list, index) : list;
 }
 
-static void separate(struct buffer *out)
+void spell_syntax(struct speller *speller, const char *ebnf)
 {
-    if (out->size > 0 && out->data[out->size - 1] != '[') buffer_append_byte(out, ',');
-}
-
-static void begin_element(struct speller *speller, const char *start)
-{
-    separate(speller->out);
-    buffer_append_string(speller->out, start);
-}
-
-static void write_text_element(struct speller *speller, const char *start, struct span text)
-{
-    begin_element(speller, start);
-    json_write_string(speller->out, text);
-    buffer_append_byte(speller->out, '}');
-}
-
-void spell_begin(struct speller *speller, const char *type)
-{
-    begin_element(speller, "{\"type\":\"");
-    buffer_append_string(speller->out, type);
-    buffer_append_string(speller->out, "\",\"elements\":[");
-}
-
-void spell_end(struct speller *speller)
-{
-    buffer_append_string(speller->out, "]}");
-}
-
-void spell_begin_repeats(struct speller *speller, struct span separator)
-{
-    begin_element(speller, "{\"type\":\"tags_with_separator\",\"at_least_one\":true,\"separator\":");
-    json_write_string(speller->out, separator);
-    buffer_append_string(speller->out, ",\"tags\":[{\"begin\":\"\",\"end\":\"\","
-                                       "\"content\":{\"type\":\"sequence\",\"elements\":[");
-}
-
-void spell_end_repeats(struct speller *speller)
-{
-    buffer_append_string(speller->out, "]}}]}");
+    buffer_append_string(&speller->root, ebnf);
 }
 
 void spell_text(struct speller *speller, struct span text)
 {
-    write_text_element(speller, "{\"type\":\"const_string\",\"value\":", text);
-}
-
-void spell_json(struct speller *speller, struct json_object *tag)
-{
-    begin_element(speller, json_object_to_json_string_ext(tag, JSON_C_TO_STRING_NOSLASHESCAPE));
+    spell_syntax(speller, " ");
+    json_write_string(&speller->root, text);
 }
 
 /* The first token in `text`, the longest if several start there; NULL if it has none. */
@@ -89,36 +47,17 @@ static bool is_ending(const struct speller *speller, const struct schema_token *
     return false;
 }
 
-static void spell_token(struct speller *speller, const struct schema_token *token)
-{
-    if (!speller->clash && is_ending(speller, token)) speller->clash = token;
-    separate(speller->out);
-    buffer_printf(speller->out, "{\"type\":\"token\",\"token\":%u}", token->id);
-}
-
 static void spell_marker(struct speller *speller, struct span text)
 {
-    size_t start;
-    const struct schema_token *token = find_token(speller->format, text, &start);
-    if (!token) {
-        spell_text(speller, text);
-        return;
-    }
-    spell_begin(speller, "sequence");
-    for (; token; token = find_token(speller->format, text, &start)) {
-        if (start > 0) spell_text(speller, (struct span){text.data, start});
-        spell_token(speller, token);
+    do {
+        size_t start;
+        const struct schema_token *token = find_token(speller->format, text, &start);
+        if (start > 0 || !token) spell_text(speller, (struct span){text.data, start});
+        if (!token) return;
+        if (!speller->clash && is_ending(speller, token)) speller->clash = token;
+        buffer_printf(&speller->root, " Token(%u)", token->id);
         text = span_from(text, start + token->text.size);
-    }
-    if (text.size > 0) spell_text(speller, text);
-    spell_end(speller);
-}
-
-static void spell_each(struct speller *speller, const char *type, struct json_object *spellings)
-{
-    spell_begin(speller, type);
-    for (size_t i = 0; i < count_of(spellings); i++) spell(speller, item_of(spellings, i));
-    spell_end(speller);
+    } while (text.size > 0);
 }
 
 /* A constrained answer is read from its first byte that is no marker. Our own templates count optional white
@@ -126,23 +65,24 @@ static void spell_each(struct speller *speller, const char *type, struct json_ob
 static void spell_choices(struct speller *speller, struct json_object *choices)
 {
     const bool drops_spaces = speller->format->is_foreign && speller->rules->answer;
-    spell_begin(speller, "or");
+    spell_syntax(speller, " (");
     for (size_t i = 0; i < count_of(choices); i++) {
         const struct span text = json_span(item_of(choices, i));
-        if (!drops_spaces || text.size == 0 || !is_blank(text)) spell(speller, item_of(choices, i));
+        if (i > 0 && drops_spaces && text.size > 0 && is_blank(text)) continue;
+        if (i > 0) spell_syntax(speller, " |");
+        spell(speller, item_of(choices, i));
     }
-    spell_end(speller);
+    spell_syntax(speller, ")");
 }
 
 void spell(struct speller *speller, struct json_object *spelling)
 {
     if (json_object_is_type(spelling, json_type_array))
-        spell_each(speller, "sequence", spelling);
+        for (size_t i = 0; i < count_of(spelling); i++) spell(speller, item_of(spelling, i));
     else if (json_member(spelling, "or"))
         spell_choices(speller, json_member(spelling, "or"));
-    else if (json_member(spelling, "regex"))
-        write_text_element(speller,
-                           "{\"type\":\"regex\",\"pattern\":", json_span(json_member(spelling, "regex")));
+    else if (json_member(spelling, "ebnf"))
+        buffer_printf(&speller->root, " (%s)", json_span(json_member(spelling, "ebnf")).data);
     else if (json_member(spelling, "text"))
         spell_free_text(speller);
     else
@@ -175,20 +115,31 @@ void spell_last(struct speller *speller, struct json_object *spelling)
         spell(speller, spelling);
 }
 
-static void write_strings(struct buffer *out, struct json_object *strings)
+/* Both `first` and `second` are a string, a list of them or NULL. */
+static void write_text_rule(struct buffer *out, const char *name, struct json_object *first,
+                            struct json_object *second)
 {
-    for (size_t i = 0; i < count_of(strings); i++) {
-        separate(out);
-        json_write_string(out, json_span(item_of(strings, i)));
+    const size_t count = count_of(first) + count_of(second);
+    if (count == 0) {
+        buffer_printf(out, "%s ::= [\\u0000-\\U0010ffff]*\n", name);
+        return;
     }
+    buffer_printf(out, "%s ::= TagDispatch(loop_after_dispatch=false, excludes=(", name);
+    for (size_t i = 0; i < count; i++) {
+        if (i > 0) buffer_append_string(out, ", ");
+        json_write_string(
+            out, json_span(i < count_of(first) ? item_of(first, i) : item_of(second, i - count_of(first))));
+    }
+    buffer_append_string(out, "))\n");
 }
 
 void spell_free_text(struct speller *speller)
 {
-    begin_element(speller, "{\"type\":\"any_text\",\"excludes\":[");
-    write_strings(speller->out, json_member(speller->format->calls, "triggers"));
-    write_strings(speller->out, json_member(speller->format->reasoning, "open"));
-    spell_end(speller);
+    spell_syntax(speller, " text");
+    if (!speller->has_free_text)
+        write_text_rule(&speller->other_rules, "text", json_member(speller->format->calls, "triggers"),
+                        json_member(speller->format->reasoning, "open"));
+    speller->has_free_text = true;
 }
 
 static bool each_has_token(const struct output_format *format, struct json_object *markers)
@@ -201,18 +152,29 @@ static bool each_has_token(const struct output_format *format, struct json_objec
 
 void spell_until(struct speller *speller, struct json_object *markers)
 {
-    spell_begin(speller, "sequence");
+    struct buffer *out = &speller->other_rules;
     if (each_has_token(speller->format, markers)) {
-        /* Unlike text, this leaves the model its other control tokens. */
-        begin_element(speller, "{\"type\":\"any_tokens\",\"exclude_tokens\":[");
+        /* Unlike text, this leaves the model its special tokens. */
+        buffer_append_string(out, "thought ::= \"\" | ExcludeToken(");
         for (size_t i = 0, start; i < count_of(markers); i++)
-            buffer_printf(speller->out, "%s%u", i ? "," : "",
+            buffer_printf(out, "%s%u", i > 0 ? ", " : "",
                           find_token(speller->format, json_span(item_of(markers, i)), &start)->id);
+        buffer_append_string(out, ") thought\n");
     } else {
-        begin_element(speller, "{\"type\":\"any_text\",\"excludes\":[");
-        write_strings(speller->out, markers);
+        write_text_rule(out, "thought", markers, NULL);
     }
-    spell_end(speller);
-    spell_each(speller, "or", markers);
-    spell_end(speller);
+    spell_syntax(speller, " thought");
+    spell_choices(speller, markers);
+}
+
+void spell_finish(struct speller *speller, struct buffer *out)
+{
+    buffer_append_string(&speller->other_rules, "root ::=");
+    buffer_append(&speller->other_rules, buffer_span(&speller->root));
+    buffer_append_string(out, "{\"type\":\"grammar\",\"grammar\":");
+    json_write_string(out, buffer_span(&speller->other_rules));
+    buffer_append_byte(out, '}');
+    buffer_free(&speller->root);
+    buffer_free(&speller->other_rules);
+    speller->has_free_text = false;
 }

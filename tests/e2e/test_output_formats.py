@@ -1,6 +1,8 @@
 """Each format reads back what its chat templates write, and whatever its grammar admits."""
 
+import contextlib
 import functools
+import itertools
 import json
 import re
 
@@ -21,6 +23,7 @@ from support.format_models import (
     write_marked_tokenizer,
 )
 from support.marks import full
+from support.schemas import PYDANTIC, Generator, validator_of
 from support.tiny_tokenizer import CHAT_TEMPLATE, EOS_ID, PIECES
 
 DEFINITIONS = {path.stem: read_json(path) for path in (ROOT / "router/output/formats").glob("*.json")}
@@ -446,6 +449,47 @@ def test_a_single_call_is_enforced(models, name):
     for count in (1, 2):
         prompt, output = model.turn(assistant(CALLS[:count]))
         assert model.read(output, tools, prompt=prompt, single_call=True).may_end == (count == 1)
+
+
+@pytest.mark.parametrize("seeds", [range(1), full(range(1, 20))], ids=str)
+@pytest.mark.parametrize("name", ["hermes", "qwen-xml", "deepseek-v3.2", "gemma4"])
+def test_tools_that_share_rules_keep_their_own_schemas(models, name, seeds):
+    model = models(name)
+    for seed in seeds:
+        schemas = [
+            closed(x=STRING) | {"properties": {"x": Generator(16 * seed + i).schema(2)}} for i in range(16)
+        ]
+        schemas += [type(each).model_json_schema() for each in PYDANTIC[seed % 5 :: 5]]
+        tools = []
+        for tool in [function(f"f{place}", schema) for place, schema in enumerate(schemas)]:
+            with contextlib.suppress(FormatError):
+                model.ask([tool], only_writes=True)
+                tools.append(tool)
+        request = {"choice": "required", "prompt": model.prompt(enable_thinking=False), "seed": seed}
+        outputs = model.ask(tools, walks=40, phrases=phrases_of(model, name), **request).outputs
+        calls = [output.calls for output in outputs if output.may_end and not output.content]
+        assert len(calls) == sum(output.may_end for output in outputs) > 20
+        for called, arguments in itertools.chain(*calls):
+            validator_of(schemas[int(called[1:])]).validate(arguments)
+
+
+@pytest.mark.parametrize("name", ["hermes", "glm"])
+def test_many_tools_cost_little_more_than_one(models, name):
+    model = models(name)
+    tools = [
+        function(f"f{place}", closed(**{f"text{place}": STRING, "days": INTEGER})) for place in range(1024)
+    ]
+    one, every = (len(json.dumps(model.ask(some, only_writes=True).grammar)) for some in (tools[:1], tools))
+    assert every < one + 300 * len(tools)
+    calls = [("f127", {"text127": "a", "days": 1}), ("f12", {"text12": "b", "days": 2})]
+    prompt, output = model.turn(assistant(calls))
+    assert model.read(output, tools[:128], prompt=prompt).may_end
+
+
+def test_the_work_for_all_tools_has_a_limit(models):
+    hard = closed(**{f"p{i}": {"type": "string", "pattern": f"^[ab]*a[ab]{{10}}{i}$"} for i in range(40)})
+    with pytest.raises(FormatError, match=r"^tools.functions: too large or intricate"):
+        models("hermes").ask([function(f"f{place}", hard, False) for place in range(64)], choice="required")
 
 
 def test_plain_requests_are_free(models):

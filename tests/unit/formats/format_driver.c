@@ -5,6 +5,7 @@
  *   "outputs", lists of ids that are followed by an ending id, or
  *   "walks", a number of random outputs, with a "seed" and "phrases", lists of ids that are tried often.
  *
+ * With "only_writes" the grammar is not compiled.
  * It gets {"error"}, or {"name", "identity", "grammar", "outputs"}. Each output has "ids", the count of those
  * that the grammar "accepted", whether it "may_end" there, and its "content", "reasoning" and "calls". */
 #include <stdio.h>
@@ -90,7 +91,7 @@ static bool compile(struct trial *trial, struct error *err)
                                      trial->endings.ids, (uint32_t)trial->endings.count};
     const bool ok = output_format_grammar(trial->format, &rules, &trial->grammar_text, err);
     json_object_put(answer);
-    if (!ok || trial->grammar_text.size == 0) return ok;
+    if (!ok || trial->grammar_text.size == 0 || json_member(trial->request, "only_writes")) return ok;
     trial->grammars = grammars_create(trial->tokenizer, tokenizer_size(trial->tokenizer));
     trial->grammar = grammars_compile(trial->grammars, buffer_span(&trial->grammar_text), err);
     return trial->grammar;
@@ -235,7 +236,8 @@ static void write_reply(struct trial *trial, struct buffer *reply)
 {
     buffer_printf(reply, "\"name\":\"%s\",\"identity\":", output_format_name(trial->format));
     json_write_string(reply, output_format_identity(trial->format));
-    buffer_printf(reply, ",\"grammar\":%s,\"outputs\":[", trial->grammar ? trial->grammar_text.data : "null");
+    buffer_printf(reply, ",\"grammar\":%s,\"outputs\":[",
+                  trial->grammar_text.size ? trial->grammar_text.data : "null");
     const struct json_object *outputs = json_member(trial->request, "outputs");
     const size_t walks = json_object_get_uint64(json_member(trial->request, "walks"));
     for (size_t i = 0; i < length_of(outputs) + walks; i++) {
