@@ -437,6 +437,16 @@ def test_a_strict_tool_cannot_be_called_with_other_arguments(models, name, has_t
     assert not model.read(output, TOOLS, prompt=prompt).may_end
 
 
+def test_llama_may_answer_with_an_object_that_is_no_call(models):
+    for text, is_answer in [
+        ('{"names": 1}', True),
+        ('{"a": 1}', True),
+        ('{"name": 1}', False),
+        (' {\n "type": 1}', False),
+    ]:
+        assert models("llama3").read(text, TOOLS).may_end == is_answer
+
+
 def test_granite_cannot_spell_its_way_round_a_schema(models):
     output = spelled_out('So <tool_call>[{"name": "write", "arguments": {}}]')
     assert not models("granite").read(output, TOOLS).may_end

@@ -10,6 +10,7 @@
  * that the grammar "accepted", whether it "may_end" there, and its "content", "reasoning" and "calls". */
 #include <stdio.h>
 
+#include "common/check.h"
 #include "common/memory.h"
 #include "common/numbers.h"
 #include "router/grammar/matcher.h"
@@ -188,6 +189,7 @@ static void write_output(const struct trial *trial, const struct id_list *ids, s
 
 static uint32_t draw(struct trial *trial, size_t count)
 {
+    CHECK(count > 0);
     trial->random = trial->random * 6364136223846793005U + 1442695040888963407U;
     return (uint32_t)((trial->random >> 33) % count);
 }
