@@ -40,6 +40,9 @@ static bool is_lark(const char *text)
 static bool write_grammar(struct span text, struct buffer *out, struct error *err)
 {
     if (!utf8_valid(text)) return error_set(err, ERROR_INVALID, "not valid UTF-8");
+    /* xgrammar would read no further, and say nothing. */
+    if (text.size > 0 && memchr(text.data, 0, text.size))
+        return error_set(err, ERROR_INVALID, "holds a NUL, which must be written as an escape");
     char *string = string_format("%.*s", (int)text.size, text.data);
     buffer_printf(out,
                   "{\"type\":\"grammar\",\"syntax\":\"%s\",\"grammar\":", is_lark(string) ? "lark" : "ebnf");
