@@ -5,8 +5,7 @@ from typing import Any
 Format = dict[str, Any]
 
 # Each of these passes one limit on compiling, over any vocabulary.
-SLOW_EBNF = "".join(f'r{index:x}::="a"r{index + 1:x}"b"|""\n' for index in range(0x16000))
-SLOW_EBNF += 'r16000::="c"\nroot::=r0'
+SLOW_EBNF = f'root ::= "{"a" * 4000}"{{128}}'
 DEEP_LARK = "start: A0\n" + "".join(f"A{index}: A{index + 1}\n" for index in range(50_000)) + 'A50000: "a"'
 HUGE_LARK = "start: a\na[lazy]: A0\n" + "".join(
     f"A{index}: A{index + 1} A{index + 1}\n" for index in range(40)
