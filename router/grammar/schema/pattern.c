@@ -383,7 +383,7 @@ struct term *pattern_term(struct terms *terms, const char *text)
 {
     void **place = table_place(terms->work, &terms->own_patterns, BYTES_OF(text));
     if (*place) return *place;
-    struct pattern pattern;
+    struct pattern pattern = {0};
     struct error err;
     CHECK(pattern_read(terms, span_of(text), PATTERN_WHOLE, &pattern, &err));
     return *place = pattern.certain;

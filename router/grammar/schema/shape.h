@@ -133,9 +133,11 @@ bool shape_explore(struct shapes *shapes, const struct shape *shape, struct term
                    const char *const *keywords);
 
 /* Runs over the nodes whose own keywords apply. */
+// NOLINTBEGIN(bugprone-macro-parentheses): it declares `each`.
 #define FOR_EACH_NODE(each, shape)                                                     \
     for (size_t each##_index = 0; each##_index < (shape)->parts.count; each##_index++) \
         for (struct node *each = shape_node(shape, each##_index); each; each = NULL)
+// NOLINTEND(bugprone-macro-parentheses)
 
 static inline struct node *shape_node(const struct shape *shape, size_t index)
 {

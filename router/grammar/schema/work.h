@@ -20,6 +20,7 @@ void work_leave(struct work *work);
 
 /* Makes room for one more element in an array that only this has allocated, and returns the array. */
 void *work_grow(struct work *work, void *items, size_t count, size_t element_bytes);
+// NOLINTBEGIN(bugprone-sizeof-expression): elements and keys may be pointers.
 #define WORK_PUSH(work, items, count) \
     ((items) = work_grow(work, items, count, sizeof *(items)), &(items)[(count)++])
 
@@ -30,6 +31,7 @@ struct table {
 };
 
 #define BYTES_OF(value) ((struct span){(const char *)&(value), sizeof(value)})
+// NOLINTEND(bugprone-sizeof-expression)
 
 /* NULL if the key is absent. */
 void *table_find(const struct table *table, struct span key);
