@@ -48,13 +48,11 @@
     "}){0," escapes "}(#" PATH "{0," fragment "})?)?"
 #define POINTER "(/([^/~]|~[01])*)*"
 
-/* Counting the characters of a free pattern takes a copy of its automaton for each. From this length on, the
- * first of a format's patterns that cannot exceed it serves instead. */
-enum { LONG_LIMIT = 200 };
-
+/* Counting the characters of a free pattern takes a copy of its automaton for each. So the first of a
+ * format's patterns that cannot exceed maxLength serves instead, if there is one. */
 static const struct {
     const char *name, *alias;
-    const char *patterns[4];
+    const char *patterns[5];
 } formats[] = {
     {"date", NULL, {DATE}},
     {"time", NULL, {TIME}},
@@ -63,7 +61,10 @@ static const struct {
     {"email",
      "idn-email",
      {EMAIL, MAILBOX "{1,30}(\\." MAILBOX "{1,16}){0,2}@" LABEL "(\\." ALNUM "{1,22}){1,3}"}},
-    {"hostname", "idn-hostname", {HOSTNAME, LABEL "(\\." LABEL "(\\." ALNUM "{1,22}){0,3})?"}},
+    {"hostname",
+     "idn-hostname",
+     {HOSTNAME, LABEL "(\\." LABEL "(\\." ALNUM "{1,22}){0,3})?",
+      ALNUM "{1,20}(-" ALNUM "{1,10})?(\\." ALNUM "{1,15}){0,2}"}},
     {"ipv4", NULL, {IPV4}},
     {"ipv6", NULL, {IPV6}},
     {"uuid", NULL, {UUID(HEX, HEX)}},
@@ -74,7 +75,7 @@ static const struct {
     {"uri",
      "iri",
      {URI, SHORT_URI("100", "700", "24", "40", "100"), SHORT_URI("60", "220", "6", "24", "30"),
-      SHORT_URI("40", "100", "2", "10", "12")}},
+      SHORT_URI("40", "100", "2", "10", "12"), SHORT_URI("28", "40", "1", "4", "4")}},
     {"uri-reference", "iri-reference", {URI "|(/?" HOST "+([/?]" TAIL ")?|/|\\?" TAIL ")?(#" TAIL ")?"}},
     {"json-pointer", NULL, {POINTER}},
     {"relative-json-pointer", NULL, {"[0-9](#|" POINTER ")"}},
@@ -98,7 +99,7 @@ enum format_support string_format_support(struct span name)
 struct term *string_format_term(struct terms *terms, struct span name, uint32_t max_length)
 {
     const char *const *patterns = patterns_of(name);
-    for (size_t i = 0; max_length >= LONG_LIMIT && i < COUNT_OF(formats->patterns) && patterns[i]; i++) {
+    for (size_t i = 0; i < COUNT_OF(formats->patterns) && patterns[i]; i++) {
         struct term *term = pattern_term(terms, patterns[i]);
         if (term->longest <= max_length) return term;
     }

@@ -244,10 +244,19 @@ struct term *term_other_character(struct terms *terms, struct term *set)
     return set_of(terms, combine(terms, term_edges(terms, set), (struct edges){0}, empty_unless));
 }
 
+/* One remainder stands for all that no later digit can tell apart. */
+static uint32_t remainder_of(uint64_t value, uint32_t modulus, uint32_t places)
+{
+    uint32_t telling = modulus;
+    for (uint32_t i = 0; i < MAX(places, 1); i++) telling /= (telling % 2 ? 1 : 2) * (telling % 5 ? 1 : 5);
+    const uint32_t remainder = (uint32_t)(value % telling);
+    return places == 0 && remainder == 0 && value % modulus != 0 ? telling : remainder;
+}
+
 static struct term *multiple(struct terms *terms, enum term_kind kind, uint32_t modulus, uint64_t value,
                              uint32_t places)
 {
-    const uint32_t remainder = (uint32_t)(value % modulus);
+    const uint32_t remainder = remainder_of(value, modulus, places);
     if (kind == TERM_DECIMALS && places == 0)
         return remainder ? terms->nothing : term_repeat(terms, term_range(terms, '0', '0'), 0, UNBOUNDED);
     return compound(
