@@ -117,7 +117,7 @@ bool drafts_would_pay(struct scheduler *scheduler)
     const bool asks_grammars = grammars_may_help(scheduler, &scheduler->steps[0], false);
     struct sequence *sequence;
     TAILQ_FOREACH(sequence, &scheduler->running, link) {
-        if (!sequence_can_run(sequence)) continue;
+        if (!may_have_work(scheduler, sequence)) continue;
         if (!sequence_decodes(sequence)) {
             prompt_waits = true;
             continue;

@@ -25,13 +25,17 @@ bool mask_grants_forgive(struct mask_grants *grants)
     return owed > 0;
 }
 
+bool mask_share_sits_out(const struct mask_share *share, struct mask_grants *grants)
+{
+    if (share->paid_at <= grants->granted) return false;
+    const uint64_t owed = share->paid_at - grants->granted;
+    if (grants->least_owed == 0 || owed < grants->least_owed) grants->least_owed = owed;
+    return true;
+}
+
 uint32_t mask_share_rows_left(struct mask_share *share, struct mask_grants *grants)
 {
-    if (share->paid_at > grants->granted) {
-        const uint64_t owed = share->paid_at - grants->granted;
-        if (grants->least_owed == 0 || owed < grants->least_owed) grants->least_owed = owed;
-        return 0;
-    }
+    if (mask_share_sits_out(share, grants)) return 0;
     if (share->planned_step != grants->step) share->planned_rows = 0;
     share->planned_step = grants->step;
     const uint32_t most = (uint32_t)MAX(PLANNED_STEP_WORK / (share->work_per_row + 1), 1);

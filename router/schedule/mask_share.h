@@ -30,6 +30,9 @@ void mask_grants_begin_step(struct mask_grants *grants, double pass_seconds);
 /* For a step that has found no work: lets in the first that was turned away, if there is one. */
 bool mask_grants_forgive(struct mask_grants *grants);
 
+/* Whether the request is in debt. It then counts as turned away. */
+bool mask_share_sits_out(const struct mask_share *share, struct mask_grants *grants);
+
 /* How many more masked rows the request may have in the step that is being planned. */
 uint32_t mask_share_rows_left(struct mask_share *share, struct mask_grants *grants);
 void mask_share_take_rows(struct mask_share *share, uint32_t rows);

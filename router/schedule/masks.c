@@ -24,6 +24,14 @@ void free_masks(struct scheduler *scheduler)
     id_list_free(&masking->words);
 }
 
+bool next_row_is_turned_away(struct scheduler *scheduler, const struct sequence *sequence)
+{
+    if (!mask_share_sits_out(&sequence->job->party->masks, &scheduler->masking.grants)) return false;
+    const uint32_t position = sequence_run_start(sequence);
+    const struct row_range wanted = sequence_wanted_rows(sequence);
+    return row_is_masked(sequence, position) && position >= wanted.first && position < wanted.end;
+}
+
 uint32_t affordable_masks(struct scheduler *scheduler, const struct sequence *sequence,
                           const struct step_budget *budget)
 {

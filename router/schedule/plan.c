@@ -59,11 +59,10 @@ static void add_chunk(struct scheduler *scheduler, struct sequence *sequence, st
     add_work(scheduler, sequence, MIN(end, chunk_limit(scheduler, sequence)), budget);
 }
 
-static bool wants_work(const struct scheduler *scheduler, const struct sequence *sequence,
-                       const struct job *only)
+static bool wants_work(struct scheduler *scheduler, const struct sequence *sequence, const struct job *only)
 {
     return sequence->planned_step != scheduler->step && (!only || sequence->job == only) &&
-           sequence_can_run(sequence);
+           may_have_work(scheduler, sequence);
 }
 
 /* A short prompt that waits for a long one's first blocks lends it its place. */
@@ -84,7 +83,7 @@ static struct sequence *shortest_prefill(struct scheduler *scheduler, const stru
     return shortest;
 }
 
-static uint32_t furthest_prefill(const struct scheduler *scheduler, const struct job *only)
+static uint32_t furthest_prefill(struct scheduler *scheduler, const struct job *only)
 {
     uint32_t position = 0;
     const struct sequence *sequence;

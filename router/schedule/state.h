@@ -166,6 +166,15 @@ bool drafts_would_pay(struct scheduler *scheduler);
 void reset_masks(struct scheduler *scheduler);
 void free_masks(struct scheduler *scheduler);
 
+/* Whether it needs a mask to go on, and its request is in debt. */
+bool next_row_is_turned_away(struct scheduler *scheduler, const struct sequence *sequence);
+
+/* One that sits a step out is no waiting prompt, for whose sake streams would give up rows and drafts. */
+static inline bool may_have_work(struct scheduler *scheduler, const struct sequence *sequence)
+{
+    return sequence_can_run(sequence) && !(sequence->cursor && next_row_is_turned_away(scheduler, sequence));
+}
+
 /* How many of the budget's masks the sequence may have. */
 uint32_t affordable_masks(struct scheduler *scheduler, const struct sequence *sequence,
                           const struct step_budget *budget);

@@ -5,7 +5,7 @@
 #include "tests/sim/sim.h"
 #include "tests/unit/unit.h"
 
-enum { PROMPT_TOKENS = 20, OUTPUT_TOKENS = 70 };
+enum { PROMPT_TOKENS = 20, OUTPUT_TOKENS = 70, SCORED = 60 };
 
 static struct request *masked_request(uint64_t seed, uint32_t grammar, uint32_t choices)
 {
@@ -166,20 +166,27 @@ START_TEST(a_slow_grammar_runs_seldom_beside_a_stream_and_in_every_step_alone)
 }
 END_TEST
 
-START_TEST(masks_that_cost_more_than_was_foreseen_are_put_off)
+static struct request *slow_scoring_request(void)
 {
-    enum { SCORED = 60 };
-    struct sim sim = sim_create(AMPLE, (struct scheduler_options){0}, 0);
+    static const uint32_t ending_id = FAKE_EOS_ID;
+    static uint32_t item[SCORED];
+    static const struct branch branch = {.known = {item, SCORED}};
     struct request *request = plain_request(1, PROMPT_TOKENS, 1, 1);
-    uint32_t item[SCORED], state = 0;
     request->grammar = fake_grammar(SLOW_GRAMMAR);
-    request->ending_ids = (struct ids){(uint32_t[]){FAKE_EOS_ID}, 1};
-    for (uint32_t i = 0; i < SCORED; i++) {
+    request->ending_ids = (struct ids){&ending_id, 1};
+    for (uint32_t i = 0, state = 0; i < SCORED; i++) {
         item[i] = 31 - (uint32_t)__builtin_clz(fake_grammar_mask(request->grammar, state));
         state = fake_grammar_next(request->grammar, state, item[i]);
     }
     request->scoring = request->logprobs.wanted = true;
-    request->branches = &(struct branch){.known = {item, SCORED}};
+    request->branches = &branch;
+    return request;
+}
+
+START_TEST(masks_that_cost_more_than_was_foreseen_are_put_off)
+{
+    struct sim sim = sim_create(AMPLE, (struct scheduler_options){0}, 0);
+    struct request *request = slow_scoring_request();
     struct client client;
     client_start(&client, request, sim.scheduler, false);
     sim_run(&sim, sim_plan(&sim));
@@ -190,6 +197,29 @@ START_TEST(masks_that_cost_more_than_was_foreseen_are_put_off)
     ck_assert_uint_eq(fake_worker_totals(sim.worker).openings, 2);
     sim_destroy(&sim);
     request_destroy(request);
+}
+END_TEST
+
+START_TEST(a_scored_item_that_sits_steps_out_leaves_a_stream_its_drafts)
+{
+    uint64_t steps[2];
+    for (uint32_t beside = 0; beside < 2; beside++) {
+        const struct scheduler_options options = {.worker_drafts = true,
+                                                  .plan_ahead = _i ? PLAN_AHEAD_ALWAYS : PLAN_AHEAD_NEVER};
+        struct sim sim = sim_create(AMPLE, options, 0);
+        struct client slow;
+        if (beside) client_start(&slow, slow_scoring_request(), sim.scheduler, false);
+        run_alone(&sim, plain_request(2, PROMPT_TOKENS, OUTPUT_TOKENS, 1), false);
+        steps[beside] = fake_worker_totals(sim.worker).steps;
+        if (beside) {
+            sim_finish(&sim, &slow);
+            require_solo_transcript(&slow);
+            request_destroy(slow.request);
+        }
+        sim_destroy(&sim);
+    }
+    ck_assert_uint_lt(steps[0], OUTPUT_TOKENS * 3 / 4);
+    ck_assert_uint_le(steps[1], steps[0] + 2);
 }
 END_TEST
 
@@ -256,6 +286,7 @@ void add_tests(TCase *tests)
     tcase_add_test(tests, a_matcher_fails_the_same_outputs_whatever_is_drafted);
     tcase_add_loop_test(tests, a_slow_grammar_runs_seldom_beside_a_stream_and_in_every_step_alone, 0, 2);
     tcase_add_test(tests, masks_that_cost_more_than_was_foreseen_are_put_off);
+    tcase_add_loop_test(tests, a_scored_item_that_sits_steps_out_leaves_a_stream_its_drafts, 0, 2);
     tcase_add_test(tests, the_step_behind_a_failed_one_gets_its_masks);
     tcase_add_test(tests, drafts_that_do_not_fit_the_plan_are_refused);
 }
