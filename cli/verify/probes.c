@@ -91,7 +91,8 @@ static ApiGenerateRequest *build_request(ApiPrompt *prompt, struct probe_plan pl
     return request;
 }
 
-static void constrain(ApiGenerateRequest *request, bool by_schema, struct arena *arena)
+static void constrain(ApiGenerateRequest *request, struct probe_plan plan, bool by_schema,
+                      struct arena *arena)
 {
     Lockstep__V1__Constraint *constraint = request->constraint = API_NEW(arena, constraint);
     if (by_schema) {
@@ -102,6 +103,10 @@ static void constrain(ApiGenerateRequest *request, bool by_schema, struct arena 
         constraint->regex = message_bytes(span_of(REGEX));
     }
     request->stopping->ignore_eos = false;
+    if (plan.model->n_eos_token_ids == 0) { /* The output needs an id to end with, and takes id 0. */
+        request->stopping->token_ids = ARENA_NEW(arena, uint32_t);
+        request->stopping->n_token_ids = 1;
+    }
     API_SET(request, parse_output, false);
 }
 
@@ -120,7 +125,7 @@ struct probe *probes_create(struct connection *connection, struct probe_plan pla
         ApiPrompt *prompt = tokenize(connection, plan, index, arena, err);
         if (!prompt) return NULL;
         probes[i].request = build_request(prompt, plan, index, arena);
-        if (i >= plan.count) constrain(probes[i].request, i > plan.count, arena);
+        if (i >= plan.count) constrain(probes[i].request, plan, i > plan.count, arena);
     }
     return probes;
 }

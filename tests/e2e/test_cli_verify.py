@@ -2,12 +2,14 @@
 
 import json
 import re
+import shutil
 
 import pytest
 
 from support.api import pb
 from support.command import Command
 from support.examples import flipped
+from support.files import edit_json
 from support.relay import Relay
 
 RUNS = ["cached", "batched", "speculated", "predicted", "mispredicted", "resumed", "scored", "combined"]
@@ -46,6 +48,18 @@ def test_features_that_are_off_are_reported_as_untested(verify, plain):
         "same",
     )
     assert "An untested run shows nothing" in result.out
+
+
+def test_a_model_that_names_no_ending_id_passes_under_constraints(verify, start_server, tiny, tmp_path):
+    folder = shutil.copytree(tiny(), tmp_path / "model")
+    for name in "config.json", "generation_config.json":
+        edit_json(folder / name, "eos_token_id")
+    edit_json(folder / "tokenizer_config.json", "eos_token")
+    server = start_server(folder)
+    assert server.get_model().eos_token_ids == []
+    result = verify(server.grpc_address, "--json", "--tokens", 8)
+    assert result.status == 0, result.err
+    assert rows_of(result)["scored"]["masked_tokens"] > 0
 
 
 class RelayWithoutConstraints(Relay):
