@@ -13,11 +13,6 @@
 
 enum { ROUTER_PATIENCE_MILLISECONDS = 2000 };
 
-struct postponed_order {
-    const Lockstep__Worker__V1__Order *order;
-    struct postponed_order *next;
-};
-
 struct link {
     const struct settings *settings;
     const struct worker *worker;
@@ -26,7 +21,6 @@ struct link {
     char *folder;       /* The one that it has loaded. */
     bool sent_away, lost_router;
     uint64_t step;
-    struct postponed_order *postponed; /* Until that step has ended. In the arena. */
 
     struct staging *staging; /* NULL unless new weights are being read, or wait for their switch. */
     uint64_t staging_number; /* 0 once they have been discarded. */
@@ -305,22 +299,15 @@ static bool wait_for_masks(void *context, uint32_t milliseconds)
     return channel_wait(link->channel, milliseconds);
 }
 
-/* The weights must not change within a step, so a switch waits for its end, as do the orders behind it.
- * Returns false if the step cannot go on. */
+/* Returns false if the step cannot go on. */
 static bool obey_within_step(struct link *link, struct span frame, struct error *err)
 {
     const Lockstep__Worker__V1__Order *order = unpack_order(link, frame, err);
     if (!order) return false;
-    const bool waits = order->kind == LOCKSTEP__WORKER__V1__ORDER__KIND__KIND_SWITCH ||
-                       (link->postponed && order->kind != LOCKSTEP__WORKER__V1__ORDER__KIND__KIND_END);
-    if (!waits)
-        return obey(link, order, err) &&
-               (!link->sent_away || error_set(err, ERROR_UNAVAILABLE, "the router has sent the rank away"));
-    struct postponed_order **end = &link->postponed;
-    while (*end) end = &(*end)->next;
-    *end = ARENA_NEW(&link->arena, struct postponed_order);
-    **end = (struct postponed_order){.order = order};
-    return true;
+    if (order->kind == LOCKSTEP__WORKER__V1__ORDER__KIND__KIND_SWITCH)
+        return error_set(err, ERROR_INVALID, "a switch of weights came in place of the masks");
+    return obey(link, order, err) &&
+           (!link->sent_away || error_set(err, ERROR_UNAVAILABLE, "the router has sent the rank away"));
 }
 
 static bool read_masks(struct link *link, struct span frame, struct masks *masks, struct error *err)
@@ -356,10 +343,7 @@ static bool answer(struct link *link, struct span frame, struct error *err)
     plan.mask_source = &mask_source;
     if (!model_runner_run(link->worker->runner, &plan, &result, err))
         return error_prefix(err, "step %ju", (uintmax_t)link->step);
-    if (!send_result(link, &result, plan.work_count, err)) return false;
-    for (; link->postponed; link->postponed = link->postponed->next)
-        if (!obey(link, link->postponed->order, err)) return false;
-    return true;
+    return send_result(link, &result, plan.work_count, err);
 }
 
 static bool serve_message(struct link *link, struct error *err)

@@ -22,9 +22,9 @@ def expected(plain):
     return plain.run(REQUEST)
 
 
-def start_held_before_drafting(client, faults):
+def start_held_before_drafting(client, faults, request=REQUEST):
     faults.stop_at("draft")
-    stream = client.start(REQUEST)
+    stream = client.start(request)
     faults.wait_at("draft")
     return stream
 
@@ -51,6 +51,7 @@ def test_new_weights_are_read_meanwhile(start_server, tiny, faults, expected):
     faults.stop_at("stage")
     call = start_load(server, folder)
     wait_for_metric(server, "loading_weights", 1)
+    time.sleep(0.3)  # The router checks the folder before it sends the order, and nothing shows when it has.
     faults.go_on("draft")
     faults.wait_at("stage")
     assert metrics(server.http_url)["steps_total"] == steps
@@ -58,6 +59,31 @@ def test_new_weights_are_read_meanwhile(start_server, tiny, faults, expected):
     assert gather(stream) == expected
     assert call.result().fingerprint != expected.fingerprint
     assert server.run(REQUEST) != expected
+
+
+def hold_the_next_step(faults):
+    for here, there in ("draft", "step"), ("step", "draft"):
+        faults.stop_at(there)
+        faults.go_on(here)
+        faults.wait_at(there)
+
+
+def test_a_switch_waits_for_the_step_of_a_request_that_has_gone(start_server, serve, tiny, faults):
+    folder = tiny(seed=1)
+    server = start_server(tiny(), weights_dir=folder, **DRAFTING, **faults.flags)
+    long = generate_request(prompt_ids(20), 200, seed=1, constraint={"regex": "[a-m ]{2000}"})
+    workers, stream = server.workers, start_held_before_drafting(server, faults, long)
+    call = start_load(server, folder)
+    for _ in range(8):  # Nothing shows that the weights have been read. If not, the test proves less.
+        time.sleep(0.05)
+        hold_the_next_step(faults)
+    stream.cancel()
+    wait_for_metric(server, "open_requests", 0)
+    assert metrics(server.http_url)["weight_loads_total"] == 0
+    faults.go_on("draft")
+    call.result()
+    assert server.run(REQUEST) == serve(folder, draft="none").run(REQUEST)
+    assert server.workers == workers
 
 
 def test_a_lost_router_is_noticed(start_server, tiny, faults, tmp_path_factory):
