@@ -196,3 +196,8 @@ struct span output_format_identity(const struct output_format *format)
 {
     return buffer_span(&format->identity);
 }
+
+bool output_format_tells_calls_from_json(const struct output_format *format)
+{
+    return !format->is_foreign && !json_member(format->calls, "opens_turn");
+}

@@ -28,6 +28,9 @@ const struct response_template *output_format_template(const struct output_forma
  */
 struct span output_format_identity(const struct output_format *format);
 
+/* Whether no JSON text begins as a call does. */
+bool output_format_tells_calls_from_json(const struct output_format *format);
+
 struct turn_rules {
     const uint32_t *prompt;
     uint32_t prompt_count;
@@ -35,6 +38,7 @@ struct turn_rules {
     struct json_object *answer; /* NULL, or the format that the text must have, as for grammars_compile. */
     const uint32_t *ending_ids; /* One of them follows the grammar, which therefore leaves them out. */
     uint32_t ending_count;
+    bool only_calls; /* Leaves out the outputs that have an answer in place of calls. */
 };
 
 /* Appends the format of the whole output, for grammars_compile, or nothing if the rules leave the output

@@ -165,7 +165,8 @@ static void write_answer_opening(struct turn *turn)
 static void write_calls_or_answer(struct turn *turn, struct json_object *answer, struct buffer *out)
 {
     struct speller *speller = &turn->speller;
-    const bool may_answer = turn->callable_count == 0 || turn->tools->choice != TOOLS_REQUIRED;
+    const bool may_answer =
+        turn->callable_count == 0 || (turn->tools->choice != TOOLS_REQUIRED && !speller->rules->only_calls);
     buffer_append_string(out, "{\"type\":\"or\",\"elements\":[");
     if (may_answer && answer) {
         buffer_append_string(out, "{\"type\":\"sequence\",\"elements\":[");

@@ -199,6 +199,12 @@ void output_parser_destroy(struct output_parser *parser)
     free(parser);
 }
 
+void output_parser_rule_out_calls(struct output_parser *parser)
+{
+    parser->takes_calls = false;
+    if (region_is(&parser->region, FIELD_CALLS)) region_open(parser, NULL, parser->region.start, NULL);
+}
+
 static bool may_begin_with_several_bytes(const struct marker *marker)
 {
     for (size_t byte = 0xc0; byte < COUNT_OF(marker->first_bytes); byte++)

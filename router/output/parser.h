@@ -40,6 +40,9 @@ struct output_parser *output_parser_create(const struct response_template *templ
 struct output_parser *output_parser_copy(const struct output_parser *parser);
 void output_parser_destroy(struct output_parser *parser); /* NULL is ignored. */
 
+/* From now on calls are content, and so is one that has opened and not closed. */
+void output_parser_rule_out_calls(struct output_parser *parser);
+
 /* These return the part that the piece belongs to; see the API's TokenPart. */
 
 /* Whole characters from tokens that are neither special nor control tokens. */

@@ -126,7 +126,7 @@ static bool blame_grammar(const struct request *request, struct error *err)
 }
 
 static bool write_turn_format(const struct served_model *model, const struct request *request,
-                              struct buffer *out, struct error *err)
+                              bool only_calls, struct buffer *out, struct error *err)
 {
     const struct turn_rules rules = {
         .prompt = request->prompt.ids,
@@ -135,6 +135,7 @@ static bool write_turn_format(const struct served_model *model, const struct req
         .answer = request->constraint.kind ? json_parse_object(request->constraint.format, err) : NULL,
         .ending_ids = request->ending_ids.ids,
         .ending_count = request->ending_ids.count,
+        .only_calls = only_calls,
     };
     if (request->constraint.kind && !rules.answer) return blame_grammar(request, err);
     const bool ok = output_format_grammar(model->output_format, &rules, out, err);
@@ -142,22 +143,38 @@ static bool write_turn_format(const struct served_model *model, const struct req
     return ok;
 }
 
-static bool compile_format(const struct served_model *model, struct span format, struct request *request,
-                           struct error *err)
+static bool compile_format(const struct served_model *model, struct span format,
+                           const struct request *request, struct grammar **grammar, struct error *err)
 {
     if (!check_nothing_removed(model, request, err)) return false;
-    request->grammar = grammars_compile(model->grammars, format, err);
-    return request->grammar || blame_grammar(request, err);
+    *grammar = grammars_compile(model->grammars, format, err);
+    return *grammar || blame_grammar(request, err);
+}
+
+static bool compile_turn(const struct served_model *model, const struct request *request, bool only_calls,
+                         struct grammar **grammar, struct error *err)
+{
+    struct buffer format = {0};
+    const bool ok = write_turn_format(model, request, only_calls, &format, err) &&
+                    (format.size == 0 || compile_format(model, buffer_span(&format), request, grammar, err));
+    buffer_free(&format);
+    return ok;
+}
+
+static bool answer_may_look_like_a_call(const struct served_model *model, const struct request *request)
+{
+    const char *kind = request->constraint.kind;
+    if (!kind || request->tools.count == 0 || request->tools.choice != TOOLS_AUTO) return false;
+    return !span_starts_with(span_of(kind), span_of("json_")) ||
+           !output_format_tells_calls_from_json(model->output_format);
 }
 
 bool compile_grammar(const struct served_model *model, struct request *request, struct error *err)
 {
     if (!request->constraint.kind && request->tools.count == 0) return true;
-    struct buffer format = {0};
-    const bool ok = write_turn_format(model, request, &format, err) &&
-                    (format.size == 0 || compile_format(model, buffer_span(&format), request, err));
-    buffer_free(&format);
-    return ok;
+    return compile_turn(model, request, false, &request->grammar, err) &&
+           (!answer_may_look_like_a_call(model, request) ||
+            compile_turn(model, request, true, &request->call_grammar, err));
 }
 
 bool check_grammar_allows(const struct request *request, struct ids tokens, const char *path,

@@ -4,6 +4,7 @@
 
 #include "common/memory.h"
 #include "common/numbers.h"
+#include "router/grammar/matcher.h"
 
 /* Mistral's templates take no other form. */
 enum { CALL_ID_CHARACTERS = 9 };
@@ -18,6 +19,7 @@ struct parsed_choice {
     const struct request *request;
     const struct served_model *model;
     struct output_parser *parser;
+    struct matcher *calls; /* Of the request's call_grammar, while the output fits that. */
     uint8_t id_key[crypto_generichash_KEYBYTES]; /* Of the prompt and the seed. */
     uint32_t index, call_count;
     uint32_t reasoning_tokens, undecided_tokens;
@@ -47,6 +49,9 @@ void parsed_choices_create(const struct request *request, const struct served_mo
         choices[i] = memory_duplicate(&first, sizeof first);
         choices[i]->index = request->branches[i].index;
         if (i > 0) choices[i]->parser = output_parser_copy(first.parser);
+        if (request->call_grammar)
+            choices[i]->calls =
+                matcher_create(request->call_grammar, request->ending_ids.ids, request->ending_ids.count);
     }
 }
 
@@ -54,6 +59,7 @@ void parsed_choice_destroy(struct parsed_choice *choice)
 {
     if (!choice) return;
     output_parser_destroy(choice->parser);
+    matcher_destroy(choice->calls);
     buffer_free(&choice->released);
     free(choice->placed);
     free(choice);
@@ -97,6 +103,15 @@ static void take_call(void *context, struct span name, struct span arguments_jso
 }
 
 /* ---- What it is given */
+
+/* An output that only the answer's constraint admits is an answer, however much it looks like a call. */
+static void follow_calls(struct parsed_choice *choice, uint32_t id)
+{
+    if (!choice->calls || matcher_accept(choice->calls, id)) return;
+    matcher_destroy(choice->calls);
+    choice->calls = NULL;
+    output_parser_rule_out_calls(choice->parser);
+}
 
 static void place_token(struct parsed_choice *choice, uint32_t id, size_t text_end)
 {
@@ -162,6 +177,7 @@ enum finish_reason parsed_choice_add(struct parsed_choice *choice, struct choice
     const size_t bytes_before = released_bytes(chunk);
     choice->chunk = chunk;
     text->is_parsed = true;
+    follow_calls(choice, token->id);
     const enum finish_reason reason =
         choice_text_add(text, rules, token->id, choice->model->token_texts[token->id], &choice->released);
     const bool ends_unseen = (reason == FINISH_END_OF_SEQUENCE || reason == FINISH_STOP_TOKEN) &&

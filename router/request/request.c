@@ -33,6 +33,7 @@ void request_destroy(struct request *request)
 {
     if (!request || request->borrowers-- > 0) return;
     grammar_release(request->grammar);
+    grammar_release(request->call_grammar);
     request_destroy(request->shared);
     arena_free(&request->arena);
     free(request);

@@ -111,7 +111,8 @@ struct request {
     struct stop_rules stop;
     struct logprob_options logprobs;
 
-    struct grammar *grammar; /* NULL, or what every branch's output must match. The request holds it. */
+    struct grammar *grammar;      /* NULL, or what every branch's output must match. The request holds it. */
+    struct grammar *call_grammar; /* Its part that has calls, if an answer could pass for one. */
     struct constraint constraint;
     struct tools tools;
     struct span tools_json; /* Empty, or the list of their definitions. */

@@ -178,9 +178,35 @@ def test_the_next_turn_runs_on_the_ids_of_this_one(server):
     chat = {"chat": {"messages": messages, "prefix_token_ids": prompt + choice.ids}}
     reply = server.generate(chat, 1, tools=TOOLS, logprobs={"prompt_from": 0})
     ran = [token.id for token in reply.prompt_tokens]
-    assert ran == prompt + SCRIPT + server.tokenize("\n<|im_start|>tool\n2<|im_end|>\n<|im_start|>assistant\n")
+    assert ran == prompt + SCRIPT + server.tokenize(
+        "\n<|im_start|>tool\n2<|im_end|>\n<|im_start|>assistant\n"
+    )
     scored = reply.prompt_tokens[len(prompt) :][: len(SCRIPT)]
     assert [token.logprobs.raw for token in scored] == [token.logprobs.raw for token in choice.tokens]
+
+
+LOOKALIKES = {
+    "hermes": (CALL, {"regex": r"[\s\S]*"}),
+    "llama3": (['{"name": "add", ', '"parameters": {"a": ', "1}}"], {"json_object": True}),
+}
+
+
+@pytest.mark.parametrize("name", LOOKALIKES)
+def test_an_answer_that_looks_like_a_call_does_not_get_past_a_schema(start_server, tmp_path, name):
+    words, constraint = LOOKALIKES[name]
+    script = [PIECES.index(b"\n"), *range(VOCABULARY, VOCABULARY + len(words)), EOS_ID]
+    write_scripted_model(tmp_path, script, vocabulary=VOCABULARY + len(words))
+    server = start_server(write_marked_tokenizer(tmp_path, chat_template(name), [], words))
+
+    def read(tool, kind):
+        schema = {"type": "object", "properties": {"a": {"type": kind}}, "required": ["a"]}
+        tools = {"functions": [{"name": tool, "parameters_json": json.dumps(schema), "strict": True}]}
+        choice = server.generate([script[0]], tools=tools, constraint=constraint, **GREEDY).only
+        assert choice.ids == script[1:]
+        return choice.text, calls(choice)
+
+    assert read("add", "integer") == ("", [("add", {"a": 1})])
+    assert read("add", "string") == read("other", "integer") == ("".join(words), [])
 
 
 REGEX = {"constraint": {"regex": "a+"}}

@@ -88,8 +88,14 @@ static bool compile(struct trial *trial, struct error *err)
     struct json_object *answer = schema.size ? schema_format(schema, (struct schema_options){0}, err)
                                              : json_object_get(json_member(trial->request, "regex"));
     if (schema.size && !answer) return false;
-    const struct turn_rules rules = {trial->prompt.ids,  (uint32_t)trial->prompt.count, &trial->tools, answer,
-                                     trial->endings.ids, (uint32_t)trial->endings.count};
+    const struct turn_rules rules = {
+        .prompt = trial->prompt.ids,
+        .prompt_count = (uint32_t)trial->prompt.count,
+        .tools = &trial->tools,
+        .answer = answer,
+        .ending_ids = trial->endings.ids,
+        .ending_count = (uint32_t)trial->endings.count,
+    };
     const bool ok = output_format_grammar(trial->format, &rules, &trial->grammar_text, err);
     json_object_put(answer);
     if (!ok || trial->grammar_text.size == 0 || json_member(trial->request, "only_writes")) return ok;
