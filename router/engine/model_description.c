@@ -213,6 +213,8 @@ void served_model_complete(struct served_model *model, const Lockstep__Worker__V
     list_eos_ids(model, hello, &model->eos_ids);
     list_token_texts(model);
     model->grammars = grammars_create(model->tokenizer, model->vocabulary_size);
+    uint32_t id;
+    if (output_format_reasoning_token(model->output_format, &id)) grammars_reserve_token(model->grammars, id);
 }
 
 bool served_model_matches(const struct served_model *model, const Lockstep__Worker__V1__Hello *hello,

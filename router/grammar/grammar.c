@@ -38,6 +38,8 @@ struct entry {
 TAILQ_HEAD(entry_queue, entry);
 
 struct grammars {
+    bool has_reserved_id;
+    uint32_t reserved_id;
     struct matcher_commons commons;
 
     pthread_mutex_t preparing; /* Guards the making of these and the masks, at the first grammar. */
@@ -74,6 +76,12 @@ static void destroy_entries(struct entry_queue *entries)
     }
 }
 
+void grammars_reserve_token(struct grammars *grammars, uint32_t id)
+{
+    grammars->has_reserved_id = true;
+    grammars->reserved_id = id;
+}
+
 void grammars_destroy(struct grammars *grammars)
 {
     if (!grammars) return;
@@ -98,7 +106,8 @@ static void prepare(struct grammars *grammars)
         grammars->pieces = NEW_ARRAY(struct span, size);
         for (uint32_t id = 0; id < size; id++) {
             const struct span piece = tokenizer_piece(grammars->commons.tokenizer, id);
-            const bool is_text = piece.size > 0 && !tokenizer_is_special(grammars->commons.tokenizer, id);
+            const bool is_text = piece.size > 0 && !tokenizer_is_special(grammars->commons.tokenizer, id) &&
+                                 !(grammars->has_reserved_id && id == grammars->reserved_id);
             grammars->pieces[id] = is_text ? piece : span_of("");
         }
         grammars->vocabulary = shim_vocabulary_create(grammars->pieces, size);

@@ -13,6 +13,10 @@ void grammars_serve_if_compiler(int argc, char **argv);
 /* `tokenizer` must outlive the result, which the caller owns. Masks cover `vocabulary_size` ids. */
 struct grammars *grammars_create(const struct tokenizer *tokenizer, uint32_t vocabulary_size);
 
+/* Text then never matches this token, as if it were special. For one token, before any grammar is compiled.
+ */
+void grammars_reserve_token(struct grammars *grammars, uint32_t id);
+
 /* Every grammar must have been released. NULL is ignored. */
 void grammars_destroy(struct grammars *grammars);
 

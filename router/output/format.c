@@ -201,3 +201,13 @@ bool output_format_tells_calls_from_json(const struct output_format *format)
 {
     return !format->is_foreign && !json_member(format->calls, "opens_turn");
 }
+
+bool output_format_reasoning_token(const struct output_format *format, uint32_t *id)
+{
+    const struct span open = json_span(json_member(format->reasoning, "open"));
+    for (size_t i = 0; i < format->token_count; i++) {
+        *id = format->tokens[i].id;
+        if (span_starts_with(open, format->tokens[i].text)) return true;
+    }
+    return false;
+}

@@ -28,6 +28,8 @@ enum match_result parser_match(struct output_parser *parser, const struct marker
  * to alternate with others. */
 static bool reasoning_may_open(const struct output_parser *parser, const struct field *field, size_t at)
 {
+    /* Outside a chat, a grammar leaves no room for reasoning. */
+    if (parser->options.constrains_answer && !parser->has_turn) return false;
     const bool answer_is_due = parser->options.constrains_answer && parser->reasoning_end > 0;
     return (!parser->region.has_words && !answer_is_due) || field->repeats ||
            (at < parser->transcript.sources.size &&
@@ -129,13 +131,13 @@ static void scan(struct output_parser *parser, const struct output_sink *sink)
 }
 
 static struct output_parser *begin(const struct response_template *template, const uint32_t *prompt,
-                                   uint32_t count, bool takes_calls, bool *has_turn)
+                                   uint32_t count, bool takes_calls)
 {
     struct output_parser *parser = NEW(struct output_parser);
     parser->template = template;
     parser->takes_calls = takes_calls;
     parser->transcript.controls = &template->controls;
-    *has_turn = template_read_last_turn(template, prompt, count, &parser->transcript);
+    parser->has_turn = template_read_last_turn(template, prompt, count, &parser->transcript);
     parser->output_start = parser_text(parser).size;
     parser->output_end = parser->empty_marker = NOWHERE;
     region_open(parser, NULL, 0, NULL);
@@ -153,8 +155,8 @@ static bool is_reasoning_at_end(struct output_parser *parser)
 enum turn_opening response_template_opening(const struct response_template *template, const uint32_t *prompt,
                                             uint32_t count)
 {
-    bool has_turn;
-    struct output_parser *parser = begin(template, prompt, count, true, &has_turn);
+    struct output_parser *parser = begin(template, prompt, count, true);
+    const bool has_turn = parser->has_turn;
     parser->text_end = TEXT_ENDS;
     scan(parser, NULL);
     const bool is_blank = text_strip_left(parser_text(parser)).size == 0;
@@ -168,9 +170,7 @@ struct output_parser *output_parser_create(const struct response_template *templ
                                            uint32_t prompt_count, const struct tools *tools,
                                            struct output_options options)
 {
-    bool has_turn;
-    struct output_parser *parser =
-        begin(template, prompt, prompt_count, tools_may_be_called(tools), &has_turn);
+    struct output_parser *parser = begin(template, prompt, prompt_count, tools_may_be_called(tools));
     if (parser->takes_calls) parser->signatures = signatures_create(tools);
     parser->options = options;
     scan(parser, NULL);

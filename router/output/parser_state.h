@@ -23,6 +23,7 @@ struct output_parser {
     struct signatures *signatures; /* NULL if only the prompt is read. */
     struct output_options options;
     bool takes_calls;
+    bool has_turn; /* The prompt is a chat. */
 
     struct transcript transcript;
     size_t output_start; /* What comes before is the prompt's. */

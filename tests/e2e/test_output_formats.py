@@ -551,6 +551,24 @@ def test_a_prompt_that_is_no_chat_is_constrained_at_once(models, name):
     assert [output.content for output in trial.outputs] == [" a "] * 3
 
 
+def test_a_loose_constraint_does_not_take_reasoning_for_its_answer(models):
+    model = models("hermes")
+    for output in ("<think>Hm, hm.", "<think>Hm.</think>No"):
+        assert not model.read(output, answer=".{5,}").may_end
+    for ids, content in [
+        (model.ids("<think>Hm.</think>Maybe"), "Maybe"),
+        (spelled_out("<think>"), "<think>"),
+    ]:
+        read = model.read(ids, answer=".{5,}")
+        assert (read.may_end, read.content) == (True, content)
+
+
+def test_outside_a_chat_a_constrained_answer_is_never_reasoning(models):
+    model, answer = models("hermes", False), "<think>a</think>b"
+    read = model.read(answer, answer=answer, prompt=model.ids("Say"))
+    assert (read.may_end, read.reasoning, read.content) == (True, "", answer)
+
+
 def test_a_template_without_reasoning_never_waits_for_it(driver, tmp_path):
     template = chat_template("hermes").replace("think>", "muse>")
     model = Model(driver, write_marked_tokenizer(tmp_path, template, [], ["<think>", "</think>"]))

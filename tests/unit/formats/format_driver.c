@@ -100,6 +100,8 @@ static bool compile(struct trial *trial, struct error *err)
     json_object_put(answer);
     if (!ok || trial->grammar_text.size == 0 || json_member(trial->request, "only_writes")) return ok;
     trial->grammars = grammars_create(trial->tokenizer, tokenizer_size(trial->tokenizer));
+    uint32_t id;
+    if (output_format_reasoning_token(trial->format, &id)) grammars_reserve_token(trial->grammars, id);
     trial->grammar = grammars_compile(trial->grammars, buffer_span(&trial->grammar_text), err);
     return trial->grammar;
 }
