@@ -26,6 +26,7 @@ static bool same_kind_equal(struct runtime *runtime, struct value a, struct valu
     switch (a.kind) {
     case VALUE_UNDEFINED:
     case VALUE_NONE: return true;
+    case VALUE_LARGE_INTEGER: return a.large_integer == b.large_integer;
     case VALUE_STRING:
         return a.text.size == b.text.size && runtime_spend_bytes(runtime, a.text.size / 8) &&
                span_equal(marked_span(a.text), marked_span(b.text));

@@ -44,6 +44,7 @@ static struct value filter_int(const struct call *call)
     const int64_t base = call_integer(call, call->at[1], 10);
     const struct value number = read_number(call, base >= 2 && base <= 36 ? (int)base : 10);
     if (value_is_integral(number)) return value_integer(number.integer);
+    if (number.kind == VALUE_LARGE_INTEGER) return number;
     if (number.kind != VALUE_FLOAT || !isfinite(number.real)) return default_or(call, value_integer(0));
     if (fabs(number.real) < 0x1p63) return value_integer((int64_t)number.real);
     runtime_fail(call->runtime, "int: the number does not fit in 64 bits");
@@ -53,6 +54,7 @@ static struct value filter_int(const struct call *call)
 static struct value filter_float(const struct call *call)
 {
     const struct value number = read_number(call, 10);
+    if (number.kind == VALUE_LARGE_INTEGER) return value_float((double)number.large_integer);
     return value_is_number(number) ? value_float(value_real(number)) : default_or(call, value_float(0));
 }
 

@@ -29,6 +29,8 @@ static void print_number(struct runtime *runtime, struct marked_buffer *out, str
     char digits[64];
     if (number.kind == VALUE_FLOAT && runtime_spend(runtime, STEPS_FOR_A_FLOAT))
         format_float(number.real, digits, sizeof digits);
+    else if (number.kind == VALUE_LARGE_INTEGER)
+        snprintf(digits, sizeof digits, "%" PRIu64, number.large_integer);
     else
         snprintf(digits, sizeof digits, "%" PRId64, number.integer);
     runtime_write_plain(runtime, out, digits);
@@ -109,6 +111,7 @@ void print_value(struct runtime *runtime, struct marked_buffer *out, struct valu
     case VALUE_NONE: runtime_write_plain(runtime, out, "None"); break;
     case VALUE_BOOLEAN: runtime_write_plain(runtime, out, value.integer ? "True" : "False"); break;
     case VALUE_INTEGER:
+    case VALUE_LARGE_INTEGER:
     case VALUE_FLOAT: print_number(runtime, out, value); break;
     case VALUE_STRING: runtime_write(runtime, out, value.text); break;
     case VALUE_LIST: print_items(runtime, out, NULL, value.items, "[", "]"); break;

@@ -111,6 +111,7 @@ const char *value_type_name(struct value value)
         [VALUE_NONE] = "none",
         [VALUE_BOOLEAN] = "a boolean",
         [VALUE_INTEGER] = "an integer",
+        [VALUE_LARGE_INTEGER] = "an integer of 2^63 or more",
         [VALUE_FLOAT] = "a float",
         [VALUE_STRING] = "a string",
         [VALUE_LIST] = "a list",

@@ -9,6 +9,7 @@ enum value_kind {
     VALUE_NONE,
     VALUE_BOOLEAN,
     VALUE_INTEGER,
+    VALUE_LARGE_INTEGER, /* From JSON, and 2^63 or more. It can be printed, but not computed with. */
     VALUE_FLOAT,
     VALUE_STRING,
     VALUE_LIST,
@@ -41,6 +42,7 @@ struct value {
     union {
         struct span missing_name; /* Of an undefined value, for the error when it is used. */
         int64_t integer;          /* Of a boolean too. */
+        uint64_t large_integer;
         double real;
         struct marked text; /* Valid UTF-8. */
         struct items items;

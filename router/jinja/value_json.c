@@ -42,7 +42,8 @@ struct value value_from_json(struct runtime *runtime, struct json_object *json, 
     case json_type_array: return read_array(runtime, json, is_marked);
     case json_type_object: return read_object(runtime, json, is_marked);
     case json_type_int:
-        if (json_object_get_uint64(json) > INT64_MAX) runtime_fail(runtime, "an integer is 2^63 or more");
+        if (json_object_get_uint64(json) > INT64_MAX)
+            return (struct value){.kind = VALUE_LARGE_INTEGER, .large_integer = json_object_get_uint64(json)};
         return value_integer(json_object_get_int64(json));
     default: return NONE;
     }
@@ -94,7 +95,7 @@ static void write_scalar(struct writer *writer, struct value value)
         write_plain(writer, value.integer ? "true" : "false");
     else if (value.kind == VALUE_FLOAT && !isfinite(value.real))
         write_plain(writer, isnan(value.real) ? "NaN" : value.real < 0 ? "-Infinity" : "Infinity");
-    else if (value_is_number(value))
+    else if (value_is_number(value) || value.kind == VALUE_LARGE_INTEGER)
         print_value(writer->runtime, &writer->out, value);
     else
         value_refuse(writer->runtime, value, "tojson");
