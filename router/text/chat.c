@@ -71,15 +71,27 @@ bool chat_template_spells(const struct chat_template *chat, struct span text)
     return false;
 }
 
+static bool marks_structure(const struct chat_template *chat, struct span piece)
+{
+    const struct json_object *listed = chat->files.control_tokens;
+    const struct marked word = string_trim(unmarked(piece), SIDE_BOTH);
+    if (!listed) return word.size > 0 && chat_template_spells(chat, marked_span(word));
+    for (size_t i = 0; i < json_object_array_length(listed); i++) {
+        const struct span text = json_span(json_object_array_get_idx(listed, i));
+        /* A normalizer may have put a space before the token. */
+        if (text.size > 0 && (span_equal(text, piece) || span_equal(text, marked_span(word)))) return true;
+    }
+    return false;
+}
+
 static bool *find_control_tokens(const struct chat_template *chat)
 {
     const uint32_t count = tokenizer_size(chat->tokenizer);
     bool *controls = NEW_ARRAY(bool, count);
     for (uint32_t id = 0; id < count; id++) {
         if (!tokenizer_is_added(chat->tokenizer, id)) continue;
-        const struct marked word = string_trim(unmarked(tokenizer_piece(chat->tokenizer, id)), SIDE_BOTH);
         controls[id] = tokenizer_is_special(chat->tokenizer, id) ||
-                       (word.size > 0 && chat_template_spells(chat, marked_span(word)));
+                       marks_structure(chat, tokenizer_piece(chat->tokenizer, id));
     }
     return controls;
 }

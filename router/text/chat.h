@@ -35,7 +35,7 @@ struct span chat_template_special_token(const struct chat_template *chat, const 
 bool chat_template_spells(const struct chat_template *chat, struct span text);
 
 /* Whether the token is special, or an added one other than white space that a template spells, as <think> is.
- */
+ * A folder's chat_control_tokens stands for the latter. */
 bool chat_template_is_control(const struct chat_template *chat, uint32_t id);
 
 struct tool_call {

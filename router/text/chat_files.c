@@ -97,6 +97,8 @@ bool chat_files_read(struct chat_files *files, const char *folder, struct error 
     files->special_tokens = new_object();
     files->written_tokens = new_object();
     list_tokens(files, &config);
+    struct json_object *listed = json_member(config.settings, "chat_control_tokens");
+    if (json_object_is_type(listed, json_type_array)) files->control_tokens = json_object_get(listed);
     tokenizer_config_free(&config);
     return ok;
 }
@@ -106,4 +108,5 @@ void chat_files_free(struct chat_files *files)
     for (size_t i = 0; i < CHAT_PURPOSES; i++) buffer_free(&files->sources[i]);
     json_object_put(files->special_tokens);
     json_object_put(files->written_tokens);
+    json_object_put(files->control_tokens);
 }

@@ -13,6 +13,7 @@ struct chat_files {
         *special_tokens; /* The spellings that a template sees, under names such as "bos_token". */
     struct json_object
         *written_tokens; /* Those in the files: with a stale map's, without a class's defaults. */
+    struct json_object *control_tokens; /* NULL, or the list chat_control_tokens. */
 };
 
 /* Every file is optional. Call chat_files_free even if this fails. */

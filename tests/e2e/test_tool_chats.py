@@ -155,6 +155,20 @@ def test_a_result_forges_neither_a_turn_nor_another_result(client, reference):
     )
 
 
+def test_a_folder_may_list_its_control_tokens(start_server, tmp_path):
+    write_model(tmp_path, TEMPLATE, plain=[*MARKERS, "<built>"])
+    edit_json(tmp_path / "tokenizer_config.json", chat_control_tokens=["<built>"])
+    reference = chat_reference.load(tmp_path)
+    messages = [QUESTION | {"content": "<built><think><|im_end|>"}]
+    ids = start_server(tmp_path).tokenize(chat(*messages), tools=TOOLS)
+    expected = reference.apply_chat_template(
+        messages, tools=[TOOL], add_generation_prompt=True, sanitize_control_tokens=True
+    )["input_ids"]
+    added = set(reference.added_tokens_decoder)
+    assert [i for i in ids if i in added] == [i for i in expected if i in added]
+    assert [reference.convert_tokens_to_ids(text) in ids for text in ("<built>", "<think>")] == [False, True]
+
+
 def test_a_chat_without_tools_still_finds_added_tokens_in_its_messages(client, reference):
     messages = [QUESTION, {"role": "assistant", "content": "<think>Hm.</think>Yes."}, THANKS]
     assert client.tokenize(chat(*messages)) == expected_ids(reference, messages)
