@@ -40,17 +40,17 @@ static void log_warnings(const struct served_model *model)
         log_warning("a chat that reaches this will be refused: %s", why_not.message);
 }
 
-/* Clients of these families have had the reasoning within the text since before it could be split off. */
-static bool leaves_reasoning_in_text(const char *folder)
+/* Clients of these families have the reasoning within the text, and fingerprints without write_markup. */
+static bool is_early_family(const char *folder)
 {
     static const char *const types[] = {"gpt2", "llama", "mistral", "qwen2", "qwen3"};
     struct error ignored; /* The workers report a bad file. */
     struct json_object *config = json_read_object(folder, "config.json", &ignored);
-    bool leaves = false;
+    bool is_early = false;
     for (size_t i = 0; i < COUNT_OF(types); i++)
-        leaves |= span_is(json_span(json_member(config, "model_type")), types[i]);
+        is_early |= span_is(json_span(json_member(config, "model_type")), types[i]);
     json_object_put(config);
-    return leaves;
+    return is_early;
 }
 
 struct served_model *served_model_load(const struct settings *settings, struct error *err)
@@ -69,8 +69,9 @@ struct served_model *served_model_load(const struct settings *settings, struct e
         served_model_destroy(model);
         return NULL;
     }
+    model->is_early_family = is_early_family(settings->model);
     model->splits_reasoning = output_format_template(model->output_format) &&
-                              (settings->split_reasoning || !leaves_reasoning_in_text(settings->model));
+                              (settings->split_reasoning || !model->is_early_family);
     log_warnings(model);
     return model;
 }
@@ -106,6 +107,14 @@ static void list_eos_ids(const struct served_model *model, const Lockstep__Worke
     if (adds_eos_id(model->tokenizer, hello->vocabulary_size, out, &id)) id_list_push(out, id);
 }
 
+/* What a folder says of markers besides its chat template. It shapes grammars, and prompts with tools. */
+static void write_markup(const struct chat_template *chat, const struct output_format *format,
+                         struct buffer *out)
+{
+    chat_template_write_listed_controls(chat, out);
+    buffer_append(out, output_format_folder_template(format));
+}
+
 /* Each part is preceded by its size, so that no two lists of parts read alike. */
 static void hash_part(crypto_generichash_state *state, const void *data, uint64_t bytes)
 {
@@ -137,6 +146,10 @@ struct fingerprint served_model_fingerprint_with(const struct served_model *mode
     hash_part(&state, chat.data, chat.size);
     const struct span format = output_format_identity(model->output_format);
     if (format.size > 0) hash_part(&state, format.data, format.size);
+    struct buffer markup = {0};
+    if (!model->is_early_family) write_markup(model->chat, model->output_format, &markup);
+    if (markup.size > 0) hash_part(&state, markup.data, markup.size);
+    buffer_free(&markup);
     crypto_generichash_final(&state, hash, sizeof hash);
     char digits[2 * sizeof hash + 1];
     struct fingerprint fingerprint;
@@ -164,6 +177,28 @@ static bool check_eos_token(const struct served_model *model, const struct token
            error_set(err, ERROR_INVALID, "\"%.*s\" ends no output now", SPAN_EXCERPT(token));
 }
 
+static bool check_markup(const struct served_model *model, const char *folder,
+                         const struct tokenizer *tokenizer, const struct chat_template *chat,
+                         struct error *err)
+{
+    static const char differ[] =
+        "its response_template or chat_control_tokens differ from the served model's";
+    const bool is_chosen = output_format_identity(model->output_format).size > 0;
+    struct output_format *format =
+        output_format_load(is_chosen ? "none" : "auto", folder, tokenizer, chat, err);
+    if (!format) return false;
+    struct buffer served = {0}, theirs = {0};
+    write_markup(model->chat, model->output_format, &served);
+    write_markup(chat, format, &theirs);
+    const bool agrees = span_equal(buffer_span(&served), buffer_span(&theirs));
+    buffer_free(&served);
+    buffer_free(&theirs);
+    output_format_destroy(format);
+    if (!agrees && model->is_early_family) log_warning("%s: %s, which stay in use", folder, differ);
+    return agrees || model->is_early_family ||
+           error_set(err, ERROR_INVALID, "%s: %s; only the weights may change", folder, differ);
+}
+
 bool served_model_check_folder(const struct served_model *model, const char *folder, struct error *err)
 {
     if (!tokenizer_exists(folder)) return true;
@@ -174,7 +209,8 @@ bool served_model_check_folder(const struct served_model *model, const char *fol
         chat &&
         (tokenizer_means_the_same(tokenizer, model->tokenizer, err) || differs(folder, "tokenizer", err)) &&
         (chat_template_means_the_same(chat, model->chat, err) || differs(folder, "chat template", err)) &&
-        (check_eos_token(model, tokenizer, chat, err) || differs(folder, "eos_token", err));
+        (check_eos_token(model, tokenizer, chat, err) || differs(folder, "eos_token", err)) &&
+        check_markup(model, folder, tokenizer, chat, err);
     if (chat) chat_template_destroy(chat);
     tokenizer_destroy(tokenizer);
     return agrees;

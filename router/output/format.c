@@ -130,6 +130,33 @@ static struct json_object *read_settings_with_template(const char *folder)
     return has_key ? json_read_object(folder, "tokenizer_config.json", &ignored) : NULL;
 }
 
+static int compare_keys(const void *a, const void *b)
+{
+    return strcmp(*(const char *const *)a, *(const char *const *)b);
+}
+
+/* transformers sorts the keys when it saves a folder. */
+static void write_sorted(struct json_object *value, struct buffer *out)
+{
+    if (!json_object_is_type(value, json_type_object)) {
+        buffer_append_string(out, json_object_to_json_string_ext(value, JSON_C_TO_STRING_PLAIN));
+        return;
+    }
+    const char **keys = NEW_ARRAY(const char *, (size_t)json_object_object_length(value));
+    size_t count = 0;
+    json_object_object_foreach(value, key, member) {
+        if (member) keys[count++] = key;
+    }
+    qsort(keys, count, sizeof *keys, compare_keys);
+    buffer_append_byte(out, '{');
+    for (size_t i = 0; i < count; i++) {
+        json_write_string(out, span_of(keys[i]));
+        write_sorted(json_member(value, keys[i]), out);
+    }
+    buffer_append_byte(out, '}');
+    free(keys);
+}
+
 static bool use_folder(struct output_format *format, const char *folder, struct model_text model,
                        struct error *err)
 {
@@ -139,6 +166,7 @@ static bool use_folder(struct output_format *format, const char *folder, struct 
     if (spec && !use_template(format, spec, model, &why_not))
         log_warning("%s/tokenizer_config.json: its response_template is not used: %s", folder,
                     why_not.message);
+    if (format->template) write_sorted(spec, &format->folder_template);
     json_object_put(settings);
     if (format->template) return true;
     format->definition = builtin_format_of(model.chat, &format->name);
@@ -178,6 +206,7 @@ void output_format_destroy(struct output_format *format)
     response_template_destroy(format->template);
     json_object_put(format->definition);
     buffer_free(&format->identity);
+    buffer_free(&format->folder_template);
     free(format->tokens);
     free(format);
 }
@@ -195,6 +224,11 @@ const struct response_template *output_format_template(const struct output_forma
 struct span output_format_identity(const struct output_format *format)
 {
     return buffer_span(&format->identity);
+}
+
+struct span output_format_folder_template(const struct output_format *format)
+{
+    return buffer_span(&format->folder_template);
 }
 
 bool output_format_tells_calls_from_json(const struct output_format *format)

@@ -28,6 +28,10 @@ const struct response_template *output_format_template(const struct output_forma
  */
 struct span output_format_identity(const struct output_format *format);
 
+/* The folder's response_template if it is used, and else empty. How the file spells it makes no difference.
+ */
+struct span output_format_folder_template(const struct output_format *format);
+
 /* False unless a control token opens the reasoning. A grammar's text must not match it, or one output could
  * be both reasoning and an answer. */
 bool output_format_reasoning_token(const struct output_format *format, uint32_t *id);

@@ -8,7 +8,7 @@ struct output_format {
     const char *name;
     struct response_template *template;
     bool is_foreign; /* The template is the model's or the user's, and not the definition's. */
-    struct buffer identity;
+    struct buffer identity, folder_template;
 
     /* The definition owns the next three. Each is NULL if no grammar can spell that part. */
     struct json_object *definition;

@@ -26,6 +26,7 @@ struct served_model {
     const struct tokenizer *tokenizer;
     const struct chat_template *chat;
     const struct output_format *output_format;
+    bool is_early_family;  /* Served before there were tools and reasoning, so it keeps its ways. */
     bool splits_reasoning; /* Of every chat. */
     struct grammars *grammars;
     const struct token_text *token_texts; /* [vocabulary_size] */

@@ -101,6 +101,12 @@ bool chat_template_is_control(const struct chat_template *chat, uint32_t id)
     return id < tokenizer_size(chat->tokenizer) && chat->control_tokens[id];
 }
 
+void chat_template_write_listed_controls(const struct chat_template *chat, struct buffer *out)
+{
+    for (uint32_t id = 0; chat->files.control_tokens && id < tokenizer_size(chat->tokenizer); id++)
+        if (chat->control_tokens[id]) buffer_printf(out, "%u,", id);
+}
+
 struct chat_template *chat_template_load(const char *folder, const struct tokenizer *tokenizer,
                                          struct error *err)
 {

@@ -38,6 +38,9 @@ bool chat_template_spells(const struct chat_template *chat, struct span text);
  * A folder's chat_control_tokens stands for the latter. */
 bool chat_template_is_control(const struct chat_template *chat, uint32_t id);
 
+/* Appends the ids of the control tokens if the folder lists them, and else nothing. */
+void chat_template_write_listed_controls(const struct chat_template *chat, struct buffer *out);
+
 struct tool_call {
     struct span id, name, arguments_json;
 };

@@ -1,10 +1,12 @@
-"""A parsed output beside the rest of a request: when it is split, stop strings, limits, resuming and usage."""
+"""A parsed output beside the rest of a request: when it is split, stop strings, limits, resuming, usage."""
 
 import json
+import shutil
 
 import grpc
 import pytest
 
+from support.admin import load, status_of
 from support.api import pb
 from support.examples import refused
 from support.files import edit_json
@@ -105,6 +107,42 @@ def test_a_later_family_splits_it_by_default(start_server, tmp_path):
     )
     choice = start_server(folder).generate(CHAT, 5, **GREEDY).only
     assert (choice.reasoning, choice.text) == ("Let me see.", "Sure")
+
+
+OWN_TEMPLATE = {"start_anchor": "assistant\n", "fields": {"thinking": {"open": "Let me", "close": " see."}}}
+
+
+@pytest.mark.parametrize("is_later", [False, True])
+def test_a_folders_own_markers_count_in_a_later_family(start_server, tmp_path, is_later):
+    plain = write_model(tmp_path / "plain")
+    if is_later:
+        edit_json(
+            plain / "config.json",
+            model_type="smollm3",
+            architectures=["SmolLM3ForCausalLM"],
+            pad_token_id=None,
+        )
+
+    def variant(name, **settings):
+        folder = shutil.copytree(plain, tmp_path / name)
+        edit_json(folder / "tokenizer_config.json", **settings)
+        return folder
+
+    server = start_server(variant("own", response_template=OWN_TEMPLATE), weights_dir=tmp_path)
+    fingerprint = server.get_model().fingerprint
+    assert (start_server(plain).get_model().fingerprint != fingerprint) == is_later
+    assert (
+        load(server, variant("sorted", response_template=dict(sorted(OWN_TEMPLATE.items())))) == fingerprint
+    )
+    for other in (plain, variant("listed", response_template=OWN_TEMPLATE, chat_control_tokens=["Sure"])):
+        if is_later:
+            assert (
+                "response_template or chat_control_tokens differ"
+                in status_of(lambda f=other: load(server, f))[1]
+            )
+        else:
+            assert load(server, other) == fingerprint
+    assert server.log.count("stay in use") == 2 * (not is_later)
 
 
 @pytest.mark.parametrize("limit", range(1, len(SCRIPT)))
