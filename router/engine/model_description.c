@@ -38,6 +38,11 @@ static void log_warnings(const struct served_model *model)
         log_warning("chat requests will be refused: %s", why_not.message);
     else if (!chat_template_is_complete(model->chat, &why_not))
         log_warning("a chat that reaches this will be refused: %s", why_not.message);
+    const struct response_template *output = output_format_template(model->output_format);
+    if (output && response_template_has_calls(output) && chat_template_usable(model->chat, &why_not) &&
+        !chat_template_reads_tools(model->chat))
+        log_warning(
+            "the chat template does not show tools, so a chat that has them must describe them in a message");
 }
 
 /* Clients of these families have the reasoning within the text, and fingerprints without write_markup. */

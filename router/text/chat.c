@@ -32,6 +32,11 @@ static bool reads_variable(const struct chat_template *chat, const char *name)
     return false;
 }
 
+bool chat_template_reads_tools(const struct chat_template *chat)
+{
+    return reads_variable(chat, "tools");
+}
+
 /* A token that no template reads counts as the files have it, so that what is inferred about it, such as
  * a class's default, moves no fingerprint. The caller releases the result. */
 static struct json_object *identifying_tokens(const struct chat_template *chat)

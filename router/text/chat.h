@@ -31,6 +31,8 @@ bool chat_template_means_the_same(const struct chat_template *chat, const struct
 /* The spelling of "bos_token", "eos_token" and their like; empty if the model names none. */
 struct span chat_template_special_token(const struct chat_template *chat, const char *name);
 
+bool chat_template_reads_tools(const struct chat_template *chat);
+
 /* Whether the text stands in the source of any of its templates. */
 bool chat_template_spells(const struct chat_template *chat, struct span text);
 

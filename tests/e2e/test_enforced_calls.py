@@ -126,6 +126,11 @@ def test_reasoning_may_end_within_a_character(serve, folders):
     assert (reply.only.text, [call.name for call in reply.only.tool_calls]) == ("", ["time"])
 
 
+def test_a_template_that_hides_the_tools_gets_a_warning(serve, folders, tiny):
+    assert "does not show tools" in serve(tiny(), output_format="hermes").log
+    assert "does not show tools" not in serve(folders("hermes"), draft="none").log
+
+
 def test_the_flag_gives_a_model_its_format(serve, tiny):
     tools = {"functions": FUNCTIONS, "required_name": "time"}
     with pytest.raises(grpc.RpcError, match=r"tools.functions: .*--output-format"):
