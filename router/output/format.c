@@ -189,6 +189,7 @@ struct output_format *output_format_load(const char *chosen, const char *folder,
     const struct model_text model = {tokenizer, chat};
     struct output_format *format = NEW(struct output_format);
     format->name = "none";
+    format->turns = turn_cache_create();
     const bool ok = strcmp(chosen, "auto") == 0
                         ? use_folder(format, folder, model, err)
                         : use_chosen(format, chosen, model, err) || error_prefix(err, "--output-format");
@@ -207,6 +208,7 @@ void output_format_destroy(struct output_format *format)
     json_object_put(format->definition);
     buffer_free(&format->identity);
     buffer_free(&format->folder_template);
+    turn_cache_destroy(format->turns);
     free(format->tokens);
     free(format);
 }

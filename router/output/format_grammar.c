@@ -227,6 +227,19 @@ static bool write_turn(struct turn *turn, struct json_object *answer, struct buf
                      speller->clash->id, SPAN_EXCERPT(speller->clash->text), format->name);
 }
 
+static bool write_turn_with_calls(struct turn *turn, const struct turn_rules *rules, struct buffer *out,
+                                  struct error *err)
+{
+    const struct turn_key key = turn_key_of(rules, turn->opening);
+    if (turn_cache_find(turn->format->turns, &key, out)) return true;
+    const size_t start = out->size;
+    const bool ok = find_callable(turn, err) && write_turn(turn, rules->answer, out, err);
+    if (ok) turn_cache_add(turn->format->turns, &key, span_from(buffer_span(out), start));
+    rule_pool_free(&turn->pool);
+    free(turn->arguments);
+    return ok;
+}
+
 bool output_format_grammar(const struct output_format *format, const struct turn_rules *rules,
                            struct buffer *out, struct error *err)
 {
@@ -244,9 +257,6 @@ bool output_format_grammar(const struct output_format *format, const struct turn
     turn.opening = format->template
                        ? response_template_opening(format->template, rules->prompt, rules->prompt_count)
                        : OPENS_NO_TURN;
-    const bool ok = (!field || (check_calls(&turn, field, err) && find_callable(&turn, err))) &&
-                    write_turn(&turn, rules->answer, out, err);
-    rule_pool_free(&turn.pool);
-    free(turn.arguments);
-    return ok;
+    if (!field) return write_turn(&turn, rules->answer, out, err);
+    return check_calls(&turn, field, err) && write_turn_with_calls(&turn, rules, out, err);
 }

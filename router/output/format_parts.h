@@ -2,7 +2,7 @@
 #pragma once
 
 #include "router/grammar/schema.h"
-#include "router/output/format.h"
+#include "router/output/format_cache.h"
 
 struct output_format {
     const char *name;
@@ -17,6 +17,8 @@ struct output_format {
 
     struct schema_token *tokens; /* The control tokens in those three. */
     size_t token_count, token_capacity;
+
+    struct turn_cache *turns;
 };
 
 static inline bool is_blank(struct span text)

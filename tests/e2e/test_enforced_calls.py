@@ -126,6 +126,28 @@ def test_reasoning_may_end_within_a_character(serve, folders):
     assert (reply.only.text, [call.name for call in reply.only.tool_calls]) == ("", ["time"])
 
 
+def test_a_grammar_that_is_kept_serves_only_its_own_request(start_server, folders):
+    loose = {"name": "time", "parameters_json": '{"type": "object", "not": {"required": ["a"]}}'}
+    other = FUNCTIONS[0] | {"parameters_json": json.dumps(PARAMETERS).replace("unit", "scale")}
+    rules = [
+        {"tools": {"functions": functions, **choice}, **constraint}
+        for functions in (FUNCTIONS, [other, FUNCTIONS[1]], [FUNCTIONS[0], loose])
+        for choice in ({}, {"parallel_calls": False}, {"required_name": "time"}, {"required_name": "weather"})
+        for constraint in ({}, {"constraint": {"regex": "a+"}}, {"constraint": {"regex": "b+"}})
+    ]
+    forwards, backwards = (start_server(folders("hermes"), draft="none") for _ in range(2))
+    requests = [
+        generate_request(prompt, 40, seed=1, sampling=closing_soon("hermes"), **rule)
+        for rule in rules
+        for prompt in ([5, 6], forwards.tokenize(chat(enable_thinking=True)))
+    ]
+    expected = [forwards.run(request).only for request in requests]
+    assert [backwards.run(request).only for request in reversed(requests)] == expected[::-1]
+    assert [forwards.run(request).only for request in requests[-8:]] == expected[-8:]
+    with pytest.raises(grpc.RpcError, match="the strict tool time"):
+        forwards.generate([5, 6], tools={"functions": [FUNCTIONS[0], loose | {"strict": True}]})
+
+
 def test_a_template_that_hides_the_tools_gets_a_warning(serve, folders, tiny):
     assert "does not show tools" in serve(tiny(), output_format="hermes").log
     assert "does not show tools" not in serve(folders("hermes"), draft="none").log
