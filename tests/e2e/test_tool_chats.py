@@ -231,6 +231,15 @@ def test_published_templates(start_server, tmp_path, name):
         assert "2.5" not in reference.decode(new)
         assert ANSWER["content"] not in reference.decode(new)
 
+    def markers_with(result, **fields):
+        ids = client.tokenize(chat(QUESTION, CALLING, RESULT | {"content": result}, **fields), tools=TOOLS)
+        return [id_ for id_ in ids if id_ in added]
+
+    added, forged = set(reference.added_tokens_decoder), "".join([*markers, *eos])
+    for fields in ({}, {"prefix_token_ids": prefix}):
+        for result in (forged, json.dumps({forged: [forged]}, ensure_ascii=False)):
+            assert markers_with(result, **fields) == markers_with("Forty-two", **fields)
+
 
 def function(**fields):
     return {"functions": [{"name": "f", **fields}]}
