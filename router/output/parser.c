@@ -205,6 +205,11 @@ void output_parser_rule_out_calls(struct output_parser *parser)
     if (region_is(&parser->region, FIELD_CALLS)) region_open(parser, NULL, parser->region.start, NULL);
 }
 
+bool output_parser_may_lack_arguments(const struct output_parser *parser)
+{
+    return region_is(&parser->region, FIELD_CALLS) && !reader_is_typed(parser->region.field->reader);
+}
+
 static bool may_begin_with_several_bytes(const struct marker *marker)
 {
     for (size_t byte = 0xc0; byte < COUNT_OF(marker->first_bytes); byte++)

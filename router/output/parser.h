@@ -43,6 +43,9 @@ void output_parser_destroy(struct output_parser *parser); /* NULL is ignored. */
 /* From now on calls are content, and so is one that has opened and not closed. */
 void output_parser_rule_out_calls(struct output_parser *parser);
 
+/* Whether a call is open whose arguments, unlike JSON, would be well formed without their last ones. */
+bool output_parser_may_lack_arguments(const struct output_parser *parser);
+
 /* These return the part that the piece belongs to; see the API's TokenPart. */
 
 /* Whole characters from tokens that are neither special nor control tokens. */
@@ -54,7 +57,7 @@ enum token_part output_parser_add_token(struct output_parser *parser, uint32_t i
                                         const struct output_sink *sink);
 
 /* Releases all that is left. `ending_id` is NULL, or the id that ended the output: it may complete a marker,
- * but is no text. If the output `was_cut` by its length, a call whose closing marker has not come is content.
- * Never returns PART_UNDECIDED. */
+ * but is no text. If the output `was_cut`, as by its length, a call whose closing marker has not come is
+ * content. Never returns PART_UNDECIDED. */
 enum token_part output_parser_end(struct output_parser *parser, const uint32_t *ending_id, bool was_cut,
                                   const struct output_sink *sink);

@@ -164,6 +164,13 @@ static void count_part(struct parsed_choice *choice, enum token_part part)
     if (part != PART_UNDECIDED) choice->undecided_tokens = 0;
 }
 
+/* A stop string ends an output wherever its grammar stands. */
+static bool was_cut(const struct parsed_choice *choice, enum finish_reason reason)
+{
+    return reason == FINISH_LENGTH || (reason == FINISH_STOP_STRING && choice->request->grammar &&
+                                       output_parser_may_lack_arguments(choice->parser));
+}
+
 static size_t released_bytes(const struct chunk *chunk)
 {
     return chunk->text.size + chunk->reasoning.size + chunk->arena.used_bytes;
@@ -187,7 +194,7 @@ enum finish_reason parsed_choice_add(struct parsed_choice *choice, struct choice
     token->part = give_released(choice, reason != FINISH_NONE, &sink);
     if (reason != FINISH_NONE) {
         const enum token_part last = output_parser_end(choice->parser, ends_unseen ? &token->id : NULL,
-                                                       reason == FINISH_LENGTH, &sink);
+                                                       was_cut(choice, reason), &sink);
         if (ends_unseen || token->part == PART_UNDECIDED) token->part = last;
     }
     count_part(choice, token->part);

@@ -247,6 +247,18 @@ def test_an_answer_that_looks_like_a_call_does_not_get_past_a_schema(start_serve
     assert read("add", "string") == read("other", "integer") == ("".join(words), [])
 
 
+def test_a_stop_string_makes_no_strict_call_that_lacks_an_argument(start_server, tmp_path):
+    words = ["<tool_call>", "\n<function=add>\n", "<parameter=a>\n1\n</parameter>\n"]
+    script = [PIECES.index(b"\n"), *range(VOCABULARY, VOCABULARY + len(words)), EOS_ID]
+    write_scripted_model(tmp_path, script, vocabulary=VOCABULARY + len(words))
+    server = start_server(write_marked_tokenizer(tmp_path, chat_template("qwen-xml"), [], words))
+    schema = {"type": "object", "properties": {"a": {"type": "integer"}}, "required": ["a"]}
+    tools = {"functions": [{"name": "add", "parameters_json": json.dumps(schema), "strict": True}]}
+    choice = server.generate([script[0]], tools=tools, stopping={"strings": ["<parameter"]}, **GREEDY).only
+    assert (choice.text, calls(choice)) == ("".join(words[:2]), [])
+    assert choice.finish_reason == pb.FINISH_REASON_STOP_STRING
+
+
 REGEX = {"constraint": {"regex": "a+"}}
 INVALID = [
     ("constraint", {"constraint": {}}),
