@@ -142,11 +142,19 @@ static void rename_developer(const struct served_model *model, Lockstep__V1__Cha
     }
 }
 
-static bool read_template_arguments(struct json_object *arguments, Lockstep__V1__Chat *chat,
-                                    struct arena *arena, struct error *err)
+static bool read_template_arguments(struct json_object *body, const struct served_model *model,
+                                    Lockstep__V1__Chat *chat, struct arena *arena, struct error *err)
 {
-    if (arguments && !check_object(arguments, "chat_template_kwargs", err)) return false;
+    struct json_object *given = json_member(body, "chat_template_kwargs");
+    if (given && !check_object(given, "chat_template_kwargs", err)) return false;
+    struct json_object *arguments = given ? json_object_get(given) : json_object_new_object();
+    /* Chat.reasoning_effort cannot tell an empty effort from none, and a template can. */
+    struct json_object *effort = json_member(body, "reasoning_effort");
+    if (effort && json_span(effort).size == 0 && !json_member(arguments, "reasoning_effort") &&
+        template_mentions(model, "reasoning_effort"))
+        json_object_object_add(arguments, "reasoning_effort", json_object_get(effort));
     if (!is_blank(arguments)) chat->template_arguments_json = copy_as_text(arguments, arena);
+    json_object_put(arguments);
     return true;
 }
 
@@ -158,7 +166,7 @@ bool read_chat_prompt(struct json_object *body, const struct served_model *model
     if (!read_messages(messages, prompt->chat, arena, err)) return false;
     if (has_tools_or_calls(body, prompt->chat)) read_other_names_of_reasoning(messages, prompt->chat);
     rename_developer(model, prompt->chat);
-    return read_template_arguments(json_member(body, "chat_template_kwargs"), prompt->chat, arena, err);
+    return read_template_arguments(body, model, prompt->chat, arena, err);
 }
 
 bool read_plain_prompt(struct json_object *value, Lockstep__V1__Prompt *prompt, struct arena *arena,

@@ -260,7 +260,7 @@ def test_official_client_gathers_reasoning_and_goes_on_from_ids(caller):
 def showing_model(tmp_path_factory):
     folder = write_format_model(tmp_path_factory.mktemp("showing"))
     shown = "{% for m in messages %}{{ m.role == 'developer' }}{{ m.name }}{{ m.tool_call_id }}"
-    shown += "{{ (m.tool_calls or []) | tojson }}{% endfor %}"
+    shown += "{{ (m.tool_calls or []) | tojson }}{% endfor %}{{ reasoning_effort | default('usual') }}"
     edit_json(folder / "tokenizer_config.json", chat_template=shown + chat_template("hermes"))
     return folder
 
@@ -308,6 +308,15 @@ def test_other_name_of_reasoning_changes_no_prompt_without_tools(random):
         for more in ({}, {"reasoning": "Hm"}, {"reasoning_content": "Hm"})
     )
     assert bare == other != standard
+
+
+def test_empty_reasoning_effort_reaches_the_template(serve, showing_model):
+    server = serve(showing_model, draft="none")
+    empty, argument, absent = (
+        post(server, "/tokenize", messages=MESSAGES, **members)["tokens"]
+        for members in ({"reasoning_effort": ""}, {"chat_template_kwargs": {"reasoning_effort": ""}}, {})
+    )
+    assert empty == argument != absent
 
 
 def test_developer_is_system_for_a_template_that_lacks_it(random):
