@@ -41,16 +41,6 @@ static bool template_mentions(const struct served_model *model, const char *name
     return source.size > 0 && memmem(source.data, source.size, name, strlen(name));
 }
 
-/* Both stay among the other members too, so that a template sees them in their order, and if empty. */
-static void read_typed_members(struct json_object *object, struct span role,
-                               Lockstep__V1__ChatMessage *message)
-{
-    if (span_is(role, "tool"))
-        message->tool_call_id = message_bytes(json_span(json_member(object, "tool_call_id")));
-    if (span_is(role, "assistant"))
-        message->reasoning_content = message_bytes(json_span(json_member(object, "reasoning_content")));
-}
-
 /* Blank members are dropped: clients send back a reply's "audio": null, and templates test for a key. */
 static bool keep_other_members(struct json_object *object, struct json_object *kept, struct error *err)
 {
@@ -78,7 +68,9 @@ static bool read_message(struct json_object *object, Lockstep__V1__ChatMessage *
     if (span_is(role, "function"))
         return error_set(err, ERROR_UNSUPPORTED,
                          "role: function is not supported; use tools and the role tool");
-    read_typed_members(object, role, message);
+    /* It stays among the other members too, so that a template sees it in its order, and if empty. */
+    if (span_is(role, "tool"))
+        message->tool_call_id = message_bytes(json_span(json_member(object, "tool_call_id")));
     /* It reaches the template as empty text, since most templates fail on None. */
     const bool is_silent = span_is(role, "assistant") && !json_member(object, "content");
     struct json_object *others = json_object_new_object();
@@ -116,15 +108,16 @@ static bool has_tools_or_calls(struct json_object *body, const Lockstep__V1__Cha
     return given_member(body, "tools") != NULL;
 }
 
-/* As transformers does. A chat without tools is left alone, since its prompt must not change between
- * releases. */
-static void read_other_names_of_reasoning(struct json_object *list, Lockstep__V1__Chat *chat)
+/* The field gives a template the reasoning under each name, as transformers does. A chat without tools has
+ * only the members that were sent, since its prompt must not change between releases. */
+static void read_reasoning(struct json_object *list, Lockstep__V1__Chat *chat)
 {
     for (size_t i = 0; i < chat->n_messages; i++) {
         const struct json_object *object = json_object_array_get_idx(list, i);
-        if (json_member(object, "reasoning_content")) continue;
-        const char *name = json_member(object, "thinking") ? "thinking" : "reasoning";
-        chat->messages[i]->reasoning_content = message_bytes(json_span(json_member(object, name)));
+        struct json_object *reasoning = json_member(object, "reasoning_content");
+        if (!reasoning) reasoning = json_member(object, "thinking");
+        if (!reasoning) reasoning = json_member(object, "reasoning");
+        chat->messages[i]->reasoning_content = message_bytes(json_span(reasoning));
     }
 }
 
@@ -164,7 +157,7 @@ bool read_chat_prompt(struct json_object *body, const struct served_model *model
     message_reach(&prompt->base, "chat.messages", arena);
     struct json_object *messages = json_member(body, "messages");
     if (!read_messages(messages, prompt->chat, arena, err)) return false;
-    if (has_tools_or_calls(body, prompt->chat)) read_other_names_of_reasoning(messages, prompt->chat);
+    if (has_tools_or_calls(body, prompt->chat)) read_reasoning(messages, prompt->chat);
     rename_developer(model, prompt->chat);
     return read_template_arguments(body, model, prompt->chat, arena, err);
 }

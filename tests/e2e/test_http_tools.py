@@ -259,7 +259,9 @@ def test_official_client_gathers_reasoning_and_goes_on_from_ids(caller):
 @pytest.fixture(scope="module")
 def showing_model(tmp_path_factory):
     folder = write_format_model(tmp_path_factory.mktemp("showing"))
-    shown = "{% for m in messages %}{{ m.role == 'developer' }}{{ m.name }}{{ m.tool_call_id }}"
+    shown = (
+        "{% for m in messages %}{{ m.role == 'developer' }}{{ m.name }}{{ m.tool_call_id }}{{ m.thinking }}"
+    )
     shown += "{{ (m.tool_calls or []) | tojson }}{% endfor %}{{ reasoning_effort | default('usual') }}"
     edit_json(folder / "tokenizer_config.json", chat_template=shown + chat_template("hermes"))
     return folder
@@ -308,6 +310,12 @@ def test_other_name_of_reasoning_changes_no_prompt_without_tools(random):
         for more in ({}, {"reasoning": "Hm"}, {"reasoning_content": "Hm"})
     )
     assert bare == other != standard
+
+
+def test_reasoning_content_is_not_thinking_without_tools(serve, showing_model):
+    server = serve(showing_model, draft="none")
+    messages = [*MESSAGES, {"role": "assistant", "content": "So.", "reasoning_content": "Well"}]
+    assert server.detokenize(post(server, "/tokenize", messages=messages)["tokens"]).count("Well") == 1
 
 
 def test_empty_reasoning_effort_reaches_the_template(serve, showing_model):
