@@ -38,6 +38,7 @@ static const struct renaming other_paths[] = {
     {"tools.functions", "tools"},
     {"tools.choice", "tool_choice"},
     {"tools.required_name", "tool_choice"},
+    {"tools.allowed_names", "tool_choice"},
     {"tools.parallel_calls", "parallel_tool_calls"},
     {0},
 };

@@ -43,23 +43,51 @@ static bool read_functions(struct json_object *list, Lockstep__V1__Tools *tools,
     return true;
 }
 
-static bool read_named_choice(struct json_object *choice, Lockstep__V1__Tools *tools, struct error *err)
+static bool read_name(struct json_object *object, ProtobufCBinaryData *name, struct error *err)
 {
-    if (span_is(json_span(json_member(choice, "type")), "allowed_tools"))
-        return error_set(err, ERROR_UNSUPPORTED,
-                         "type: allowed_tools is not supported; send only the tools that are allowed");
-    struct json_object *function = function_of(choice, err);
-    if (!function || !refuse_other_members(choice, "type function ", err)) return false;
+    struct json_object *function = function_of(object, err);
+    if (!function || !refuse_other_members(object, "type function ", err)) return false;
     if (!refuse_other_members(function, "name ", err)) return error_within(err, "function");
-    tools->required_name = message_bytes(json_span(json_member(function, "name")));
-    return tools->required_name.len > 0 ||
-           error_set(err, ERROR_INVALID, "function.name: must be the name of a tool");
+    *name = message_bytes(json_span(json_member(function, "name")));
+    return name->len > 0 || error_set(err, ERROR_INVALID, "function.name: must be the name of a tool");
 }
 
-static bool read_choice(struct json_object *choice, Lockstep__V1__Tools *tools, struct error *err)
+static bool read_allowed(struct json_object *allowed, Lockstep__V1__Tools *tools, struct arena *arena,
+                         struct error *err)
+{
+    const struct span mode = json_span(json_member(allowed, "mode"));
+    struct json_object *list = json_member(allowed, "tools");
+    if (!refuse_other_members(allowed, "mode tools ", err) || !check_objects(list, "tools", err))
+        return false;
+    if (is_blank(list)) return error_set(err, ERROR_INVALID, "tools: must not be empty");
+    if (span_is(mode, "required"))
+        tools->choice = LOCKSTEP__V1__TOOL_CHOICE__TOOL_CHOICE_REQUIRED;
+    else if (!span_is(mode, "auto"))
+        return error_set(err, ERROR_INVALID, "mode: must be auto or required");
+    tools->n_allowed_names = json_object_array_length(list);
+    tools->allowed_names = ARENA_ARRAY(arena, ProtobufCBinaryData, tools->n_allowed_names);
+    for (size_t i = 0; i < tools->n_allowed_names; i++)
+        if (!read_name(json_object_array_get_idx(list, i), &tools->allowed_names[i], err))
+            return error_within(err, "tools[%zu]", i);
+    return true;
+}
+
+static bool read_choice_object(struct json_object *choice, Lockstep__V1__Tools *tools, struct arena *arena,
+                               struct error *err)
+{
+    if (!span_is(json_span(json_member(choice, "type")), "allowed_tools"))
+        return read_name(choice, &tools->required_name, err);
+    struct json_object *allowed = json_member(choice, "allowed_tools");
+    return refuse_other_members(choice, "type allowed_tools ", err) &&
+           check_object(allowed, "allowed_tools", err) &&
+           (read_allowed(allowed, tools, arena, err) || error_within(err, "allowed_tools"));
+}
+
+static bool read_choice(struct json_object *choice, Lockstep__V1__Tools *tools, struct arena *arena,
+                        struct error *err)
 {
     if (json_object_is_type(choice, json_type_object))
-        return read_named_choice(choice, tools, err) || error_within(err, "tool_choice");
+        return read_choice_object(choice, tools, arena, err) || error_within(err, "tool_choice");
     if (span_is(json_span(choice), "none"))
         tools->choice = LOCKSTEP__V1__TOOL_CHOICE__TOOL_CHOICE_NONE;
     else if (span_is(json_span(choice), "required"))
@@ -77,12 +105,12 @@ bool read_tool_members(struct json_object *body, Lockstep__V1__Tools **tools, st
     Lockstep__V1__Tools *read = message_create(&lockstep__v1__tools__descriptor, arena);
     bool parallel = true;
     if (!read_functions(given_member(body, "tools"), read, arena, err) ||
-        !read_choice(given_member(body, "tool_choice"), read, err) ||
+        !read_choice(given_member(body, "tool_choice"), read, arena, err) ||
         (given_member(body, "parallel_tool_calls") &&
          !json_get_bool(body, "parallel_tool_calls", &parallel, err)))
         return false;
     if (!parallel) SET_OPTIONAL(read, parallel_calls, false);
-    if (read->n_functions > 0 || read->required_name.len > 0 ||
+    if (read->n_functions > 0 || read->required_name.len > 0 || read->n_allowed_names > 0 ||
         read->choice == LOCKSTEP__V1__TOOL_CHOICE__TOOL_CHOICE_REQUIRED)
         *tools = read;
     return true;

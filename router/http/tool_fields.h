@@ -6,7 +6,7 @@
 
 #define TOOL_MEMBERS "tools tool_choice parallel_tool_calls "
 
-/* Leaves `*tools` NULL if the body neither has a tool nor demands a call. */
+/* Leaves `*tools` NULL if the body neither has nor names a tool, and demands no call. */
 bool read_tool_members(struct json_object *body, Lockstep__V1__Tools **tools, struct arena *arena,
                        struct error *err);
 

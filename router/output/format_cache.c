@@ -53,6 +53,7 @@ struct turn_key turn_key_of(const struct turn_rules *rules, enum turn_opening op
     hash_part(&state, numbers, sizeof numbers);
     hash_part(&state, answer, strlen(answer));
     hash_part(&state, rules->ending_ids, rules->ending_count * sizeof *rules->ending_ids);
+    hash_part(&state, tools->allowed, tools->allowed ? tools->count * sizeof *tools->allowed : 0);
     for (uint32_t i = 0; i < tools->count; i++) {
         const struct tool *tool = &tools->items[i];
         hash_part(&state, tool->name.data, tool->name.size);

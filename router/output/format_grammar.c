@@ -14,7 +14,7 @@ struct turn {
     const struct output_format *format;
     const struct tools *tools;
     enum turn_opening opening;
-    const struct tool *callable; /* Those that the grammar spells. */
+    const struct tool **callable; /* Those that the grammar spells. */
     uint32_t callable_count;
     uint64_t steps; /* Of converting their schemas. */
     struct rule_pool pool;
@@ -27,6 +27,7 @@ static const char *enforcing_field(const struct turn_rules *rules)
     const struct tools *tools = rules->tools;
     if (!tools_may_be_called(tools)) return NULL;
     if (tools->choice == TOOLS_REQUIRED) return tools->named ? "tools.required_name" : "tools.choice";
+    if (tools->allowed) return "tools.allowed_names";
     if (tools->single_call) return "tools.parallel_calls";
     for (uint32_t i = 0; i < tools->count; i++)
         if (tools->items[i].strict) return "tools.functions";
@@ -90,12 +91,14 @@ static bool check_cost(const struct turn *turn, struct error *err)
 static bool find_callable(struct turn *turn, struct error *err)
 {
     const struct tools *tools = turn->tools;
-    turn->callable = tools->named ? tools->named : tools->items;
-    turn->callable_count = tools->named ? 1 : tools->count;
+    turn->callable = NEW_ARRAY(const struct tool *, tools->count);
+    for (uint32_t i = 0; i < tools->count; i++)
+        if (tools->named ? tools->named == &tools->items[i] : !tools->allowed || tools->allowed[i])
+            turn->callable[turn->callable_count++] = &tools->items[i];
     turn->arguments = NEW_ARRAY(uint32_t, turn->callable_count);
     for (uint32_t i = 0; i < turn->callable_count; i++) {
-        struct json_object *arguments = make_arguments(turn, &turn->callable[i], err);
-        if (!arguments) return error_within(err, "tools.functions[%td]", &turn->callable[i] - tools->items);
+        struct json_object *arguments = make_arguments(turn, turn->callable[i], err);
+        if (!arguments) return error_within(err, "tools.functions[%td]", turn->callable[i] - tools->items);
         turn->arguments[i] = rule_pool_add(&turn->pool, json_span(json_member(arguments, "grammar")));
         json_object_put(arguments);
         if (!check_not_cancelled(err) || !check_cost(turn, err)) return false;
@@ -110,7 +113,7 @@ static void write_head(struct turn *turn, const struct json_object *head)
     spell(speller, json_member(head, "before_name"));
     for (uint32_t i = 0; i < turn->callable_count; i++) {
         spell_syntax(speller, i > 0 ? " |" : " (");
-        spell_text(speller, turn->callable[i].name);
+        spell_text(speller, turn->callable[i]->name);
         spell(speller, json_member(head, "after_name"));
         buffer_printf(&speller->root, " r%u", turn->arguments[i]);
     }
@@ -237,6 +240,7 @@ static bool write_turn_with_calls(struct turn *turn, const struct turn_rules *ru
     if (ok) turn_cache_add(turn->format->turns, &key, span_from(buffer_span(out), start));
     rule_pool_free(&turn->pool);
     free(turn->arguments);
+    free(turn->callable);
     return ok;
 }
 

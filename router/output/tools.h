@@ -20,7 +20,8 @@ struct tools {
     uint32_t count;
     enum tool_choice choice;
     const struct tool
-        *named; /* NULL, or with TOOLS_REQUIRED the only one that may be called, and just once. */
+        *named;          /* NULL, or with TOOLS_REQUIRED the only one that may be called, and just once. */
+    const bool *allowed; /* NULL, or for each item whether it may be called. Not with `named`. */
     bool single_call;
 };
 

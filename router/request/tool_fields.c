@@ -140,12 +140,36 @@ static bool read_choice(const Lockstep__V1__Tools *message, struct tools *tools,
                                      SPAN_EXCERPT(name));
 }
 
+static bool read_allowed(const Lockstep__V1__Tools *message, struct tools *tools, struct arena *arena,
+                         struct error *err)
+{
+    if (message->n_allowed_names == 0) return true;
+    if (tools->named || tools->choice == TOOLS_NONE)
+        return error_set(err, ERROR_INVALID,
+                         "tools.allowed_names: not with required_name or TOOL_CHOICE_NONE");
+    if (message->n_allowed_names > MAX_TOOLS)
+        return error_set(err, ERROR_INVALID, "tools.allowed_names: %zu names, but the limit is %d",
+                         message->n_allowed_names, MAX_TOOLS);
+    bool *allowed = ARENA_ARRAY(arena, bool, tools->count);
+    for (size_t i = 0; i < message->n_allowed_names; i++) {
+        const struct span name = message_span(message->allowed_names[i]);
+        const struct tool *tool = find_tool(tools->items, tools->count, name);
+        if (!tool)
+            return error_set(err, ERROR_INVALID, "tools.allowed_names: no tool is named \"%.*s\"",
+                             SPAN_EXCERPT(name));
+        allowed[tool - tools->items] = true;
+    }
+    tools->allowed = allowed;
+    return true;
+}
+
 bool read_tools(const Lockstep__V1__Tools *message, struct tools *tools, struct span *list_json,
                 struct arena *arena, struct error *err)
 {
     if (!message) return true;
     struct buffer list = {0};
-    const bool ok = read_functions(message, tools, &list, arena, err) && read_choice(message, tools, err);
+    const bool ok = read_functions(message, tools, &list, arena, err) && read_choice(message, tools, err) &&
+                    read_allowed(message, tools, arena, err);
     if (ok) *list_json = arena_copy(arena, buffer_span(&list));
     buffer_free(&list);
     return ok;

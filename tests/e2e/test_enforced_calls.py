@@ -153,6 +153,13 @@ def test_a_template_that_hides_the_tools_gets_a_warning(serve, folders, tiny):
     assert "does not show tools" not in serve(folders("hermes"), draft="none").log
 
 
+@pytest.mark.parametrize("other", [{"required_name": "time"}, {"choice": pb.TOOL_CHOICE_NONE}])
+def test_allowed_names_are_refused_beside_a_choice_that_leaves_them_no_say(serve, folders, other):
+    tools = {"functions": FUNCTIONS, "allowed_names": ["time"], **other}
+    with pytest.raises(grpc.RpcError, match=r"tools.allowed_names: not with"):
+        serve(folders("hermes"), draft="none").generate(chat(), 1, tools=tools)
+
+
 def test_the_flag_gives_a_model_its_format(serve, tiny):
     tools = {"functions": FUNCTIONS, "required_name": "time"}
     with pytest.raises(grpc.RpcError, match=r"tools.functions: .*--output-format"):

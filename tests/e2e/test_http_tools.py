@@ -45,6 +45,10 @@ def function(name, **members):
     return {"type": "function", "function": {"name": name, **members}}
 
 
+def allowed(mode, *tools):
+    return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": list(tools)}}
+
+
 def grpc_tools(tools, **fields):
     return {"functions": [{"definition_json": json.dumps(tool)} for tool in tools], **fields}
 
@@ -184,6 +188,10 @@ CHOICES = {
         {"choice": pb.TOOL_CHOICE_REQUIRED, "parallel_calls": False},
     ),
     "named": ({"tool_choice": function("Clock")}, {"required_name": "Clock"}),
+    "allowed": (
+        {"tool_choice": allowed("required", function("Clock"))},
+        {"choice": pb.TOOL_CHOICE_REQUIRED, "allowed_names": ["Clock"]},
+    ),
 }
 
 
@@ -195,9 +203,20 @@ def test_forced_calls_have_the_bits_of_grpc(random, kind):
     expected = random.generate(chat, 400, n=8, seed=3, tools=grpc_tools(TOOLS, **fields), **GRPC_SHOWN)
     check_equals_grpc(whole, expected, has_grammar=True)
     calls = [choice["message"]["tool_calls"] for choice in whole["choices"]]
-    assert (max(map(len, calls)) > 1) == (kind == "required")
+    assert (max(map(len, calls)) > 1) == (kind in {"required", "allowed"})
     names = {call["function"]["name"] for each in calls for call in each}
-    assert names == ({"Clock"} if kind == "named" else {"Clock", "Weather"})
+    assert names == ({"Clock"} if kind in {"named", "allowed"} else {"Clock", "Weather"})
+
+
+def test_allowed_tools_leave_the_prompt_and_the_choice_to_answer(random):
+    tools = [function(name, parameters={"properties": {}, "additionalProperties": False}) for name in "abc"]
+    body = FORCED | {"tools": tools, "n": 16, "max_tokens": 150, "temperature": 3, "return_token_ids": True}
+    body["logit_bias"] = {marker_ids("hermes")["<tool_call>"]: 15, EOS_ID: 12}
+    reply = post(random, CHAT, tool_choice=allowed("auto", function("c"), function("a")), **body)
+    calls = [choice["message"].get("tool_calls", []) for choice in reply["choices"]]
+    assert {call["function"]["name"] for each in calls for call in each} == {"a", "c"}
+    assert {choice["finish_reason"] for choice in reply["choices"]} >= {"stop", "tool_calls"}
+    assert reply["prompt_token_ids"] == post(random, CHAT, **body | {"max_tokens": 0})["prompt_token_ids"]
 
 
 def test_limit_within_a_forced_call_loses_no_text(random):
@@ -363,9 +382,15 @@ REFUSALS = [
     ({"tool_choice": F}, "tool_choice"),
     ({"tools": [F], "tool_choice": function("g")}, "tool_choice"),
     ({"tools": [F], "tool_choice": function("")}, "tool_choice.function.name"),
+    ({"tool_choice": allowed("auto", F)}, "tool_choice"),
+    ({"tools": [F], "tool_choice": allowed("auto", F, function("g"))}, "tool_choice"),
+    ({"tools": [F], "tool_choice": allowed("auto", *[F] * 1025)}, "tool_choice"),
+    ({"tools": [F], "tool_choice": {"type": "allowed_tools"}}, "tool_choice.allowed_tools"),
+    ({"tools": [F], "tool_choice": allowed("none", F)}, "tool_choice.allowed_tools.mode"),
+    ({"tools": [F], "tool_choice": allowed("auto")}, "tool_choice.allowed_tools.tools"),
     (
-        {"tools": [F], "tool_choice": {"type": "allowed_tools", "allowed_tools": {"tools": [F]}}},
-        "tool_choice.type",
+        {"tools": [F], "tool_choice": allowed("auto", {"type": "mcp"})},
+        "tool_choice.allowed_tools.tools[0].type",
     ),
     (after(F, function("f", arguments="{")), "messages[1].tool_calls[1].function.arguments"),
     (after(function("f", arguments=[1])), "messages[1].tool_calls[0].function.arguments"),

@@ -400,6 +400,15 @@ def test_client_parses_a_forced_call_and_sends_it_back(babbler):
     assert client.responses.parse(input=items, max_output_tokens=1, **request).usage.output_tokens == 1
 
 
+def test_only_an_allowed_tool_is_called(babbler):
+    tools = [{"type": "function", "name": name, "parameters": None, "strict": True} for name in "abc"]
+    for name in "abc":
+        choice = {"type": "allowed_tools", "mode": "required", "tools": [{"type": "function", "name": name}]}
+        body = {"input": "Hi", "tools": tools, "reasoning": {"effort": "none"}, **REPLAYABLE}
+        response = both_ways(babbler, tool_choice=choice, **body)
+        assert ({item["name"] for item in response["output"]}, response["tool_choice"]) == ({name}, choice)
+
+
 def test_client_streams_a_whole_turn(speaker):
     client = openai_client(speaker)
     request = {"model": client.models.list().data[0].id, "input": "Hi", "tools": TOOLS, "temperature": 0}

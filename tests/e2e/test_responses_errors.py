@@ -17,6 +17,7 @@ from support.tiny_tokenizer import EOS_ID
 USER = {"role": "user", "content": "Hi"}
 CALL = {"type": "function_call", "call_id": "c", "name": "f", "arguments": "{}"}
 TOOL = {"type": "function", "name": "f"}
+ALLOWED = {"type": "allowed_tools", "mode": "auto", "tools": [TOOL]}
 SCHEMA = {"type": "json_schema", "name": "n"}
 
 REFUSALS = [
@@ -63,6 +64,14 @@ REFUSALS = [
     ("tool_choice", {"tools": [TOOL], "tool_choice": TOOL | {"name": "g"}}),
     ("tool_choice.name", {"tools": [TOOL], "tool_choice": {"type": "function"}}),
     ("tool_choice.type", {"tools": [TOOL], "tool_choice": {"type": "file_search"}}),
+    ("tool_choice", {"tool_choice": ALLOWED}),
+    ("tool_choice.mode", {"tools": [TOOL], "tool_choice": ALLOWED | {"mode": None}}),
+    ("tool_choice.tools", {"tools": [TOOL], "tool_choice": ALLOWED | {"tools": None}}),
+    ("tool_choice.tools[0].type", {"tools": [TOOL], "tool_choice": ALLOWED | {"tools": [{"type": "mcp"}]}}),
+    (
+        "tool_choice.tools[0].name",
+        {"tools": [TOOL], "tool_choice": ALLOWED | {"tools": [{"type": "function"}]}},
+    ),
     ("input", {"input": None}),
     ("input", {"input": []}),
     ("input[1]", {"input": [USER, "Hi"]}),

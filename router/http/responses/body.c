@@ -58,31 +58,58 @@ static bool check_tool(struct json_object *tool, struct error *err)
            check_idle(tool, "allowed_callers", "[\"direct\"]", err);
 }
 
-static bool read_tools(struct json_object *tools, struct json_object *chat, struct error *err)
+static bool check_named(struct json_object *tool, struct error *err)
+{
+    return check_function(tool, "type name ", err);
+}
+
+static struct json_object *nest_tool(struct json_object *tool)
 {
     static const char *const keys[] = {"name", "description", "parameters", "strict", NULL};
+    return nest(tool, "function", keys);
+}
+
+/* Sets the member "tools" of `parent`. */
+static bool nest_tools(struct json_object *tools, bool (*check)(struct json_object *, struct error *),
+                       struct json_object *parent, struct error *err)
+{
     if (!check_list(tools, "tools", err)) return false;
     struct json_object *nested = json_object_new_array();
-    json_object_object_add(chat, "tools", nested);
+    json_object_object_add(parent, "tools", nested);
     for (size_t i = 0; i < json_object_array_length(tools); i++) {
         struct json_object *tool = json_object_array_get_idx(tools, i);
-        if (!check_tool(tool, err)) return error_within(err, "tools[%zu]", i);
-        json_object_array_add(nested, nest(tool, "function", keys));
+        if (!check(tool, err)) return error_within(err, "tools[%zu]", i);
+        json_object_array_add(nested, nest_tool(tool));
     }
     return true;
 }
 
+static bool read_tools(struct json_object *tools, struct json_object *chat, struct error *err)
+{
+    return nest_tools(tools, check_tool, chat, err);
+}
+
+static bool read_allowed_tools(struct json_object *choice, struct json_object *chat, struct error *err)
+{
+    static const char *const keys[] = {"mode", NULL};
+    struct json_object *nested = nest(choice, "allowed_tools", keys);
+    json_object_object_add(chat, "tool_choice", nested);
+    return refuse_other_members(choice, "type mode tools ", err) &&
+           nest_tools(json_member(choice, "tools"), check_named, json_member(nested, "allowed_tools"), err);
+}
+
 static bool read_tool_choice(struct json_object *choice, struct json_object *chat, struct error *err)
 {
-    static const char *const keys[] = {"name", NULL}, *const modes[] = {"auto", "none", "required", NULL};
+    static const char *const modes[] = {"auto", "none", "required", NULL};
     const bool is_object = json_object_is_type(choice, json_type_object);
     if (!is_object && !is_one_of(json_span(choice), modes))
         return error_set(
             err, ERROR_INVALID,
             "tool_choice: must be auto, none, required or {\"type\": \"function\", \"name\": \"...\"}");
-    if (is_object && !check_function(choice, "type name ", err)) return error_within(err, "tool_choice");
-    json_object_object_add(chat, "tool_choice",
-                           is_object ? nest(choice, "function", keys) : json_object_get(choice));
+    if (is_object && span_is(json_span(json_member(choice, "type")), "allowed_tools"))
+        return read_allowed_tools(choice, chat, err) || error_within(err, "tool_choice");
+    if (is_object && !check_named(choice, err)) return error_within(err, "tool_choice");
+    json_object_object_add(chat, "tool_choice", is_object ? nest_tool(choice) : json_object_get(choice));
     return true;
 }
 

@@ -39,6 +39,8 @@ void name_for_responses(struct error *err)
         {"tools[].function.", "tools[]."},
         {"tools[].function:", "tools[]:"},
         {"tool_choice.function.", "tool_choice."},
+        {"tool_choice.allowed_tools.tools[].function.", "tool_choice.tools[]."},
+        {"tool_choice.allowed_tools.", "tool_choice."},
         {0},
     };
     error_name_for_http(err);
