@@ -101,14 +101,16 @@ static bool is_eos(const struct conversation *conversation, uint32_t id)
     return false;
 }
 
-/* The first id that ends a sequence. A template may close an earlier turn with another special token. */
+/* A template may close an earlier turn with a special token that ends no sequence. But after a call, those
+ * come first that close the call. */
 static bool find_ending(const struct chat_template *chat, const struct conversation *conversation,
-                        const struct id_list *rest, size_t *at, struct error *err)
+                        bool has_calls, const struct id_list *rest, size_t *at, struct error *err)
 {
-    for (*at = 0; *at < rest->count; ++*at)
+    for (*at = 0; has_calls && *at < rest->count; ++*at)
         if (is_eos(conversation, rest->ids[*at])) return true;
     for (*at = 0; *at < rest->count; ++*at)
-        if (tokenizer_is_special(chat->tokenizer, rest->ids[*at])) return true;
+        if (is_eos(conversation, rest->ids[*at]) || tokenizer_is_special(chat->tokenizer, rest->ids[*at]))
+            return true;
     return error_set(err, ERROR_UNSUPPORTED,
                      "prefix_token_ids: the template ends an assistant's message with no special token");
 }
@@ -123,8 +125,9 @@ static bool encode_after_prefix(const struct chat_template *chat, const struct c
         return error_set(err, ERROR_INVALID,
                          "prefix_token_ids: no message follows the last assistant message");
     struct id_list rest = {0};
-    const bool ok = encode_rest(chat, conversation, end - 1, &rest, err) &&
-                    find_ending(chat, conversation, &rest, &ending, err);
+    const bool ok =
+        encode_rest(chat, conversation, end - 1, &rest, err) &&
+        find_ending(chat, conversation, conversation->messages[end - 1].call_count > 0, &rest, &ending, err);
     if (ok) {
         /* An output that a limit or a stop string cut short still needs its ending. */
         const uint32_t last = conversation->prefix.ids[conversation->prefix.count - 1];

@@ -206,6 +206,15 @@ def test_a_prefix_is_kept_and_only_the_new_turn_is_tokenized(client, reference, 
     assert ids == prefix + new
 
 
+def test_a_prefix_loses_no_message_where_only_a_later_one_opens_with_an_ending(start_server, tmp_path):
+    template = "{% for message in messages %}<|{{ message.role }}|>{{ message.content }}{% endfor %}"
+    roles = ["<|system|>", "<|user|>", "<|assistant|>"]
+    reference = write_model(tmp_path, template, roles, eos=("<|user|>",))
+    later = [{"role": "system", "content": "Be brief."}, THANKS]
+    ids = start_server(tmp_path).tokenize(chat(QUESTION, ANSWER, *later, prefix_token_ids=prompt_ids(5)))
+    assert ids == prompt_ids(5) + expected_ids(reference, later)
+
+
 @pytest.mark.parametrize("name", ENDINGS)
 def test_published_templates(start_server, tmp_path, name):
     path = SHARED / f"{name}.jinja"
