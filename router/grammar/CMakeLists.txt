@@ -1,4 +1,4 @@
-add_library(lockstep_xgrammar_shim STATIC shim_grammar.cc shim_parser.cc)
+add_library(lockstep_xgrammar_shim STATIC shim_grammar.cc shim_parser.cc shim_paths.cc)
 target_link_libraries(lockstep_xgrammar_shim PRIVATE lockstep_base xgrammar)
 # The linker would mix instrumented copies of inline functions with xgrammar's plain ones, and a sanitizer that
 # sees half of the accesses reports faults that are not there. Its checks of malloc and memcpy still apply.

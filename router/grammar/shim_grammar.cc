@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "router/grammar/shim_paths.h"
 #include "router/grammar/shim_types.h"
 
 using namespace xgrammar;
@@ -156,6 +157,7 @@ const char *refused_attribute(const Grammar &grammar, int32_t rule_id)
 
 CompiledGrammar compile_format(const TokenizerInfo &vocabulary, span format)
 {
+    Paths paths;
     /* A compiler reuses the masks of rules that hash alike. A new one, on one thread, does so in a way that
      * depends on this grammar alone. */
     CompiledGrammar compiled = GrammarCompiler(vocabulary, 1)

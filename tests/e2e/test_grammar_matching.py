@@ -135,6 +135,24 @@ def test_a_mask_holds_the_ids_that_are_accepted_whatever_was_tried_before(driver
             assert driver.mask() == mask
 
 
+@pytest.mark.parametrize(
+    "format_",
+    [
+        ebnf('root ::= [ -z] [ -z]{0,2} "~" | "~" [^~]{3,200} "~"'),
+        ebnf('root ::= "a"{126} [ -z] [^~]{0,3} "~"'),
+        ebnf('root ::= [ -z] ([ -z] more){0,130} "~"\nmore ::= "" | "~" root'),
+        lark('start: word "~"\nword[lazy]: /[ -z]*z/'),
+    ],
+    ids=str,
+)
+def test_the_compilers_shortcut_takes_only_what_the_parser_would(driver, format_):
+    """It serves the states that many tokens may follow. A token must not outrun a count or a lazy rule."""
+    driver.compile(format_, [EOS_ID])
+    for id_ in driver.walk(1, ["a"], leisure=0, most=135).ids:
+        assert driver.mask() == driver.acceptable()
+        assert driver.accept([id_]) == 1
+
+
 def test_a_mask_holds_every_token_that_leads_to_a_match(driver):
     texts = ["xzxy", "xz and é", "日本aaaa", 'a":"b']
     driver.compile(either(*map(const, texts)), [EOS_ID])
