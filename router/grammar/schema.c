@@ -102,6 +102,10 @@ static bool convert_regex(struct work *work, struct span text, struct buffer *ou
     struct state *start = automaton_explore(&terms, pattern.certain);
     if (!start)
         return error_set(err, ERROR_UNSUPPORTED, "takes more than the limit of %d states", SCHEMA_MAX_STATES);
+    if (terms.breadth > SCHEMA_MAX_BREADTH)
+        return error_set(err, ERROR_UNSUPPORTED,
+                         "takes too long to compile: it passes the limit of %d in breadth",
+                         SCHEMA_MAX_BREADTH);
     if (!start->is_live) return error_set(err, ERROR_INVALID, "no text matches it");
     struct text_writer writer = {.terms = &terms};
     buffer_printf(out, "root ::= %s\n", text_rule(&writer, start, SPELLED_BARE));

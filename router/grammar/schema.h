@@ -14,6 +14,8 @@ enum {
     SCHEMA_MAX_STATES = 4096,     /* Of the automaton for a regex, or for one string or number. */
     SCHEMA_MAX_STEPS = 1 << 22,   /* Of work in all. */
     SCHEMA_MAX_MEMORY = 64 << 20, /* In bytes, for that work. */
+    SCHEMA_MAX_BREADTH = 8192,    /* Of all its strings, as automaton.h counts it. */
+    SCHEMA_MAX_OPTIONAL = 2048,   /* Properties in a row. The squares of several rows add up. */
     PATTERN_MAX_BYTES = 16 << 10,
     PATTERN_MAX_DEPTH = 64,
 };

@@ -477,6 +477,35 @@ def test_schemas_past_the_limits(driver):
     assert driver.schema_format(chain(5000, lambda link: record(a=link)))
 
 
+def test_what_would_compile_for_too_long_is_refused_at_once(driver):
+    def optional(count, prefix="p"):
+        return {"properties": {f"{prefix}{i}": NULL for i in range(count)}}
+
+    def file_names(count):
+        return record(**{f"p{i}": string(pattern=rf"\.pd{i}$", maxLength=255) for i in range(count)})
+
+    assert driver.schema_format(optional(2048))
+    assert re.match("properties at #: .*limit of 2048 optional", refusal(driver, optional(2049)))
+    assert "2048 optional" in refusal(driver, record(a=optional(1500), b=optional(1500, "q")))
+    assert driver.schema_format({**optional(5000), "required": [f"p{i}" for i in range(0, 5000, 100)]})
+    assert driver.schema_format(file_names(1))
+    assert re.match("maxLength at #/properties/p1: .*8192 in breadth", refusal(driver, file_names(2)))
+    with pytest.raises(GrammarError, match="8192 in breadth"):
+        driver.regex_format("(..){1100}")
+
+    # Equal strings share their states. Lengths alone and the names that a key must not be cost little.
+    same = {f"p{i}": string(pattern=r"\.pdf$", maxLength=255) for i in range(50)}
+    assert driver.schema_format(record(**same, **{f"q{i}": string(maxLength=i) for i in range(100)}))
+    assert driver.schema_format({**optional(1500, "name_"), "additionalProperties": True})
+
+
+@pytest.mark.parametrize("text", ['Ça va, « ça » ?\n"Œuf"\t', "你好，世界。\n「引号」\\", "😀\n\n"])
+@pytest.mark.parametrize("pattern", [None, r"\S", r"^[^<>]+$"])
+def test_prose_fills_most_of_a_bounded_string(driver, text, pattern):
+    enforce(driver, string(minLength=5, maxLength=60, **({"pattern": pattern} if pattern else {})))
+    assert [admits(driver, (text * 30)[:size]) for size in (8, 40, 61)] == [True, True, False]
+
+
 @pytest.mark.parametrize("properties", [300, full(5000)])
 def test_the_largest_schemas_that_openai_takes(driver, properties):
     fields = {

@@ -77,6 +77,25 @@ static void keep_live_edges(struct edges *edges)
     qsort(edges->items, kept, sizeof *edges->items, compare_edges);
 }
 
+bool automaton_loops_on_most(const struct state *state)
+{
+    for (size_t i = 0; i < state->edges.count; i++)
+        if (state->edges.items[i].last == LAST_CHARACTER) return state->edges.items[i].rest == state->term;
+    return false;
+}
+
+/* Runs are counted, and the steps to a state that takes any text are shared, so neither adds to it. */
+static uint32_t breadth_of(const struct state *state)
+{
+    enum { MOST_LETTERS = 20, BREADTH_OF_PROSE = 4 };
+    if (state->run) return 0;
+    ascii_set set = 0;
+    for (const struct edge *edge = state->edges.items; edge < state->edges.items + state->edges.count; edge++)
+        if (!automaton_loops_on_most(edge->rest->state)) set |= ascii_range(edge->first, edge->last);
+    if (__builtin_popcountll((uint64_t)((set & ascii_range('a', 'z')) >> 'a')) < MOST_LETTERS) return 0;
+    return set & ascii_range(' ', ' ') ? BREADTH_OF_PROSE : 1;
+}
+
 struct state *automaton_explore(struct terms *terms, struct term *term)
 {
     if (term->state) return term->state;
@@ -92,5 +111,6 @@ struct state *automaton_explore(struct terms *terms, struct term *term)
     }
     find_live(terms->work, states, count);
     for (size_t i = 0; i < count; i++) keep_live_edges(&states[i]->edges);
+    for (size_t i = 0; i < count; i++) terms->breadth += breadth_of(states[i]);
     return term->state;
 }

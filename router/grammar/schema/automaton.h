@@ -15,8 +15,14 @@ struct state {
 };
 
 /* Gives each term that it reaches its state. NULL if more than SCHEMA_MAX_STATES are new, after which the
- * terms must not be explored again. */
+ * terms must not be explored again.
+ *
+ * Adds to the terms' breadth, which foretells the time to compile: 1 for a new state that most words may
+ * follow, and 4 if a space may too. Each unit has taken about a millisecond over 100,000 tokens. */
 struct state *automaton_explore(struct terms *terms, struct term *term);
+
+/* Whether the last of all characters, and so nearly any, leads back to the state. */
+bool automaton_loops_on_most(const struct state *state);
 
 /* The characters that a JSON string must escape. */
 static inline ascii_set json_escaped(void)

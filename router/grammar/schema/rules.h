@@ -42,6 +42,7 @@ struct writer {
     const char **names; /* [shapes, SETTINGS] */
     struct unwritten *unwritten;
     size_t unwritten_count;
+    uint64_t skips; /* The ways to come to a member past optional ones, in all objects. */
 };
 
 /* Appends the name of a live shape's rule, which is written later. */

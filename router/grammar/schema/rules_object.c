@@ -166,13 +166,28 @@ static bool write_extra_rule(const struct listing *listing)
     return true;
 }
 
+/* xgrammar tries every name that may come next, after each member in turn. */
+static bool count_skips(const struct listing *listing, uint32_t optional_in_a_row)
+{
+    struct writer *writer = listing->writer;
+    writer->skips += optional_in_a_row;
+    if (writer->skips <= SCHEMA_MAX_OPTIONAL * (SCHEMA_MAX_OPTIONAL + 1) / 2) return true;
+    const char *reason = arena_format(&writer->work->arena,
+                                      "takes too long to compile: the schema passes the limit of %d optional "
+                                      "properties in a row. Require some",
+                                      SCHEMA_MAX_OPTIONAL);
+    return shape_refuse(writer->shapes, listing->shape, KEYWORDS("properties"), ERROR_UNSUPPORTED, reason);
+}
+
 static bool write_member_rules(const struct listing *listing)
 {
     struct writer *writer = listing->writer;
-    for (uint32_t index = 0; index <= listing->count; index++) {
+    for (uint32_t index = 0, in_a_row = 0; index <= listing->count; index++) {
+        in_a_row = index < listing->count && !listing->members[index]->is_always_written ? in_a_row + 1 : 0;
         for (uint32_t written = 0; written <= MIN(index, listing->most_counted); written++) {
             if (!work_spend(writer->work, 16)) return false;
             if (!can_go_on(listing, index, written)) continue;
+            if (!count_skips(listing, in_a_row)) return false;
             buffer_printf(writer->out, "%s-m%u-%u ::=", listing->name, index, written);
             if (index == listing->count)
                 write_repeated_extras(listing, written);

@@ -28,10 +28,19 @@ bool shape_refuse(struct shapes *shapes, const struct shape *shape, const char *
 bool shape_explore(struct shapes *shapes, const struct shape *shape, struct term *term,
                    const char *const *keywords)
 {
-    if (automaton_explore(shapes->terms, term)) return true;
-    const char *reason = arena_format(&shapes->terms->work->arena,
-                                      "with the keywords beside it, takes more than the limit of %d states",
-                                      SCHEMA_MAX_STATES);
+    struct terms *terms = shapes->terms;
+    const uint64_t earlier = terms->breadth;
+    const bool fits = automaton_explore(terms, term);
+    shapes->breadth += terms->breadth - earlier;
+    if (fits && shapes->breadth <= SCHEMA_MAX_BREADTH) return true;
+    struct arena *arena = &terms->work->arena;
+    const char *reason =
+        fits ? arena_format(arena,
+                            "with the schema's other strings, takes too long to compile: they pass the limit "
+                            "of %d in breadth. Lower a maxLength, or drop the pattern beside it",
+                            SCHEMA_MAX_BREADTH)
+             : arena_format(arena, "with the keywords beside it, takes more than the limit of %d states",
+                            SCHEMA_MAX_STATES);
     return shape_refuse(shapes, shape, keywords, ERROR_UNSUPPORTED, reason);
 }
 

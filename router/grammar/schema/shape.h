@@ -83,6 +83,7 @@ struct shapes {
     struct table by_parts;
     struct shape **all;
     size_t count;
+    uint64_t breadth; /* Of the automata that may be written, and not of those that only prove something. */
 };
 
 /* Each of these fills the document's error when it fails, unless the work is exhausted. */

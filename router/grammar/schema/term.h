@@ -68,6 +68,7 @@ struct terms {
     struct table compounds, sets;
     uint32_t count;
     struct term *nothing, *empty, *any_character, *anything;
+    uint64_t breadth;             /* For automaton.c. */
     struct table own_patterns;    /* For pattern.c. */
     struct pattern shorthands[4]; /* For shorthand.c. */
 };

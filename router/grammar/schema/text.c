@@ -177,13 +177,6 @@ static void write_escapes(struct buffer *out, ascii_set set, bool is_needed, con
     write_name(out, next);
 }
 
-static bool loops_on_most(const struct state *state)
-{
-    for (size_t i = 0; i < state->edges.count; i++)
-        if (state->edges.items[i].last == LAST_CHARACTER) return state->edges.items[i].rest == state->term;
-    return false;
-}
-
 /* Many states leave for one that takes any text, on all but a few characters: those within a name that a key
  * must not be, for one. Rules for parts of the alphabet let them share the walk through the vocabulary. */
 static void write_buckets(struct text_writer *writer, struct characters *set, const struct state *target,
@@ -223,7 +216,8 @@ static void write_step(struct text_writer *writer, const struct state *state, st
     const ascii_set escaped = spelling == SPELLED_JSON ? set.ascii & json_escaped() : 0;
     set.ascii &= ~escaped;
     if (escaped) write_escapes(out, escaped, !set.ascii && !set.others.count, next);
-    if (target != state && loops_on_most(target)) write_buckets(writer, &set, target, spelling, next);
+    if (target != state && automaton_loops_on_most(target))
+        write_buckets(writer, &set, target, spelling, next);
     if (!set.ascii && !set.others.count) return;
     text_begin_alternative(out);
     write_class(out, set);
