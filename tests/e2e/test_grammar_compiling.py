@@ -62,6 +62,16 @@ REFUSALS = {
             ("capture", ""),
         ]
     },
+    **{
+        f"lark's /{pattern}/{flag}": (lark(f"start: /{pattern}/{flag}"), message)
+        for pattern, message in [
+            ("a^b", "An anchor is supported only at an end"),
+            ("a$b", "An anchor is supported only at an end"),
+            (r"\Aab", "An escape of this letter"),
+            ("a(?!b)b", "Lookahead is not supported"),
+        ]
+        for flag in ("", "i")
+    },
     "brackets": (regex("(" * 100_000 + "a" + ")" * 100_000), "Nest layer exceeded"),
     "formats": ('{"type":"optional","content":' * 50_000 + "{}" + "}" * 50_000, "recursion depth exceeded"),
     "stack": (lark(DEEP_LARK), "nested too deeply to compile in 8 MiB of stack"),
@@ -80,6 +90,12 @@ def test_a_bad_grammar_is_refused_once_and_harms_no_other(driver, format_, messa
     assert compilers(driver) == []
     driver.compile(regex("a+"), [EOS_ID])
     assert driver.matches("aa")
+
+
+@pytest.mark.parametrize("flag", ["", "i"])
+def test_larks_regex_may_have_anchors_at_its_ends_and_escape_any_punctuation(driver, flag):
+    driver.compile(lark(rf"start: /^a\"\-\n[^b$]$/{flag}"), [EOS_ID])
+    assert [driver.matches(f'a"-\n{last}') for last in "c$"] == [True, False]
 
 
 def test_a_grammar_whose_masks_are_too_large_is_refused(driver, tmp_path):
@@ -188,10 +204,10 @@ def test_the_cache_drops_the_least_recently_used(driver):
 
 
 def test_xgrammar_prints_nothing(bin_dir, folder, capfd):
-    """It would warn of the anchor and of the keyword, and quote the text around them."""
+    """It would warn of the escape and of the keyword, and quote the text around them."""
     with GrammarDriver(bin_dir) as driver:
         driver.load(folder)
-        driver.compile(regex("a^b"), [EOS_ID])
+        driver.compile(regex(r"a\@b"), [EOS_ID])
         driver.compile(
             {"type": "json_schema", "json_schema": {"type": "array", "uniqueItems": True}}, [EOS_ID]
         )
