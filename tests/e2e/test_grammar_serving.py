@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import shutil
 
 import grpc
 import psutil
@@ -79,3 +80,14 @@ def test_the_compilers_end_with_the_server(start_server, tiny):
     assert server.process.wait(60) == 0
     assert all(map(has_ended, compilers))
     assert stream.code() != grpc.StatusCode.INVALID_ARGUMENT  # The compile did not run to its limit.
+
+
+def test_a_compiler_starts_after_the_routers_file_was_replaced(start_server, tiny, bin_dir, tmp_path):
+    for name in ("lockstep", "lockstep-router", "lockstep-worker"):
+        shutil.copy(bin_dir / name, tmp_path)
+    server = start_server(tiny(), bin_dir=tmp_path)
+    (tmp_path / "lockstep-router").unlink()
+    (tmp_path / "lockstep-router").write_text("another release")
+    assert server.run(under('root ::= "a"')).only.text == "a"
+    (compiler,) = server.router.children()
+    assert compiler.num_fds() == 3  # No listener, and no connection.
