@@ -145,6 +145,23 @@ def test_a_bounded_string_ends_only_within_its_bounds(driver, style):
 
 
 @pytest.mark.parametrize("style", ENDS)
+@pytest.mark.parametrize(
+    ("pattern", "most", "start"),
+    [
+        ("^https?://", 2083, "http://"),
+        (r"^\S(.*\S)?$", 255, "é b"),
+        ("^<|^no$", 40, "<"),
+        (r"^\x3c", 40, "<"),
+    ],
+)
+def test_a_pattern_may_have_a_long_limit(driver, style, pattern, most, start):
+    schema = {"properties": {"a": {"type": "string", "pattern": pattern, "maxLength": most}}}
+    driver.compile(format_of(driver, schema, style), [EOS_ID])
+    texts = [start.ljust(most, "e"), start.ljust(most + 1, "e"), " e"]
+    assert [driver.matches(write_arguments({"a": text}, style)) for text in texts] == [True, False, False]
+
+
+@pytest.mark.parametrize("style", ENDS)
 def test_a_string_cannot_spell_its_end(driver, style):
     driver.compile(format_of(driver, SCHEMA, style), [EOS_ID])
     for call in ({"text": "a~b", "either": 100}, {"text": "", "either": 100, "rows": [{"a": "a~b"}]}):

@@ -133,6 +133,26 @@ struct term *shapes_allow(struct shapes *shapes, struct term *term)
     return term_and(terms, term, is_counted ? pattern_term(terms, "[^<]*") : shapes->allowed_text);
 }
 
+static bool names_bracket(const struct shape *shape)
+{
+    FOR_EACH_NODE(node, shape)
+        if (node->pattern.certain && strchr(json_object_get_string(json_member(node->json, "pattern")), '<'))
+            return true;
+    return false;
+}
+
+/* For the same reason a pattern with a long limit does without "<". NULL if there is no need. */
+static struct term *without_markers(struct shapes *shapes, struct term *term, struct counts length)
+{
+    enum { SHORT_LIMIT = 32 };
+    struct terms *terms = shapes->terms;
+    if (shapes->allowed_text == terms->anything || !(term->may_hold & ascii_range('<', '<')) ||
+        length.max <= SHORT_LIMIT || term->longest <= length.max)
+        return NULL;
+    struct term *others = term_other_character(terms, term_range(terms, '<', '<'));
+    return term_and(terms, term, term_repeat(terms, others, length.min, length.max));
+}
+
 static bool expand_string(struct shapes *shapes, struct shape *shape)
 {
     struct terms *terms = shapes->terms;
@@ -150,9 +170,12 @@ static bool expand_string(struct shapes *shapes, struct shape *shape)
     struct term *lengths = term_repeat(terms, terms->any_character, length.min, length.max);
     shape->string = shapes_allow(shapes, term_and(terms, string.certain, lengths));
     shape->possible_string = term_and(terms, string.possible, lengths);
-    return !(shape->written_types & TYPE_STRING) ||
-           shape_explore(shapes, shape, shape->string,
-                         KEYWORDS("maxLength", "pattern", "minLength", "format"));
+    if (!(shape->written_types & TYPE_STRING)) return true;
+    const char *const *keywords = KEYWORDS("maxLength", "pattern", "minLength", "format");
+    struct term *plain = names_bracket(shape) ? NULL : without_markers(shapes, string.certain, length);
+    if (plain && !shape_explore(shapes, shape, plain, keywords)) return false;
+    if (plain && plain->state->is_live) shape->string = plain;
+    return shape_explore(shapes, shape, shape->string, keywords);
 }
 
 static bool expand_number(struct shapes *shapes, struct shape *shape, struct term **multiples)
