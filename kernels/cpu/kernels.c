@@ -7,6 +7,7 @@
 
 #include "common/buffer.h"
 #include "common/numbers.h"
+#include "kernels/cpu/features.h"
 
 struct instruction_set {
     const char *name;
@@ -17,8 +18,7 @@ struct instruction_set {
 const struct cpu_kernels *cpu_kernels_find(const char *name, struct error *err)
 {
 #if defined(__x86_64__)
-    const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-                        __builtin_cpu_supports("avx512dq");
+    const bool avx512 = cpu_has_avx512();
     const bool vnni = avx512 && __builtin_cpu_supports("avx512vnni");
 #endif
     const struct instruction_set best_first[] = {
@@ -26,8 +26,7 @@ const struct cpu_kernels *cpu_kernels_find(const char *name, struct error *err)
         {"avx512-bf16", &cpu_kernels_avx512_bf16, vnni && __builtin_cpu_supports("avx512bf16")},
         {"avx512-vnni", &cpu_kernels_avx512_vnni, vnni},
         {"avx512", &cpu_kernels_avx512, avx512},
-        /* Every CPU with these two has F16C, which not every compiler can ask about. */
-        {"avx2", &cpu_kernels_avx2, __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")},
+        {"avx2", &cpu_kernels_avx2, cpu_has_avx2()},
 #elif defined(__aarch64__)
         {"neon-dot", &cpu_kernels_neon_dot, (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0},
         {"neon", &cpu_kernels_neon, true},

@@ -2,12 +2,12 @@
 
 #include <string.h>
 
-#include "common/check.h"
 #include "common/clock.h"
 #include "common/numbers.h"
-#include "kernels/cpu/kernels.h"
+#include "kernels/cpu/features.h"
 #include "kernels/cpu/machine.h"
 #include "kernels/cpu/pages.h"
+#include "kernels/cpu/pool.h"
 #include "tests/bench/kernels/probes.h"
 
 enum {
@@ -27,21 +27,16 @@ struct trial {
     struct read_pattern pattern;
 };
 
-/* A set with extensions has the limits of the one that its label starts with. */
-static const struct probes *probes_for(const char *label)
+/* A set with extensions has the limits of its family. */
+static const struct probes *best_probes(void)
 {
-    static const struct probes *const all[] = {
 #if defined(__x86_64__)
-        &probes_avx512,
-        &probes_avx2,
+    return cpu_has_avx512() ? &probes_avx512 : cpu_has_avx2() ? &probes_avx2 : &probes_portable;
 #elif defined(__aarch64__)
-        &probes_neon,
+    return &probes_neon;
+#else
+    return &probes_portable;
 #endif
-        &probes_portable,
-    };
-    for (size_t i = 0; i < COUNT_OF(all); i++)
-        if (strncmp(all[i]->label, label, strlen(all[i]->label)) == 0) return all[i];
-    UNREACHABLE();
 }
 
 /* Pages that were never written would all be the same page of zeros. */
@@ -90,14 +85,13 @@ static void run_trials(struct pool *pool, struct trial trial, struct limits *lim
 
 bool limits_measure(uint32_t threads, struct limits *limits, struct error *err)
 {
-    *limits = (struct limits){.kernels = cpu_kernels_find(NULL, err)->label,
-                              .threads = threads ? threads : machine_cores("")};
+    *limits =
+        (struct limits){.kernels = best_probes()->label, .threads = threads ? threads : machine_cores("")};
     struct page_heap heap = {0};
     char *memory = pages_allocate(&heap, (size_t)READ_TASKS * TASK_BYTES, err);
     struct pool *pool = memory ? pool_create(limits->threads, err) : NULL;
     const bool started = pool != NULL;
-    if (started)
-        run_trials(pool, (struct trial){.probes = probes_for(limits->kernels), .memory = memory}, limits);
+    if (started) run_trials(pool, (struct trial){.probes = best_probes(), .memory = memory}, limits);
     pool_destroy(pool);
     pages_release_all(&heap);
     return started;
