@@ -39,6 +39,7 @@ START_TEST(every_bit_of_every_field_counts)
                            &logprobs->entropy,
                            &logprobs->kept,
                            &logprobs->kept_log_mass,
+                           &logprobs->allowed_log_mass,
                            &logprobs->top->ids[1],
                            &logprobs->top->values[1],
                            &logprobs->selected->ids[1],
@@ -47,7 +48,7 @@ START_TEST(every_bit_of_every_field_counts)
     struct error err;
     uint64_t numbers = 0;
     ck_assert(compare_tokens(expected, actual, &numbers, &err));
-    ck_assert_uint_eq(numbers, 5 + 3 * LIST_SIZE);
+    ck_assert_uint_eq(numbers, 6 + 3 * LIST_SIZE);
     for (size_t i = 0; i < COUNT_OF(words); i++) {
         for (uint32_t bit = 1; bit; bit <<= 1) {
             memcpy(words[i], &bit, sizeof bit);
