@@ -24,6 +24,9 @@ void xgrammar::LogFatalImpl(const std::string &, int, const std::string &message
 namespace
 {
 
+struct TooLarge {
+};
+
 /* One description of the bytes serves both directions. */
 class Archive
 {
@@ -56,9 +59,7 @@ class Archive
         if (in_) {
             memcpy(data, std::exchange(in_, in_ + size), size);
         } else {
-            if (out_->size + size > most_bytes_)
-                throw std::length_error("the compiled grammar would take over " +
-                                        std::to_string(most_bytes_ >> 20) + " MiB");
+            if (out_->size + size > most_bytes_) throw TooLarge();
             buffer_append(out_, span{static_cast<char *>(data), size});
         }
     }
@@ -160,13 +161,9 @@ CompiledGrammar compile_format(const TokenizerInfo &vocabulary, span format)
     Paths paths;
     /* A compiler reuses the masks of rules that hash alike. A new one, on one thread, does so in a way that
      * depends on this grammar alone. */
-    CompiledGrammar compiled = GrammarCompiler(vocabulary, 1)
-                                   .CompileStructuralTag(R"({"type":"structural_tag","format":)" +
-                                                         std::string(format.data, format.size) + "}");
-    for (int32_t rule_id = 0; rule_id < compiled->grammar->NumRules(); rule_id++)
-        if (const char *name = refused_attribute(compiled->grammar, rule_id))
-            throw std::runtime_error(std::string("the attribute ") + name + " of a rule is not supported");
-    return compiled;
+    std::string tag = R"({"type":"structural_tag","format":)";
+    tag.append(format.data, format.size).push_back('}');
+    return GrammarCompiler(vocabulary, 1).CompileStructuralTag(tag);
 }
 
 } // namespace
@@ -175,6 +172,7 @@ shim_vocabulary *shim_vocabulary_create(const span *pieces, uint32_t count) noex
 {
     std::vector<std::string> texts(count);
     for (uint32_t id = 0; id < count; id++) texts[id].assign(pieces[id].data, pieces[id].size);
+    /* NOLINTNEXTLINE(bugprone-unhandled-exception-at-new): it stops the process, as memory_allocate does. */
     return new shim_vocabulary{TokenizerInfo(texts, VocabType::RAW, count, std::vector<int32_t>())};
 }
 
@@ -187,8 +185,15 @@ bool shim_compile(const shim_vocabulary *vocabulary, span format, size_t most_by
                   error *err) noexcept
 {
     try {
-        Archive(packed, most_bytes).carry(*compile_format(vocabulary->info, format).ImplPtr());
+        CompiledGrammar compiled = compile_format(vocabulary->info, format);
+        for (int32_t rule_id = 0; rule_id < compiled->grammar->NumRules(); rule_id++)
+            if (const char *name = refused_attribute(compiled->grammar, rule_id))
+                return error_set(err, ERROR_INVALID, "the attribute %s of a rule is not supported", name);
+        Archive(packed, most_bytes).carry(*compiled.ImplPtr());
         return true;
+    } catch (const TooLarge &) {
+        return error_set(err, ERROR_INVALID, "the compiled grammar would take over %zu MiB",
+                         most_bytes >> 20);
     } catch (const std::bad_alloc &) {
         return error_set(err, ERROR_UNAVAILABLE, "there is no memory to compile the grammar");
     } catch (const std::exception &failure) {
@@ -200,11 +205,11 @@ bool shim_compile(const shim_vocabulary *vocabulary, span format, size_t most_by
 
 shim_grammar *shim_grammar_unpack(const shim_vocabulary *vocabulary, span packed, int64_t work) noexcept
 {
-    CompiledGrammar compiled(std::make_shared<CompiledGrammar::Impl>());
-    compiled->grammar = Grammar(std::make_shared<Grammar::Impl>());
-    compiled->tokenizer_info = vocabulary->info;
-    Archive(packed).carry(*compiled.ImplPtr());
     try {
+        CompiledGrammar compiled(std::make_shared<CompiledGrammar::Impl>());
+        compiled->grammar = Grammar(std::make_shared<Grammar::Impl>());
+        compiled->tokenizer_info = vocabulary->info;
+        Archive(packed).carry(*compiled.ImplPtr());
         return new shim_grammar{compiled, vocabulary->info, start_matcher(compiled, work)};
     } catch (...) {
         return nullptr;

@@ -187,7 +187,7 @@ int forced_byte(const CompactFSM &automaton, EarleyParser &earley)
 
 GrammarMatcher start_matcher(const CompiledGrammar &compiled, int64_t work)
 {
-    const GrammarMatcher matcher = [&] {
+    GrammarMatcher matcher = [&] {
         const WorkLimit limit(&work);
         return GrammarMatcher(compiled);
     }();
@@ -202,6 +202,7 @@ GrammarMatcher start_matcher(const CompiledGrammar &compiled, int64_t work)
 
 shim_parser *shim_parser_create(const shim_grammar *grammar) noexcept
 {
+    /* NOLINTNEXTLINE(bugprone-unhandled-exception-at-new): it stops the process, as memory_allocate does. */
     return new shim_parser{grammar, grammar->start.Fork(), {}};
 }
 

@@ -21,8 +21,11 @@ list(JOIN formats ", " names)
 file(CONFIGURE OUTPUT builtin_formats.inc CONTENT
     "${arrays}static const struct builtin builtins[] = {\n${rows}};\nstatic const char builtin_names[] = \"${names}\";\n")
 
+add_custom_target(lockstep_embedded_formats DEPENDS ${embedded})
+
 add_library(lockstep_output_format STATIC
     ../format.c ../format_builtin.c ../format_cache.c ../format_derive.c ../format_grammar.c ../format_pool.c
-    ../format_spelling.c ${embedded})
+    ../format_spelling.c)
+add_dependencies(lockstep_output_format lockstep_embedded_formats)
 target_include_directories(lockstep_output_format SYSTEM PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 target_link_libraries(lockstep_output_format PUBLIC lockstep_output PRIVATE lockstep_schema PkgConfig::sodium)
