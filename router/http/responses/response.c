@@ -67,7 +67,9 @@ struct response *response_create(struct exchange *exchange, struct json_object *
         .events.exchange = exchange,
         .created_unix_seconds = time(NULL),
         .stage = shown.stream ? STAGE_CREATED : STAGE_OUTPUT,
-        .items = {&response->writer, shown.stream ? &response->events : NULL, response->id},
+        .items = {.writer = &response->writer,
+                  .events = shown.stream ? &response->events : NULL,
+                  .id_stem = response->id},
     };
     unsigned char noise[sizeof response->id / 2];
     randombytes_buf(noise, sizeof noise);
