@@ -140,7 +140,7 @@ enum finish_reason choice_text_add(struct choice_text *choice, const struct stop
     if (reason == FINISH_NONE ? !is_skipped : shows_ending) buffer_append(&choice->partial, text.piece);
 
     const size_t searched = choice->held.size;
-    const bool breaks_text = is_searched_apart || (is_skipped && choice->is_parsed);
+    const bool breaks_text = is_searched_apart || (is_skipped && rules->breaks_at_skipped);
     const bool more_follows = reason == FINISH_NONE && !at_length && !breaks_text;
     buffer_drop_front(&choice->partial,
                       utf8_repair(&choice->held, buffer_span(&choice->partial), more_follows));

@@ -8,10 +8,9 @@
 /* A zeroed one is at the start of a choice. */
 struct choice_text {
     uint32_t token_count;
-    bool is_parsed;           /* Then a skipped token may be a marker, so no character reaches across it. */
-    size_t characters, bytes; /* Released or held. */
-    struct buffer partial;    /* Bytes that may begin a character. */
-    struct buffer held;       /* Whole characters that may begin a stop string. */
+    size_t characters, bytes;                 /* Released or held. */
+    struct buffer partial;                    /* Bytes that may begin a character. */
+    struct buffer held;                       /* Whole characters that may begin a stop string. */
     uint16_t matched_bytes[MAX_STOP_STRINGS]; /* How much of each string the text ends with. */
     struct searched_bytes *searched;          /* For each string, once any has been shown a skipped token. */
 };

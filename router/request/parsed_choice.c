@@ -183,7 +183,6 @@ enum finish_reason parsed_choice_add(struct parsed_choice *choice, struct choice
     const struct output_sink sink = {take_content, take_reasoning, take_call, choice};
     const size_t bytes_before = released_bytes(chunk);
     choice->chunk = chunk;
-    text->is_parsed = true;
     follow_calls(choice, token->id);
     const enum finish_reason reason =
         choice_text_add(text, rules, token->id, choice->model->token_texts[token->id], &choice->released);

@@ -52,6 +52,7 @@ struct stop_rules {
     const struct stop_string *strings;
     uint32_t string_count;
     bool include_match, shows_special_tokens;
+    bool breaks_at_skipped; /* In a parsed output such a token may be a marker, so no character spans it. */
 };
 
 struct logprob_options {

@@ -188,7 +188,7 @@ static bool read_prompt_and_choices(const struct served_model *model,
     struct ids resumed;
     request->seed = message->seed_presence_case ? message->seed : pick_seed();
     if (!read_fitting_prompt(model, message->prompt, options, request, err)) return false;
-    request->parses_output = parses_output(model, message, request);
+    request->stop.breaks_at_skipped = request->parses_output = parses_output(model, message, request);
     return fit_options_to_prompt(model, message->logprobs, request, err) &&
            read_resumed(model, message, request, &resumed, err) &&
            read_choices(message, resumed, request, err) && compile_grammar(model, request, err) &&

@@ -12,7 +12,7 @@ from support.examples import refused
 from support.files import edit_json
 from support.format_models import chat_template, write_marked_tokenizer
 from support.scripted_model import write_scripted_model
-from support.tiny_tokenizer import EOS_ID, PIECES, VOCABULARY
+from support.tiny_tokenizer import BOS_ID, EOS_ID, PIECES, VOCABULARY
 
 ANSWER, REASONING, UNDECIDED = pb.TOKEN_PART_ANSWER, pb.TOKEN_PART_REASONING, pb.TOKEN_PART_UNDECIDED
 THOUGHT = ["<think>", "Let me", " see.", "</think>"]
@@ -295,3 +295,10 @@ def test_a_keyword_that_cannot_be_enforced_is_unimplemented(server):
 def test_resumed_tokens_must_fit_the_constraint(server):
     with refused("resume_token_ids"):
         server.generate("Say:", seed=1, resume_token_ids=server.tokenize("ab"), **REGEX)
+
+
+def test_resumed_tokens_end_where_the_parsed_output_would_have(server):
+    """A skipped token breaks a character of a parsed output, which this stop string then matches."""
+    ids = [PIECES.index(b"\xc3"), BOS_ID, PIECES.index(b"\xa9"), PIECES.index(b"a")]
+    with refused("resume_token_ids"):
+        server.generate(CHAT, tools=TOOLS, stopping={"strings": ["\ufffd"]}, resume_token_ids=ids, **GREEDY)
