@@ -8,7 +8,8 @@ import pytest
 from support import ROOT, chat_reference
 from support.chat_reference import TIME_UNIX_SECONDS
 from support.examples import refused
-from support.files import edit_json, read_json, write_json
+from support.files import edit_json, read_json
+from support.format_models import write_marked_tokenizer
 from support.tiny_model import TinyModel
 from support.tiny_tokenizer import EOS_ID, VOCABULARY, prompt_ids
 
@@ -86,13 +87,9 @@ def chat(*messages, **fields):
 
 def write_model(folder, template, special=(), plain=(), eos=("<|im_end|>",)):
     TinyModel(layers=1, vocabulary=VOCABULARY + 64, context=8192).write(folder)
-    tokenizer = read_json(folder / "tokenizer.json")
-    added = tokenizer["added_tokens"]
-    known = {token["content"] for token in added}
-    for id_, text in enumerate([text for text in (*special, *plain) if text not in known], VOCABULARY):
-        added.append(added[0] | {"id": id_, "content": text, "special": text in special})
-    write_json(folder / "tokenizer.json", tokenizer)
-    edit_json(folder / "tokenizer_config.json", chat_template=template, eos_token=eos[0])
+    write_marked_tokenizer(folder, template, list(special), list(plain))
+    edit_json(folder / "tokenizer_config.json", eos_token=eos[0])
+    added = read_json(folder / "tokenizer.json")["added_tokens"]
     eos_ids = [token["id"] for token in added if token["content"] in eos]
     for name in ("config.json", "generation_config.json"):
         if (folder / name).exists():

@@ -129,3 +129,21 @@ void require_solo_transcript(const struct client *client)
     }
     sim_destroy(&solo);
 }
+
+void require_newcomer_to_outlive_failed_step(struct request *request, uint32_t steps_before)
+{
+    struct sim sim = sim_create(AMPLE, (struct scheduler_options){.plan_ahead = PLAN_AHEAD_ALWAYS}, 0);
+    struct client early, late;
+    client_start(&early, request, sim.scheduler, false);
+    for (uint32_t step = 0; step < steps_before; step++) sim_run(&sim, sim_plan(&sim));
+    client_start(&late, request, sim.scheduler, false);
+    fake_worker_run(sim.worker, sim_plan(&sim));
+    ck_assert_uint_eq(scheduler_open_steps(sim.scheduler), 2);
+    fake_worker_forget(sim.worker);
+    scheduler_fail_step(sim.scheduler, &(struct error){.kind = ERROR_INTERNAL});
+    sim_finish(&sim, &late);
+    ck_assert_int_eq(early.failure, ERROR_INTERNAL);
+    require_solo_transcript(&late);
+    sim_destroy(&sim);
+    request_destroy(request);
+}

@@ -31,3 +31,6 @@ void sim_finish(struct sim *sim, const struct client *client);
 /* Compares with the same request run alone, without drafts, a prefix cache or a window. One whose grammar
  * fails must fail there too. */
 void require_solo_transcript(const struct client *client);
+
+/* Runs the request twice, the second starting in the step behind one that fails. Destroys the request. */
+void require_newcomer_to_outlive_failed_step(struct request *request, uint32_t steps_before);

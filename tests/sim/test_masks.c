@@ -225,21 +225,7 @@ END_TEST
 
 START_TEST(the_step_behind_a_failed_one_gets_its_masks)
 {
-    struct sim sim = sim_create(AMPLE, (struct scheduler_options){.plan_ahead = PLAN_AHEAD_ALWAYS}, 0);
-    struct request *request = masked_request(1, 0, 1);
-    struct client early, late;
-    client_start(&early, request, sim.scheduler, false);
-    for (uint32_t step = 0; step < 3; step++) sim_run(&sim, sim_plan(&sim));
-    client_start(&late, request, sim.scheduler, false);
-    fake_worker_run(sim.worker, sim_plan(&sim));
-    ck_assert_uint_eq(scheduler_open_steps(sim.scheduler), 2);
-    fake_worker_forget(sim.worker);
-    scheduler_fail_step(sim.scheduler, &(struct error){.kind = ERROR_INTERNAL});
-    sim_finish(&sim, &late);
-    ck_assert_int_eq(early.failure, ERROR_INTERNAL);
-    require_solo_transcript(&late);
-    sim_destroy(&sim);
-    request_destroy(request);
+    require_newcomer_to_outlive_failed_step(masked_request(1, 0, 1), 3);
 }
 END_TEST
 

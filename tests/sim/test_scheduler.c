@@ -379,21 +379,7 @@ END_TEST
 
 START_TEST(a_failed_step_spares_a_newcomer_in_the_step_behind_it)
 {
-    struct sim sim = sim_create(AMPLE, (struct scheduler_options){.plan_ahead = PLAN_AHEAD_ALWAYS}, 0);
-    struct request *request = plain_request(1, 20, 30, 1);
-    struct client early, late;
-    client_start(&early, request, sim.scheduler, false);
-    for (uint32_t step = 0; step < 5; step++) sim_run(&sim, sim_plan(&sim));
-    client_start(&late, request, sim.scheduler, false);
-    fake_worker_run(sim.worker, sim_plan(&sim));
-    ck_assert_uint_eq(scheduler_open_steps(sim.scheduler), 2);
-    fake_worker_forget(sim.worker);
-    scheduler_fail_step(sim.scheduler, &(struct error){.kind = ERROR_INTERNAL});
-    sim_finish(&sim, &late);
-    ck_assert_int_eq(early.failure, ERROR_INTERNAL);
-    require_solo_transcript(&late);
-    sim_destroy(&sim);
-    request_destroy(request);
+    require_newcomer_to_outlive_failed_step(plain_request(1, 20, 30, 1), 5);
 }
 END_TEST
 
