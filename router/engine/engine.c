@@ -14,7 +14,7 @@ static bool draft_is(const struct engine *engine, const char *name)
     return strcmp(engine->settings->draft, name) == 0;
 }
 
-static void report_load(struct engine *engine)
+void report_load(struct engine *engine)
 {
     const struct scheduler_load load = scheduler_count_load(engine->scheduler);
     const struct cache_census blocks = scheduler_count_blocks(engine->scheduler);

@@ -78,6 +78,9 @@ struct engine {
 
 /* ---- engine.c */
 
+/* Sets the gauges of requests and of the cache. */
+void report_load(struct engine *engine);
+
 /* Gives the scheduler the room and the drafter of a new group. */
 void engine_fit_to_workers(struct engine *engine, const Lockstep__Worker__V1__Hello *hello);
 

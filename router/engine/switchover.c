@@ -77,6 +77,7 @@ static void make_switch(struct engine *engine, const char *folder)
     log_info("the weights are now those of %s, with the fingerprint %s; rounding changed %ju values", folder,
              switchover->result.fingerprint.text, (uintmax_t)switchover->result.rounded_values);
     metrics_add(engine->metrics, METRIC_WEIGHT_LOADS, 1);
+    report_load(engine); /* The caller may read the metrics as soon as it has its answer. */
     settle(engine, NULL);
 }
 
