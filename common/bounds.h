@@ -12,5 +12,8 @@ enum {
     MAX_BAD_WORD_TOKENS = 8192, /* Of all words, with and without a space before them. */
     MAX_STOP_IDS = 256,         /* Of a request. */
     MAX_EOS_IDS = 64,           /* Of a model. */
+    MAX_LORAS = 1024,
+    MAX_LORA_RANK = 512,
+    MAX_ADAPTER_NAME_BYTES = 256,
     MAX_VOCABULARY = 1 << 20,
 };

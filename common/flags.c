@@ -126,9 +126,10 @@ bool flags_given(struct flag_table table, const struct parsed_flags *parsed, con
     return flag && (parsed->given >> (flag - table.rows) & 1);
 }
 
-char *flag_spell(const struct flag *flag, const void *values)
+char *flag_spell(const struct flag *flag, const void *values, uint32_t index)
 {
     const void *field = (const char *)values + flag->offset;
+    if (index >= (flag->type == FLAG_TEXTS ? ((const struct flag_texts *)field)->count : 1)) return NULL;
     switch (flag->type) {
     case FLAG_SWITCH: return *(const bool *)field ? string_format("--%s", flag->name) : NULL;
     case FLAG_U64: return string_format("--%s=%" PRIu64, flag->name, *(const uint64_t *)field);
@@ -145,7 +146,8 @@ char *flag_spell(const struct flag *flag, const void *values)
         const struct span word = choice_word(flag->value_name, *(const uint32_t *)field);
         return string_format("--%s=%.*s", flag->name, (int)word.size, word.data);
     }
-    case FLAG_TEXTS: break;
+    case FLAG_TEXTS:
+        return string_format("--%s=%s", flag->name, ((const struct flag_texts *)field)->items[index]);
     }
     UNREACHABLE();
 }

@@ -54,9 +54,9 @@ bool flags_parse(struct flag_table table, int argc, char **argv, void *values, s
 
 bool flags_given(struct flag_table table, const struct parsed_flags *parsed, const char *name);
 
-/* The argument that would give the flag its value in `values`, for the caller to free; NULL for a
- * switch that is off, a text that is unset or a count below `least`. Not for FLAG_TEXTS. */
-char *flag_spell(const struct flag *flag, const void *values);
+/* One of the arguments that would give the flag its value in `values`, for the caller to free; NULL past the
+ * last. There is none for a switch that is off, a text that is unset or a count below `least`. */
+char *flag_spell(const struct flag *flag, const void *values, uint32_t index);
 
 static inline bool flag_is_for(const struct flag *flag, uint32_t audience)
 {

@@ -28,6 +28,18 @@ static const struct flag rows[] = {
     {FLAG("draft-low-bit", FLAG_SWITCH, draft_low_bit), .audience = WORKER,
      .help = "Keep the draft model's weights in 4 bits."},
 
+    {FLAG("lora-modules", FLAG_TEXTS, lora_modules), .value_name = "NAME=PATH",
+     .help = "Serve a LoRA adapter, from a folder or the hub, to requests that name it. May be repeated."},
+    {FLAG("adapter", FLAG_TEXT, adapter), .value_name = "DIR", .audience = FOR_ROUTER | FOR_WORKER,
+     .help = "Serve this LoRA adapter under the model's name, in place of the model itself."},
+    {FLAG("max-loras", FLAG_COUNT, max_loras), .value_name = "N", .fallback = "32", .least = 1,
+     .most = MAX_LORAS, .help = "The most adapters that are loaded at once."},
+    {FLAG("max-lora-rank", FLAG_COUNT, max_lora_rank), .value_name = "N", .fallback = "512", .least = 1,
+     .most = MAX_LORA_RANK, .help = "The highest rank of an adapter."},
+    {FLAG("lora-memory-mib", FLAG_COUNT, lora_memory_mib), .value_name = "N", .least = 1, .most = 1 << 20,
+     .audience = WORKER,
+     .help = "Each worker's memory for adapters. Default: from the device's free memory."},
+
     {FLAG("dtype", FLAG_CHOICE, dtype), .value_name = "auto|bf16|bfloat16|f16|float16|half|f32|float32|float",
      .fallback = "auto", .audience = WORKER,
      .help = "Cast the model's weights to this type, as torch would. auto keeps the stored types. A GPU has "
@@ -89,9 +101,13 @@ static const struct flag rows[] = {
      .most = 86400, .audience = WORKER,
      .help = "Replace a worker that makes no progress for this long. A step may take longer."},
     {FLAG("weights-dir", FLAG_TEXT, weights_dir), .value_name = "DIR",
-     .help = "Allow the call that loads new weights, from this folder or one below it."},
+     .help = "Allow the calls that load new weights and adapters, from this folder or one below it."},
+    {FLAG("spool-dir", FLAG_TEXT, spool_dir), .value_name = "DIR",
+     .help = "Allow the call that uploads weights and adapters, and keep them here for restarted workers."},
+    {FLAG("max-spool-mib", FLAG_COUNT, max_spool_mib), .value_name = "N", .least = 1, .most = 1 << 24,
+     .audience = ROUTER, .help = "The most that uploads may take of --spool-dir."},
     {FLAG("admin-key-file", FLAG_TEXT, admin_key_file), .value_name = "FILE", .audience = ROUTER,
-     .help = "Demand one of these keys of the call that loads new weights."},
+     .help = "Demand one of these keys of the calls that load weights or adapters, or pause."},
     {FLAG("log-format", FLAG_CHOICE, log_format), .value_name = "text|json", .fallback = "text",
      .help = "How the log is written on standard error."},
     {FLAG("logprobs-mode", FLAG_CHOICE, logprobs_mode),
@@ -149,6 +165,17 @@ bool settings_draft_is_model(const struct settings *settings)
     const struct span draft = span_of(settings->draft);
     return !span_is(draft, "auto") && !span_is(draft, "none") && !span_is(draft, "ngram") &&
            !span_is(draft, "self");
+}
+
+bool settings_takes_new_weights(const struct settings *settings)
+{
+    return settings->weights_dir || settings->spool_dir;
+}
+
+uint32_t settings_adapter_places(const struct settings *settings)
+{
+    if (settings_takes_new_weights(settings)) return 2 * settings->max_loras;
+    return settings->lora_modules.count + (settings->adapter != NULL);
 }
 
 const char *settings_dtype(const struct settings *settings)

@@ -34,6 +34,10 @@ struct settings {
     uint32_t draft_tokens;
     bool draft_low_bit;
 
+    struct flag_texts lora_modules; /* Each is NAME=PATH. The path is as `model` is. */
+    const char *adapter;            /* NULL, or the folder of the adapter that `model_name` stands for. */
+    uint32_t max_loras, max_lora_rank, lora_memory_mib;
+
     uint32_t dtype;       /* See settings_dtype. */
     uint32_t quantize;    /* enum quantize */
     uint32_t activations; /* enum activations_choice */
@@ -48,6 +52,8 @@ struct settings {
     const char *api_key_file, *tls_cert, *tls_key, *tls_client_ca; /* Paths, or NULL. */
     uint32_t max_connections, max_arriving_mib, receive_seconds;   /* Of each port. */
     const char *weights_dir, *admin_key_file;                      /* Paths, or NULL. */
+    const char *spool_dir;                                         /* Likewise. */
+    uint32_t max_spool_mib;
     uint32_t max_open_mib;
     uint32_t drain_seconds, frozen_seconds;
     uint32_t log_format;    /* enum log_format */
@@ -71,6 +77,13 @@ struct flag_table settings_flags(enum settings_audience audience);
 
 /* Whether `draft` names a model, and not one of the built-in drafters. */
 bool settings_draft_is_model(const struct settings *settings);
+
+/* Whether the admin's calls are on. */
+bool settings_takes_new_weights(const struct settings *settings);
+
+/* How many adapters the workers can hold, or 0 if none can be loaded. One that has been replaced or unloaded
+ * keeps its place until its last request has ended, so there are more places than --max-loras. */
+uint32_t settings_adapter_places(const struct settings *settings);
 
 /* "bf16", "f16" or "f32", however --dtype spelled it; NULL for auto. */
 const char *settings_dtype(const struct settings *settings);

@@ -43,3 +43,5 @@ target_link_libraries(lockstep_worker
 
 add_executable(lockstep-worker main.c)
 target_link_libraries(lockstep-worker PRIVATE lockstep_worker lockstep_cuda)
+
+add_subfolders()

@@ -30,8 +30,10 @@ static void spell_flags(enum settings_audience audience, const struct settings *
 {
     const struct flag_table table = settings_flags(audience);
     for (size_t i = 0; i < table.count; i++) {
-        char *argument = flag_is_for(&table.rows[i], audience) ? flag_spell(&table.rows[i], settings) : NULL;
-        if (argument) *arguments++ = argument;
+        const struct flag *flag = &table.rows[i];
+        char *argument;
+        for (uint32_t n = 0; flag_is_for(flag, audience) && (argument = flag_spell(flag, settings, n)); n++)
+            *arguments++ = argument;
     }
 }
 
@@ -53,7 +55,8 @@ __attribute__((noreturn)) static void become(char **arguments, pid_t parent, int
 pid_t child_start(enum settings_audience audience, const struct settings *settings, int output,
                   struct error *err)
 {
-    char *arguments[1 + FLAGS_MAX_ROWS + 1] = {program_path(audience, err)};
+    /* Only --lora-modules is repeated. */
+    char *arguments[1 + FLAGS_MAX_ROWS + FLAG_MAX_TEXTS + 1] = {program_path(audience, err)};
     if (!arguments[0]) return 0;
     spell_flags(audience, settings, arguments + 1);
     const pid_t parent = getpid(), child = fork();

@@ -8,6 +8,7 @@
 #include "router/observe/progress.h"
 #include "router/request/memory_budget.h"
 #include "router/request/served_model.h"
+#include "router/spool/upload.h"
 
 struct engine;
 
@@ -36,6 +37,23 @@ void engine_end_batch(struct engine *engine);
  * result. It is taken while the workers restart, too. */
 struct update *engine_load_weights(struct engine *engine, const Lockstep__V1__LoadWeightsRequest *request,
                                    struct stream_waker waker, struct error *err);
+
+/* The next ones are like it. Those that read no file may be called on any thread. */
+
+struct update *engine_load_adapter(struct engine *engine, const Lockstep__V1__LoadAdapterRequest *request,
+                                   struct stream_waker waker, struct error *err);
+struct update *engine_unload_adapter(struct engine *engine, struct span name, struct stream_waker waker,
+                                     struct error *err);
+
+/* For weights or an adapter whose bytes have all come. Takes ownership of `upload`, even if it fails, and
+ * keeps it for as long as restarted workers would need it. */
+struct update *engine_load_upload(struct engine *engine, struct upload *upload, struct stream_waker waker,
+                                  struct error *err);
+
+/* Their results are empty. */
+struct update *engine_pause(struct engine *engine, Lockstep__V1__PauseMode mode, struct stream_waker waker,
+                            struct error *err);
+struct update *engine_resume(struct engine *engine, struct stream_waker waker, struct error *err);
 
 /* Counts and logs a request that a front end refuses, for whatever reason. The engine does so for the
  * requests that get a stream. */

@@ -96,6 +96,7 @@ struct request {
     bool prompt_was_cut;
     bool prompt_is_agentic; /* See conversation_is_agentic. */
     struct chat_time chat_time;
+    struct span model_name; /* The adapter's, or else the served model's. A reply repeats it. */
     struct span cache_salt;
     struct span fingerprint; /* The one that it demands, or empty. The engine has the last word on it. */
 

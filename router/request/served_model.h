@@ -4,6 +4,8 @@
 
 #include <stdatomic.h>
 
+#include "common/arena.h"
+#include "common/bounds.h"
 #include "common/sparsity.h"
 #include "router/grammar/grammar.h"
 #include "router/output/format.h"
@@ -36,6 +38,9 @@ struct served_model {
     atomic_bool weights_may_change; /* New requests wait, so their fingerprint is not known yet. */
     char device[128];
     char quantize[8], activations[8], stored_codes[24]; /* See GetModelResponse. */
+    char dtype[8], kv_cache_type[8];                    /* Likewise. */
+    atomic_bool paused;                                 /* Likewise. */
+    _Atomic int64_t rounded_values;                     /* Likewise, or -1 for the weights of the start. */
     const char *_Atomic draft;                          /* "none" while restarted workers do without it. */
     uint32_t ranks;
 
@@ -52,3 +57,20 @@ void served_model_set_fingerprint(struct served_model *model, struct fingerprint
 
 /* Refuses a request that wants another fingerprint. An empty `wanted` takes any. */
 bool served_model_check_fingerprint(const struct served_model *model, struct span wanted, struct error *err);
+
+/* ---- Adapters. Each answer is of one moment; the engine has the last word when it admits a request. */
+
+struct served_adapter {
+    char name[MAX_ADAPTER_NAME_BYTES + 1];
+    struct fingerprint fingerprint;
+    uint32_t rank;
+};
+
+/* Those that can be named, sorted by name, without the one of --adapter. The list lives in `arena`. */
+const struct served_adapter *served_model_list_adapters(const struct served_model *model, struct arena *arena,
+                                                        size_t *count);
+
+/* The fingerprint of what a request's `model` would pick: an adapter, or with the model's own name or none,
+ * the model. Fails with ERROR_NOT_FOUND. */
+bool served_model_find(const struct served_model *model, struct span name, struct fingerprint *fingerprint,
+                       struct error *err);

@@ -75,6 +75,8 @@ static bool read_shared(const struct served_model *model, struct shared_fields f
     if (fields.cache_salt.size > MAX_CACHE_SALT_BYTES)
         return error_set(err, ERROR_INVALID, "cache_salt: %zu bytes, but the limit is %d",
                          fields.cache_salt.size, MAX_CACHE_SALT_BYTES);
+    request->model_name =
+        arena_copy(&request->arena, fields.model.size ? fields.model : span_of(model->name));
     request->cache_salt = arena_copy(&request->arena, fields.cache_salt);
     return read_sampling(model, fields.sampling, request, err) &&
            read_stopping(model, fields.stopping, request, err) &&

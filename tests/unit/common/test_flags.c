@@ -60,10 +60,10 @@ START_TEST(every_spelled_flag_reads_back_as_its_value)
                     &settings, &err));
     const struct flag_table table = settings_flags(FOR_SERVE);
     for (const struct flag *flag = table.rows; flag < table.rows + table.count; flag++) {
-        char *spelled = flag_is_for(flag, FOR_SERVE) ? flag_spell(flag, &settings) : NULL;
+        char *spelled = flag_is_for(flag, FOR_SERVE) ? flag_spell(flag, &settings, 0) : NULL;
         if (!spelled) continue;
         ck_assert(parse(FOR_SERVE, (const char *[]){spelled, NULL}, &again, &err));
-        char *respelled = flag_spell(flag, &again);
+        char *respelled = flag_spell(flag, &again, 0);
         ck_assert_str_eq(respelled, spelled);
         free(respelled);
         free(spelled);

@@ -1,0 +1,48 @@
+/* A LoRA adapter in PEFT's format, read whole into host memory and checked against a model. */
+#pragma once
+
+#include "worker/model/spec.h"
+
+/* A matrix of the model that an adapter may change, or a stack of such. */
+struct lora_target {
+    const char *module; /* As in weight_part: in a stack, its last "*" stands for the expert's number. */
+    uint32_t outputs, inputs; /* All that the module has, whatever share a rank holds. */
+    uint32_t experts;         /* 0 unless it is a stack. */
+};
+
+/* The module's output gains scale * (in * a^T) * b^T. */
+struct lora_factors {
+    uint32_t rank; /* 0 if the adapter leaves the module alone. */
+    float scale;
+    const float *a; /* [rank, inputs]. Modules that are stored as one may share it. */
+    const float *b; /* [outputs, rank] */
+};
+
+struct peft_model {
+    const struct model_spec *spec;
+    /* Distinct, and the same on every rank. The head is among them under its own name, even if it is tied. */
+    const struct lora_target *targets;
+    size_t target_count;
+    uint32_t max_rank;
+    size_t max_bytes; /* Of the factors as floats. A larger adapter is refused before it is read. */
+};
+
+struct peft_summary {
+    /* Of the modules, ranks, scales and numbers, however the files spell, order or store them. */
+    uint64_t hash_low, hash_high;
+    uint32_t rank;           /* The highest. */
+    uint64_t rounded_values; /* Doubles that are no floats. */
+};
+
+struct peft_adapter;
+
+/* Refuses by name whatever would make PEFT compute something else than these factors. Errors begin with a
+ * file's path. Any thread. */
+struct peft_adapter *peft_read(const char *folder, const struct peft_model *model, struct error *err);
+/* Takes NULL. */
+void peft_destroy(struct peft_adapter *adapter);
+
+struct peft_summary peft_summary(const struct peft_adapter *adapter);
+
+/* `expert` is 0 unless the target is a stack. The numbers live as long as the adapter. */
+struct lora_factors peft_factors(const struct peft_adapter *adapter, size_t target, uint32_t expert);
