@@ -25,8 +25,8 @@ file(CONFIGURE OUTPUT generated/families.h CONTENT "#define FAMILIES(X) ${famili
 
 # The whole program but its CUDA back end, which the tests replace with an emulated one.
 add_library(lockstep_worker STATIC
-    channel.c device_choice.c gpu_presence.c hello.c link.c mode.c plan_message.c sizing.c staging.c
-    watchdog.c worker.c
+    channel.c device_choice.c errand.c gpu_presence.c hello.c link.c mode.c plan_message.c sizing.c
+    staging.c watchdog.c worker.c
     eagle/folder.c
     group/group.c
     model/cast.c model/catalog.c model/checkpoint.c model/folder.c model/safetensors.c model/served_types.c
