@@ -1,5 +1,5 @@
-/* What the router knows of the model that it serves. Any thread may read it. Only its fingerprint changes,
- * with the weights. */
+/* What the router knows of the model that it serves. Any thread may read it. Only its fingerprint, its
+ * adapters and its atomic members change. */
 #pragma once
 
 #include <stdatomic.h>
@@ -34,8 +34,10 @@ struct served_model {
     const struct token_text *token_texts; /* [vocabulary_size] */
     size_t longest_piece_bytes;
 
-    struct fingerprint fingerprint; /* Only through the functions below. */
-    atomic_bool weights_may_change; /* New requests wait, so their fingerprint is not known yet. */
+    struct fingerprint fingerprint; /* Only through the functions below, as are the next two. */
+    struct served_adapter *adapters;
+    size_t adapter_count;
+    atomic_bool weights_may_change; /* New requests may wait, so their fingerprint is not known yet. */
     char device[128];
     char quantize[8], activations[8], stored_codes[24]; /* See GetModelResponse. */
     char dtype[8], kv_cache_type[8];                    /* Likewise. */
@@ -51,11 +53,12 @@ struct served_model {
     struct id_list eos_ids;
 };
 
-/* The present one. A reply carries that of its stream. */
+/* The present one, which with --adapter is that adapter's. A reply carries that of its stream. */
 struct fingerprint served_model_fingerprint(const struct served_model *model);
 void served_model_set_fingerprint(struct served_model *model, struct fingerprint fingerprint);
 
-/* Refuses a request that wants another fingerprint. An empty `wanted` takes any. */
+/* Both refuse a request that wants another fingerprint. An empty `wanted` takes any. */
+bool fingerprint_check(struct fingerprint own, struct span wanted, struct error *err);
 bool served_model_check_fingerprint(const struct served_model *model, struct span wanted, struct error *err);
 
 /* ---- Adapters. Each answer is of one moment; the engine has the last word when it admits a request. */
@@ -74,3 +77,9 @@ const struct served_adapter *served_model_list_adapters(const struct served_mode
  * the model. Fails with ERROR_NOT_FOUND. */
 bool served_model_find(const struct served_model *model, struct span name, struct fingerprint *fingerprint,
                        struct error *err);
+
+/* Sets `err` as served_model_find does, and returns false. */
+bool served_model_refuse_name(const struct served_model *model, struct span name, struct error *err);
+
+/* Takes ownership of `adapters`, which may be in any order. */
+void served_model_set_adapters(struct served_model *model, struct served_adapter *adapters, size_t count);
