@@ -45,6 +45,7 @@ struct backend_demand {
     uint32_t vocabulary;
     uint32_t picks, experts; /* Rows times top_k, and the experts of a stack. */
     uint32_t expert_inputs, expert_outputs;
+    uint32_t lora_rows, lora_rank; /* The rows of `lora`, or its picks, and the highest rank of a term. */
 };
 
 static inline struct backend_demand greater_demand(const struct backend_demand *a,
@@ -55,6 +56,7 @@ static inline struct backend_demand greater_demand(const struct backend_demand *
     RAISE(rows), RAISE(sample_rows), RAISE(matmul_inputs), RAISE(matmul_outputs);
     RAISE(query_heads), RAISE(head_size), RAISE(context_tokens), RAISE(vocabulary);
     RAISE(picks), RAISE(experts), RAISE(expert_inputs), RAISE(expert_outputs);
+    RAISE(lora_rows), RAISE(lora_rank);
 #undef RAISE
     return most;
 }
@@ -99,6 +101,7 @@ struct backend_ops {
     void (*route)(struct backend *, const struct route_args *);
     void (*grouped_matmul)(struct backend *, const struct grouped_matmul_args *);
     void (*combine)(struct backend *, const struct combine_args *);
+    void (*lora)(struct backend *, const struct lora_args *);
     void (*store_kv)(struct backend *, const struct store_kv_args *);
     void (*attention)(struct backend *, const struct attention_args *);
     void (*sample)(struct backend *, const struct sample_args *);
@@ -124,4 +127,5 @@ struct backend {
     char description[128];   /* For people: "cpu (AVX2, 2 threads)". */
     /* Enters the fingerprint: equal where bits are equal. Any change of arithmetic must change it. */
     char arithmetic[64];
+    uint32_t lora_arithmetic; /* The same for `lora`, which enters the fingerprints of adapters alone. */
 };

@@ -200,6 +200,51 @@ struct combine_args {
     struct picks picks;
 };
 
+/* ---- Adapters */
+
+enum { MAX_LORA_PARTS = 3, MAX_LORA_PLACES = 2048 };
+
+/* What one adapter adds to one part of one matrix or expert: scale * (in * a^T) * b. The factors are aligned
+ * to their elements, and are fastest at multiples of 64 bytes, with `b` right after `a`. */
+struct lora_term {
+    const float *a; /* [rank, inputs] */
+    const float *b; /* [rank, the part's outputs on this rank]: PEFT's B, transposed. */
+    uint32_t rank;  /* At most backend_demand.lora_rank. 0 adds nothing, and `a` and `b` are not read. */
+    float scale;
+};
+
+/* Follows a matmul or a grouped_matmul with EPILOGUE_STORE: adds the terms of each row's adapter to its sums,
+ * in floats, and then applies the epilogue that the matmul would have. A sum that gains no term ends with the
+ * bits that the matmul would have given by itself. The order of sums depends on `inputs` and the rank alone.
+ */
+struct lora_args {
+    float *sums; /* [rows, the parts' outputs], as the matmul stored them. They are changed. */
+    uint32_t sums_stride;
+    void
+        *out; /* As matmul_args.out, and apart from `sums`. Unused by EPILOGUE_STORE, which ends in `sums`. */
+    uint32_t out_stride;
+    enum epilogue epilogue;
+    const void *in; /* What the matmul was given. */
+    uint32_t rows, inputs;
+
+    /* The modules that the matrix is made of. They follow one another or, with `interleaved`, there are two
+     * of one size whose outputs alternate. Those past `part_count` have 0 outputs, and others may. */
+    uint32_t part_count, part_outputs[MAX_LORA_PARTS];
+    bool interleaved;
+
+    /* A row's term for a part is adapters[places[row]][first_term + expert * part_count + part], where the
+     * expert is 0 without picks. A place is at most MAX_LORA_PLACES. Place 0 has no adapter, and adapters[0]
+     * is not read; padding has that place. All of this may change between the replays of a record. */
+    const uint32_t *places; /* [rows] */
+    const struct lora_term *const *adapters;
+    uint32_t first_term;
+
+    /* Those of a grouped_matmul, with as many rows, or all zero. With them, `sums` and `out` have a row for
+     * each pick, and padding's are left alone. */
+    struct picks picks;
+    bool in_by_pick;
+};
+
 /* ---- Attention */
 
 /* Splits each row into queries, keys and values. Norms and rotates each query and key head, in that

@@ -14,6 +14,7 @@
 
 /* Raise the number with any change to the bits of a kernel that is not for drafts alone. */
 #define ARITHMETIC "cpu-1"
+enum { LORA_ARITHMETIC = 1 };
 
 enum { WEIGHT_MAPPING_BYTES = 256 << 20 };
 
@@ -143,6 +144,7 @@ FORWARD(pointwise)
 FORWARD(route)
 FORWARD(grouped_matmul)
 FORWARD(combine)
+FORWARD(lora)
 FORWARD(store_kv)
 FORWARD(attention)
 FORWARD(sample)
@@ -170,6 +172,7 @@ static const struct backend_ops cpu_ops = {
     .route = route,
     .grouped_matmul = grouped_matmul,
     .combine = combine,
+    .lora = lora,
     .store_kv = store_kv,
     .attention = attention,
     .sample = sample,
@@ -209,7 +212,10 @@ struct backend *cpu_backend_create_with(const struct cpu_kernels *kernels, const
     if (!pool) return NULL;
     struct cpu_backend *cpu = NEW(struct cpu_backend);
     *cpu = (struct cpu_backend){
-        .backend = {.ops = &cpu_ops, .operand_type = NUMBER_F32, .shares_host_memory = true},
+        .backend = {.ops = &cpu_ops,
+                    .operand_type = NUMBER_F32,
+                    .shares_host_memory = true,
+                    .lora_arithmetic = LORA_ARITHMETIC},
         .kernels = kernels,
         .context = {.pool = pool, .kv_type = kv_type_of(options), .activations = options->activations},
         .ranks = ranks,

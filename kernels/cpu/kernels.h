@@ -17,6 +17,7 @@ struct cpu_kernels {
     void (*route)(const struct cpu_context *, const struct route_args *);
     void (*grouped_matmul)(const struct cpu_context *, const struct grouped_matmul_args *);
     void (*combine)(const struct cpu_context *, const struct combine_args *);
+    void (*lora)(const struct cpu_context *, const struct lora_args *);
     void (*store_kv)(const struct cpu_context *, const struct store_kv_args *);
     void (*attention)(const struct cpu_context *, const struct attention_args *);
     void (*sample)(const struct cpu_context *, const struct sample_args *);

@@ -142,6 +142,7 @@ static const struct backend_ops reference_ops = {
     .route = reference_route,
     .grouped_matmul = reference_grouped_matmul,
     .combine = reference_combine,
+    .lora = reference_lora,
     .store_kv = reference_store_kv,
     .attention = reference_attention,
     .sample = reference_sample,

@@ -1,7 +1,9 @@
+#include "common/bounds.h"
 #include "common/check.h"
 #include "common/memory.h"
 #include "common/numbers.h"
 #include "kernels/math/epilogue.h"
+#include "kernels/math/lora.h"
 #include "kernels/math/numbers.h"
 #include "kernels/reference/kernels.h"
 #include "kernels/reference/sums.h"
@@ -117,20 +119,26 @@ static double product(const struct matmul_args *args, enum number_type type, uin
     return args->bias ? sum + args->bias[output] : sum;
 }
 
+/* `y` holds the sums that make one result. They are floats, so that storing them first changes no bit. */
+static double epilogue_result(enum epilogue epilogue, const float *y)
+{
+    switch (epilogue) {
+    case EPILOGUE_STORE: return y[0];
+    case EPILOGUE_GELU: return gelu(y[0]);
+    case EPILOGUE_SWIGLU: return silu(y[0]) * y[1];
+    case EPILOGUE_GEGLU: return gelu(y[0]) * y[1];
+    case EPILOGUE_CLAMPED_SWIGLU: return clamped_swiglu(y[0], y[1]);
+    }
+    UNREACHABLE();
+}
+
 static double matmul_result(const struct matmul_args *args, enum number_type type, uint32_t row,
                             uint32_t column)
 {
     const bool gated = epilogue_is_gated(args->epilogue);
-    const double y = product(args, type, row, gated ? 2 * column : column);
-    const double up = gated ? product(args, type, row, 2 * column + 1) : 0;
-    switch (args->epilogue) {
-    case EPILOGUE_STORE: return y;
-    case EPILOGUE_GELU: return gelu(y);
-    case EPILOGUE_SWIGLU: return silu(y) * up;
-    case EPILOGUE_GEGLU: return gelu(y) * up;
-    case EPILOGUE_CLAMPED_SWIGLU: return clamped_swiglu(y, up);
-    }
-    UNREACHABLE();
+    const float y[] = {(float)product(args, type, row, gated ? 2 * column : column),
+                       gated ? (float)product(args, type, row, 2 * column + 1) : 0};
+    return epilogue_result(args->epilogue, y);
 }
 
 void reference_matmul(struct backend *backend, const struct matmul_args *args)
@@ -144,4 +152,40 @@ void reference_matmul(struct backend *backend, const struct matmul_args *args)
         for (uint32_t column = 0; column < columns; column++)
             number_write(args->out, out_type, (size_t)row * args->out_stride + column,
                          (float)matmul_result(args, type, row, column));
+}
+
+/* ---- Adapters */
+
+static void add_term(const struct lora_args *args, enum number_type type, uint32_t item, uint32_t part)
+{
+    const struct lora_term term = lora_terms(args, item)[part];
+    if (term.rank == 0) return;
+    CHECK(term.rank <= MAX_LORA_RANK);
+    const void *in = number_at(args->in, type, (size_t)lora_in_row(args, item) * args->inputs);
+    double shrunk[MAX_LORA_RANK] = {0};
+    for (size_t j = 0; j < term.rank; j++)
+        for (uint32_t i = 0; i < args->inputs; i++)
+            shrunk[j] += (double)number_read(in, type, i) * term.a[j * args->inputs + i];
+    for (uint32_t output = 0; output < args->part_outputs[part]; output++) {
+        double addend = 0;
+        for (size_t j = 0; j < term.rank; j++)
+            addend += shrunk[j] * term.b[j * args->part_outputs[part] + output];
+        float *sum = args->sums + (size_t)item * args->sums_stride + lora_column(args, part, output);
+        *sum = (float)(*sum + addend * term.scale);
+    }
+}
+
+void reference_lora(struct backend *backend, const struct lora_args *args)
+{
+    const size_t step = epilogue_is_gated(args->epilogue) ? 2 : 1;
+    for (size_t item = 0; item < lora_items(args); item++) {
+        if (lora_expert(args, (uint32_t)item) == EXPERT_NONE) continue;
+        for (uint32_t part = 0; lora_terms(args, (uint32_t)item) && part < args->part_count; part++)
+            add_term(args, backend->operand_type, (uint32_t)item, part);
+        if (args->epilogue == EPILOGUE_STORE) continue;
+        const float *sums = args->sums + item * args->sums_stride;
+        for (size_t column = 0; column < lora_outputs(args) / step; column++)
+            number_write(args->out, backend->operand_type, item * args->out_stride + column,
+                         (float)epilogue_result(args->epilogue, sums + column * step));
+    }
 }

@@ -20,6 +20,7 @@ void reference_pointwise(struct backend *backend, const struct pointwise_args *a
 void reference_route(struct backend *backend, const struct route_args *args);
 void reference_grouped_matmul(struct backend *backend, const struct grouped_matmul_args *args);
 void reference_combine(struct backend *backend, const struct combine_args *args);
+void reference_lora(struct backend *backend, const struct lora_args *args);
 void reference_store_kv(struct backend *backend, const struct store_kv_args *args);
 void reference_attention(struct backend *backend, const struct attention_args *args);
 void reference_sample(struct backend *backend, const struct sample_args *args);

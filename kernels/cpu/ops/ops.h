@@ -12,11 +12,13 @@ void ISA(cpu_pointwise)(const struct cpu_context *cpu, const struct pointwise_ar
 void ISA(cpu_route)(const struct cpu_context *cpu, const struct route_args *args);
 void ISA(cpu_grouped_matmul)(const struct cpu_context *cpu, const struct grouped_matmul_args *args);
 void ISA(cpu_combine)(const struct cpu_context *cpu, const struct combine_args *args);
+void ISA(cpu_lora)(const struct cpu_context *cpu, const struct lora_args *args);
 void ISA(cpu_store_kv)(const struct cpu_context *cpu, const struct store_kv_args *args);
 void ISA(cpu_attention)(const struct cpu_context *cpu, const struct attention_args *args);
 
 size_t ISA(cpu_matmul_scratch_bytes)(const struct backend_demand *demand);
 size_t ISA(cpu_grouped_matmul_scratch_bytes)(const struct backend_demand *demand, uint32_t threads);
+size_t ISA(cpu_lora_scratch_bytes)(const struct backend_demand *demand);
 size_t ISA(cpu_attention_scratch_bytes)(uint32_t threads);
 
 /* `out` may equal `in`. */

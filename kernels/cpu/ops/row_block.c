@@ -2,23 +2,7 @@
 
 #include <stdalign.h>
 
-#include "kernels/cpu/vector_math.h"
-#include "kernels/math/epilogue.h"
-
-INLINE struct floats gated(enum epilogue epilogue, struct floats gate, struct floats up)
-{
-    if (epilogue == EPILOGUE_CLAMPED_SWIGLU) return floats_clamped_swiglu(gate, up);
-    return floats_multiply(epilogue == EPILOGUE_GEGLU ? floats_gelu(gate) : floats_silu(gate), up);
-}
-
-static void store_gated(enum epilogue epilogue, float *out, const float *sums, uint32_t count)
-{
-    for (size_t i = 0; i < count; i += LANES) {
-        struct floats gates, ups;
-        floats_load_pairs(sums + 2 * i, &gates, &ups);
-        floats_store_first(out + i, count - (uint32_t)i, gated(epilogue, gates, ups));
-    }
-}
+#include "kernels/cpu/ops/epilogue.h"
 
 static void finish_row(const struct row_block *block, size_t row, const struct product *product)
 {
@@ -28,15 +12,7 @@ static void finish_row(const struct row_block *block, size_t row, const struct p
     float *sums = product->sums[row];
     if (block->bias)
         for (uint32_t i = 0; i < count; i++) sums[i] += block->bias[first_output + i];
-    if (epilogue_is_gated(block->epilogue)) {
-        store_gated(block->epilogue, out + first_output / 2, sums, count / 2);
-        return;
-    }
-    for (uint32_t i = 0; i < count; i += LANES) {
-        const struct floats y = floats_load(sums + i);
-        floats_store_first(out + first_output + i, count - i,
-                           block->epilogue == EPILOGUE_GELU ? floats_gelu(y) : y);
-    }
+    store_results(block->epilogue, out, first_output, sums, count);
 }
 
 void ISA(cpu_block_multiply)(const struct row_block *block, uint32_t first_output, uint32_t outputs)

@@ -8,9 +8,10 @@ static size_t scratch_bytes(const struct backend_demand *demand, uint32_t thread
 {
     const size_t matmul = ISA(cpu_matmul_scratch_bytes)(demand);
     const size_t grouped = ISA(cpu_grouped_matmul_scratch_bytes)(demand, threads);
+    const size_t lora = ISA(cpu_lora_scratch_bytes)(demand);
     const size_t attention = ISA(cpu_attention_scratch_bytes)(threads);
     const size_t sample = ISA(cpu_sample_scratch_bytes)(demand, threads);
-    return MAX(MAX(matmul, grouped), MAX(attention, sample));
+    return MAX(MAX(MAX(matmul, grouped), lora), MAX(attention, sample));
 }
 
 const struct cpu_kernels ISA(cpu_kernels) = {
@@ -25,6 +26,7 @@ const struct cpu_kernels ISA(cpu_kernels) = {
     .route = ISA(cpu_route),
     .grouped_matmul = ISA(cpu_grouped_matmul),
     .combine = ISA(cpu_combine),
+    .lora = ISA(cpu_lora),
     .store_kv = ISA(cpu_store_kv),
     .attention = ISA(cpu_attention),
     .sample = ISA(cpu_sample),
