@@ -242,6 +242,7 @@ struct lora_args {
     /* Those of a grouped_matmul, with as many rows, or all zero. With them, `sums` and `out` have a row for
      * each pick, and padding's are left alone. */
     struct picks picks;
+    uint32_t experts; /* Of its stack. */
     bool in_by_pick;
 };
 
