@@ -1,0 +1,256 @@
+"""A channel with its keys, what its failures mean, and how long to bear with them."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import logging
+import os
+import random
+import time
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import grpc
+
+from . import _errors as errors
+from ._loop import Result, in_order, submit
+from ._schema import METHODS, pb
+
+logger = logging.getLogger("lockstep_client")
+
+# A server listens before it loads its model, so an address that has never answered is most likely wrong.
+UNREACHED_SECONDS = 2
+FIRST_DELAY_SECONDS, LONGEST_DELAY_SECONDS = 0.05, 1.0
+
+_CHANNEL_OPTIONS = {
+    "grpc.max_receive_message_length": -1,
+    "grpc.initial_reconnect_backoff_ms": 200,
+    "grpc.max_reconnect_backoff_ms": 200,
+    # Notices a server that has vanished under a silent stream.
+    "grpc.keepalive_time_ms": 30000,
+    "grpc.http2.max_pings_without_data": 0,
+    # A proxy that is set for downloads would otherwise get calls to 127.0.0.1 too.
+    "grpc.enable_http_proxy": 0,
+    "grpc.use_local_subchannel_pool": 1,
+}
+
+_ERRORS: dict[str, type[errors.LockstepError]] = {
+    "INVALID_ARGUMENT": errors.InvalidRequest,
+    "RESOURCE_EXHAUSTED": errors.InvalidRequest,
+    "NOT_FOUND": errors.NotFound,
+    "UNIMPLEMENTED": errors.Unsupported,
+    "FAILED_PRECONDITION": errors.Unsupported,
+    "UNAUTHENTICATED": errors.Unauthenticated,
+    "PERMISSION_DENIED": errors.Unauthenticated,
+    "DEADLINE_EXCEEDED": errors.Timeout,
+    "UNAVAILABLE": errors.Unavailable,
+    "CANCELLED": errors.Unavailable,
+}
+
+AnyPath = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Tls:
+    """PEM files: the authorities to trust in place of the public ones, and for mutual TLS an identity."""
+
+    ca: AnyPath | None = None
+    cert: AnyPath | None = None
+    key: AnyPath | None = None
+
+
+def _credentials(tls: Tls) -> Any:
+    if (tls.cert is None) != (tls.key is None):
+        raise ValueError("cert and key go together")
+    files = (None if path is None else Path(path).read_bytes() for path in (tls.ca, tls.key, tls.cert))
+    return grpc.ssl_channel_credentials(*files)
+
+
+def _authorization(name: str, key: str | None) -> tuple[tuple[str, str], ...]:
+    key = (key or "").removeprefix("\ufeff").strip()  # As read from a file.
+    if not (key.isascii() and key.isprintable()):
+        raise errors.InvalidRequest(f"{name}: must be one line of ASCII")
+    return (("authorization", f"Bearer {key}"),) if key else ()
+
+
+class Connection:
+    """`run` is for the caller's thread. All else runs on the package's loop."""
+
+    def __init__(
+        self,
+        address: str,
+        *,
+        api_key: str | None,
+        admin_key: str | None,
+        tls: bool | Tls,
+        concurrency: int,
+        patience: float,
+        timeout: float | None,
+    ) -> None:
+        if address.startswith(("http://", "https://")):
+            raise errors.InvalidRequest(f"address: give the gRPC port as HOST:PORT, not the URL {address}")
+        if concurrency < 1:
+            raise errors.InvalidRequest("concurrency: must be at least 1")
+        with errors.checking("tls"):
+            self._credentials = _credentials(Tls() if tls is True else tls) if tls else None
+        self._keys = {
+            "InferenceService": _authorization("api_key", api_key),
+            "AdminService": _authorization("admin_key", admin_key),
+        }
+        self.address, self.patience, self.timeout = address, patience, timeout
+        self.is_blocking = False
+        self.was_reached = False
+        self._concurrency, self._slots = concurrency, asyncio.Semaphore(concurrency)
+        self._channel: Any = None
+        self._is_closed = False
+        self._warned_at = -float("inf")
+
+    async def run(self, work: Coroutine[Any, Any, Result]) -> Result:
+        """Waits for work on the package's loop. An interrupt or a cancellation cancels it there."""
+        future = submit(work)
+        try:
+            if self.is_blocking:
+                concurrent.futures.wait([future], self.timeout)
+            else:
+                await _until_done(future, self.timeout)
+            if not future.done():
+                raise errors.Timeout(f"{self.address}: no result within {self.timeout} s")
+            if future.cancelled():
+                raise errors.LockstepError("the client is closed")
+            return future.result()
+        finally:
+            future.cancel()
+
+    async def close(self) -> None:
+        self._is_closed = True
+        if self._channel:
+            await self._channel.close()
+
+    def _open_channel(self) -> Any:
+        if self._is_closed:
+            raise errors.LockstepError("the client is closed")
+        if not self._channel:
+            options = list(_CHANNEL_OPTIONS.items())
+            if self._credentials:
+                self._channel = grpc.aio.secure_channel(self.address, self._credentials, options)
+            else:
+                self._channel = grpc.aio.insecure_channel(self.address, options)
+        return self._channel
+
+    def start(self, name: str, *request: Any) -> Any:
+        """Gives gRPC's call. The client's stream of an upload is written as bytes."""
+        method, channel = METHODS[name], self._open_channel()
+        service, response = method.containing_service, getattr(pb, method.output_type.name)
+        shapes = {"Generate": "unary_stream", "Score": "unary_stream", "UploadWeights": "stream_unary"}
+        make = getattr(channel, shapes.get(name, "unary_unary"))
+        callable_ = make(f"/{service.full_name}/{name}", response_deserializer=response.FromString)
+        return callable_(*(each.SerializeToString() for each in request), metadata=self._keys[service.name])
+
+    @contextlib.contextmanager
+    def translating(self, call: Any) -> Iterator[None]:
+        """Raises our errors for gRPC's, and cancels the call unless it has ended."""
+        try:
+            yield
+        except grpc.aio.AioRpcError as failure:
+            raise self._error_of(failure) from None
+        finally:
+            call.cancel()
+
+    def _error_of(self, failure: Any) -> errors.LockstepError:
+        code, details = failure.code().name, failure.details() or ""
+        is_from_server = any(key == "x-request-id" for key, _ in failure.trailing_metadata() or ())
+        self.was_reached |= is_from_server or self._channel.get_state() == grpc.ChannelConnectivity.READY
+        if code == "FAILED_PRECONDITION" and details.startswith("fingerprint: "):
+            return errors.FingerprintChanged(details)
+        # A proxy that loses its server resets the stream, or ends it without a status.
+        if code in ("INTERNAL", "UNKNOWN") and not is_from_server:
+            return errors.Unavailable(f"the call was cut off: {details}")
+        return _ERRORS.get(code, errors.ServerError)(details or code)
+
+    async def call(self, name: str, request: Any, patience: "Patience | None" = None) -> Any:
+        """A call with one response."""
+
+        async def attempt() -> Any:
+            call = self.start(name, request)
+            with self.translating(call):
+                response = await call
+            self.was_reached = True
+            return response
+
+        return await (patience or Patience(self)).repeat(attempt)
+
+    async def for_prompts(self, count: int, work: Callable[[int], Awaitable[Result]]) -> list[Result]:
+        async def in_slot(index: int) -> Result:
+            async with self._slots:
+                try:
+                    return await work(index)
+                except errors.LockstepError as error:
+                    if count > 1 and isinstance(error, errors.InvalidRequest | errors.ServerError):
+                        error.prompt_index = index
+                    raise
+
+        return await in_order(count, in_slot, self._concurrency)
+
+    def warn(self, error: Exception, seconds: float) -> None:
+        """Once for all the requests that an outage holds up."""
+        if time.monotonic() - self._warned_at > seconds:
+            self._warned_at = time.monotonic()
+            logger.warning("%s: %s; trying again for up to %g s", self.address, error, seconds)
+
+
+async def _until_done(future: concurrent.futures.Future[Any], timeout: float | None) -> None:
+    waiter = asyncio.wrap_future(future)
+    try:
+        await asyncio.wait([waiter], timeout=timeout)
+    finally:
+        if not waiter.done():
+            waiter.add_done_callback(_forget)
+        else:
+            _forget(waiter)
+
+
+def _forget(waiter: asyncio.Future[Any]) -> None:
+    """Keeps asyncio from logging an error that the caller gets from the other future, or no longer wants."""
+    if not waiter.cancelled():
+        waiter.exception()
+
+
+class Patience:
+    """Bears with an unavailable server, for a time that starts anew whenever a request gets further."""
+
+    def __init__(self, connection: Connection, seconds: float | None = None) -> None:
+        """With `seconds`, the server is expected to be absent at first."""
+        self._connection = connection
+        self._expects_absence = seconds is not None
+        self._seconds = connection.patience if seconds is None else seconds
+        self._since: float | None = None
+
+    def renew(self) -> None:
+        self._since = None
+
+    async def wait(self, error: errors.Unavailable) -> None:
+        """Returns when it is time for another attempt, or raises."""
+        connection, now = self._connection, time.monotonic()
+        self._since = now if self._since is None else self._since
+        waited = now - self._since
+        if not (connection.was_reached or self._expects_absence):
+            if waited >= min(self._seconds, UNREACHED_SECONDS):
+                raise errors.Unavailable(f"no server answers at {connection.address}: {error}") from None
+        elif waited >= self._seconds:
+            raise errors.Unavailable(f"{connection.address}: gave up after {waited:.0f} s: {error}") from None
+        elif waited > LONGEST_DELAY_SECONDS and not self._expects_absence:
+            connection.warn(error, self._seconds)
+        delay = min(FIRST_DELAY_SECONDS + waited / 2, LONGEST_DELAY_SECONDS)
+        await asyncio.sleep(delay * _jitter.uniform(0.5, 1))
+
+    async def repeat(self, attempt: Callable[[], Awaitable[Result]]) -> Result:
+        while True:
+            try:
+                return await attempt()
+            except errors.Unavailable as error:
+                await self.wait(error)
+
+
+_jitter = random.Random()  # Not the module's generator, which a trainer has seeded for itself.
