@@ -44,12 +44,12 @@ static bool load_keys(struct key_set *set, const char *path, const char *flag, s
 
 static bool load_admin_keys(struct access *access, const struct settings *settings, struct error *err)
 {
-    if (settings->admin_key_file && !settings->weights_dir)
-        return error_set(err, ERROR_INVALID, "--admin-key-file: needs --weights-dir");
-    if (settings->weights_dir && settings->api_key_file && !settings->admin_key_file)
-        return error_set(
-            err, ERROR_INVALID,
-            "--weights-dir: with --api-key-file, --admin-key-file must say who may load weights");
+    if (settings->admin_key_file && !settings_takes_new_weights(settings))
+        return error_set(err, ERROR_INVALID, "--admin-key-file: needs --weights-dir or --spool-dir");
+    if (settings_takes_new_weights(settings) && settings->api_key_file && !settings->admin_key_file)
+        return error_set(err, ERROR_INVALID,
+                         "%s: with --api-key-file, --admin-key-file must say who may load weights",
+                         settings->weights_dir ? "--weights-dir" : "--spool-dir");
     return load_keys(&access->admins, settings->admin_key_file, "--admin-key-file", err);
 }
 

@@ -19,6 +19,6 @@ const struct tls *access_tls(const struct access *access);
 bool access_check(const struct access *access, struct span authorization, uint32_t *key_line,
                   struct error *err);
 
-/* The same for the call that loads weights, which takes only admin keys if there are any. */
+/* The same for the admin's calls, which take only admin keys if there are any. */
 bool access_check_admin(const struct access *access, struct span authorization, uint32_t *key_line,
                         struct error *err);

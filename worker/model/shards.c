@@ -120,7 +120,7 @@ static bool add_indexed_shards(struct shards *shards, const char *folder, struct
     return true;
 }
 
-static bool open_listing(struct shards *shards, const char *folder, const char *name, struct error *err)
+bool shards_open_file(struct shards *shards, const char *folder, const char *name, struct error *err)
 {
     shards->listing = path_in(shards, folder, name);
     if (!matches(name, "*.index.json")) return add_shard(shards, shards->listing, err);
@@ -134,7 +134,7 @@ static bool open_usual(struct shards *shards, const char *folder, struct error *
 {
     for (size_t i = 0; i < COUNT_OF(listing_names); i++)
         if (file_exists(path_in(shards, folder, listing_names[i])))
-            return open_listing(shards, folder, listing_names[i], err);
+            return shards_open_file(shards, folder, listing_names[i], err);
     return error_set(err, ERROR_NOT_FOUND,
                      "%s/%s: missing, and so are %s and their indexes; download the model's weights", folder,
                      listing_names[0], listing_names[2]);
@@ -150,7 +150,7 @@ static bool open_named(struct shards *shards, const char *folder, struct span na
             "the model's folder",
             folder);
     const char *path = path_in(shards, folder, name.data);
-    if (file_exists(path)) return open_listing(shards, folder, name.data, err);
+    if (file_exists(path)) return shards_open_file(shards, folder, name.data, err);
     return error_set(err, ERROR_NOT_FOUND, "%s: missing, though transformers_weights in config.json names it",
                      path);
 }

@@ -27,6 +27,8 @@ struct shards {
 
 /* Opens those that transformers would. Errors begin with a file's path. Close it even after one. */
 bool shards_open(struct shards *shards, const char *folder, struct error *err);
+/* The same for the file of weights, or the index, that has this name. */
+bool shards_open_file(struct shards *shards, const char *folder, const char *name, struct error *err);
 void shards_close(struct shards *shards);
 
 /* Reads bytes of the shard's data. */
