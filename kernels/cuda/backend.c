@@ -7,6 +7,7 @@
 #include "kernels/cuda/self_test.h"
 
 enum { MEBIBYTE = 1 << 20 };
+enum { LORA_ARITHMETIC = 1 }; /* Raise it with any change to the bits of lora.cu. */
 
 static bool finish(struct backend *backend, struct error *err)
 {
@@ -99,10 +100,13 @@ static void download(struct backend *backend, void *to, const void *from, size_t
 static bool reserve(struct backend *backend, const struct backend_demand *demand, struct error *err)
 {
     struct cuda_device *device = device_of(backend);
+    /* A graph holds the room that it leaves for each term's rank. */
+    if (demand->lora_rank > device->demand.lora_rank) device_forget_graphs(device);
     device->demand = greater_demand(&device->demand, demand);
     const size_t layer_bytes = MAX(cuda_matmul_scratch_bytes(device), cuda_attention_scratch_bytes(demand));
     const size_t sample_bytes = cuda_sample_scratch_bytes(demand);
-    return device_grow_scratch(device, MAX(layer_bytes, sample_bytes), err);
+    const size_t lora_bytes = cuda_lora_scratch_bytes(&device->demand);
+    return device_grow_scratch(device, MAX(MAX(layer_bytes, lora_bytes), sample_bytes), err);
 }
 
 static void destroy(struct backend *backend)
@@ -138,6 +142,7 @@ static const struct backend_ops OPERATIONS = {
     .route = cuda_route,
     .grouped_matmul = cuda_grouped_matmul,
     .combine = cuda_combine,
+    .lora = cuda_lora,
     .store_kv = cuda_store_kv,
     .attention = cuda_attention,
     .sample = cuda_sample,
@@ -164,7 +169,8 @@ struct backend *cuda_backend_create(const struct cuda_options *options, struct e
 {
     struct cuda_device *device = NEW(struct cuda_device);
     device->operations = OPERATIONS;
-    device->base = (struct backend){.ops = &device->operations, .operand_type = NUMBER_BF16};
+    device->base = (struct backend){
+        .ops = &device->operations, .operand_type = NUMBER_BF16, .lora_arithmetic = LORA_ARITHMETIC};
     if (start(device, options, err)) return &device->base;
     destroy(&device->base);
     return NULL;

@@ -57,6 +57,7 @@ void cuda_pointwise(struct backend *backend, const struct pointwise_args *args);
 void cuda_route(struct backend *backend, const struct route_args *args);
 void cuda_grouped_matmul(struct backend *backend, const struct grouped_matmul_args *args);
 void cuda_combine(struct backend *backend, const struct combine_args *args);
+void cuda_lora(struct backend *backend, const struct lora_args *args);
 void cuda_store_kv(struct backend *backend, const struct store_kv_args *args);
 void cuda_attention(struct backend *backend, const struct attention_args *args);
 void cuda_sample(struct backend *backend, const struct sample_args *args);
@@ -66,6 +67,7 @@ void cuda_copy(struct backend *backend, const struct copy_args *copies, uint32_t
 void cuda_move(struct backend *backend, const struct move_args *args);
 
 size_t cuda_matmul_scratch_bytes(const struct cuda_device *device);
+size_t cuda_lora_scratch_bytes(const struct backend_demand *demand);
 size_t cuda_attention_scratch_bytes(const struct backend_demand *demand);
 size_t cuda_sample_scratch_bytes(const struct backend_demand *demand);
 

@@ -111,7 +111,8 @@ static bool set_up(struct probe *probe, struct error *err)
     probe->inputs = backend->ops->allocate(backend, sizeof *probe->inputs, err);
     probe->outputs = backend->ops->allocate(backend, probe_output_bytes(plan), err);
     probe->state = backend->ops->allocate(backend, MAX(plan->state_bytes, 1), err);
-    return probe->inputs && probe->outputs && probe->state && upload_inputs(probe, err);
+    return probe->inputs && probe->outputs && probe->state && upload_inputs(probe, err) &&
+           (!plan->set_up || plan->set_up(probe, err));
 }
 
 struct probe *probe_create(struct backend *backend, const struct probe_plan *plan, struct error *err)

@@ -30,6 +30,7 @@ struct probe_stage {
 struct probe;
 
 struct probe_plan {
+    bool (*set_up)(const struct probe *probe, struct error *err); /* Fills the state. May be NULL. */
     void (*run)(const struct probe *probe);
     const void *details; /* For `run`. */
     struct probe_stage
@@ -51,6 +52,7 @@ struct probe_heads {
 struct probe_plan probe_dense_plan(void);
 struct probe_plan probe_coded_plan(void);
 struct probe_plan probe_experts_plan(void);
+struct probe_plan probe_lora_plan(void);
 /* `heads` must outlive the result. */
 struct probe_plan probe_attention_plan(const struct probe_heads *heads);
 

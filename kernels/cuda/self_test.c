@@ -14,6 +14,10 @@ static const struct probe_trial ATTENTION_TRIALS[] = {
     {119, 20, 1000, false}, {130, 1, 1, false}, {126, 4, 1000, true}, {126, 4, 1000, true}, {0},
 };
 
+static const struct probe_trial LORA_TRIALS[] = {
+    {35, 20, 1, false}, {5, 1, 1, false}, {124, 4, 1000, true}, {124, 4, 1000, true}, {0},
+};
+
 static const struct probe_heads HEADS[] = {
     {64, .has_sinks = true}, {80, .rotary_size = 32},     {96, .rotary_size = 72, .has_sinks = true},
     {.size = 128},           {256, .norms_values = true}, {512, .rotary_size = 128, .norms_values = true},
@@ -24,6 +28,8 @@ static bool check_probes(struct backend *backend, struct backend *reference, str
     const struct probe_plan plans[] = {probe_dense_plan(), probe_experts_plan(), probe_coded_plan()};
     for (size_t i = 0; i < COUNT_OF(plans); i++)
         if (!self_test_probe(backend, reference, &plans[i], MATMUL_TRIALS, err)) return false;
+    const struct probe_plan lora = probe_lora_plan();
+    if (!self_test_probe(backend, reference, &lora, LORA_TRIALS, err)) return false;
     for (const struct probe_heads *heads = HEADS; heads < HEADS + COUNT_OF(HEADS); heads++) {
         const struct probe_plan attention = probe_attention_plan(heads);
         if (!self_test_probe(backend, reference, &attention, ATTENTION_TRIALS, err))

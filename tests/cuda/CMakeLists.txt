@@ -83,7 +83,7 @@ if(LOCKSTEP_SANITIZE MATCHES thread)
         matmul/low-bit-add attention/long-window attention/size-256-window
         sample/random/515 sample/invalid accept)
     add_cuda_test(emulated_experts test_emulated_kernels --size small pointwise/add route/groups/ route/softmax-tall
-                  grouped/swiglu/19 grouped/swiglu-tall grouped/low-bit/23 combine/9)
+                  grouped/swiglu/19 grouped/swiglu-tall grouped/low-bit/23 combine/9 lora/store/83 lora/experts-swiglu)
     add_cuda_test(emulated_codes test_emulated_kernels --size small quantized/matmul/int8-row quantized/matmul/int4-order
                   quantized/matmul/int4-zeros quantized/matmul/int4-deep quantized/grouped/int8-order quantized/embed/fp4)
 endif()

@@ -10,8 +10,9 @@
 #include "tests/kernels/cases/cases.h"
 
 static const struct kernel_case *const case_lists[] = {
-    transfer_cases,       embed_cases,     norm_cases,    matmul_cases,    pointwise_cases, route_cases,
-    grouped_matmul_cases, quantized_cases, combine_cases, attention_cases, sample_cases,    accept_cases,
+    transfer_cases,  embed_cases,          norm_cases,      matmul_cases,  pointwise_cases,
+    route_cases,     grouped_matmul_cases, quantized_cases, combine_cases, lora_cases,
+    attention_cases, sample_cases,         accept_cases,
 };
 
 struct options {

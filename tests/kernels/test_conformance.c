@@ -121,6 +121,18 @@ static void combine_in_another_order(struct backend *backend, const struct combi
     flip_last_bit(args->out + 1);
 }
 
+static void lora_by_company(struct backend *backend, const struct lora_args *args)
+{
+    sound->lora(backend, args);
+    if (args->rows == 3) flip_last_bit(args->sums);
+}
+
+static void lora_that_adds_zero(struct backend *backend, const struct lora_args *args)
+{
+    sound->lora(backend, args);
+    for (size_t row = 0; row < args->rows; row++) args->sums[row * args->sums_stride] += 0.0F;
+}
+
 static void attention_one_key_short(struct backend *backend, const struct attention_args *args)
 {
     struct attention_args changed = *args;
@@ -175,6 +187,8 @@ static const struct fault {
     {"grouped/swiglu/19", {.grouped_matmul = grouped_by_company}},
     {"grouped/swiglu/19", {.grouped_matmul = grouped_into_padding}},
     {"combine/20", {.combine = combine_in_another_order}},
+    {"lora/store/83", {.lora = lora_by_company}},
+    {"lora/no-term", {.lora = lora_that_adds_zero}},
     {"attention/long-window", {.attention = attention_one_key_short}},
     {"attention/first-key", {.attention = attention_over_stale_keys}},
     {"attention/plain", {.attention = attention_by_position_limit}},
@@ -198,6 +212,7 @@ static struct backend *create(const void *replacements, struct error *err)
     if (planted->route) ops.route = planted->route;
     if (planted->grouped_matmul) ops.grouped_matmul = planted->grouped_matmul;
     if (planted->combine) ops.combine = planted->combine;
+    if (planted->lora) ops.lora = planted->lora;
     if (planted->attention) ops.attention = planted->attention;
     if (planted->sample) ops.sample = planted->sample;
     backend->ops = &ops;

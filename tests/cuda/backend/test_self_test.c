@@ -75,6 +75,13 @@ static void sample_from_fewer_ids(struct backend *backend, const struct sample_a
     cuda_sample(backend, &wrong);
 }
 
+static void lora_with_the_first_expert_alone(struct backend *backend, const struct lora_args *args)
+{
+    struct lora_args wrong = *args;
+    wrong.experts = MIN(args->experts, 1);
+    cuda_lora(backend, &wrong);
+}
+
 static void accept_nothing(struct backend *backend, const struct accept_args *args)
 {
     (void)backend, (void)args;
@@ -107,6 +114,7 @@ static const struct {
     {{.norm = norm_without_factor}, "residual sum: row 0 differs"},
     {{.route = route_without_groups}, "routing in groups: row"},
     {{.grouped_matmul = grouped_matmul_without_bias}, "grouped matmul: row 0 differs"},
+    {{.lora = lora_with_the_first_expert_alone}, "adapters of experts, with SwiGLU: row 0 differs"},
     {{.matmul = matmul_without_last_row}, "matmul: row 143 differs from the reference by"},
     {{.matrix_reorder = reorder_like_the_first_expert}, "grouped matmul of reordered int8: row"},
     {{.matrix_create = create_fp8_as_int8}, "matmul of FP8: row 0 differs"},
@@ -123,6 +131,7 @@ static void plant(struct backend_ops *operations, const struct backend_ops *plan
     if (planted->norm) operations->norm = planted->norm;
     if (planted->route) operations->route = planted->route;
     if (planted->grouped_matmul) operations->grouped_matmul = planted->grouped_matmul;
+    if (planted->lora) operations->lora = planted->lora;
     if (planted->matmul) operations->matmul = planted->matmul;
     if (planted->matrix_create) operations->matrix_create = planted->matrix_create;
     if (planted->matrix_reorder) operations->matrix_reorder = planted->matrix_reorder;

@@ -7,8 +7,9 @@
 
 enum { MAX_SUBJECTS = 4 };
 
-static const char *const products[] = {"embed", "matmul", "grouped", "quantized", "cpu/product", NULL};
-static const char *const coded_products[] = {"quantized", "cpu/product", NULL};
+static const char *const products[] = {"embed",        "matmul",      "grouped", "quantized",
+                                       "lora/no-term", "cpu/product", NULL};
+static const char *const coded_products[] = {"quantized", "lora/no-term", "cpu/product", NULL};
 static const char *const own_attention[] = {"cpu/attention", NULL};
 static const char *const attention[] = {"attention", "cpu/attention", NULL};
 
@@ -45,6 +46,11 @@ static void spoiled_grouped_matmul(const struct cpu_context *cpu, const struct g
     wrapped->grouped_matmul(spoiled(cpu), args);
 }
 
+static void spoiled_lora(const struct cpu_context *cpu, const struct lora_args *args)
+{
+    wrapped->lora(spoiled(cpu), args);
+}
+
 static void spoiled_attention(const struct cpu_context *cpu, const struct attention_args *args)
 {
     wrapped->attention(spoiled(cpu), args);
@@ -57,6 +63,7 @@ static const struct cpu_kernels *with_spoiled_scratch(const struct cpu_kernels *
     wrapper = *kernels;
     wrapper.matmul = spoiled_matmul;
     wrapper.grouped_matmul = spoiled_grouped_matmul;
+    wrapper.lora = spoiled_lora;
     wrapper.attention = spoiled_attention;
     return &wrapper;
 }

@@ -18,6 +18,7 @@ DENSE = [
 EXPERTS = [
     *("pointwise/add", "route/groups/", "route/softmax-tall", "combine/9"),
     *("grouped/swiglu/19", "grouped/swiglu-tall", "grouped/low-bit/23"),
+    *("lora/store/83", "lora/experts-swiglu"),
 ]
 QUANTIZED = [
     *("quantized/matmul/int8-row", "quantized/matmul/int4-order", "quantized/matmul/int4-zeros"),
