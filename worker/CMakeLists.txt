@@ -32,7 +32,7 @@ add_library(lockstep_worker STATIC
     model/cast.c model/catalog.c model/checkpoint.c model/folder.c model/safetensors.c model/served_types.c
     model/shards.c model/stored_check.c model/stored_file.c model/strided.c model/unused.c
     model/config/config.c model/config/family.c model/config/match.c model/config/reader.c model/config/rope.c
-    model/config/usual.c model/config/window.c model/config/wrapper.c
+    model/config/classifier.c model/config/usual.c model/config/window.c model/config/wrapper.c
     model/quantized/awq.c model/quantized/compressed_tensors.c model/quantized/gptq.c model/quantized/module.c
     model/quantized/scheme.c model/quantized/unpack.c
     ${family_sources}

@@ -23,6 +23,8 @@ static void describe_model(const struct worker *worker, struct arena *arena,
     hello->bos_id = config->bos.items[0];
     hello->eos_ids = (uint32_t *)config->eos.items;
     hello->n_eos_ids = config->eos.count;
+    hello->classifier =
+        message_bytes((struct span){(const char *)&config->spec.classifier, sizeof config->spec.classifier});
     struct sparsity *sparsity = ARENA_NEW(arena, struct sparsity);
     *sparsity = model_runner_decoder(worker->runner)->model->sparsity;
     if (sparsity->layers)

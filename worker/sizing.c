@@ -37,7 +37,7 @@ uint32_t sizing_batch_rows(const struct settings *settings, struct resources res
 /* The head, the dense layers and the experts, of which `weights` counts either the picked or all. */
 static double matrix_bytes(const struct model_spec *spec, uint64_t weights, struct weight_bits bits)
 {
-    const double head = (double)spec->vocabulary * spec->hidden;
+    const double head = (double)spec_logits(spec) * spec->hidden;
     const double common = (double)spec_multiplied_weights(spec) * (1.0 - spec_sparsity(spec).routed_share);
     return (head * bits.vocabulary + (common - head) * bits.dense +
             ((double)weights - common) * bits.experts) /

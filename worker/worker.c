@@ -25,9 +25,10 @@ static bool open_draft_folder(struct folders *folders, const char *path, const s
 {
     if (!eagle_folder_open(&folders->head, path, &target->spec, err)) return false;
     if (folders->head.checkpoint) return true;
-    if (config_read(path, target->longrope, &folders->draft_config, err))
-        folders->draft =
-            checkpoint_open(path, &folders->draft_config.spec, (struct checkpoint_options){0}, err);
+    if (!config_read(path, target->longrope, &folders->draft_config, err)) return false;
+    if (folders->draft_config.spec.classifier.labels)
+        return error_set(err, ERROR_INVALID, "%s is a classifier, which cannot guess tokens", path);
+    folders->draft = checkpoint_open(path, &folders->draft_config.spec, (struct checkpoint_options){0}, err);
     return folders->draft != NULL;
 }
 
@@ -65,6 +66,9 @@ static bool open_folders(struct worker *worker, const struct assignment *assignm
     if (!folders->target) return false;
     if (assignment->again && !config_fits_description(&worker->config, assignment->configuration, err))
         return error_prefix(err, "%s", path);
+    if (spec->classifier.labels &&
+        (settings_draft_is_model(settings) || strcmp(settings->draft, "self") == 0))
+        return error_set(err, ERROR_INVALID, "--draft: the model is a classifier, which generates nothing");
     if (!settings_draft_is_model(settings))
         return !settings->draft_low_bit ||
                error_set(err, ERROR_INVALID,
@@ -115,7 +119,8 @@ static bool drafts_with_self(const struct worker *worker, struct resources resou
     const struct model_spec *spec = &worker->config.spec;
     const struct span draft = span_of(worker->settings->draft);
     if (!span_is(draft, "auto")) return span_is(draft, "self");
-    return sizing_wants_self_drafter(spec, mode_weight_bits(&worker->mode), device->ranks, resources) &&
+    return !spec->classifier.labels &&
+           sizing_wants_self_drafter(spec, mode_weight_bits(&worker->mode), device->ranks, resources) &&
            has_low_bit_shapes(device, spec);
 }
 

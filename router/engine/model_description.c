@@ -46,16 +46,22 @@ static void log_warnings(const struct served_model *model)
 }
 
 /* Clients of these families have the reasoning within the text, and fingerprints without write_markup. */
-static bool is_early_family(const char *folder)
+static bool is_early_family(const struct json_object *config)
 {
     static const char *const types[] = {"gpt2", "llama", "mistral", "qwen2", "qwen3"};
-    struct error ignored; /* The workers report a bad file. */
-    struct json_object *config = json_read_object(folder, "config.json", &ignored);
     bool is_early = false;
     for (size_t i = 0; i < COUNT_OF(types); i++)
         is_early |= span_is(json_span(json_member(config, "model_type")), types[i]);
-    json_object_put(config);
     return is_early;
+}
+
+static void read_config(struct served_model *model, const char *folder)
+{
+    struct error ignored; /* The workers report a bad file. */
+    struct json_object *config = json_read_object(folder, "config.json", &ignored);
+    model->is_early_family = is_early_family(config);
+    model->label_names = json_object_get(json_member(config, "id2label"));
+    json_object_put(config);
 }
 
 struct served_model *served_model_load(const struct settings *settings, struct error *err)
@@ -74,7 +80,7 @@ struct served_model *served_model_load(const struct settings *settings, struct e
         served_model_destroy(model);
         return NULL;
     }
-    model->is_early_family = is_early_family(settings->model);
+    read_config(model, settings->model);
     model->splits_reasoning = output_format_template(model->output_format) &&
                               (settings->split_reasoning || !model->is_early_family);
     log_warnings(model);
@@ -89,6 +95,7 @@ void served_model_destroy(struct served_model *model)
     if (model->chat) chat_template_destroy((struct chat_template *)model->chat);
     if (model->tokenizer) tokenizer_destroy((struct tokenizer *)model->tokenizer);
     free((struct token_text *)model->token_texts);
+    json_object_put(model->label_names);
     id_list_free(&model->eos_ids);
     free(model);
 }
@@ -249,6 +256,8 @@ void served_model_complete(struct served_model *model, const Lockstep__Worker__V
     model->context_tokens = hello->context_tokens;
     if (hello->sparsity.len == sizeof model->sparsity)
         memcpy(&model->sparsity, hello->sparsity.data, sizeof model->sparsity);
+    if (hello->classifier.len == sizeof model->classifier)
+        memcpy(&model->classifier, hello->classifier.data, sizeof model->classifier);
     model->has_bos = hello->bos_id_presence_case != 0;
     model->bos_id = hello->bos_id;
     list_eos_ids(model, hello, &model->eos_ids);

@@ -4,6 +4,7 @@
 #include "common/cancel.h"
 #include "common/message.h"
 #include "common/numbers.h"
+#include "router/engine/classification.h"
 #include "router/grpc/responses.h"
 #include "router/grpc/services.h"
 #include "router/request/validate.h"
@@ -14,6 +15,7 @@ struct inference_call {
     const struct served_model *model;
     struct error error;
     struct stream *stream;
+    struct classification *classification;
     bool stream_begun;
     struct chunk *chunk;      /* From when it is taken until it is written. */
     grpc_slice answer;        /* Or that chunk's message. Zeroed, it is empty and holds nothing. */
@@ -61,6 +63,15 @@ static void score(struct call *call, const void *message, struct arena *arena)
     submit(call, validate_score(state->model, message, &state->error));
 }
 
+static void classify(struct call *call, const void *message, struct arena *arena)
+{
+    (void)arena;
+    struct inference_call *state = call->state;
+    const struct classification_caller caller = {
+        call->context->engine, state->model, &call->origin, {wake, call}, &state->share};
+    state->classification = classification_start(caller, message, &state->error);
+}
+
 static void tokenize(struct call *call, const void *message, struct arena *arena)
 {
     struct inference_call *state = call->state;
@@ -106,7 +117,7 @@ static void prepare(struct call *call)
     const void *message = call_unpack(call, handler->type, &arena, &state->error);
     if (message) handler->handle(call, message, &arena);
     arena_free(&arena);
-    reply_share_set(&state->share, GRPC_SLICE_LENGTH(state->answer));
+    if (!state->classification) reply_share_set(&state->share, GRPC_SLICE_LENGTH(state->answer));
 }
 
 /* The engine counts those that get a stream. */
@@ -114,8 +125,10 @@ static void report_refusal_of(struct call *call, enum outcome outcome)
 {
     const struct inference_call *state = call->state;
     const struct handler *handler = call->method->detail;
-    const bool runs_model = handler->handle == generate || handler->handle == score;
-    if (runs_model && !state->stream) engine_report_refusal(call->context->engine, &call->origin, outcome);
+    const bool runs_model =
+        handler->handle == generate || handler->handle == score || handler->handle == classify;
+    if (runs_model && !state->stream && !state->classification)
+        engine_report_refusal(call->context->engine, &call->origin, outcome);
 }
 
 static void fail(struct call *call)
@@ -171,6 +184,17 @@ static void send_next_chunk(struct call *call)
     write_chunk(call);
 }
 
+/* Its numbers are packed as they lie, which takes no time worth a task. */
+static void send_classification(struct call *call)
+{
+    struct inference_call *state = call->state;
+    const Lockstep__V1__ClassifyResponse *response =
+        classification_take(state->classification, &state->error);
+    if (!response) return;
+    call_write(call, pack_message(&response->base));
+    call_finish(call, NULL);
+}
+
 static void proceed(struct call *call)
 {
     struct inference_call *state = call->state;
@@ -178,6 +202,8 @@ static void proceed(struct call *call)
         write_chunk(call);
     } else if (state->stream) {
         send_next_chunk(call);
+    } else if (state->classification) {
+        send_classification(call);
     } else if (state->error.kind == ERROR_NONE) {
         call_write(call, grpc_slice_ref(state->answer));
         call_finish(call, NULL);
@@ -190,6 +216,7 @@ static void release(struct call *call)
 {
     struct inference_call *state = call->state;
     if (state->stream) stream_release(state->stream);
+    classification_destroy(state->classification);
     chunk_destroy(state->chunk);
     grpc_slice_unref(state->answer);
     reply_share_set(&state->share, 0);
@@ -202,8 +229,9 @@ static void end(struct call *call)
     const struct inference_call *state = call->state;
     if (state->released) return;
     if (call->has_message && !call->finished) report_refusal_of(call, OUTCOME_CANCELLED);
-    if (state->share.bytes + (state->stream ? stream_bound_bytes(state->stream) : 0) >
-        MOST_INLINE_FREED_BYTES)
+    const size_t bytes = state->share.bytes + (state->stream ? stream_bound_bytes(state->stream) : 0);
+    if (bytes > MOST_INLINE_FREED_BYTES ||
+        (state->classification && classification_is_heavy(state->classification)))
         call_run_later_task(call, release, LANE_FREEING);
     else
         release(call);
@@ -221,7 +249,7 @@ static void end(struct call *call)
 static const struct method methods[] = {
     METHOD("Generate", generate_request, generate),   METHOD("Score", score_request, score),
     METHOD("Tokenize", tokenize_request, tokenize),   METHOD("Detokenize", detokenize_request, detokenize),
-    METHOD("GetModel", get_model_request, get_model),
+    METHOD("GetModel", get_model_request, get_model), METHOD("Classify", classify_request, classify),
 };
 
 const struct method_list inference_methods = {methods, COUNT_OF(methods)};

@@ -2,6 +2,7 @@
 
 #include "common/bounds.h"
 #include "common/message.h"
+#include "router/request/classify.h"
 #include "router/request/validate.h"
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "Rows and experts are sent as they lie in memory");
@@ -227,5 +228,14 @@ const ProtobufCMessage *model_response(const struct served_model *model, struct 
     response->tensor_parallel = model->ranks;
     response->draft = message_bytes(span_of(model->draft));
     response->experts = experts_of(&model->sparsity, arena);
+    response->dtype = message_bytes(span_of(model->dtype));
+    response->kv_cache_type = message_bytes(span_of(model->kv_cache_type));
+    response->paused = model->paused;
+    const int64_t rounded_values = model->rounded_values;
+    if (rounded_values >= 0) SET_OPTIONAL(response, rounded_values, (uint64_t)rounded_values);
+    response->n_labels = model->classifier.labels;
+    response->labels = ARENA_ARRAY(arena, ProtobufCBinaryData, response->n_labels);
+    for (uint32_t i = 0; i < response->n_labels; i++)
+        response->labels[i] = message_bytes(label_name(model, i, arena));
     return &response->base;
 }

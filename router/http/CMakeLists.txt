@@ -5,4 +5,5 @@ add_library(lockstep_http STATIC
 target_sources(lockstep_http PRIVATE
     responses/body.c responses/events.c responses/input.c responses/items.c responses/members.c
     responses/response.c responses/route.c)
+target_sources(lockstep_http PRIVATE classify_route.c)
 target_link_libraries(lockstep_http PUBLIC lockstep_access lockstep_engine PkgConfig::event)

@@ -5,6 +5,9 @@
 /* completions.c */
 extern const struct route completions_route, chat_completions_route;
 
+/* classify_route.c */
+extern const struct route classify_route;
+
 /* responses/route.c */
 extern const struct route responses_route;
 

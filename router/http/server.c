@@ -21,9 +21,9 @@ struct http_server {
 };
 
 static const struct route *const routes[] = {
-    &chat_completions_route, &completions_route, &responses_route,  &models_route,         &model_route,
-    &health_route,           &tokenize_route,    &detokenize_route, &tokenizer_info_route, &metrics_route,
-    &weights_route,
+    &classify_route, &chat_completions_route, &completions_route, &responses_route,  &models_route,
+    &model_route,    &health_route,           &tokenize_route,    &detokenize_route, &tokenizer_info_route,
+    &metrics_route,  &weights_route,
 };
 
 /* A route whose path ends in a slash takes all below it. */

@@ -71,7 +71,9 @@ static void log_end(const struct progress *progress, enum outcome outcome, doubl
     const struct usage *usage = &progress->counted;
     const struct log_field fields[] = {
         OUTCOME_FIELDS(outcome, origin),
-        {"kind", .text = progress->request->scoring ? "score" : "generate"},
+        {"kind", .text = progress->request->classifying ? "classify"
+                         : progress->request->scoring   ? "score"
+                                                        : "generate"},
         {"prompt_tokens", .number = usage->prompt_tokens},
         {"cached_prompt_tokens", .number = usage->cached_prompt_tokens},
         {"completion_tokens", .number = usage->completion_tokens},

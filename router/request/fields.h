@@ -1,5 +1,5 @@
-/* Checks of the messages that several calls share, for validate.c. Each error begins with `path`, or
- * with the path that the field has in every call. */
+/* Checks of the messages that several calls share, for validate.c and classify.c. Each error begins with
+ * `path`, or with the path that the field has in every call. */
 #pragma once
 
 #include "router/request/validate.h"
@@ -12,6 +12,14 @@ bool check_ids(const struct served_model *model, const uint32_t *ids, size_t cou
 /* Checks at most `most` ids, and copies them into the arena. */
 bool read_ids(const struct served_model *model, const uint32_t *ids, size_t count, size_t most,
               const char *path, struct arena *arena, struct ids *out, struct error *err);
+
+/* What a request runs on. */
+struct target_fields {
+    struct span model, fingerprint, cache_salt;
+};
+
+bool read_target(const struct served_model *model, struct target_fields fields, struct request *request,
+                 struct error *err);
 
 struct prompt_options {
     bool bare;              /* As in TokenizeRequest. */
@@ -28,6 +36,10 @@ bool read_chat(const struct served_model *model, const Lockstep__V1__Chat *chat,
 /* Fills `out`, which is zeroed. The caller frees its ids, after a failure too. */
 bool read_prompt(const struct served_model *model, const Lockstep__V1__Prompt *prompt,
                  struct prompt_options options, struct tokenized *out, struct error *err);
+
+/* The same for a request, whose prompt must fit the context. Its tools come first. */
+bool read_fitting_prompt(const struct served_model *model, const Lockstep__V1__Prompt *prompt,
+                         struct prompt_options options, struct request *request, struct error *err);
 
 /* The message may be NULL. `list_json` gets the list that a template sees, in the arena, unless it is empty.
  */

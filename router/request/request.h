@@ -92,6 +92,7 @@ struct request {
     atomic_uint borrowers;  /* Of a shared one: all who hold it, less one. */
     struct origin origin;   /* Set when it is submitted. */
     bool scoring;
+    bool classifying; /* A kind of scoring; see classify.h. */
     struct ids prompt;
     bool prompt_was_cut;
     bool prompt_is_agentic; /* See conversation_is_agentic. */

@@ -6,6 +6,8 @@
 
 #include "common/arena.h"
 #include "common/bounds.h"
+#include "common/classifier.h"
+#include "common/json.h"
 #include "common/sparsity.h"
 #include "router/grammar/grammar.h"
 #include "router/output/format.h"
@@ -48,6 +50,8 @@ struct served_model {
 
     uint32_t vocabulary_size, context_tokens;
     struct sparsity sparsity;
+    struct classifier classifier;
+    struct json_object *label_names; /* config.json's id2label, or NULL. */
     bool has_bos;
     uint32_t bos_id;
     struct id_list eos_ids;

@@ -20,17 +20,24 @@ bool validate_model_name(const struct served_model *model, struct span name, str
                      SPAN_EXCERPT(name), model->name);
 }
 
-static bool read_fingerprint(const struct served_model *model, struct span fingerprint,
-                             struct request *request, struct error *err)
+bool read_target(const struct served_model *model, struct target_fields fields, struct request *request,
+                 struct error *err)
 {
-    const bool may_come = model->weights_may_change && fingerprint.size < FINGERPRINT_BYTES;
-    if (!may_come && !served_model_check_fingerprint(model, fingerprint, err)) return false;
-    request->fingerprint = arena_copy(&request->arena, fingerprint);
+    if (!validate_model_name(model, fields.model, err)) return false;
+    const bool may_come = model->weights_may_change && fields.fingerprint.size < FINGERPRINT_BYTES;
+    if (!may_come && !served_model_check_fingerprint(model, fields.fingerprint, err)) return false;
+    if (fields.cache_salt.size > MAX_CACHE_SALT_BYTES)
+        return error_set(err, ERROR_INVALID, "cache_salt: %zu bytes, but the limit is %d",
+                         fields.cache_salt.size, MAX_CACHE_SALT_BYTES);
+    request->model_name =
+        arena_copy(&request->arena, fields.model.size ? fields.model : span_of(model->name));
+    request->fingerprint = arena_copy(&request->arena, fields.fingerprint);
+    request->cache_salt = arena_copy(&request->arena, fields.cache_salt);
     return true;
 }
 
-static bool read_fitting_prompt(const struct served_model *model, const Lockstep__V1__Prompt *prompt,
-                                struct prompt_options options, struct request *request, struct error *err)
+bool read_fitting_prompt(const struct served_model *model, const Lockstep__V1__Prompt *prompt,
+                         struct prompt_options options, struct request *request, struct error *err)
 {
     struct tokenized tokens = {0};
     options.must_fit = true;
@@ -69,16 +76,13 @@ struct shared_fields {
 static bool read_shared(const struct served_model *model, struct shared_fields fields,
                         struct request *request, struct error *err)
 {
-    if (!validate_model_name(model, fields.model, err) ||
-        !read_fingerprint(model, fields.fingerprint, request, err))
-        return false;
-    if (fields.cache_salt.size > MAX_CACHE_SALT_BYTES)
-        return error_set(err, ERROR_INVALID, "cache_salt: %zu bytes, but the limit is %d",
-                         fields.cache_salt.size, MAX_CACHE_SALT_BYTES);
-    request->model_name =
-        arena_copy(&request->arena, fields.model.size ? fields.model : span_of(model->name));
-    request->cache_salt = arena_copy(&request->arena, fields.cache_salt);
-    return read_sampling(model, fields.sampling, request, err) &&
+    if (model->classifier.labels)
+        return error_set(
+            err, ERROR_PRECONDITION,
+            "model: it is a classifier, which predicts no tokens; call Classify or POST /classify");
+    return read_target(model, (struct target_fields){fields.model, fields.fingerprint, fields.cache_salt},
+                       request, err) &&
+           read_sampling(model, fields.sampling, request, err) &&
            read_stopping(model, fields.stopping, request, err) &&
            read_logprobs(model, fields.logprobs, request, err) &&
            read_routed_experts(model, fields.return_routed_experts, fields.routed_experts_prompt_start,

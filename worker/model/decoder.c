@@ -101,7 +101,7 @@ static void reserve_scratch(const struct decoder *decoder)
     demand.picks *= decoder->rows;
     demand.sample_rows = decoder->logit_rows;
     demand.context_tokens = decoder->model->context_tokens;
-    demand.vocabulary = decoder->model->spec.vocabulary;
+    demand.vocabulary = spec_logits(&decoder->model->spec);
     device_reserve(decoder->device, demand);
 }
 
@@ -113,7 +113,7 @@ static void allocate_activations(struct decoder *decoder)
     size_t parts_bytes = model->needs.gathered_bytes * decoder->rows;
     if (model->spec.names.head) {
         decoder->logits =
-            device_allocate(device, decoder->logit_rows, model->spec.vocabulary * sizeof(float));
+            device_allocate(device, decoder->logit_rows, spec_logits(&model->spec) * sizeof(float));
         parts_bytes = MAX(parts_bytes, gather_scratch_bytes(device, &model->vocabulary, decoder->logit_rows,
                                                             sizeof(float)));
     }
@@ -132,7 +132,7 @@ struct decoder *decoder_create(struct device *device, const struct model *model,
                                const struct kv_cache *cache, uint32_t rows)
 {
     const size_t budget_bytes = device->backend->shares_host_memory ? HOST_LOGITS_BYTES : DEVICE_LOGITS_BYTES;
-    const uint32_t logit_rows = (uint32_t)(budget_bytes / sizeof(float) / model->spec.vocabulary);
+    const uint32_t logit_rows = (uint32_t)(budget_bytes / sizeof(float) / spec_logits(&model->spec));
     struct decoder *decoder = ARENA_NEW(&device->arena, struct decoder);
     *decoder = (struct decoder){
         .device = device,

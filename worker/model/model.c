@@ -43,6 +43,15 @@ static void load_embedding_and_head(struct builder *builder, struct model *model
                                                &model->stream.residual.split, head.format);
 }
 
+/* It may have fewer outputs than there are ranks, so each holds all. */
+static void load_classifier(struct builder *builder, struct model *model)
+{
+    const struct model_spec *spec = &model->spec;
+    model->vocabulary = split_columns(spec->classifier.labels, (struct rank){0, 1});
+    model->head = load_exact_linear(
+        builder, whole_module(spec->names.head, spec->classifier.labels, spec->hidden), false);
+}
+
 /* In the order of use, which is then their order in memory. */
 static void load_weights(struct builder *builder, struct model *model)
 {
@@ -53,7 +62,8 @@ static void load_weights(struct builder *builder, struct model *model)
     for (uint32_t layer = 0; layer < spec->layer_count; layer++) load_layer(builder, model, layer);
     builder->scope = names->prefix;
     model->final_norm = load_norm(builder, names->final_norm, spec->hidden);
-    if (names->head)
+    if (spec->classifier.labels) load_classifier(builder, model);
+    if (names->head && !spec->classifier.labels)
         load_embedding_and_head(builder, model);
     else if (names->embedding)
         model->embedding = load_table(builder, names->embedding, spec->vocabulary,

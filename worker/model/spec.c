@@ -53,7 +53,7 @@ static uint64_t mlp_columns(const struct mlp_spec *mlp)
 /* Of the matrices that every token passes through. */
 static uint64_t common_weights(const struct model_spec *spec)
 {
-    uint64_t columns = spec->vocabulary;
+    uint64_t columns = spec_logits(spec);
     for (const struct layer_spec *layer = spec->layers; layer < spec->layers + spec->layer_count; layer++) {
         const struct head_shape heads = layer->attention.heads;
         columns +=

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "common/buffer.h"
+#include "common/classifier.h"
 #include "common/sparsity.h"
 #include "kernels/operations.h"
 #include "worker/model/quantization.h"
@@ -108,6 +109,7 @@ struct model_spec {
     float embedding_factor, residual_factor, logit_factor;
     float logit_cap; /* Unless it is 0, logits = tanh(logits / cap) * cap. */
     bool tied_head;
+    struct classifier classifier;
 
     bool tolerates_unused_tensors;    /* In the files, with a warning. */
     struct quantization quantization; /* It enters the fingerprint with the tensors that it describes. */
@@ -122,6 +124,12 @@ struct model_spec {
 
 /* Makes all layers like this one. */
 void spec_repeat_layer(struct model_spec *spec, struct layer_spec layer);
+
+/* The outputs of the head. */
+static inline uint32_t spec_logits(const struct model_spec *spec)
+{
+    return spec->classifier.labels ? spec->classifier.labels : spec->vocabulary;
+}
 
 static inline bool mlp_is_gated(const struct mlp_spec *mlp)
 {

@@ -146,6 +146,10 @@ void spec_describe(const struct model_spec *spec, struct buffer *out)
     add_factor(out, "residual_factor", spec->residual_factor);
     add_factor(out, "logit_factor", spec->logit_factor);
     add_factor(out, "logit_cap", spec->logit_cap);
+    const struct classifier *classifier = &spec->classifier;
+    if (classifier->labels)
+        buffer_printf(out, "; classifier=%u/%u/%u", classifier->labels, classifier->pad_id,
+                      classifier->activation);
     const struct layer_inputs_spec *inputs = &spec->layer_inputs;
     if (inputs->width)
         buffer_printf(out, "; layer_inputs=%u/%u/%s", inputs->width, inputs->vocabulary,

@@ -43,7 +43,7 @@ struct model_runner {
 /* Any one sequence can have its largest rows with the longest draft, and every row its experts besides. */
 static uint32_t report_capacity(const struct step_limits *limits)
 {
-    const struct report_shape largest = {MAX_TOP_LOGPROBS, MAX_SELECTED_IDS, .whole = limits->vocabulary};
+    const struct report_shape largest = {MAX_TOP_LOGPROBS, MAX_SELECTED_IDS, .whole = limits_logits(limits)};
     return MAX(report_words(largest) * (MAX_DRAFT_TOKENS + 1), (uint32_t)LEAST_REPORT_WORDS) +
            limits->batch_rows * limits->routed_words;
 }
@@ -64,10 +64,10 @@ struct model_runner *model_runner_create(struct device *device, const struct mod
                                          uint32_t batch_rows, struct error *err)
 {
     CHECK(slots > 0 && slots <= MAX_SLOTS && batch_rows > 0);
-    const uint32_t vocabulary = model->spec.vocabulary;
     struct model_runner *runner = ARENA_NEW(&device->arena, struct model_runner);
     runner->device = device;
-    runner->limits = (struct step_limits){.vocabulary = vocabulary,
+    runner->limits = (struct step_limits){.vocabulary = model->spec.vocabulary,
+                                          .labels = model->spec.classifier.labels,
                                           .context_tokens = model->context_tokens,
                                           .slots = slots,
                                           .batch_rows = batch_rows,
@@ -81,7 +81,7 @@ struct model_runner *model_runner_create(struct device *device, const struct mod
     allocate_output(runner);
     const struct pass_output output = {.reports = runner->device_output + slots,
                                        .accepted = runner->device_output,
-                                       .vocabulary = vocabulary};
+                                       .vocabulary = spec_logits(&model->spec)};
     runner->pass = pass_create(runner->decoder, slots, output);
     return device_finish(device, err) ? runner : NULL;
 }

@@ -221,7 +221,7 @@ static void sample_slice(const struct pass *pass, uint32_t first)
     const struct sample_args args = {
         .reports = pass->output.reports,
         .logits = decoder->logits,
-        .logits_stride = decoder->model->spec.vocabulary,
+        .logits_stride = spec_logits(&decoder->model->spec),
         .rows = pass->sent.samples + first,
         .lists = pass->sequences->lists,
         .row_count = slice_rows(pass, first),

@@ -93,7 +93,13 @@ struct step_limits {
     uint32_t routed_words; /* Of a row that has routed experts. 0 for a dense model. */
     struct cache_shape cache;
     uint32_t mask_places;
+    uint32_t labels; /* Of a classifier, whose rows describe one of these in place of a token; or 0. */
 };
+
+static inline uint32_t limits_logits(const struct step_limits *limits)
+{
+    return limits->labels ? limits->labels : limits->vocabulary;
+}
 
 static inline uint32_t limits_mask_words(const struct step_limits *limits)
 {
@@ -110,7 +116,7 @@ static inline struct report_shape settings_shape(const struct sequence_settings 
 {
     return (struct report_shape){.top = settings->top,
                                  .selected = (uint32_t)settings->selected_ids.count,
-                                 .whole = settings->whole_row ? limits->vocabulary : 0,
+                                 .whole = settings->whole_row ? limits_logits(limits) : 0,
                                  .routed = settings->routed_experts ? limits->routed_words : 0};
 }
 

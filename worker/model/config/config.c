@@ -2,6 +2,7 @@
 
 #include "common/log.h"
 #include "common/numbers.h"
+#include "worker/model/config/classifier.h"
 #include "worker/model/config/wrapper.h"
 #include "worker/model/folder.h"
 #include "worker/model/quantized/scheme.h"
@@ -56,8 +57,9 @@ static bool read_special_ids(const struct json_object *json, struct model_config
 
 /* ---- Files */
 
-static bool read_family(const struct json_object *json, const struct family *family,
-                        struct model_config *config, struct error *err)
+/* `json` is all of `file`, or its text part. */
+static bool read_family(const struct json_object *file, const struct json_object *json,
+                        const struct family *family, struct model_config *config, struct error *err)
 {
     struct model_spec *spec = &config->spec;
     spec->names = llama_tensor_names;
@@ -69,6 +71,8 @@ static bool read_family(const struct json_object *json, const struct family *fam
     struct config_reader reader = {json, spec, config->longrope, .settings = &settings};
     check_computation(&reader, family);
     family->read_config(&reader);
+    reader.json = file;
+    if (is_classifier(file)) read_classifier(&reader, family, json);
     /* They only word a message, so any that find no room are left out. */
     while (settings.size >= sizeof config->settings)
         buffer_truncate(
@@ -84,9 +88,10 @@ static bool read_text_part(const struct json_object *json, const struct wrapper 
 {
     const struct json_object *text = json_member(json, "text_config");
     const struct family *family = family_find(wrapper_text_type(wrapper, text), NULL, err);
-    if (!family || !scheme_read(text, &config->spec, err) || !read_family(text, family, config, err))
+    if (!family || !scheme_read(text, &config->spec, err) || !read_family(json, text, family, config, err))
         return error_prefix(err, "text_config");
-    return wrapper_settle_head(wrapper, json, &config->spec, err) && read_special_ids(json, config, err);
+    return (config->spec.classifier.labels || wrapper_settle_head(wrapper, json, &config->spec, err)) &&
+           read_special_ids(json, config, err);
 }
 
 bool config_parse(const struct json_object *json, enum longrope longrope, struct model_config *config,
@@ -100,7 +105,7 @@ bool config_parse(const struct json_object *json, enum longrope longrope, struct
         return wrapper_check(wrapper, json, err) && read_text_part(json, wrapper, config, err) &&
                scheme_read(json, &config->spec, err);
     const struct family *family = family_find(type, json, err);
-    return family && scheme_read(json, &config->spec, err) && read_family(json, family, config, err);
+    return family && scheme_read(json, &config->spec, err) && read_family(json, json, family, config, err);
 }
 
 static bool read_generation_config(const char *folder, struct model_config *config, struct error *err)

@@ -3,6 +3,7 @@
 #include <fnmatch.h>
 
 #include "common/numbers.h"
+#include "worker/model/config/classifier.h"
 
 /* The build defines FAMILIES(X) to give X the name of each file in worker/model/families. */
 #include "families.h"
@@ -27,7 +28,8 @@ static bool takes_class(const struct family *family, const struct json_object *j
 {
     static const char *const patterns[] = {"*ForCausalLM", "*LMHeadModel", "*WithValueHead",
                                            "GPT2DoubleHeadsModel", "OptimizedModule"};
-    if (class.size == 0 || span_is(class, family->classes[0]) || span_is(class, family->classes[1]))
+    if (class.size == 0 || span_is(class, family->classes[0]) || span_is(class, family->classes[1]) ||
+        is_classifier(json))
         return true;
     if (json_member(json, "auto_map")) return false;
     for (size_t i = 0; i < COUNT_OF(patterns); i++)

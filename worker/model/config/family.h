@@ -15,11 +15,16 @@ struct family {
     void (*name_tensors)(struct tensor_names *names);
     void (*read_config)(struct config_reader *reader);
 
+    /* transformers' default for pad_token_id, which only a classifier reads. */
+    bool has_pad_id;
+    uint32_t pad_id;
+
     bool reads_per_layer_config;
     bool tolerates_unused_tensors; /* Only for a family that was released so. */
 };
 
-/* Refuses another model_type, and a class that is no language model. `config` gives the class. */
+/* Refuses another model_type, and a class that is neither a language model nor a classifier. `config` gives
+ * the class. */
 const struct family *family_find(struct span model_type, const struct json_object *config, struct error *err);
 
 /* The first of `architectures`. Empty if there is none. */

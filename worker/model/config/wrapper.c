@@ -3,7 +3,7 @@
 #include <fnmatch.h>
 
 #include "common/numbers.h"
-#include "worker/model/config/family.h"
+#include "worker/model/config/classifier.h"
 
 struct wrapper {
     const char *model_type, *class, *text_type;
@@ -33,7 +33,7 @@ bool wrapper_check(const struct wrapper *wrapper, const struct json_object *conf
     /* As for a family, a trainer's name for it passes, but not a class with code of its own. */
     const bool is_renamed = fnmatch("*ForConditionalGeneration", class.size ? class.data : "", 0) == 0 &&
                             !json_member(config, "auto_map");
-    if (class.size && !span_is(class, wrapper->class) && !is_renamed)
+    if (class.size && !span_is(class, wrapper->class) && !is_renamed && !is_classifier(config))
         return error_set(err, ERROR_UNSUPPORTED, "architectures: \"%.*s\" is not supported, only %s",
                          SPAN_EXCERPT(class), wrapper->class);
     return json_object_is_type(json_member(config, "text_config"), json_type_object) ||

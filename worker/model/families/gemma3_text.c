@@ -86,4 +86,6 @@ const struct family gemma3_text_family = {
     .classes = {"Gemma3ForCausalLM", "Gemma3TextModel"},
     .name_tensors = name_tensors,
     .read_config = read_config,
+    .has_pad_id = true,
+    .pad_id = 0,
 };

@@ -197,5 +197,7 @@ const struct family gemma4_text_family = {
     .classes = {"Gemma4ForCausalLM", "Gemma4TextModel"},
     .name_tensors = name_tensors,
     .read_config = read_config,
+    .has_pad_id = true,
+    .pad_id = 0,
     .reads_per_layer_config = true,
 };

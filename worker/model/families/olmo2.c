@@ -32,4 +32,6 @@ const struct family olmo2_family = {
     .classes = {"Olmo2ForCausalLM", "Olmo2Model"},
     .name_tensors = name_tensors,
     .read_config = read_config,
+    .has_pad_id = true,
+    .pad_id = 1,
 };

@@ -34,4 +34,6 @@ const struct family phi3_family = {
     .classes = {"Phi3ForCausalLM", "Phi3Model"},
     .name_tensors = name_tensors,
     .read_config = read_config,
+    .has_pad_id = true,
+    .pad_id = 32000,
 };

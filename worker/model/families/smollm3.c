@@ -56,4 +56,6 @@ const struct family smollm3_family = {
     .model_type = "smollm3",
     .classes = {"SmolLM3ForCausalLM", "SmolLM3Model"},
     .read_config = read_config,
+    .has_pad_id = true,
+    .pad_id = 128004,
 };
