@@ -100,8 +100,9 @@ static void get_model(struct call *call, const void *message, struct arena *aren
 {
     struct inference_call *state = call->state;
     const Lockstep__V1__GetModelRequest *request = message;
-    if (validate_model_name(state->model, message_span(request->model), &state->error))
-        pack_answer(call, model_response(state->model, arena));
+    const ProtobufCMessage *response =
+        model_response(state->model, message_span(request->model), arena, &state->error);
+    if (response) pack_answer(call, response);
 }
 
 struct handler {

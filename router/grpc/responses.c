@@ -204,12 +204,38 @@ static Lockstep__V1__Experts *experts_of(const struct sparsity *sparsity, struct
     return experts;
 }
 
-const ProtobufCMessage *model_response(const struct served_model *model, struct arena *arena)
+static void list_adapters(const struct served_model *model, Lockstep__V1__GetModelResponse *response,
+                          struct arena *arena)
 {
+    const struct served_adapter *adapters = served_model_list_adapters(model, arena, &response->n_adapters);
+    response->adapters = ARENA_ARRAY(arena, Lockstep__V1__Adapter *, response->n_adapters);
+    for (size_t i = 0; i < response->n_adapters; i++) {
+        Lockstep__V1__Adapter *adapter = message_create(&lockstep__v1__adapter__descriptor, arena);
+        adapter->name = message_bytes(span_of(adapters[i].name));
+        adapter->fingerprint = message_bytes(span_of(adapters[i].fingerprint.text));
+        adapter->rank = adapters[i].rank;
+        response->adapters[i] = adapter;
+    }
+}
+
+static void list_labels(const struct served_model *model, Lockstep__V1__GetModelResponse *response,
+                        struct arena *arena)
+{
+    response->n_labels = model->classifier.labels;
+    response->labels = ARENA_ARRAY(arena, ProtobufCBinaryData, response->n_labels);
+    for (uint32_t i = 0; i < response->n_labels; i++)
+        response->labels[i] = message_bytes(label_name(model, i, arena));
+}
+
+const ProtobufCMessage *model_response(const struct served_model *model, struct span name,
+                                       struct arena *arena, struct error *err)
+{
+    struct fingerprint fingerprint;
+    if (!served_model_find(model, name, &fingerprint, err)) return NULL;
     Lockstep__V1__GetModelResponse *response =
         message_create(&lockstep__v1__get_model_response__descriptor, arena);
-    response->model = message_bytes(span_of(model->name));
-    response->fingerprint = message_bytes(arena_copy(arena, span_of(served_model_fingerprint(model).text)));
+    response->model = message_bytes(name.size ? name : span_of(model->name));
+    response->fingerprint = message_bytes(arena_copy(arena, span_of(fingerprint.text)));
     response->vocabulary_size = model->vocabulary_size;
     if (model->has_bos) {
         response->bos_token_id_presence_case =
@@ -233,9 +259,7 @@ const ProtobufCMessage *model_response(const struct served_model *model, struct 
     response->paused = model->paused;
     const int64_t rounded_values = model->rounded_values;
     if (rounded_values >= 0) SET_OPTIONAL(response, rounded_values, (uint64_t)rounded_values);
-    response->n_labels = model->classifier.labels;
-    response->labels = ARENA_ARRAY(arena, ProtobufCBinaryData, response->n_labels);
-    for (uint32_t i = 0; i < response->n_labels; i++)
-        response->labels[i] = message_bytes(label_name(model, i, arena));
+    list_adapters(model, response, arena);
+    list_labels(model, response, arena);
     return &response->base;
 }

@@ -12,4 +12,6 @@ const ProtobufCMessage *chunk_response(const struct served_model *model, const s
 const ProtobufCMessage *tokenize_response(const struct served_model *model, const struct tokenized *prompt,
                                           bool pieces, struct arena *arena);
 
-const ProtobufCMessage *model_response(const struct served_model *model, struct arena *arena);
+/* NULL if `name` picks nothing. */
+const ProtobufCMessage *model_response(const struct served_model *model, struct span name,
+                                       struct arena *arena, struct error *err);

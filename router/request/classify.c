@@ -1,5 +1,7 @@
 #include "router/request/classify.h"
 
+#include <stdio.h>
+
 #include "common/memory.h"
 #include "common/message.h"
 #include "common/numbers.h"

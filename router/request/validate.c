@@ -15,17 +15,18 @@
 
 bool validate_model_name(const struct served_model *model, struct span name, struct error *err)
 {
-    if (name.size == 0 || span_is(name, model->name)) return true;
-    return error_set(err, ERROR_NOT_FOUND, "model: \"%.*s\" is not served here; this server has \"%s\"",
-                     SPAN_EXCERPT(name), model->name);
+    return served_model_find(model, name, &(struct fingerprint){0}, err);
 }
 
 bool read_target(const struct served_model *model, struct target_fields fields, struct request *request,
                  struct error *err)
 {
-    if (!validate_model_name(model, fields.model, err)) return false;
+    /* Read first: a switch sets the new fingerprint before it clears this. */
     const bool may_come = model->weights_may_change && fields.fingerprint.size < FINGERPRINT_BYTES;
-    if (!may_come && !served_model_check_fingerprint(model, fields.fingerprint, err)) return false;
+    struct fingerprint present;
+    if (!served_model_find(model, fields.model, &present, err) ||
+        !(may_come || fingerprint_check(present, fields.fingerprint, err)))
+        return false;
     if (fields.cache_salt.size > MAX_CACHE_SALT_BYTES)
         return error_set(err, ERROR_INVALID, "cache_salt: %zu bytes, but the limit is %d",
                          fields.cache_salt.size, MAX_CACHE_SALT_BYTES);

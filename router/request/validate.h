@@ -38,7 +38,7 @@ bool answer_tokenize(const struct served_model *model, const Lockstep__V1__Token
 bool answer_detokenize(const struct served_model *model, const Lockstep__V1__DetokenizeRequest *message,
                        struct buffer *out, struct error *err);
 
-/* Accepts the model's name, or none. */
+/* Accepts the model's name, an adapter's, or none. */
 bool validate_model_name(const struct served_model *model, struct span name, struct error *err);
 
 uint32_t most_top_logprobs(const struct served_model *model);

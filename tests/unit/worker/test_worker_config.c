@@ -211,7 +211,7 @@ static const struct {
 } refusals[] = {
     {SIZES, "model_type: missing"},
     {"'model_type': 'gemma2', 'architectures': ['Gemma2ForCausalLM']", "\"gemma2\" of Gemma2ForCausalLM"},
-    {LLAMA ", 'architectures': ['LlamaForSequenceClassification']", "LlamaForSequenceClassification"},
+    {LLAMA ", 'architectures': ['LlamaForTokenClassification']", "LlamaForTokenClassification"},
     {LLAMA ", 'quantization_config': {'quant_method': 'hqq'}", "hqq"},
     {LLAMA ", 'hidden_act': 'gelu'", "hidden_act: \"gelu\""},
     {GPT2 ", 'activation_function': 'gelu'", "activation_function: \"gelu\""},
