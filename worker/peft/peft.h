@@ -1,6 +1,7 @@
 /* A LoRA adapter in PEFT's format, read whole into host memory and checked against a model. */
 #pragma once
 
+#include "common/error.h"
 #include "worker/model/spec.h"
 
 /* A matrix of the model that an adapter may change, or a stack of such. */
@@ -25,6 +26,9 @@ struct peft_model {
     size_t target_count;
     uint32_t max_rank;
     size_t max_bytes; /* Of the factors as floats. A larger adapter is refused before it is read. */
+    /* Of the served weights and of the first ones; either may be NULL. PEFT may save a copy of the head or
+     * the embedding with an adapter, which passes only if one of these folders has the same. */
+    const char *base_folders[2];
 };
 
 struct peft_summary {
