@@ -1,15 +1,11 @@
 #include "worker/staging.h"
 
-#include <pthread.h>
-#include <stdatomic.h>
-#include <sys/eventfd.h>
-#include <unistd.h>
-
 #include "common/check.h"
 #include "common/memory.h"
 #include "common/numbers.h"
 #include "kernels/cpu/machine.h"
 #include "kernels/cpu/pages.h"
+#include "worker/errand.h"
 #include "worker/model/destination.h"
 
 enum { ALIGNMENT_BYTES = 64 };
@@ -17,16 +13,13 @@ enum { ALIGNMENT_BYTES = 64 };
 struct staging {
     const struct worker *worker;
     char *folder;
-    pthread_t thread;
-    int ended_bell;
-    atomic_bool abandoned;
-    bool joined;
+    struct errand errand;
+    bool is_read;
 
-    /* The reading thread's, until it has been joined: */
+    /* The reading thread's, until it has ended: */
     struct page_heap heap;
     char *numbers; /* Those of each of the worker's destinations in turn. */
     struct staged_weights weights;
-    struct error failure;
 };
 
 static size_t staged_bytes(const struct destination *destination)
@@ -54,15 +47,17 @@ static bool read_numbers(struct staging *staging, struct checkpoint *checkpoint,
 {
     char *to = staging->numbers;
     for (const struct destination *each = staging->worker->destinations; each; each = each->next) {
-        if (staging->abandoned) return error_set(err, ERROR_UNAVAILABLE, "the reading was abandoned");
-        if (!destination_read(each, checkpoint_source(checkpoint), to, err)) return false;
+        if (!errand_goes_on(&staging->errand, err) ||
+            !destination_read(each, checkpoint_source(checkpoint), to, err))
+            return false;
         to += staged_bytes(each);
     }
     return true;
 }
 
-static bool read_folder(struct staging *staging, struct error *err)
+static bool read_folder(void *context, struct error *err)
 {
+    struct staging *staging = context;
     struct checkpoint *checkpoint = worker_open_weights(staging->worker, staging->folder, err);
     const bool ok = checkpoint && allocate_numbers(staging, err) && read_numbers(staging, checkpoint, err) &&
                     checkpoint_hash(checkpoint, &staging->weights.hash, err) &&
@@ -72,37 +67,19 @@ static bool read_folder(struct staging *staging, struct error *err)
     return ok;
 }
 
-static void *run(void *context)
-{
-    struct staging *staging = context;
-    struct error err;
-    if (!read_folder(staging, &err)) staging->failure = err;
-    eventfd_write(staging->ended_bell, 1);
-    return NULL;
-}
-
 struct staging *staging_start(const struct worker *worker, const char *folder)
 {
     struct staging *staging = NEW(struct staging);
     staging->worker = worker;
     staging->folder = string_format("%s", folder);
-    staging->ended_bell = eventfd(0, EFD_CLOEXEC);
-    CHECK(staging->ended_bell >= 0 && pthread_create(&staging->thread, NULL, run, staging) == 0);
+    errand_start(&staging->errand, read_folder, staging);
     return staging;
-}
-
-static void join(struct staging *staging)
-{
-    if (!staging->joined) pthread_join(staging->thread, NULL);
-    staging->joined = true;
 }
 
 void staging_destroy(struct staging *staging)
 {
     if (!staging) return;
-    staging_abandon(staging);
-    join(staging);
-    close(staging->ended_bell);
+    errand_close(&staging->errand);
     pages_release_all(&staging->heap);
     free(staging->folder);
     free(staging);
@@ -110,25 +87,24 @@ void staging_destroy(struct staging *staging)
 
 int staging_descriptor(const struct staging *staging)
 {
-    return staging->ended_bell;
+    return staging->errand.ended_bell;
 }
 
 void staging_abandon(struct staging *staging)
 {
-    staging->abandoned = true;
+    errand_abandon(&staging->errand);
 }
 
 bool staging_finish(struct staging *staging, struct staged_weights *weights, struct error *err)
 {
-    join(staging);
+    staging->is_read = errand_finish(&staging->errand, err);
     *weights = staging->weights;
-    if (staging->failure.kind != ERROR_NONE) *err = staging->failure;
-    return staging->failure.kind == ERROR_NONE;
+    return staging->is_read;
 }
 
 bool staging_apply(const struct staging *staging, struct error *err)
 {
-    CHECK(staging->joined && staging->failure.kind == ERROR_NONE);
+    CHECK(staging->is_read);
     struct device *device = staging->worker->device;
     const char *from = staging->numbers;
     for (const struct destination *each = staging->worker->destinations; each; each = each->next) {

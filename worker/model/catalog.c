@@ -206,13 +206,13 @@ static const char *find_adapter_tensor(const struct shards *shards)
     return found;
 }
 
-bool catalog_list(struct catalog *catalog, struct shards *shards, const struct tensor_alias *aliases,
-                  struct error *err)
+bool catalog_list_in_order(struct catalog *catalog, struct shards *shards, size_t first, size_t end,
+                           const struct tensor_alias *aliases, struct error *err)
 {
     struct buffer items = {0};
     bool ok = true;
     catalog->adapter_tensor = find_adapter_tensor(shards);
-    for (const struct shard *shard = shards->items; shard < shards->items + shards->count; shard++)
+    for (const struct shard *shard = shards->items + first; shard < shards->items + end; shard++)
         for (size_t i = 0; ok && i < shard->header.count; i++) {
             const struct stored_tensor *stored = &shard->header.tensors[i];
             const struct catalog_item item = {unwrap(catalog, stored->name, &shards->arena), stored,
@@ -223,8 +223,16 @@ bool catalog_list(struct catalog *catalog, struct shards *shards, const struct t
     catalog->items = ARENA_ARRAY(&shards->arena, struct catalog_item, catalog->count);
     if (items.size) memcpy(catalog->items, items.data, items.size);
     buffer_free(&items);
+    return ok;
+}
+
+bool catalog_list(struct catalog *catalog, struct shards *shards, const struct tensor_alias *aliases,
+                  struct error *err)
+{
+    if (!catalog_list_in_order(catalog, shards, 0, shards->count - shards->overlay_count, aliases, err))
+        return false;
     qsort(catalog->items, catalog->count, sizeof *catalog->items, compare_items);
-    return ok && drop_twins(catalog, err);
+    return drop_twins(catalog, err);
 }
 
 static const struct catalog_item *item_named(const struct catalog *catalog, const char *start,

@@ -22,9 +22,13 @@ struct catalog {
     const char *adapter_tensor; /* The name of one of LoRA's, or NULL. */
 };
 
-/* The result lives as long as `shards`. `aliases` may be NULL. */
+/* The result lives as long as `shards`. `aliases` may be NULL. It leaves a partial upload to overlay.h. */
 bool catalog_list(struct catalog *catalog, struct shards *shards, const struct tensor_alias *aliases,
                   struct error *err);
+
+/* The items of some shards in the order of their files, twins included. catalog_find cannot search them. */
+bool catalog_list_in_order(struct catalog *catalog, struct shards *shards, size_t first, size_t end,
+                           const struct tensor_alias *aliases, struct error *err);
 
 /* As in transformers, a stored name may lack the decoder's `prefix`, or have one too many. NULL if absent. */
 const struct catalog_item *catalog_find(const struct catalog *catalog, const char *prefix, const char *name);

@@ -9,6 +9,7 @@
 #include "common/progress.h"
 #include "worker/model/cast.h"
 #include "worker/model/catalog.h"
+#include "worker/model/overlay.h"
 #include "worker/model/quantized/unpack.h"
 #include "worker/model/served_types.h"
 #include "worker/model/stored_check.h"
@@ -51,6 +52,11 @@ struct checkpoint {
 
 /* ---- Names */
 
+static struct entry fresh_entry(const struct catalog_item *item)
+{
+    return (struct entry){.stored = item->stored, .shard = item->shard, .type = item->stored->type};
+}
+
 static bool list_entries(struct checkpoint *checkpoint, const char *folder, struct error *err)
 {
     const struct tensor_alias *aliases = checkpoint->spec ? checkpoint->spec->names.aliases : NULL;
@@ -60,8 +66,7 @@ static bool list_entries(struct checkpoint *checkpoint, const char *folder, stru
         return false;
     checkpoint->entries = NEW_ARRAY(struct entry, catalog->count);
     for (const struct catalog_item *item = catalog->items; item < catalog->items + catalog->count; item++)
-        checkpoint->entries[checkpoint->count++] =
-            (struct entry){.stored = item->stored, .shard = item->shard, .type = item->stored->type};
+        checkpoint->entries[checkpoint->count++] = fresh_entry(item);
     return true;
 }
 
@@ -238,14 +243,35 @@ uint64_t checkpoint_rounded_values(const struct checkpoint *checkpoint)
     return checkpoint->rounded_values;
 }
 
+static uint64_t stamp_first(const struct shards *shards, size_t count)
+{
+    uint64_t stamp = 0;
+    for (const struct shard *shard = shards->items; shard < shards->items + count; shard++)
+        stamp = XXH3_64bits_withSeed(&shard->version, sizeof shard->version, stamp);
+    return stamp;
+}
+
+uint64_t checkpoint_base_stamp(const struct checkpoint *checkpoint)
+{
+    return stamp_first(&checkpoint->shards, checkpoint->shards.count - checkpoint->shards.overlay_count);
+}
+
+bool checkpoint_check_base(const struct checkpoint *checkpoint, uint64_t base_stamp, struct error *err)
+{
+    return checkpoint->shards.overlay_count == 0 || checkpoint_base_stamp(checkpoint) == base_stamp ||
+           error_set(err, ERROR_PRECONDITION,
+                     "the files beside %s have changed since they were loaded, so a partial upload cannot "
+                     "take the other tensors from them; send the whole model",
+                     checkpoint->shards.items[0].path);
+}
+
 bool checkpoint_stamp(const struct checkpoint *checkpoint, uint64_t *stamp, struct error *err)
 {
-    *stamp = 0;
+    *stamp = stamp_first(&checkpoint->shards, checkpoint->shards.count);
     for (size_t i = 0; i < checkpoint->shards.count; i++) {
         const struct shard *shard = &checkpoint->shards.items[i];
         if (!shard_is_unchanged(shard))
             return error_set(err, ERROR_UNAVAILABLE, "%s: changed while it was read", shard->path);
-        *stamp = XXH3_64bits_withSeed(&shard->version, sizeof shard->version, *stamp);
     }
     return true;
 }
@@ -263,6 +289,9 @@ static bool explain_missing(const struct checkpoint *checkpoint, const char *nam
     if (stack)
         return error_set(err, ERROR_INVALID, "%s: %.200s: holds %ju experts, but config.json says more",
                          checkpoint->shards.listing, stack->name, (uintmax_t)stack->shape[0]);
+    if (checkpoint->shards.items[0].origin == SHARD_UPLOADED)
+        return error_set(err, ERROR_INVALID, "%s: %s: missing; send the whole model, or set partial",
+                         checkpoint->shards.listing, name);
     const bool may_be_tied = checkpoint->head_name && strcmp(name, checkpoint->head_name) == 0;
     return error_set(err, ERROR_INVALID, "%s: %s: missing; %s", checkpoint->shards.listing, name,
                      may_be_tied
@@ -320,12 +349,22 @@ static bool read_raw(void *context, const struct catalog_item *item, uint64_t of
     return read_entry(context, entry_of(context, item), offset_bytes, bytes, to, err);
 }
 
+/* New codes mean nothing with the old scales. */
+static bool check_sent_together(const struct quantized_module *module, struct error *err)
+{
+    const struct stored_grid *sent = NULL, *kept = NULL;
+    for (const struct stored_grid *grid = module->tensors; grid < module->tensors + MODULE_SHAPE; grid++)
+        if (grid->item) *(grid->item->shard->origin == SHARD_UPLOADED ? &sent : &kept) = grid;
+    return !sent || !kept ||
+           grid_refuse(sent, err, "was sent without the module's %s", kept->suffix + strlen("."));
+}
+
 static bool adopt_module(struct checkpoint *checkpoint, const struct module_request *request,
                          struct coded_weights *codes, struct error *err)
 {
     const struct module_search search = search_of(checkpoint);
     struct quantized_module *module = ARENA_NEW(&checkpoint->shards.arena, struct quantized_module);
-    if (!module_find(&search, request, module, err)) return false;
+    if (!module_find(&search, request, module, err) || !check_sent_together(module, err)) return false;
     for (const struct stored_grid *grid = module->tensors; grid < module->tensors + MODULE_TENSORS; grid++) {
         if (!grid->item) continue;
         struct entry *entry = entry_of(checkpoint, grid->item);
@@ -405,6 +444,24 @@ static bool settle_head(struct checkpoint *checkpoint, struct model_spec *spec, 
     return true;
 }
 
+/* Whether the head is tied has been settled by the model underneath. */
+static bool lay_uploads_over(struct checkpoint *checkpoint, const struct model_spec *spec, struct error *err)
+{
+    const struct catalog_item *twin;
+    if (checkpoint->shards.overlay_count == 0) return true;
+    if (!overlay_apply(&checkpoint->catalog, &checkpoint->shards, spec, &twin, err)) return false;
+    for (size_t i = 0; i < checkpoint->count; i++)
+        checkpoint->entries[i] = fresh_entry(&checkpoint->catalog.items[i]);
+    if (!twin) return true;
+    struct entry head = fresh_entry(twin), embedding = *look_up(checkpoint, checkpoint->embedding_name);
+    if (checkpoint->types.given) embedding.type = head.type = checkpoint->types.usual;
+    bool equal;
+    return compare_contents(checkpoint, &embedding, &head, &equal, err) &&
+           (equal ||
+            error_set(err, ERROR_INVALID, "%s: %.200s: differs from the embedding, to which it is tied",
+                      twin->shard->path, twin->stored->name));
+}
+
 static struct checkpoint *create(const char *prefix)
 {
     struct checkpoint *checkpoint = NEW(struct checkpoint);
@@ -431,7 +488,7 @@ struct checkpoint *checkpoint_open(const char *folder, struct model_spec *spec,
     checkpoint->quantization = spec->quantization;
     checkpoint->options = options;
     if (served_types_parse(&checkpoint->types, options.types, err) && list_entries(checkpoint, folder, err) &&
-        settle_head(checkpoint, spec, err))
+        settle_head(checkpoint, spec, err) && lay_uploads_over(checkpoint, spec, err))
         return checkpoint;
     checkpoint_close(checkpoint);
     return NULL;

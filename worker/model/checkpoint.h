@@ -56,3 +56,9 @@ uint64_t checkpoint_rounded_values(const struct checkpoint *checkpoint);
 /* Call it after all reading. Fails if a file has been written to since it was opened. Otherwise the stamp
  * stands for the files, and for their sizes and times. */
 bool checkpoint_stamp(const struct checkpoint *checkpoint, uint64_t *stamp, struct error *err);
+
+/* The same stamp without the files of partial uploads. */
+uint64_t checkpoint_base_stamp(const struct checkpoint *checkpoint);
+
+/* Refuses a partial upload that lies over other files than those of this stamp. */
+bool checkpoint_check_base(const struct checkpoint *checkpoint, uint64_t base_stamp, struct error *err);

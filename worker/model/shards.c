@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <fnmatch.h>
+#include <limits.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -10,6 +11,7 @@
 #include "common/json.h"
 #include "common/memory.h"
 #include "common/numbers.h"
+#include "common/upload_files.h"
 #include "worker/model/folder.h"
 #include "worker/model/stored_file.h"
 #include "worker/torch/state_dict.h"
@@ -155,8 +157,19 @@ static bool open_named(struct shards *shards, const char *folder, struct span na
                      path);
 }
 
-bool shards_open(struct shards *shards, const char *folder, struct error *err)
+static bool add_uploaded(struct shards *shards, const char *folder, const char *name,
+                         enum shard_origin origin, struct error *err)
 {
+    if (!shards_open_file(shards, folder, name, err)) return false;
+    shards->items[shards->count - 1].origin = origin;
+    return true;
+}
+
+static bool open_whole(struct shards *shards, const char *folder, enum shard_origin if_uploaded,
+                       struct error *err)
+{
+    if (file_exists(path_in(shards, folder, UPLOAD_TENSORS_FILE)))
+        return add_uploaded(shards, folder, UPLOAD_TENSORS_FILE, if_uploaded, err);
     struct config_file config;
     if (!folder_read_config(folder, &config, err) && err->kind != ERROR_NOT_FOUND) return false;
     struct json_object *name = json_member(config.json, "transformers_weights");
@@ -165,9 +178,30 @@ bool shards_open(struct shards *shards, const char *folder, struct error *err)
     return ok;
 }
 
+static bool open_base(struct shards *shards, const char *base, struct error *err)
+{
+    if (open_whole(shards, base, SHARD_UPLOADED_EARLIER, err)) return true;
+    const struct error cause = *err;
+    return error_set(err, ERROR_PRECONDITION, "the model underneath a partial upload cannot be read: %s",
+                     cause.message);
+}
+
+bool shards_open(struct shards *shards, const char *folder, struct error *err)
+{
+    char base[PATH_MAX] = {0};
+    if (readlink(path_in(shards, folder, UPLOAD_BASE_LINK), base, sizeof base - 1) < 0)
+        return open_whole(shards, folder, SHARD_UPLOADED, err);
+    if (!open_base(shards, base, err)) return false;
+    const size_t base_count = shards->count;
+    const bool ok = add_uploaded(shards, folder, UPLOAD_EARLIER_FILE, SHARD_UPLOADED_EARLIER, err) &&
+                    add_uploaded(shards, folder, UPLOAD_TENSORS_FILE, SHARD_UPLOADED, err);
+    shards->overlay_count = shards->count - base_count;
+    return ok;
+}
+
 void shards_close(struct shards *shards)
 {
     for (size_t i = 0; i < shards->count; i++) close(shards->items[i].descriptor);
-    shards->count = 0;
+    shards->count = shards->overlay_count = 0;
     arena_free(&shards->arena);
 }

@@ -48,6 +48,11 @@ static bool matches(const char *name, const char *const *patterns)
     return *patterns != NULL;
 }
 
+bool unused_is_harmless(const char *name)
+{
+    return matches(name, harmless);
+}
+
 static bool begins_with_module(const char *name, const char *module)
 {
     return module && span_starts_with(span_of(name), span_of(module)) && name[strlen(module)] == '.';
@@ -85,12 +90,13 @@ static bool is_spare(const struct catalog *catalog, const char *name, const stru
 static enum unused_verdict verdict_on(const struct catalog *catalog, const struct catalog_item *item,
                                       const struct model_spec *spec)
 {
-    if (matches(item->name, harmless) || is_spare(catalog, item->name, spec)) return UNUSED_HARMLESS;
+    if (unused_is_harmless(item->name) || is_spare(catalog, item->name, spec)) return UNUSED_HARMLESS;
     /* As of a shared expert of width 0. */
     if (item->stored->bytes == 0 && strstr(item->name, "shared_expert")) return UNUSED_HARMLESS;
     if (spec->quantization.method && matches(item->name, activation_scales)) return UNUSED_ACTIVATION_SCALE;
     if (spec->quantization.method && strstr(item->name, "scale")) return UNUSED_SCALE;
-    return matches(item->name, scales) ? UNUSED_SCALE : UNUSED_UNEXPECTED;
+    if (matches(item->name, scales)) return UNUSED_SCALE;
+    return item->shard->origin == SHARD_SAVED ? UNUSED_UNEXPECTED : UNUSED_UPLOADED;
 }
 
 void unused_count(struct unused_tally *tally, const struct catalog *catalog, const struct catalog_item *item,
@@ -109,6 +115,10 @@ bool unused_judge(const struct unused_tally *tally, const char *listing, const s
                          scale->shard->path, scale->stored->name,
                          spec->quantization.method ? "config.json's quantization_config has no use for it"
                                                    : "config.json has no quantization_config");
+    const struct catalog_item *uploaded = tally->first[UNUSED_UPLOADED];
+    if (uploaded)
+        return error_set(err, ERROR_INVALID, "%s: %.200s: the served model has no such tensor",
+                         uploaded->shard->path, uploaded->stored->name);
     if (logs && tally->first[UNUSED_ACTIVATION_SCALE])
         log_info("%s: %zu scales of activations and of the KV cache, such as %.200s, are not applied",
                  listing, tally->counts[UNUSED_ACTIVATION_SCALE],

@@ -6,8 +6,9 @@
 
 enum unused_verdict {
     UNUSED_HARMLESS,
-    UNUSED_UNEXPECTED,       /* config.json may be of another model, or the family may lack a part. */
-    UNUSED_SCALE,            /* The weights that it belongs to would be served as their raw codes. */
+    UNUSED_UNEXPECTED, /* config.json may be of another model, or the family may lack a part. */
+    UNUSED_UPLOADED,   /* The same in an upload, whose sender takes success to mean that it is served. */
+    UNUSED_SCALE,      /* The weights that it belongs to would be served as their raw codes. */
     UNUSED_ACTIVATION_SCALE, /* Of a quantised checkpoint, which is served as its dequantised weights. */
     UNUSED_VERDICTS,
 };
@@ -17,6 +18,9 @@ struct unused_tally {
     size_t counts[UNUSED_VERDICTS];
     const struct catalog_item *first[UNUSED_VERDICTS];
 };
+
+/* Whether the name alone says so. */
+bool unused_is_harmless(const char *name);
 
 void unused_count(struct unused_tally *tally, const struct catalog *catalog, const struct catalog_item *item,
                   const struct model_spec *spec);
