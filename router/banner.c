@@ -47,6 +47,17 @@ static void append_command(struct buffer *out, const struct settings *settings, 
     buffer_append_string(out, " \"The capital of France is\"\n");
 }
 
+static void append_adapters(struct buffer *out, const struct served_model *model)
+{
+    struct arena arena = {0};
+    size_t count;
+    const struct served_adapter *adapters = served_model_list_adapters(model, &arena, &count);
+    for (size_t i = 0; i < count; i++)
+        buffer_printf(out, "  adapter %s (rank %u, fingerprint %s)\n", adapters[i].name, adapters[i].rank,
+                      adapters[i].fingerprint.text);
+    arena_free(&arena);
+}
+
 void banner_print(const struct settings *settings, const struct served_model *model, uint16_t grpc_port,
                   uint16_t http_port)
 {
@@ -56,6 +67,8 @@ void banner_print(const struct settings *settings, const struct served_model *mo
     struct buffer text = {0}, shown = {0};
     buffer_printf(&text, "Lockstep is ready.\n  model   %s (context %u, fingerprint %s)\n", model->name,
                   model->context_tokens, served_model_fingerprint(model).text);
+    if (settings->adapter) buffer_printf(&text, "  base    %s\n", settings->model);
+    append_adapters(&text, model);
     buffer_printf(&text, "  device  %s", model->device);
     if (model->ranks > 1) buffer_printf(&text, " x %u ranks", model->ranks);
     buffer_printf(&text, "\n  mode    quantize %s, activations %s", model->quantize, model->activations);

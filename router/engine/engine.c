@@ -18,7 +18,7 @@ void report_load(struct engine *engine)
 {
     const struct scheduler_load load = scheduler_count_load(engine->scheduler);
     const struct cache_census blocks = scheduler_count_blocks(engine->scheduler);
-    metrics_set(engine->metrics, METRIC_WAITING_REQUESTS, load.waiting_jobs);
+    metrics_set(engine->metrics, METRIC_WAITING_REQUESTS, load.waiting_jobs + gate_held_jobs(engine->gate));
     metrics_set(engine->metrics, METRIC_RUNNING_SEQUENCES, load.running_sequences);
     metrics_set(engine->metrics, METRIC_MEMORY_BUDGET, engine->budget.most_bytes);
     metrics_set(engine->metrics, METRIC_KV_BLOCKS, blocks.total);
@@ -49,19 +49,23 @@ static void send_masks(struct engine *engine)
 /* Gives up on the open steps. The workers hold nothing that can be used any more. */
 static void lose_workers(struct engine *engine, enum engine_state state)
 {
+    /* A load is the likelier cause, and has a limit of its own. */
+    const bool was_loading = engine->switchover.staging == STAGING_READING ||
+                             (engine->adapters && adapter_table_is_reading(engine->adapters));
     /* The state changes first, so that whoever sees the count rise gets no stale answer from /health. */
     if (atomic_exchange(&engine->state, state) == ENGINE_SERVING && state == ENGINE_RESTARTING)
         metrics_add(engine->metrics, METRIC_WORKER_RESTARTS, 1);
     engine->recovery.has_workers = false;
     if (engine->scheduler) {
-        /* Reading new weights is the likelier cause, and has a limit of its own. */
-        if (engine->switchover.staging != STAGING_READING) scheduler_blame_open_steps(engine->scheduler);
+        if (!was_loading) scheduler_blame_open_steps(engine->scheduler);
         scheduler_restart(engine->scheduler, engine->capacity);
+        adapter_table_lose_workers(engine->adapters);
+        engine->restoring = !adapter_table_is_restored(engine->adapters);
     }
     switchover_lose_workers(engine);
 }
 
-static void fail(struct engine *engine, const struct error *cause)
+void engine_fail(struct engine *engine, const struct error *cause)
 {
     engine->failure = *cause;
     lose_workers(engine, ENGINE_FAILED);
@@ -85,6 +89,11 @@ void engine_fit_to_workers(struct engine *engine, const Lockstep__Worker__V1__He
                                  span_is(message_span(hello->drafter), "self"));
 }
 
+static void release_upload(void *upload)
+{
+    upload_destroy(upload);
+}
+
 static void welcome_first_workers(struct engine *engine, const Lockstep__Worker__V1__Hello *hello,
                                   struct weights_sum weights)
 {
@@ -98,7 +107,12 @@ static void welcome_first_workers(struct engine *engine, const Lockstep__Worker_
         .sparsity = engine->model->sparsity,
     };
     engine->scheduler = scheduler_create(capacity_of(hello), options);
+    engine->adapters =
+        adapter_table_create(hello->adapter_places, engine->settings->max_loras, release_upload);
+    engine->gate = gate_create(engine->scheduler, engine->adapters, engine->model,
+                               served_model_fingerprint(engine->model));
     recovery_welcome_first(engine, hello);
+    load_first_adapters(engine);
 }
 
 static void replace_workers(struct engine *engine)
@@ -115,14 +129,15 @@ static void end_step(struct engine *engine, struct link_event *event)
         log_error("%s", event->error.message);
         scheduler_fail_step(engine->scheduler, &event->error);
     } else if (!scheduler_commit(engine->scheduler, event->result, event->rows, &event->error)) {
-        fail(engine, &event->error);
+        engine_fail(engine, &event->error);
     }
     metrics_add(engine->metrics, METRIC_STEPS, 1);
 }
 
 static void hear_drafts(struct engine *engine, struct link_event *event)
 {
-    if (!scheduler_take_drafts(engine->scheduler, event->drafts, &event->error)) fail(engine, &event->error);
+    if (!scheduler_take_drafts(engine->scheduler, event->drafts, &event->error))
+        engine_fail(engine, &event->error);
 }
 
 static void hear_workers(struct engine *engine)
@@ -131,7 +146,7 @@ static void hear_workers(struct engine *engine)
     for (link_receive(engine->link, &event); event.kind != LINK_QUIET; link_receive(engine->link, &event)) {
         if (engine->state == ENGINE_FAILED) continue;
         if (event.kind == LINK_BROKEN)
-            fail(engine, &event.error);
+            engine_fail(engine, &event.error);
         else if (event.kind == LINK_GROUP_LOST)
             replace_workers(engine);
         else if (event.kind == LINK_START_LOST)
@@ -143,6 +158,8 @@ static void hear_workers(struct engine *engine)
                                                                            event.weights);
         else if (event.kind == LINK_STAGED || event.kind == LINK_NOT_STAGED)
             switchover_hear(engine, &event);
+        else if (event.kind == LINK_ADAPTER_REPORT)
+            adapter_table_hear(engine->adapters, event.adapter, clock_seconds());
         else if (step_is_open(engine))
             (event.kind == LINK_DRAFTS ? hear_drafts : end_step)(engine, &event);
     }
@@ -152,7 +169,7 @@ static void tend_jobs(struct engine *engine)
 {
     read_mail(engine);
     recovery_advance(engine);
-    switchover_advance(engine);
+    changes_advance(engine);
     struct error cause;
     if (engine->state != ENGINE_STRANDED || scheduler_is_empty(engine->scheduler)) return;
     if (!recovery_obstacle(engine, &cause))
@@ -178,7 +195,8 @@ static void *run(void *context)
         if (!engine->scheduler) continue;
         tend_jobs(engine);
         /* The next plan goes out first, so that the workers run while the last result is handed on. */
-        if (!step_is_open(engine) && engine->state == ENGINE_SERVING) begin_step(engine);
+        if (!step_is_open(engine) && engine->state == ENGINE_SERVING && !engine->restoring)
+            begin_step(engine);
         send_masks(engine);
         deliver_chunks(engine);
         /* One planned ahead can wait until then, and so leaves out the streams that have become full. */
@@ -192,29 +210,37 @@ static void *run(void *context)
     return NULL;
 }
 
+static void free_engine(struct engine *engine)
+{
+    if (engine->gate) gate_destroy(engine->gate);
+    if (engine->adapters) adapter_table_destroy(engine->adapters);
+    scheduler_destroy(engine->scheduler);
+    update_queue_destroy(engine->updates);
+    mailbox_destroy(engine->mailbox);
+    metrics_destroy(engine->metrics);
+    link_destroy(engine->link);
+    recovery_free(&engine->recovery);
+    free_admin_flags(engine);
+    pthread_mutex_destroy(&engine->recovery_mutex);
+    served_model_destroy(engine->model);
+    free(engine);
+}
+
 struct engine *engine_create(const struct settings *settings, struct error *err)
 {
-    struct served_model *model = served_model_load(settings, err);
     struct engine *engine = NEW(struct engine);
+    engine->settings = settings;
+    engine->model = served_model_load(settings, err);
     engine->budget.most_bytes = (size_t)settings->max_open_mib << 20;
-    struct mailbox *mailbox = mailbox_create(&engine->budget);
-    struct update *update = model ? update_create(settings, model, mailbox, err) : NULL;
-    struct link *link = update ? link_create(settings, err) : NULL;
-    if (!link) {
-        update_destroy(update);
-        mailbox_destroy(mailbox);
-        served_model_destroy(model);
-        free(engine);
+    engine->mailbox = mailbox_create(&engine->budget);
+    engine->updates = update_queue_create(engine->model, engine->mailbox);
+    engine->metrics = metrics_create();
+    pthread_mutex_init(&engine->recovery_mutex, NULL);
+    if (engine->model && read_admin_flags(engine, err)) engine->link = link_create(settings, err);
+    if (!engine->link) {
+        free_engine(engine);
         return NULL;
     }
-    engine->settings = settings;
-    engine->model = model;
-    engine->link = link;
-    engine->mailbox = mailbox;
-    engine->update = update;
-    TAILQ_INIT(&engine->held);
-    pthread_mutex_init(&engine->obstacle_mutex, NULL);
-    engine->metrics = metrics_create();
     CHECK(pthread_create(&engine->thread, NULL, run, engine) == 0);
     return engine;
 }
@@ -224,15 +250,16 @@ void engine_destroy(struct engine *engine)
     engine->stopping = true;
     mailbox_ring(engine->mailbox);
     pthread_join(engine->thread, NULL);
-    scheduler_destroy(engine->scheduler);
-    update_destroy(engine->update);
-    mailbox_destroy(engine->mailbox);
-    metrics_destroy(engine->metrics);
-    link_destroy(engine->link);
-    recovery_free(&engine->recovery);
-    pthread_mutex_destroy(&engine->obstacle_mutex);
-    served_model_destroy(engine->model);
-    free(engine);
+    free_engine(engine);
+}
+
+/* The state as a client should see it: adapters are part of a start. */
+static enum engine_state apparent_state(struct engine *engine)
+{
+    const bool loads_first = engine->first_loads > 0;
+    const enum engine_state state = engine->state;
+    if (state != ENGINE_FAILED && loads_first) return ENGINE_STARTING;
+    return state == ENGINE_SERVING && engine->restoring ? ENGINE_RESTARTING : state;
 }
 
 const struct served_model *engine_model(struct engine *engine, struct error *err)
@@ -243,8 +270,7 @@ const struct served_model *engine_model(struct engine *engine, struct error *err
         [ENGINE_STRANDED] = "the server is restarting its workers",
         [ENGINE_FAILED] = "the server has failed",
     };
-    const char *reason =
-        engine->draining ? "the server is shutting down" : reasons[atomic_load(&engine->state)];
+    const char *reason = engine->draining ? "the server is shutting down" : reasons[apparent_state(engine)];
     if (!reason) return engine->model;
     if (engine->draining || !recovery_obstacle(engine, err)) error_set(err, ERROR_UNAVAILABLE, "%s", reason);
     return NULL;
@@ -276,20 +302,8 @@ void engine_begin_batch(struct engine *engine)
 
 void engine_end_batch(struct engine *engine)
 {
-    engine->open_batches--;
-}
-
-struct update *engine_load_weights(struct engine *engine, const Lockstep__V1__LoadWeightsRequest *request,
-                                   struct stream_waker waker, struct error *err)
-{
-    if (!engine->settings->weights_dir) {
-        error_set(err, ERROR_UNSUPPORTED, "this server takes no new weights; start it with --weights-dir");
-        return NULL;
-    }
-    const enum engine_state state = engine->state;
-    const bool may_refuse = engine->draining || state == ENGINE_STARTING || state == ENGINE_FAILED;
-    if (may_refuse && !engine_model(engine, err)) return NULL;
-    return update_open(engine->update, request, waker, err) ? engine->update : NULL;
+    /* A change may wait for it. */
+    if (--engine->open_batches == 0 && engine->model->weights_may_change) mailbox_ring(engine->mailbox);
 }
 
 void engine_report_refusal(struct engine *engine, const struct origin *origin, enum outcome outcome)
@@ -303,7 +317,8 @@ void engine_write_metrics(struct engine *engine, struct buffer *out)
     metrics_set(engine->metrics, METRIC_READY, engine_model(engine, &why_not) != NULL);
     metrics_set(engine->metrics, METRIC_STRANDED, engine->state == ENGINE_STRANDED);
     metrics_set(engine->metrics, METRIC_OPEN_REQUESTS, mailbox_open_count(engine->mailbox));
-    metrics_set(engine->metrics, METRIC_LOADING_WEIGHTS, update_peek(engine->update, NULL));
+    metrics_set(engine->metrics, METRIC_LOADING_WEIGHTS, update_queue_count(engine->updates, CHANGE_WEIGHTS));
+    metrics_set(engine->metrics, METRIC_PAUSED, engine->model->paused);
     metrics_set(engine->metrics, METRIC_MEMORY_BUDGET_USED, engine->budget.used_bytes);
     metrics_set(engine->metrics, METRIC_REPLY_BYTES, engine->budget.reply_bytes);
     metrics_write(engine->metrics, out);
@@ -312,11 +327,12 @@ void engine_write_metrics(struct engine *engine, struct buffer *out)
 void engine_drain(struct engine *engine)
 {
     engine->draining = true;
+    mailbox_ring(engine->mailbox);
 }
 
 uint32_t engine_open_requests(struct engine *engine)
 {
-    return mailbox_open_count(engine->mailbox) + update_peek(engine->update, NULL);
+    return mailbox_open_count(engine->mailbox) + update_queue_total(engine->updates);
 }
 
 bool engine_failed(struct engine *engine, struct error *err)

@@ -29,7 +29,7 @@ struct stream *engine_submit(struct engine *engine, struct request *request, con
 /* For replies; the engine counts the requests. */
 struct memory_budget *engine_budget(struct engine *engine);
 
-/* The requests of one origin that are submitted between these two get the same weights. */
+/* The requests of one origin that are submitted between these two get the same weights and adapter. */
 void engine_begin_batch(struct engine *engine);
 void engine_end_batch(struct engine *engine);
 
@@ -62,10 +62,10 @@ void engine_report_refusal(struct engine *engine, const struct origin *origin, e
 /* Appends the metrics in Prometheus's text format. Works in every state, and never waits for a step. */
 void engine_write_metrics(struct engine *engine, struct buffer *out);
 
-/* Refuses new requests from now on. */
+/* Refuses new requests from now on, and ends any pause. */
 void engine_drain(struct engine *engine);
 
-/* The streams that have not been released, and any call that loads weights. */
+/* The streams that have not been released, and the admin's calls that have not ended. */
 uint32_t engine_open_requests(struct engine *engine);
 
 /* Whether the engine has stopped for good, and why. */

@@ -4,7 +4,10 @@
 static void finish_with(struct engine *engine, struct job *job)
 {
     struct stream *stream = job->owner;
-    scheduler_remove(engine->scheduler, job);
+    /* A call or an adapter's place may have waited for it, and the engine must not sleep on that. */
+    if ((job->adapter && job->adapter->state == ADAPTER_RETIRING) || engine->model->weights_may_change)
+        mailbox_ring(engine->mailbox);
+    gate_remove_job(engine->gate, job);
     job_destroy(job);
     stream_close(stream);
 }
@@ -22,6 +25,7 @@ static void report_progress(struct job *job, bool cancelled)
 static void deliver(struct engine *engine, struct job *job)
 {
     report_progress(job, false);
+    stream_set_fingerprint(job->owner, job->fingerprint);
     const bool full = stream_deliver(job->owner, reply_take(job->reply), &job->error);
     if (job_ended(job))
         finish_with(engine, job);
@@ -34,41 +38,14 @@ void deliver_chunks(struct engine *engine)
     for (struct job *job; (job = scheduler_next_changed(engine->scheduler));) deliver(engine, job);
 }
 
-/* Here a stream gets its fingerprint: the weights do not change while the scheduler has a job. */
-static void admit(struct engine *engine, struct job *job)
+static void welcome(struct engine *engine, struct job *job)
 {
-    if (served_model_check_fingerprint(engine->model, job->request->fingerprint, &job->error)) {
-        stream_set_fingerprint(job->owner, served_model_fingerprint(engine->model));
-        scheduler_add(engine->scheduler, job);
-    } else {
-        deliver(engine, job);
-    }
-}
-
-static void unhold(struct engine *engine, struct job *job)
-{
-    TAILQ_REMOVE(&engine->held, job, link);
-    job->held = false;
-}
-
-void admit_held_jobs(struct engine *engine)
-{
-    for (struct job *job; (job = TAILQ_FIRST(&engine->held));) {
-        unhold(engine, job);
-        admit(engine, job);
-    }
-}
-
-/* The prompts of a batch have one time of arrival, so they are held together or not at all. */
-static void admit_or_hold(struct engine *engine, struct job *job)
-{
-    struct update_view update;
-    job->held =
-        update_peek(engine->update, &update) && job->request->origin.arrived_seconds > update.opened_seconds;
-    if (job->held)
-        TAILQ_INSERT_TAIL(&engine->held, job, link);
-    else
-        admit(engine, job);
+    const char *name = job->request->model_name.data;
+    *stream_progress(job->owner) =
+        progress_begin(engine->metrics, job->request, strcmp(name, engine->model->name) != 0 ? name : "",
+                       *reply_usage(job->reply));
+    read_updates(engine);
+    gate_add_job(engine->gate, job);
 }
 
 void read_mail(struct engine *engine)
@@ -76,17 +53,13 @@ void read_mail(struct engine *engine)
     for (struct mail mail; mailbox_next(engine->mailbox, &mail);) {
         struct job *job = mail.job;
         job->owner = mail.stream;
-        if (mail.is_new)
-            *stream_progress(mail.stream) =
-                progress_begin(engine->metrics, job->request, *reply_usage(job->reply));
+        if (mail.is_new) welcome(engine, job);
         if (mail.released) {
-            if (job->held) unhold(engine, job);
             report_progress(job, true);
             finish_with(engine, job);
-        } else if (mail.is_new) {
-            admit_or_hold(engine, job);
-        } else {
+        } else if (!mail.is_new) {
             scheduler_pause(job, mail.full, clock_seconds());
         }
     }
+    read_updates(engine);
 }

@@ -5,6 +5,7 @@
 #include "common/settings.h"
 #include "common/span.h"
 #include "lockstep/worker/v1/step.pb-c.h"
+#include "router/schedule/adapter_table.h"
 
 struct link;
 
@@ -19,7 +20,7 @@ void link_wait(struct link *link, int descriptor, int milliseconds);
 struct link_start {
     const char *folder;
     bool again, without_drafter;
-    uint32_t context_tokens, tokenizer_eos_id;
+    uint32_t context_tokens, tokenizer_eos_id, lora_memory_mib;
     const char *served_types, *configuration; /* NULL at a first start. */
 };
 
@@ -55,18 +56,24 @@ void link_discard(struct link *link);
 /* Every later plan runs on the staged weights. */
 void link_switch(struct link *link);
 
+/* Has the group load an adapter, beside its steps. Unless it is lost or told to drop that place, or another
+ * load is ordered, LINK_ADAPTER_REPORT follows. */
+void link_load_adapter(struct link *link, uint32_t place, const char *folder, struct ids leaving);
+void link_drop_adapter(struct link *link, uint32_t place);
+
 enum link_event_kind {
     LINK_QUIET,
-    LINK_GROUP_READY, /* All ranks have said hello. */
-    LINK_UNABLE,      /* One cannot, and `error` says why. */
-    LINK_START_LOST,  /* One has died or frozen before all had. */
-    LINK_GROUP_LOST,  /* One has afterwards. */
-    LINK_DRAFTS,      /* Rank 0 has drafted for masked work. */
-    LINK_RESULT,      /* Every rank has answered the oldest plan. */
-    LINK_MISMATCH,    /* They have, but with different tokens. */
-    LINK_STAGED,      /* Every rank holds the new weights. */
-    LINK_NOT_STAGED,  /* One does not, and `error` says why. */
-    LINK_BROKEN,      /* A rank said something that no worker of this build would. */
+    LINK_GROUP_READY,    /* All ranks have said hello. */
+    LINK_UNABLE,         /* One cannot, and `error` says why. */
+    LINK_START_LOST,     /* One has died or frozen before all had. */
+    LINK_GROUP_LOST,     /* One has afterwards. */
+    LINK_DRAFTS,         /* Rank 0 has drafted for masked work. */
+    LINK_RESULT,         /* Every rank has answered the oldest plan. */
+    LINK_MISMATCH,       /* They have, but with different tokens. */
+    LINK_STAGED,         /* Every rank holds the new weights. */
+    LINK_NOT_STAGED,     /* One does not, and `error` says why. */
+    LINK_ADAPTER_REPORT, /* Every rank holds the adapter, or one does not. */
+    LINK_BROKEN,         /* A rank said something that no worker of this build would. */
 };
 
 /* The hashes of all ranks' tensors, summed; see Hello in step.proto. */
@@ -80,6 +87,7 @@ struct link_event {
     const Lockstep__Worker__V1__Hello *hello; /* Rank 0's. */
     struct weights_sum weights;               /* With LINK_GROUP_READY and LINK_STAGED. */
     uint64_t rounded_values;                  /* With LINK_STAGED. */
+    const struct adapter_report *adapter;
     const Lockstep__Worker__V1__Drafts *drafts;
     const Lockstep__Worker__V1__Result *result;
     struct span rows; /* Not aligned. */

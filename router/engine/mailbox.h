@@ -37,6 +37,8 @@ struct mail {
     bool is_new, released, full;
 };
 
+bool mailbox_is_empty(struct mailbox *mailbox);
+
 /* False if there is none. */
 bool mailbox_next(struct mailbox *mailbox, struct mail *mail);
 
@@ -44,7 +46,7 @@ bool mailbox_next(struct mailbox *mailbox, struct mail *mail);
  * stream is now full; if so, mail comes when it has room again. */
 bool stream_deliver(struct stream *stream, struct chunk_queue chunks, const struct error *failure);
 
-/* Before the first chunk. */
+/* Before the first chunk. Only the first call counts. */
 void stream_set_fingerprint(struct stream *stream, struct fingerprint fingerprint);
 
 /* Room for what the engine has counted of the request. */

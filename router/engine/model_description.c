@@ -9,9 +9,9 @@
 #include "common/message.h"
 #include "common/numbers.h"
 
-static bool has_tokenizer_json(const char *folder)
+static bool has_file(const char *folder, const char *name)
 {
-    char *path = string_format("%s/tokenizer.json", folder);
+    char *path = string_format("%s/%s", folder, name);
     const bool has_one = file_exists(path);
     free(path);
     return has_one;
@@ -20,7 +20,7 @@ static bool has_tokenizer_json(const char *folder)
 /* A drafter that has no tokenizer of its own, as an EAGLE head has none, uses the model's. */
 static bool check_draft_tokenizer(const struct tokenizer *tokenizer, const char *folder, struct error *err)
 {
-    if (!has_tokenizer_json(folder)) return true;
+    if (!has_file(folder, "tokenizer.json")) return true;
     struct tokenizer *other = tokenizer_load(folder, err);
     if (!other) return false;
     const bool agrees = tokenizer_agrees_with(tokenizer, other, err) ||
@@ -64,19 +64,36 @@ static void read_config(struct served_model *model, const char *folder)
     json_object_put(config);
 }
 
+/* A trainer saves the tokenizer with an adapter, and may have given it a template or another eos_token. */
+static bool load_text_files(struct served_model *model, const struct settings *settings, struct error *err)
+{
+    const char *adapter = settings->adapter;
+    const char *folder = adapter && tokenizer_exists(adapter) ? adapter : settings->model;
+    if (adapter && folder != adapter && has_file(adapter, "chat_template.jinja"))
+        log_warning("%s/chat_template.jinja is not used, since the folder has no tokenizer", adapter);
+    model->tokenizer = tokenizer_load(folder, err);
+    if (model->tokenizer) model->chat = chat_template_load(folder, model->tokenizer, err);
+    if (model->chat && folder == adapter && chat_template_source(model->chat).size == 0) {
+        chat_template_destroy((struct chat_template *)model->chat);
+        folder = settings->model;
+        model->chat = chat_template_load(folder, model->tokenizer, err);
+    }
+    if (model->chat)
+        model->output_format =
+            output_format_load(settings->output_format, folder, model->tokenizer, model->chat, err);
+    return model->output_format != NULL;
+}
+
 struct served_model *served_model_load(const struct settings *settings, struct error *err)
 {
     struct served_model *model = NEW(struct served_model);
     model->name = settings->model_name ? settings->model_name : settings->model;
     model->draft = settings->draft_name ? settings->draft_name : settings->draft;
     model->ranks = settings->tensor_parallel;
-    model->tokenizer = tokenizer_load(settings->model, err);
-    if (model->tokenizer) model->chat = chat_template_load(settings->model, model->tokenizer, err);
-    if (model->chat)
-        model->output_format =
-            output_format_load(settings->output_format, settings->model, model->tokenizer, model->chat, err);
-    if (!model->output_format || (settings_draft_is_model(settings) &&
-                                  !check_draft_tokenizer(model->tokenizer, settings->draft, err))) {
+    model->rounded_values = -1;
+    if (!load_text_files(model, settings, err) ||
+        (settings_draft_is_model(settings) &&
+         !check_draft_tokenizer(model->tokenizer, settings->draft, err))) {
         served_model_destroy(model);
         return NULL;
     }
@@ -96,6 +113,7 @@ void served_model_destroy(struct served_model *model)
     if (model->tokenizer) tokenizer_destroy((struct tokenizer *)model->tokenizer);
     free((struct token_text *)model->token_texts);
     json_object_put(model->label_names);
+    free(model->adapters);
     id_list_free(&model->eos_ids);
     free(model);
 }
@@ -138,7 +156,7 @@ struct fingerprint served_model_fingerprint_with(const struct served_model *mode
                                                  const Lockstep__Worker__V1__Hello *hello,
                                                  struct weights_sum weights)
 {
-    uint8_t hash[crypto_generichash_BYTES_MIN];
+    uint8_t hash[FINGERPRINT_HASH_BYTES];
     crypto_generichash_state state;
     crypto_generichash_init(&state, NULL, 0, sizeof hash);
     hash_part(&state, hello->arithmetic.data, hello->arithmetic.len);
@@ -163,11 +181,7 @@ struct fingerprint served_model_fingerprint_with(const struct served_model *mode
     if (markup.size > 0) hash_part(&state, markup.data, markup.size);
     buffer_free(&markup);
     crypto_generichash_final(&state, hash, sizeof hash);
-    char digits[2 * sizeof hash + 1];
-    struct fingerprint fingerprint;
-    snprintf(fingerprint.text, sizeof fingerprint.text, "fp_%s",
-             sodium_bin2hex(digits, sizeof digits, hash, sizeof hash));
-    return fingerprint;
+    return fingerprint_of_hash(hash);
 }
 
 static bool differs(const char *folder, const char *what, struct error *err)
@@ -252,6 +266,8 @@ void served_model_complete(struct served_model *model, const Lockstep__Worker__V
     copy_text(model->quantize, sizeof model->quantize, message_span(hello->quantize));
     copy_text(model->activations, sizeof model->activations, message_span(hello->activations));
     copy_text(model->stored_codes, sizeof model->stored_codes, message_span(hello->stored_codes));
+    copy_text(model->dtype, sizeof model->dtype, message_span(hello->dtype));
+    copy_text(model->kv_cache_type, sizeof model->kv_cache_type, message_span(hello->kv_cache_type));
     model->vocabulary_size = hello->vocabulary_size;
     model->context_tokens = hello->context_tokens;
     if (hello->sparsity.len == sizeof model->sparsity)
@@ -267,11 +283,11 @@ void served_model_complete(struct served_model *model, const Lockstep__Worker__V
     if (output_format_reasoning_token(model->output_format, &id)) grammars_reserve_token(model->grammars, id);
 }
 
-bool served_model_matches(const struct served_model *model, const Lockstep__Worker__V1__Hello *hello,
-                          struct weights_sum weights, struct error *err)
+bool served_model_matches(const struct served_model *model, struct fingerprint served,
+                          const Lockstep__Worker__V1__Hello *hello, struct weights_sum weights,
+                          struct error *err)
 {
     const struct fingerprint theirs = served_model_fingerprint_with(model, hello, weights);
-    const struct fingerprint served = served_model_fingerprint(model);
     if (strcmp(theirs.text, served.text) != 0)
         return error_set(
             err, ERROR_PRECONDITION,

@@ -6,8 +6,8 @@
 #include "router/engine/link.h"
 #include "router/request/served_model.h"
 
-/* Reads the tokenizer and the chat template, and checks the drafter's tokenizer against them. The
- * caller owns the result, which borrows from `settings`. */
+/* Reads the tokenizer and the chat template, which are those of --adapter if it has them, and checks the
+ * drafter's tokenizer against them. The caller owns the result, which borrows from `settings`. */
 struct served_model *served_model_load(const struct settings *settings, struct error *err);
 void served_model_destroy(struct served_model *model);
 
@@ -24,6 +24,8 @@ struct fingerprint served_model_fingerprint_with(const struct served_model *mode
  * served one, which stays in force. It need not have a tokenizer. */
 bool served_model_check_folder(const struct served_model *model, const char *folder, struct error *err);
 
-/* Whether a later group can carry on the streams of the first, if it has these weights. */
-bool served_model_matches(const struct served_model *model, const Lockstep__Worker__V1__Hello *hello,
-                          struct weights_sum weights, struct error *err);
+/* Whether a later group can carry on the streams of the first, if it has these weights. `served` is their
+ * fingerprint without an adapter. */
+bool served_model_matches(const struct served_model *model, struct fingerprint served,
+                          const Lockstep__Worker__V1__Hello *hello, struct weights_sum weights,
+                          struct error *err);

@@ -11,6 +11,7 @@
 #include "common/log.h"
 #include "common/memory.h"
 #include "common/message.h"
+#include "common/numbers.h"
 #include "router/engine/model_description.h"
 #include "router/engine/state.h"
 
@@ -44,17 +45,17 @@ static void set_obstacle(struct engine *engine, const struct error *obstacle)
 {
     if (obstacle->kind != ERROR_NONE && strcmp(engine->obstacle.message, obstacle->message) != 0)
         log_error("%s", obstacle->message);
-    pthread_mutex_lock(&engine->obstacle_mutex);
+    pthread_mutex_lock(&engine->recovery_mutex);
     engine->obstacle = *obstacle;
-    pthread_mutex_unlock(&engine->obstacle_mutex);
+    pthread_mutex_unlock(&engine->recovery_mutex);
 }
 
 bool recovery_obstacle(struct engine *engine, struct error *err)
 {
-    pthread_mutex_lock(&engine->obstacle_mutex);
+    pthread_mutex_lock(&engine->recovery_mutex);
     const bool known = engine->obstacle.kind != ERROR_NONE;
     if (known) *err = engine->obstacle;
-    pthread_mutex_unlock(&engine->obstacle_mutex);
+    pthread_mutex_unlock(&engine->recovery_mutex);
     return known;
 }
 
@@ -65,6 +66,7 @@ static void strand(struct engine *engine, const struct error *cause)
               "the server cannot load its weights again: %.330s. It keeps trying, so undo that change, or %s",
               cause->message,
               engine->settings->weights_dir ? "name other weights with LoadWeights (POST /admin/weights)"
+              : engine->settings->spool_dir ? "send other weights with UploadWeights"
                                             : "restart it; LoadWeights would need --weights-dir");
     set_obstacle(engine, &obstacle);
     engine->state = ENGINE_STRANDED;
@@ -85,6 +87,7 @@ static void start_group(struct engine *engine)
                                  .without_drafter = recovery->drafter_fault.kind != ERROR_NONE,
                                  .context_tokens = engine->model->context_tokens,
                                  .tokenizer_eos_id = eos_id,
+                                 .lora_memory_mib = recovery->lora_memory_mib,
                                  .served_types = recovery->served_types,
                                  .configuration = recovery->configuration,
                              });
@@ -185,10 +188,39 @@ void recovery_serve(struct engine *engine, struct span folder)
     if (engine->state != ENGINE_SERVING && recovery->drafter_fault.kind != ERROR_NONE)
         log_warning("the workers go on without their drafter, which changes speed and no bit: %s",
                     recovery->drafter_fault.message);
+    pthread_mutex_lock(&engine->recovery_mutex);
     keep_text(&recovery->folder, folder);
+    pthread_mutex_unlock(&engine->recovery_mutex);
     recovery->rest_seconds = 0;
     engine->state = ENGINE_SERVING;
     set_obstacle(engine, &(struct error){0});
+}
+
+static bool has_folder(const struct upload *upload, const char *folder)
+{
+    return upload && strcmp(upload_folder(upload), folder) == 0;
+}
+
+void recovery_offer_upload(struct engine *engine, struct upload *upload)
+{
+    struct recovery *recovery = &engine->recovery;
+    struct upload *const uploads[] = {recovery->upload, upload};
+    recovery->upload = NULL;
+    for (size_t i = 0; i < COUNT_OF(uploads); i++) {
+        if (has_folder(uploads[i], recovery->folder))
+            recovery->upload = uploads[i];
+        else
+            upload_destroy(uploads[i]);
+    }
+}
+
+char *recovery_served_files(struct engine *engine, const struct upload **upload)
+{
+    pthread_mutex_lock(&engine->recovery_mutex);
+    char *folder = string_format("%s", engine->recovery.folder);
+    pthread_mutex_unlock(&engine->recovery_mutex);
+    *upload = has_folder(engine->recovery.upload, folder) ? engine->recovery.upload : NULL;
+    return folder;
 }
 
 static void adopt_group(struct engine *engine, const Lockstep__Worker__V1__Hello *hello)
@@ -208,10 +240,20 @@ void recovery_welcome_first(struct engine *engine, const Lockstep__Worker__V1__H
     struct recovery *recovery = &engine->recovery;
     recovery->first_weights = engine->weights;
     recovery->draft_name = engine->model->draft;
+    recovery->adapter_places = hello->adapter_places;
+    recovery->lora_memory_mib = hello->lora_memory_mib;
     keep_text(&recovery->served_types, message_span(hello->served_types));
     keep_text(&recovery->configuration, message_span(hello->configuration));
     adopt_group(engine, hello);
     recovery_serve(engine, message_span(hello->folder));
+}
+
+static bool has_enough_places(const struct engine *engine, const Lockstep__Worker__V1__Hello *hello,
+                              struct error *err)
+{
+    return hello->adapter_places >= engine->recovery.adapter_places ||
+           error_set(err, ERROR_PRECONDITION, "the restarted workers have places for %u adapters, not %u",
+                     hello->adapter_places, engine->recovery.adapter_places);
 }
 
 void recovery_welcome(struct engine *engine, const Lockstep__Worker__V1__Hello *hello,
@@ -219,7 +261,9 @@ void recovery_welcome(struct engine *engine, const Lockstep__Worker__V1__Hello *
 {
     const struct span folder = message_span(hello->folder);
     struct error cause;
-    if (!served_model_matches(engine->model, hello, engine->weights, &cause)) {
+    if (!served_model_matches(engine->model, gate_base_fingerprint(engine->gate), hello, engine->weights,
+                              &cause) ||
+        !has_enough_places(engine, hello, &cause)) {
         link_send_away(engine->link);
         fail_start(engine, &cause, hello->drafter.len > 0 && cause.kind == ERROR_UNAVAILABLE);
         return;
@@ -272,12 +316,13 @@ void recovery_advance(struct engine *engine)
     }
     recovery->looked_seconds = now_seconds;
     if (searching && !recovery->starting && now_seconds >= recovery->next_round_seconds &&
-        !update_peek(engine->update, NULL))
+        !gate_weights_change(engine->gate))
         recovery_begin_round(engine);
 }
 
 void recovery_free(struct recovery *recovery)
 {
+    upload_destroy(recovery->upload);
     free(recovery->folder);
     free(recovery->served_types);
     free(recovery->configuration);

@@ -119,6 +119,14 @@ static void unpost(struct stream *stream)
     stream->posted = false;
 }
 
+bool mailbox_is_empty(struct mailbox *mailbox)
+{
+    pthread_mutex_lock(&mailbox->mutex);
+    const bool empty = TAILQ_EMPTY(&mailbox->posted);
+    pthread_mutex_unlock(&mailbox->mutex);
+    return empty;
+}
+
 bool mailbox_next(struct mailbox *mailbox, struct mail *mail)
 {
     pthread_mutex_lock(&mailbox->mutex);
@@ -192,7 +200,7 @@ const char *stream_fingerprint(const struct stream *stream)
 
 void stream_set_fingerprint(struct stream *stream, struct fingerprint fingerprint)
 {
-    stream->fingerprint = fingerprint;
+    if (!stream->fingerprint.text[0]) stream->fingerprint = fingerprint;
 }
 
 struct progress *stream_progress(struct stream *stream)

@@ -2,13 +2,9 @@
  * done, one decision here makes the switch: the fingerprint, the folder that new workers are told and the
  * empty cache change together, and a rank that cannot follow ends its group. */
 #include "common/clock.h"
-#include "common/log.h"
 #include "common/numbers.h"
 #include "router/engine/model_description.h"
 #include "router/engine/state.h"
-
-/* docs/operations.md lists these. */
-enum { MAX_READING_SECONDS = 600, MAX_LOST_GROUPS = 3 };
 
 void switchover_hear(struct engine *engine, const struct link_event *event)
 {
@@ -20,13 +16,13 @@ void switchover_hear(struct engine *engine, const struct link_event *event)
     }
     switchover->staging = STAGING_READ;
     switchover->staged_weights = event->weights;
-    switchover->result = (struct update_result){
-        served_model_fingerprint_with(engine->model, event->hello, event->weights), event->rounded_values};
+    switchover->fingerprint = served_model_fingerprint_with(engine->model, event->hello, event->weights);
+    switchover->rounded_values = event->rounded_values;
 }
 
 void switchover_fail(struct engine *engine, const struct error *cause)
 {
-    if (update_peek(engine->update, NULL)) engine->switchover.failure = *cause;
+    if (gate_weights_change(engine->gate)) engine->switchover.failure = *cause;
 }
 
 void switchover_fail_rescue(struct engine *engine, const struct error *cause)
@@ -50,57 +46,41 @@ void switchover_lose_workers(struct engine *engine)
                   MAX_LOST_GROUPS);
 }
 
-/* `failure` is NULL after a switch. */
-static void settle(struct engine *engine, const struct error *failure)
+/* `base` is NULL after a failure. */
+static void end_change(struct engine *engine, struct change *change, const struct fingerprint *base)
 {
-    update_settle(engine->update, engine->switchover.result, failure);
+    recovery_offer_upload(engine, change->files);
+    change->files = NULL;
+    gate_end_weights_change(engine->gate, base);
     engine->switchover = (struct switchover){0};
-    admit_held_jobs(engine);
 }
 
-static void give_up(struct engine *engine, const struct error *cause)
+static void give_up(struct engine *engine, struct change *change)
 {
     if (engine->switchover.staging != STAGING_NOT_BEGUN) link_discard(engine->link);
-    log_warning("the weights were not replaced: %s", cause->message);
-    metrics_add(engine->metrics, METRIC_FAILED_WEIGHT_LOADS, 1);
-    settle(engine, cause);
+    end_change(engine, change, NULL);
 }
 
-static void make_switch(struct engine *engine, const char *folder)
+static void make_switch(struct engine *engine, struct change *change)
 {
     const struct switchover *switchover = &engine->switchover;
     link_switch(engine->link);
     scheduler_restart(engine->scheduler, engine->capacity);
     engine->weights = switchover->staged_weights;
-    served_model_set_fingerprint(engine->model, switchover->result.fingerprint);
-    recovery_serve(engine, span_of(folder));
-    log_info("the weights are now those of %s, with the fingerprint %s; rounding changed %ju values", folder,
-             switchover->result.fingerprint.text, (uintmax_t)switchover->result.rounded_values);
-    metrics_add(engine->metrics, METRIC_WEIGHT_LOADS, 1);
-    report_load(engine); /* The caller may read the metrics as soon as it has its answer. */
-    settle(engine, NULL);
+    change->rounded_values = switchover->rounded_values;
+    engine->model->rounded_values = (int64_t)switchover->rounded_values;
+    recovery_serve(engine, span_of(change->folder));
+    end_change(engine, change, &switchover->fingerprint);
 }
 
-/* Whether no job is left on the old weights, and no batch could get some prompts on each side. */
-static bool finish_earlier_jobs(struct engine *engine, const struct update_view *update)
-{
-    /* In this order: a batch that opens later is either seen in the mail, or wholly after the switch. */
-    if (engine->open_batches > 0) return false;
-    read_mail(engine);
-    if (clock_seconds() >= update->opened_seconds + update->drain_seconds) {
-        struct error cause;
-        error_set(&cause, ERROR_UNAVAILABLE,
-                  "the weights were replaced, and this request did not finish in the %u seconds that it had",
-                  update->drain_seconds);
-        scheduler_fail_all(engine->scheduler, &cause);
-    }
-    return scheduler_is_empty(engine->scheduler) && scheduler_open_steps(engine->scheduler) == 0;
-}
-
-static void begin_staging(struct engine *engine, const char *folder)
+static void begin_staging(struct engine *engine, const struct change *change)
 {
     struct switchover *switchover = &engine->switchover;
-    if (engine->recovery.has_workers) {
+    const char *folder = change->folder;
+    if (engine->state == ENGINE_STRANDED && change->files && upload_terms(change->files).partial) {
+        error_set(&switchover->failure, ERROR_PRECONDITION,
+                  "partial: the server has lost the weights that this would change; send the whole model");
+    } else if (engine->recovery.has_workers) {
         link_stage(engine->link, folder);
         switchover->staging = STAGING_READING;
     } else if (engine->state == ENGINE_STRANDED && !switchover->rescuing) {
@@ -108,23 +88,23 @@ static void begin_staging(struct engine *engine, const char *folder)
     }
 }
 
-void switchover_advance(struct engine *engine)
+void switchover_advance(struct engine *engine, bool between_batches)
 {
-    struct update_view update;
-    if (!update_peek(engine->update, &update)) return;
+    struct change *change = gate_weights_change(engine->gate);
+    if (!change || (!change->checked && change->failure.kind == ERROR_NONE)) return;
     struct switchover *switchover = &engine->switchover;
-    const double began_seconds = MAX(update.opened_seconds, switchover->lost_seconds);
-    if (switchover->staging != STAGING_READ && clock_seconds() > began_seconds + MAX_READING_SECONDS)
+    const double now_seconds = clock_seconds();
+    const double began_seconds = MAX(change->opened_seconds, switchover->lost_seconds);
+    if (switchover->staging != STAGING_READ && now_seconds > began_seconds + MAX_READING_SECONDS)
         error_set(&switchover->failure, ERROR_UNAVAILABLE, "folder: not read within %d seconds",
                   MAX_READING_SECONDS);
+    if (change->failure.kind == ERROR_NONE) change->failure = switchover->failure;
 
-    if (update.refusal.kind != ERROR_NONE) {
-        give_up(engine, &update.refusal);
-    } else if (switchover->failure.kind != ERROR_NONE) {
-        give_up(engine, &switchover->failure);
-    } else if (switchover->staging == STAGING_NOT_BEGUN && update.checked) {
-        begin_staging(engine, update.folder);
-    } else if (switchover->staging == STAGING_READ && finish_earlier_jobs(engine, &update)) {
-        make_switch(engine, update.folder);
-    }
+    if (change->failure.kind != ERROR_NONE)
+        give_up(engine, change);
+    else if (switchover->staging == STAGING_NOT_BEGUN)
+        begin_staging(engine, change);
+    else if (switchover->staging == STAGING_READ && between_batches &&
+             gate_may_switch(engine->gate, now_seconds))
+        make_switch(engine, change);
 }

@@ -1,163 +1,219 @@
-#include "router/engine/update.h"
-
-#include <limits.h>
 #include <pthread.h>
 
+#include "common/check.h"
 #include "common/clock.h"
-#include "common/file.h"
 #include "common/memory.h"
-#include "common/message.h"
-#include "router/engine/mailbox.h"
-#include "router/engine/model_description.h"
+#include "router/engine/update_queue.h"
+#include "router/spool/upload.h"
 
 struct update {
-    const struct settings *settings;
-    struct served_model *model;
-    struct mailbox *mailbox;
-    char *first_root; /* Where --weights-dir led at the start, for when the working folder has gone. */
-
-    pthread_mutex_t mutex; /* Guards the rest. */
-    bool awaited, pending; /* By the caller, and by the engine. The next may open when neither is set. */
-    char *folder;
-    struct update_view view;
+    struct change change; /* The engine's until it is settled, and then the caller's. */
+    struct update_queue *queue;
     struct stream_waker waker;
-    struct error failure;
-    struct update_result result;
+    bool is_upload;
+
+    /* Under the queue's mutex: */
+    TAILQ_ENTRY(update) link, news_link;
+    bool awaited, pending; /* By the caller, and by the engine. The later to let go frees it. */
+    bool has_news, is_new, checked;
+    struct error refusal;
 };
 
-struct update *update_create(const struct settings *settings, struct served_model *model,
-                             struct mailbox *mailbox, struct error *err)
+struct update_queue {
+    struct served_model *model;
+    struct mailbox *mailbox;
+    pthread_mutex_t mutex; /* Guards the rest. */
+    TAILQ_HEAD(, update) pending, news;
+    uint32_t counts[CHANGE_KINDS], total;
+};
+
+struct update_queue *update_queue_create(struct served_model *model, struct mailbox *mailbox)
 {
-    char *root = settings->weights_dir ? realpath(settings->weights_dir, NULL) : NULL;
-    if (settings->weights_dir && !(root && folder_exists(root))) {
-        free(root);
-        error_set(err, ERROR_INVALID, "--weights-dir: %s: no such folder", settings->weights_dir);
-        return NULL;
-    }
-    struct update *update = NEW(struct update);
-    *update = (struct update){
-        .settings = settings, .model = model, .mailbox = mailbox, .mutex = PTHREAD_MUTEX_INITIALIZER};
-    update->first_root = root;
-    return update;
+    struct update_queue *queue = NEW(struct update_queue);
+    *queue = (struct update_queue){model, mailbox, .mutex = PTHREAD_MUTEX_INITIALIZER};
+    TAILQ_INIT(&queue->pending);
+    TAILQ_INIT(&queue->news);
+    return queue;
 }
 
-void update_destroy(struct update *update)
+static void destroy(struct update *update)
 {
-    if (!update) return;
-    pthread_mutex_destroy(&update->mutex);
-    free(update->first_root);
-    free(update->folder);
+    upload_destroy(update->change.files);
+    free((char *)update->change.name);
+    free((char *)update->change.folder);
     free(update);
 }
 
-static bool lies_within(const char *path, const char *root)
+void update_queue_destroy(struct update_queue *queue)
 {
-    const size_t size = strcmp(root, "/") == 0 ? 0 : strlen(root);
-    return strncmp(path, root, size) == 0 && (path[size] == '\0' || path[size] == '/');
+    for (struct update *update = TAILQ_FIRST(&queue->pending), *next; update; update = next) {
+        next = TAILQ_NEXT(update, link);
+        CHECK(!update->awaited);
+        destroy(update);
+    }
+    pthread_mutex_destroy(&queue->mutex);
+    free(queue);
 }
 
-/* The caller frees the result. One error serves for all faults, so that it tells nothing of other folders. */
-static char *resolve_folder(const char *weights_dir, struct span given, struct error *err)
+/* Under the mutex, as is the next. */
+static void post(struct update *update)
 {
-    if (given.size == 0 || given.size >= PATH_MAX || memchr(given.data, '\0', given.size)) {
-        error_set(err, ERROR_INVALID, "folder: must be a path of 1 to %d bytes", PATH_MAX - 1);
-        return NULL;
+    if (update->has_news || !update->pending) return;
+    update->has_news = true;
+    TAILQ_INSERT_TAIL(&update->queue->news, update, news_link);
+    mailbox_ring(update->queue->mailbox);
+}
+
+static void unpost(struct update *update)
+{
+    if (update->has_news) TAILQ_REMOVE(&update->queue->news, update, news_link);
+    update->has_news = false;
+}
+
+/* The time is taken under the mutex, so whoever has a later request finds this update posted. */
+static bool enter(struct update_queue *queue, struct update *update)
+{
+    const enum change_kind kind = update->change.kind;
+    pthread_mutex_lock(&queue->mutex);
+    const bool fits = queue->counts[kind] < (kind == CHANGE_WEIGHTS ? 1 : MAX_PENDING_UPDATES);
+    if (fits) {
+        queue->counts[kind]++;
+        queue->total++;
+        queue->model->weights_may_change = true;
+        update->change.opened_seconds = clock_seconds();
+        TAILQ_INSERT_TAIL(&queue->pending, update, link);
+        post(update);
     }
-    char *joined =
-        string_format("%s/%.*s", given.data[0] == '/' ? "" : weights_dir, (int)given.size, given.data);
-    char *folder = realpath(joined, NULL), *root = realpath(weights_dir, NULL);
-    const bool allowed = folder && root && lies_within(folder, root) && folder_exists(folder);
-    free(joined);
-    free(root);
-    if (allowed) return folder;
-    free(folder);
-    error_set(err, ERROR_NOT_FOUND, "folder: \"%.*s\" is no folder within --weights-dir",
-              SPAN_EXCERPT(given));
+    pthread_mutex_unlock(&queue->mutex);
+    return fits;
+}
+
+struct update *update_open(struct update_queue *queue, struct change change, struct stream_waker waker,
+                           struct error *err)
+{
+    if (change.name) change.name = string_format("%s", change.name);
+    if (change.folder) change.folder = string_format("%s", change.folder);
+    struct update *update = NEW(struct update);
+    *update = (struct update){.change = change,
+                              .queue = queue,
+                              .waker = waker,
+                              .is_upload = change.files != NULL,
+                              .awaited = waker.wake != NULL,
+                              .pending = true,
+                              .is_new = true,
+                              .checked = change.checked};
+    if (enter(queue, update)) return update;
+    destroy(update);
+    if (change.kind == CHANGE_WEIGHTS)
+        error_set(err, ERROR_UNAVAILABLE, "another call is loading weights");
+    else
+        error_set(err, ERROR_UNAVAILABLE, "%d such calls are waiting already", MAX_PENDING_UPDATES);
     return NULL;
 }
 
-static bool begin(struct update *update, const char *folder, uint32_t drain_seconds,
-                  struct stream_waker waker)
+void update_check(struct update *update, const struct error *refusal)
 {
-    pthread_mutex_lock(&update->mutex);
-    const bool vacant = !update->awaited && !update->pending;
-    if (vacant) {
-        update->awaited = update->pending = true;
-        update->model->weights_may_change = true;
-        free(update->folder);
-        update->folder = string_format("%s", folder);
-        update->view = (struct update_view){
-            .folder = update->folder, .opened_seconds = clock_seconds(), .drain_seconds = drain_seconds};
-        update->waker = waker;
+    pthread_mutex_lock(&update->queue->mutex);
+    update->checked = refusal->kind == ERROR_NONE;
+    update->refusal = *refusal;
+    post(update);
+    pthread_mutex_unlock(&update->queue->mutex);
+}
+
+uint32_t update_queue_count(struct update_queue *queue, enum change_kind kind)
+{
+    pthread_mutex_lock(&queue->mutex);
+    const uint32_t count = queue->counts[kind];
+    pthread_mutex_unlock(&queue->mutex);
+    return count;
+}
+
+uint32_t update_queue_total(struct update_queue *queue)
+{
+    pthread_mutex_lock(&queue->mutex);
+    const uint32_t total = queue->total;
+    pthread_mutex_unlock(&queue->mutex);
+    return total;
+}
+
+struct change *update_queue_next(struct update_queue *queue)
+{
+    struct change *found = NULL;
+    pthread_mutex_lock(&queue->mutex);
+    for (struct update *update; !found && (update = TAILQ_FIRST(&queue->news));) {
+        unpost(update);
+        update->change.checked = update->checked;
+        if (update->change.failure.kind == ERROR_NONE) update->change.failure = update->refusal;
+        if (update->is_new) found = &update->change;
+        update->is_new = false;
     }
-    pthread_mutex_unlock(&update->mutex);
-    return vacant;
+    pthread_mutex_unlock(&queue->mutex);
+    return found;
 }
 
-/* Later requests wait already. */
-static void check_text_files(struct update *update, const char *folder)
+void update_speak_of_upload(struct error *err, const char *folder)
 {
-    struct error refusal = {0};
-    const bool agrees = served_model_check_folder(update->model, folder, &refusal);
-    if (!agrees) error_prefix(&refusal, "folder");
-    pthread_mutex_lock(&update->mutex);
-    update->view.checked = agrees;
-    if (!agrees) update->view.refusal = refusal;
-    pthread_mutex_unlock(&update->mutex);
-    mailbox_ring(update->mailbox);
+    static const char FOLDER[] = "folder: ", NAME[] = "name: ", CONFIGURATION[] = "/adapter_config.json";
+    struct buffer told = {0};
+    const char *rest = err->message;
+    if (span_starts_with(span_of(rest), span_of(FOLDER))) {
+        rest += strlen(FOLDER);
+    } else if (span_starts_with(span_of(rest), span_of(NAME))) {
+        rest += strlen(NAME);
+        buffer_append_string(&told, "adapter: ");
+    }
+    for (const char *path; (path = strstr(rest, folder));) {
+        buffer_append(&told, (struct span){rest, (size_t)(path - rest)});
+        rest = path + strlen(folder);
+        const bool is_configuration = span_starts_with(span_of(rest), span_of(CONFIGURATION));
+        buffer_append_string(&told, is_configuration ? "adapter_config_json" : "tensors");
+        rest += strcspn(rest, ":,; ");
+    }
+    buffer_append_string(&told, rest);
+    error_set(err, err->kind, "%s", told.data);
+    buffer_free(&told);
 }
 
-bool update_open(struct update *update, const Lockstep__V1__LoadWeightsRequest *request,
-                 struct stream_waker waker, struct error *err)
+void update_settle(struct change *change)
 {
-    const struct settings *settings = update->settings;
-    char *root = realpath(settings->weights_dir, NULL);
-    char *folder = resolve_folder(root ? root : update->first_root, message_span(request->folder), err);
-    free(root);
-    if (!folder) return false;
-    const uint32_t drain_seconds =
-        request->drain_seconds_presence_case ? request->drain_seconds : settings->drain_seconds;
-    const bool begun = begin(update, folder, drain_seconds, waker);
-    if (begun) check_text_files(update, folder);
-    free(folder);
-    return begun || error_set(err, ERROR_UNAVAILABLE, "another call is loading weights");
+    struct update *update = (struct update *)change;
+    struct update_queue *queue = update->queue;
+    if (update->is_upload && change->failure.kind != ERROR_NONE)
+        update_speak_of_upload(&change->failure, change->folder);
+    upload_destroy(change->files);
+    change->files = NULL;
+    pthread_mutex_lock(&queue->mutex);
+    unpost(update);
+    TAILQ_REMOVE(&queue->pending, update, link);
+    update->pending = false;
+    queue->counts[change->kind]--;
+    queue->model->weights_may_change = --queue->total > 0 || queue->model->paused;
+    const bool awaited = update->awaited;
+    if (awaited) update->waker.wake(update->waker.context);
+    pthread_mutex_unlock(&queue->mutex);
+    if (!awaited) destroy(update);
 }
 
 bool update_take(struct update *update, struct update_result *result, struct error *err)
 {
-    pthread_mutex_lock(&update->mutex);
+    pthread_mutex_lock(&update->queue->mutex);
     const bool settled = !update->pending;
-    *err = settled ? update->failure : (struct error){.kind = ERROR_NONE};
-    *result = update->result;
-    pthread_mutex_unlock(&update->mutex);
-    return settled && err->kind == ERROR_NONE;
+    pthread_mutex_unlock(&update->queue->mutex);
+    err->kind = ERROR_NONE;
+    if (!settled) return false;
+    *err = update->change.failure;
+    *result = (struct update_result){update->change.fingerprint, update->change.rounded_values};
+    return err->kind == ERROR_NONE;
 }
 
 void update_release(struct update *update)
 {
-    pthread_mutex_lock(&update->mutex);
+    struct update_queue *queue = update->queue;
+    pthread_mutex_lock(&queue->mutex);
     update->awaited = false;
-    error_set(&update->view.refusal, ERROR_UNAVAILABLE, "the call was cancelled");
-    pthread_mutex_unlock(&update->mutex);
-    mailbox_ring(update->mailbox);
-}
-
-bool update_peek(struct update *update, struct update_view *view)
-{
-    pthread_mutex_lock(&update->mutex);
+    error_set(&update->refusal, ERROR_UNAVAILABLE, "the call was cancelled");
+    post(update);
     const bool pending = update->pending;
-    if (pending && view) *view = update->view;
-    pthread_mutex_unlock(&update->mutex);
-    return pending;
-}
-
-void update_settle(struct update *update, struct update_result result, const struct error *failure)
-{
-    pthread_mutex_lock(&update->mutex);
-    update->pending = false;
-    update->model->weights_may_change = false;
-    update->failure = failure ? *failure : (struct error){.kind = ERROR_NONE};
-    update->result = result;
-    if (update->awaited) update->waker.wake(update->waker.context);
-    pthread_mutex_unlock(&update->mutex);
+    pthread_mutex_unlock(&queue->mutex);
+    if (!pending) destroy(update);
 }

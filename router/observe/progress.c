@@ -16,10 +16,11 @@ static struct log_field optional_number(const char *name, bool present, double n
     return (struct log_field){name, present ? NULL : "", number};
 }
 
-struct progress progress_begin(struct metrics *metrics, const struct request *request, struct usage usage)
+struct progress progress_begin(struct metrics *metrics, const struct request *request, const char *adapter,
+                               struct usage usage)
 {
     /* The tokens that a choice resumes after are in its usage from the start, but are no new work. */
-    return (struct progress){.metrics = metrics, .request = request, .counted = usage};
+    return (struct progress){.metrics = metrics, .request = request, .adapter = adapter, .counted = usage};
 }
 
 /* Both at one time, so that their ratio is the cache's hit rate over any interval. */
@@ -74,6 +75,7 @@ static void log_end(const struct progress *progress, enum outcome outcome, doubl
         {"kind", .text = progress->request->classifying ? "classify"
                          : progress->request->scoring   ? "score"
                                                         : "generate"},
+        {"adapter", .text = progress->adapter},
         {"prompt_tokens", .number = usage->prompt_tokens},
         {"cached_prompt_tokens", .number = usage->cached_prompt_tokens},
         {"completion_tokens", .number = usage->completion_tokens},

@@ -9,13 +9,16 @@
 struct progress {
     struct metrics *metrics;
     const struct request *request;
+    const char *adapter;
     struct usage counted;
     bool has_tokens;
     double first_token_seconds, last_token_seconds;
 };
 
-/* `usage` is that of a request that has yet to run. Both pointers must outlive the result. */
-struct progress progress_begin(struct metrics *metrics, const struct request *request, struct usage usage);
+/* `usage` is that of a request that has yet to run. `adapter` is the name that it gave, or "". The
+ * pointers must outlive the result. */
+struct progress progress_begin(struct metrics *metrics, const struct request *request, const char *adapter,
+                               struct usage usage);
 
 /* Counts what `usage` has gained. */
 void progress_update(struct progress *progress, struct usage usage, double now_seconds);

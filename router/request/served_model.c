@@ -1,9 +1,18 @@
 #include "router/request/served_model.h"
 
 #include <pthread.h>
+#include <sodium.h>
 #include <stdlib.h>
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+
+struct fingerprint fingerprint_of_hash(const uint8_t hash[FINGERPRINT_HASH_BYTES])
+{
+    struct fingerprint fingerprint = {"fp_"};
+    const size_t used = strlen(fingerprint.text);
+    sodium_bin2hex(fingerprint.text + used, sizeof fingerprint.text - used, hash, FINGERPRINT_HASH_BYTES);
+    return fingerprint;
+}
 
 struct fingerprint served_model_fingerprint(const struct served_model *model)
 {
@@ -25,11 +34,6 @@ bool fingerprint_check(struct fingerprint own, struct span wanted, struct error 
     return wanted.size == 0 || span_is(wanted, own.text) ||
            error_set(err, ERROR_PRECONDITION, "fingerprint: \"%.*s\", but this server's is \"%s\"",
                      SPAN_EXCERPT(wanted), own.text);
-}
-
-bool served_model_check_fingerprint(const struct served_model *model, struct span wanted, struct error *err)
-{
-    return fingerprint_check(served_model_fingerprint(model), wanted, err);
 }
 
 static int compare_names(const void *a, const void *b)

@@ -14,11 +14,13 @@
 #include "router/text/chat.h"
 #include "router/text/tokenizer.h"
 
-enum { FINGERPRINT_BYTES = 40 };
+enum { FINGERPRINT_BYTES = 40, FINGERPRINT_HASH_BYTES = 16 };
 
 struct fingerprint {
     char text[FINGERPRINT_BYTES];
 };
+
+struct fingerprint fingerprint_of_hash(const uint8_t hash[FINGERPRINT_HASH_BYTES]);
 
 struct token_text {
     struct span piece;
@@ -61,9 +63,8 @@ struct served_model {
 struct fingerprint served_model_fingerprint(const struct served_model *model);
 void served_model_set_fingerprint(struct served_model *model, struct fingerprint fingerprint);
 
-/* Both refuse a request that wants another fingerprint. An empty `wanted` takes any. */
+/* Refuses a request that wants another fingerprint. An empty `wanted` takes any. */
 bool fingerprint_check(struct fingerprint own, struct span wanted, struct error *err);
-bool served_model_check_fingerprint(const struct served_model *model, struct span wanted, struct error *err);
 
 /* ---- Adapters. Each answer is of one moment; the engine has the last word when it admits a request. */
 

@@ -29,6 +29,12 @@ struct job *job_create(const struct request *request, const struct served_model 
     return job;
 }
 
+void job_set_adapter_key(struct job *job, const struct block_key *key)
+{
+    job->salt = key_mixed(job->salt, key);
+    prompt_keys_set_adapter(&job->prompt_keys, key);
+}
+
 void job_destroy(struct job *job)
 {
     CHECK(!job->scheduled && !job->changed);

@@ -43,12 +43,20 @@ struct party {
     struct mask_share masks;
 };
 
+/* What a job waits for at the gate. */
+enum hold { HOLD_NONE, HOLD_PAUSE, HOLD_ADAPTER, HOLD_WEIGHTS };
+
 struct job {
     TAILQ_ENTRY(job) link, changed_link;
     const struct request *request;
     struct reply *reply;
     void *owner; /* For whoever added it. */
-    bool held;   /* The same: it waits, by `link`, to be added. */
+
+    /* The gate's: */
+    enum hold hold;                 /* It waits there by `link`. */
+    double asked_seconds;           /* When it arrived, or when the pause that held it ended. */
+    struct adapter *adapter;        /* The version that it runs on, or NULL. */
+    struct fingerprint fingerprint; /* Once it is scheduled. */
 
     struct guess_sources guess_sources;
     struct cursor
@@ -81,6 +89,10 @@ TAILQ_HEAD(job_list, job);
 /* Both pointers must outlive the result. It takes time in proportion to the prompt and to any resumed tokens,
  * so any thread may call it. `look_up` turns on drafts from the prompt and the output. */
 struct job *job_create(const struct request *request, const struct served_model *model, bool look_up);
+
+/* Sets its cached prefixes apart from those of the base and of other adapters. It hashes nothing. At most
+ * once, before it is scheduled. */
+void job_set_adapter_key(struct job *job, const struct block_key *key);
 
 /* It must not be in a scheduler. */
 void job_destroy(struct job *job);

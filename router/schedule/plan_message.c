@@ -1,6 +1,7 @@
 /* Spells the next step as a Plan. It carries only what the workers do not know yet. */
 #include "common/message.h"
 #include "common/numbers.h"
+#include "router/schedule/adapter_table.h"
 #include "router/schedule/state.h"
 
 void add_block_copy(struct scheduler *scheduler, uint32_t from, uint32_t to)
@@ -44,6 +45,7 @@ static Lockstep__Worker__V1__Sequence *describe_sequence(const struct sequence *
     open->whole_row = request->logprobs.shape.whole > 0;
     open->routed_experts = request->logprobs.shape.routed > 0;
     open->numbers_from = request->logprobs.numbers_from;
+    open->adapter = sequence->job->adapter ? sequence->job->adapter->place : 0;
     return open;
 }
 

@@ -28,9 +28,18 @@ static struct block_key hash_block(const struct block_key *before, const uint32_
     return hash(HASHED_BLOCK, before, ids + (size_t)block * TOKENS_PER_BLOCK, TOKENS_PER_BLOCK * sizeof *ids);
 }
 
+struct block_key key_mixed(struct block_key key, const struct block_key *adapter)
+{
+    for (size_t i = 0; adapter && i < sizeof key.bytes; i++) key.bytes[i] ^= adapter->bytes[i];
+    return key;
+}
+
+/* A block has one key, whether its tokens are a prompt's or an output's. */
 static struct block_key key_of(uint32_t block, const struct block_key *before, struct keyed_tokens tokens)
 {
-    return block < tokens.prompt.count ? tokens.prompt.keys[block] : hash_block(before, tokens.ids, block);
+    if (block < tokens.prompt.count) return tokens.prompt.keys[block];
+    const struct block_key unmixed = key_mixed(*before, tokens.prompt.adapter);
+    return key_mixed(hash_block(&unmixed, tokens.ids, block), tokens.prompt.adapter);
 }
 
 struct prompt_keys prompt_keys_create(struct block_key salt, struct ids prompt)
@@ -38,7 +47,13 @@ struct prompt_keys prompt_keys_create(struct block_key salt, struct ids prompt)
     const uint32_t count = prompt.count / TOKENS_PER_BLOCK;
     struct block_key *keys = NEW_ARRAY(struct block_key, count);
     for (uint32_t i = 0; i < count; i++) keys[i] = hash_block(i ? &keys[i - 1] : &salt, prompt.ids, i);
-    return (struct prompt_keys){keys, count};
+    return (struct prompt_keys){keys, count, NULL};
+}
+
+void prompt_keys_set_adapter(struct prompt_keys *keys, const struct block_key *adapter)
+{
+    keys->adapter = adapter;
+    for (uint32_t i = 0; i < keys->count; i++) keys->keys[i] = key_mixed(keys->keys[i], adapter);
 }
 
 struct block_key salt_key(struct span cache_salt)

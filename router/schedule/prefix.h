@@ -27,14 +27,21 @@ struct block_counts {
 /* The key that comes before the first block's. */
 struct block_key salt_key(struct span cache_salt);
 
+/* Under an adapter, every key is the base's with the adapter's mixed in. Mixing twice undoes it. */
+struct block_key key_mixed(struct block_key key, const struct block_key *adapter);
+
 /* The keys of a prompt's full blocks. */
 struct prompt_keys {
     struct block_key *keys;
     uint32_t count;
+    const struct block_key *adapter; /* Or NULL. */
 };
 
 /* The caller frees `keys`. */
 struct prompt_keys prompt_keys_create(struct block_key salt, struct ids prompt);
+
+/* `adapter` must stay valid for as long as the keys are used. */
+void prompt_keys_set_adapter(struct prompt_keys *keys, const struct block_key *adapter);
 
 /* A prompt and what follows it. Only what follows is left to be hashed. */
 struct keyed_tokens {

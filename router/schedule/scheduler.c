@@ -120,10 +120,10 @@ void end_job(struct scheduler *scheduler, struct job *job)
     mark_changed(scheduler, job);
 }
 
-static void fail_job(struct scheduler *scheduler, struct job *job, const struct error *cause)
+void scheduler_fail_job(struct scheduler *scheduler, struct job *job, const struct error *cause)
 {
     job->error = *cause;
-    end_job(scheduler, job);
+    (job->scheduled ? end_job : mark_changed)(scheduler, job);
 }
 
 void scheduler_remove(struct scheduler *scheduler, struct job *job)
@@ -143,6 +143,11 @@ uint32_t scheduler_open_steps(const struct scheduler *scheduler)
     return scheduler->open_steps;
 }
 
+uint64_t scheduler_next_step_number(const struct scheduler *scheduler)
+{
+    return scheduler->step;
+}
+
 void close_oldest_step(struct scheduler *scheduler)
 {
     CHECK(scheduler->open_steps > 0);
@@ -156,13 +161,23 @@ void scheduler_fail_step(struct scheduler *scheduler, const struct error *cause)
 {
     const struct step *step = &scheduler->steps[0];
     for (uint32_t i = 0; i < step->planned_count; i++)
-        if (step->planned[i].sequence) fail_job(scheduler, step->planned[i].sequence->job, cause);
+        if (step->planned[i].sequence) scheduler_fail_job(scheduler, step->planned[i].sequence->job, cause);
     close_oldest_step(scheduler);
 }
 
 void scheduler_fail_all(struct scheduler *scheduler, const struct error *cause)
 {
-    while (!scheduler_is_empty(scheduler)) fail_job(scheduler, TAILQ_FIRST(&scheduler->jobs), cause);
+    while (!scheduler_is_empty(scheduler))
+        scheduler_fail_job(scheduler, TAILQ_FIRST(&scheduler->jobs), cause);
+}
+
+void scheduler_fail_adapter(struct scheduler *scheduler, const struct adapter *adapter,
+                            const struct error *cause)
+{
+    for (struct job *job = TAILQ_FIRST(&scheduler->jobs), *next; job; job = next) {
+        next = TAILQ_NEXT(job, link);
+        if (job->adapter == adapter) scheduler_fail_job(scheduler, job, cause);
+    }
 }
 
 bool scheduler_is_empty(const struct scheduler *scheduler)
@@ -193,7 +208,7 @@ void scheduler_blame_open_steps(struct scheduler *scheduler)
     struct error cause;
     error_set(&cause, ERROR_INTERNAL, "the workers failed %u times while running this request",
               last->strikes);
-    fail_job(scheduler, last, &cause);
+    scheduler_fail_job(scheduler, last, &cause);
 }
 
 void scheduler_restart(struct scheduler *scheduler, struct capacity capacity)

@@ -48,6 +48,9 @@ void scheduler_pause(struct job *job, bool paused, double now_seconds);
 /* From 0 to MAX_OPEN_STEPS. */
 uint32_t scheduler_open_steps(const struct scheduler *scheduler);
 
+/* That of the next plan. The first is 1. */
+uint64_t scheduler_next_step_number(const struct scheduler *scheduler);
+
 /* Opens a step. The plan is valid until the scheduler next changes. NULL if nothing can run, or if the next
  * step should wait for a result or for scheduler_masks. */
 const Lockstep__Worker__V1__Plan *scheduler_plan(struct scheduler *scheduler, double now_seconds);
@@ -73,8 +76,13 @@ bool scheduler_commit(struct scheduler *scheduler, const Lockstep__Worker__V1__R
 /* Ends the oldest step without a result, and with it every job that had work there. */
 void scheduler_fail_step(struct scheduler *scheduler, const struct error *cause);
 
-/* Ends every job. */
+/* Ends a job, which need not have been added. */
+void scheduler_fail_job(struct scheduler *scheduler, struct job *job, const struct error *cause);
+
+/* These end every job, and every job of one adapter. */
 void scheduler_fail_all(struct scheduler *scheduler, const struct error *cause);
+void scheduler_fail_adapter(struct scheduler *scheduler, const struct adapter *adapter,
+                            const struct error *cause);
 
 /* Whether every job has ended. */
 bool scheduler_is_empty(const struct scheduler *scheduler);

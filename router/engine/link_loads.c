@@ -1,0 +1,86 @@
+/* Has the group read new weights and adapters, and gathers what the ranks say of them. */
+#include "router/engine/link_state.h"
+
+static void order_staging(struct link *link, Lockstep__Worker__V1__Order__Kind kind, const char *folder)
+{
+    Lockstep__Worker__V1__Order order = order_of(kind, folder);
+    order.staging = link->staged.number;
+    order_group(link, order);
+}
+
+void link_stage(struct link *link, const char *folder)
+{
+    link->staged = (struct staged){.number = link->staged.number + 1, .awaited_count = link->rank_count};
+    order_staging(link, ORDER_KIND(STAGE), folder);
+}
+
+void link_discard(struct link *link)
+{
+    link->staged.awaited_count = 0;
+    order_staging(link, ORDER_KIND(DISCARD), NULL);
+}
+
+void link_switch(struct link *link)
+{
+    order_staging(link, ORDER_KIND(SWITCH), NULL);
+}
+
+enum link_event_kind take_staged(struct link *link, const Lockstep__Worker__V1__Staged *reply,
+                                 struct error *err)
+{
+    struct staged *staged = &link->staged;
+    if (reply->staging != staged->number || staged->awaited_count == 0) return LINK_QUIET;
+    if (reply->error_kind != ERROR_NONE) {
+        take_error(reply->error_kind, reply->error, err);
+    } else if (staged->awaited_count < link->rank_count && reply->files_stamp != staged->files_stamp) {
+        error_set(err, ERROR_UNAVAILABLE, "its files changed while the ranks read them");
+    } else {
+        staged->files_stamp = reply->files_stamp;
+        staged->rounded_values += reply->rounded_values;
+        staged->weights.low += reply->weights_hash_low;
+        staged->weights.high += reply->weights_hash_high;
+        return --staged->awaited_count == 0 ? LINK_STAGED : LINK_QUIET;
+    }
+    staged->awaited_count = 0;
+    return LINK_NOT_STAGED;
+}
+
+void link_load_adapter(struct link *link, uint32_t place, const char *folder, struct ids leaving)
+{
+    link->adapter_load =
+        (struct adapter_load){.number = link->adapter_load.number + 1, .awaited_count = link->rank_count};
+    Lockstep__Worker__V1__Order order = order_of(ORDER_KIND(LOAD_ADAPTER), folder);
+    order.staging = link->adapter_load.number;
+    order.adapter = place;
+    order.n_leaving = leaving.count;
+    order.leaving = (uint32_t *)leaving.ids;
+    order_group(link, order);
+}
+
+void link_drop_adapter(struct link *link, uint32_t place)
+{
+    Lockstep__Worker__V1__Order order = order_of(ORDER_KIND(DROP_ADAPTER), NULL);
+    order.adapter = place;
+    order_group(link, order);
+}
+
+enum link_event_kind take_adapter_loaded(struct link *link, const Lockstep__Worker__V1__AdapterLoaded *reply)
+{
+    struct adapter_load *load = &link->adapter_load;
+    if (reply->staging != load->number || load->awaited_count == 0) return LINK_QUIET;
+    const struct adapter_report report = {.hash = {reply->hash_low, reply->hash_high},
+                                          .rank = reply->rank,
+                                          .rounded_values = reply->rounded_values};
+    if (reply->error_kind != ERROR_NONE) {
+        take_error(reply->error_kind, reply->error, &load->report.error);
+        load->report.lacks_room = reply->lacks_room;
+    } else if (load->awaited_count < link->rank_count &&
+               memcmp(report.hash, load->report.hash, sizeof report.hash) != 0) {
+        error_set(&load->report.error, ERROR_UNAVAILABLE, "its files changed while the ranks read them");
+    } else {
+        load->report = report;
+        return --load->awaited_count == 0 ? LINK_ADAPTER_REPORT : LINK_QUIET;
+    }
+    load->awaited_count = 0;
+    return LINK_ADAPTER_REPORT;
+}
