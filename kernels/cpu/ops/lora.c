@@ -107,6 +107,7 @@ static void expand_part(const struct lora_job *job, const struct item_block *blo
     float *sums[LORA_BLOCK_ROWS];
     const struct lora_columns columns = {.sums = sums,
                                          .step = args->interleaved ? 2 : 1,
+                                         .member = part,
                                          .outputs = args->part_outputs[part],
                                          .first = outputs_before(args, part, first_column),
                                          .end = outputs_before(args, part, first_column + TASK_OUTPUTS)};

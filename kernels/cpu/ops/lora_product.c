@@ -65,12 +65,26 @@ void ISA(cpu_lora_shrink)(const struct lora_product *product, const float *const
 
 /* ---- Expanding */
 
-INLINE void add_part(float *to, uint32_t step, float_part addends)
+/* Adds to one of each two floats. The other gains -0, which changes no number. */
+INLINE void add_to_pairs(float *pairs, uint32_t member, float_part addends)
 {
-    if (step == 1)
-        part_store(to, part_load(to) + addends);
+    typedef uint32_t half_part __attribute__((vector_size(sizeof(float_part) / 2)));
+    typedef uint64_t pair_part __attribute__((vector_size(sizeof(float_part))));
+    half_part halves[2];
+    memcpy(halves, &addends, sizeof addends);
+    const uint64_t others = (uint64_t)FLOAT_SIGN_BIT << 32 * (1 - member);
+    FOR_UNROLLED(i, 2) {
+        const pair_part spread = __builtin_convertvector(halves[i], pair_part) << 32 * member | others;
+        part_store(pairs + i * PART_LANES, part_load(pairs + i * PART_LANES) + (float_part)spread);
+    }
+}
+
+INLINE void add_part(const struct lora_columns *columns, float *sums, size_t output, float_part addends)
+{
+    if (columns->step == 1)
+        part_store(sums + output, part_load(sums + output) + addends);
     else
-        FOR_UNROLLED(i, PART_LANES) to[2 * i] += addends[i];
+        add_to_pairs(sums + 2 * output - columns->member, columns->member, addends);
 }
 
 INLINE void expand_tile(const struct lora_product *product, const struct lora_columns *columns, uint32_t row,
@@ -89,8 +103,8 @@ INLINE void expand_tile(const struct lora_product *product, const struct lora_co
         }
     FOR_UNROLLED(r, ROWS) {
         if (r >= (int)rows) break;
-        float *to = columns->sums[row + r] + output * columns->step;
-        FOR_UNROLLED(p, TILE_PARTS) add_part(to + p * PART_LANES * columns->step, columns->step, sums[r][p]);
+        FOR_UNROLLED(p, TILE_PARTS)
+            add_part(columns, columns->sums[row + r], output + p * PART_LANES, sums[r][p]);
     }
 }
 
@@ -110,9 +124,10 @@ static void expand_rest(const struct lora_product *product, const struct lora_co
 
 void ISA(cpu_lora_expand)(const struct lora_product *product, const struct lora_columns *columns)
 {
+    const struct lora_columns own = *columns; /* Which no store can change. */
     uint32_t output = columns->first;
     for (; output + TILE_OUTPUTS <= columns->end; output += TILE_OUTPUTS)
-        for (uint32_t row = 0; row < product->rows; row += ROWS) expand_tile(product, columns, row, output);
+        for (uint32_t row = 0; row < product->rows; row += ROWS) expand_tile(product, &own, row, output);
     for (; output < columns->end; output += LANES)
         for (uint32_t row = 0; row < product->rows; row++) expand_rest(product, columns, row, output);
 }

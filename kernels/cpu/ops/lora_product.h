@@ -20,6 +20,7 @@ void ISA(cpu_lora_shrink)(const struct lora_product *product, const float *const
 struct lora_columns {
     float *const *sums; /* [rows]: where the part's output 0 lies. */
     uint32_t step;      /* From one output to the next: 1 or 2. */
+    uint32_t member;    /* With a step of 2: which of each pair is the part's. */
     uint32_t outputs;   /* All of the part's. */
     uint32_t first, end;
 };
