@@ -9,11 +9,15 @@ function(skip_cuda_test name reason)
     add_cuda_test(${name} ${CMAKE_COMMAND} -E echo "SKIP: ${reason}")
 endfunction()
 
-# Builds NAME.c, the main function of the conformance suite for this back end.
+# The conformance suite for this back end.
+add_library(lockstep_gpu_conformance INTERFACE)
+target_sources(lockstep_gpu_conformance INTERFACE gpu_conformance.c self_test_once.c)
+target_link_libraries(lockstep_gpu_conformance INTERFACE lockstep_conformance)
+target_link_options(lockstep_gpu_conformance INTERFACE LINKER:--wrap=cuda_self_test)
+
 function(add_conformance_program name backend)
-    add_executable(${name} ${name}.c self_test_once.c)
-    target_link_libraries(${name} PRIVATE lockstep_conformance ${backend})
-    target_link_options(${name} PRIVATE LINKER:--wrap=cuda_self_test)
+    add_executable(${name} ${name}.c)
+    target_link_libraries(${name} PRIVATE lockstep_gpu_conformance ${backend})
 endfunction()
 
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/tests/bin)
@@ -23,7 +27,7 @@ file(GLOB python_packages ${PROJECT_SOURCE_DIR}/build/venv/lib/python*/site-pack
 find_package(CUDAToolkit 12 QUIET)
 
 if(LOCKSTEP_CUDA)
-    add_conformance_program(test_gpu_kernels lockstep_cuda) # For scripts/gpu-check.
+    add_conformance_program(test_gpu_kernels lockstep_cuda) # Unlike bench_gpu, it needs only the toolkit.
 
     find_program(CUOBJDUMP cuobjdump HINTS ${CUDAToolkit_BIN_DIR} ${python_packages}/nvidia/cu13/bin)
     if(CUOBJDUMP)
@@ -109,7 +113,7 @@ if(NOT LOCKSTEP_SANITIZE MATCHES thread)
 
     # For tests/e2e/test_kit.py. The benchmark finds the stand-in for cuBLASLt beside that for NCCL.
     add_executable(emulated_bench ${GPU_BENCH_SOURCES})
-    target_link_libraries(emulated_bench PRIVATE lockstep_decoder lockstep_cuda_emulated)
+    target_link_libraries(emulated_bench PRIVATE lockstep_decoder lockstep_gpu_conformance lockstep_cuda_emulated)
     add_library(cublaslt_stand_in MODULE emulator/cublaslt.cc)
     set_target_properties(cublaslt_stand_in PROPERTIES OUTPUT_NAME cublasLt SUFFIX .so.${CUDAToolkit_VERSION_MAJOR}
                           LIBRARY_OUTPUT_DIRECTORY emulator)

@@ -3,5 +3,8 @@
  * printed and stops no case, since the cases say more about its cause. */
 #pragma once
 
-/* The suite's exit status, or a failure if the self-test failed. */
-int with_self_test(int status);
+#include "tests/kernels/conformance.h"
+
+/* conformance_main, which also fails if the self-test does. Outside it, the self-test runs as usual. */
+int conformance_main_with_self_test(int argc, char **argv, const struct subject *subjects,
+                                    uint32_t subject_count);

@@ -22,7 +22,7 @@ int main(int argc, char **argv)
         {"reverse order", create, &(enum emulator_order){EMULATOR_REVERSE}},
 #endif
     };
-    const int status = with_self_test(conformance_main(argc, argv, subjects, COUNT_OF(subjects)));
+    const int status = conformance_main_with_self_test(argc, argv, subjects, COUNT_OF(subjects));
     const struct emulator_counts counts = emulator_read_counts();
     if (counts.conflicted_loads == 0) return status;
     printf("FAIL: %ju of %ju matrix loads had a bank conflict\n", (uintmax_t)counts.conflicted_loads,

@@ -104,7 +104,7 @@ def test_the_kit_is_small_and_stripped_and_has_its_libraries(kit):
 @pytest.mark.usefixtures("kit")  # Which skips where there is no nvcc.
 def test_a_kit_is_built_for_an_h100_unless_told_otherwise(tmp_path):
     output_of(ROOT / "scripts/gpu-check", "--pack", tmp_path)
-    for name in ("lockstep-worker", "test_gpu_kernels", "bench_gpu", "probe_wgmma"):
+    for name in ("lockstep-worker", "bench_gpu", "probe_wgmma"):
         assert architectures(tmp_path / "bin" / name) == {"90a"}
 
 
@@ -207,9 +207,9 @@ def test_the_sanitizers_verdict_is_passed_on(kit, run, tmp_path, text, verdict):
 
 
 def test_the_sanitizer_is_given_cases_that_exist(kit, run, tmp_path):
-    every_name_lists_one = """program=$4 size=$5; shift 5
-        for name in "$@"; do "$program" "$size" --list "$name" | grep -q "^$name" || exit 1; done
-        exec "$program" "$size" --list "$@" """
+    every_name_lists_one = """program=$4 suite=$5 size=$6; shift 6
+        for name in "$@"; do "$program" $suite $size --list "$name" | grep -q "^$name" || exit 1; done
+        exec "$program" $suite $size --list "$@" """
     write_script(tmp_path / "compute-sanitizer", every_name_lists_one)
     assert len(run(kit, "sanitizer", PATH=f"{tmp_path}:{os.defpath}").checks("sanitizer", "passed")) == 3
 
@@ -221,6 +221,7 @@ def test_the_timings_run_on_the_emulator(emulated_kit, run):
     assert len(done.checks("bench", "passed")) == 20
     assert done.checks("bench", "measured")["attention 1x40x40"]["us"] > 0
     assert done.checks("bench", "measured")["experts of a tiny model, 1 rows"]["picked"] == 2
+    assert done.checks("bench", "measured")["a layer's adapters of rank 16, 48 rows"]["four_us"] > 0
     assert done.checks("serving", "measured")["prompt"]["share_of_limit"] > 0
 
 

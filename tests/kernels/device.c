@@ -35,7 +35,7 @@ static void finish(struct trial *trial)
     require_success(trial, trial->backend->ops->finish(trial->backend, &err), &err);
 }
 
-void device_reserve(struct trial *trial, struct backend_demand demand)
+void device_demand(struct trial *trial, struct backend_demand demand)
 {
     struct error err;
     require_success(trial, trial->backend->ops->reserve(trial->backend, &demand, &err), &err);

@@ -6,7 +6,7 @@
 
 enum { POISON_WORD = 0x7fc17fc1 };
 
-void device_reserve(struct trial *trial, struct backend_demand demand);
+void device_demand(struct trial *trial, struct backend_demand demand);
 
 /* Sizes are even. An input must be unchanged when the case ends. */
 const void *device_input(struct trial *trial, const void *data, size_t bytes);

@@ -195,7 +195,7 @@ struct multiplication multiplication_create(struct trial *trial, struct weights 
         job.picks = (struct picks){TRIAL_ARRAY(trial, uint32_t, rows), TRIAL_ARRAY(trial, float, rows),
                                    .rows = rows, .top_k = 1};
     }
-    device_reserve(trial, demand);
+    device_demand(trial, demand);
     job.matrix = weights_upload(trial, &weights);
     return job;
 }

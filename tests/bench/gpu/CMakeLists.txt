@@ -1,5 +1,5 @@
 # tests/cuda compiles the same files for its emulator.
-set(sources attention.c cublaslt.c experts.c limits.cu main.c matmuls.c model.c sampler.c support.c)
+set(sources adapters.c attention.c cublaslt.c experts.c limits.cu main.c matmuls.c model.c sampler.c support.c)
 list(TRANSFORM sources PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
 set(GPU_BENCH_SOURCES ${sources} CACHE INTERNAL "The C and CUDA files of the GPU benchmark.")
 
@@ -10,7 +10,7 @@ endif()
 
 enable_language(CUDA)
 add_executable(bench_gpu ${sources})
-target_link_libraries(bench_gpu PRIVATE lockstep_decoder lockstep_cuda)
+target_link_libraries(bench_gpu PRIVATE lockstep_decoder lockstep_gpu_conformance lockstep_cuda)
 
 add_executable(probe_wgmma wgmma.cu)
 target_link_libraries(probe_wgmma PRIVATE CUDA::cudart_static)

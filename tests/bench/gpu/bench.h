@@ -61,6 +61,7 @@ bool bench_attention(const struct bench *bench, const char *load, struct error *
 void bench_experts(const struct bench *bench, const struct weight_format *format);
 /* The model's matmuls in each format beside bf16, and then the mixtures. */
 void bench_formats(const struct bench *bench);
+void bench_adapters(const struct bench *bench);
 void bench_sampler(const struct bench *bench);
 
 /* ---- Support. A benchmark cannot go on after a failure, so these stop the process. */

@@ -1,8 +1,11 @@
-/* Times the CUDA back end beside the card's limits and beside cuBLASLt. The GPU kit runs it. */
+/* Times the CUDA back end beside the card's limits and beside cuBLASLt. The GPU kit runs it. The
+ * conformance suite is in the same program, so that the kit holds the kernels' machine code once less. */
 #include <stdlib.h>
+#include <string.h>
 
 #include "common/flags.h"
 #include "tests/bench/gpu/bench.h"
+#include "tests/cuda/gpu_conformance.h"
 #include "tests/unit/worker/llama_spec.h"
 
 static const struct llama_sizes llama_8b = {
@@ -42,7 +45,16 @@ static const struct bench_size sizes[] = {
      .trials = 1},
 };
 
-enum part { PART_ALL, PART_LIMITS, PART_MATMULS, PART_FORMATS, PART_ATTENTION, PART_SAMPLER, PART_MODEL };
+enum part {
+    PART_ALL,
+    PART_LIMITS,
+    PART_MATMULS,
+    PART_FORMATS,
+    PART_ADAPTERS,
+    PART_ATTENTION,
+    PART_SAMPLER,
+    PART_MODEL
+};
 
 struct options {
     uint32_t size, part;
@@ -55,7 +67,7 @@ static const struct flag flags[] = {
      .help =
          "Full is Llama-3.1-8B's shape, which needs about 20 GB. Tiny only shows that the benchmark runs."},
     {"part", FLAG_CHOICE, offsetof(struct options, part),
-     "all|limits|matmuls|formats|attention|sampler|model", "all",
+     "all|limits|matmuls|formats|adapters|attention|sampler|model", "all",
      .help = "What to time. Each part measures the card's limits first."},
     {"load", FLAG_TEXTS, offsetof(struct options, loads), "SEQUENCESxROWSxKEYS[+...]",
      .help = "A batch for attention, such as 128x1x256+1x1x32768. Repeatable."},
@@ -77,6 +89,7 @@ static bool run_parts(struct bench *bench, const struct options *options)
            bench->backend->description, bench->limits.bytes_per_second, bench->limits.flops_per_second);
     bool right = !wants(options, PART_MATMULS) || bench_matmuls(bench);
     if (wants(options, PART_FORMATS)) bench_formats(bench);
+    if (wants(options, PART_ADAPTERS)) bench_adapters(bench);
     for (uint32_t i = 0; i < options->loads.count && wants(options, PART_ATTENTION); i++) {
         struct error err;
         if (bench_attention(bench, options->loads.items[i], &err)) continue;
@@ -91,12 +104,14 @@ static bool run_parts(struct bench *bench, const struct options *options)
 
 int main(int argc, char **argv)
 {
+    if (argc > 1 && strcmp(argv[1], "conformance") == 0) return gpu_conformance_main(argc - 1, argv + 1);
     const struct flag_table table = {.rows = flags, .count = COUNT_OF(flags)};
     struct options options = {0};
     struct parsed_flags parsed;
     struct error err;
     const bool understood = flags_parse(table, argc, argv, &options, &parsed, &err);
     if (understood && parsed.help) {
+        puts("With `conformance` as its first argument, it runs that suite instead.");
         flags_print_help(table, stdout);
         return EXIT_SUCCESS;
     }

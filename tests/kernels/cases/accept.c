@@ -19,7 +19,7 @@ static void write_reports(struct trial *trial, uint32_t *reports, struct draft_s
 static void check_accept(struct trial *trial, const void *unused)
 {
     (void)unused;
-    device_reserve(trial, (struct backend_demand){.rows = SPANS, .sample_rows = SPANS});
+    device_demand(trial, (struct backend_demand){.rows = SPANS, .sample_rows = SPANS});
     struct accept_args args = {.span_count = SPANS + 1,
                                .tables = tables_create(trial, SPANS, POSITIONS, VOCABULARY)};
     const size_t stride = args.tables.token_stride, table_bytes = SPANS * stride * sizeof(uint32_t);

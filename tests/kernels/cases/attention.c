@@ -318,10 +318,10 @@ static const float *random_sinks(struct trial *trial, uint32_t heads, float cent
 static struct scene scene_create(struct trial *trial, const struct attention_shape *shape)
 {
     const uint32_t positions = shape->lengths[0], size = shape->heads.size;
-    device_reserve(trial, (struct backend_demand){.rows = SLOTS * positions + PADDING_ROWS,
-                                                  .query_heads = shape->heads.queries,
-                                                  .head_size = MAX(size, shape->demanded_size),
-                                                  .context_tokens = positions + PADDING_POSITIONS});
+    device_demand(trial, (struct backend_demand){.rows = SLOTS * positions + PADDING_ROWS,
+                                                 .query_heads = shape->heads.queries,
+                                                 .head_size = MAX(size, shape->demanded_size),
+                                                 .context_tokens = positions + PADDING_POSITIONS});
     struct scene scene = {.shape = *shape, .store.epsilon = 1e-2F};
     scene.tables = tables_create(trial, SLOTS, positions, 1);
     scene.qkv = random_factors(trial, place_of(&scene, SLOTS, 0) * qkv_width(shape->heads), 1);

@@ -33,8 +33,8 @@ static void check_combine(struct trial *trial, const void *argument)
 {
     const struct combine_shape *shape = argument;
     const size_t width = shape->width, row_floats = shape->top_k * width;
-    device_reserve(trial, (struct backend_demand){
-                              .rows = shape->rows, .picks = shape->rows * shape->top_k, .experts = EXPERTS});
+    device_demand(trial, (struct backend_demand){
+                             .rows = shape->rows, .picks = shape->rows * shape->top_k, .experts = EXPERTS});
     const struct picks picks = picks_random(trial, shape->rows, shape->top_k, EXPERTS);
     float *in = random_floats(trial, shape->rows * row_floats, 5);
     for (size_t i = 0; i < shape->rows * row_floats; i++)

@@ -20,7 +20,7 @@ static void check_embed(struct trial *trial, const void *argument)
 {
     const struct embed_shape *shape = argument;
     static const struct piece pieces[] = {{2, 0, 1}, {0, POSITIONS - 35, 35}, {1, 14, 5}};
-    device_reserve(trial, (struct backend_demand){.rows = ROWS + PADDING_ROWS});
+    device_demand(trial, (struct backend_demand){.rows = ROWS + PADDING_ROWS});
     /* A fifth of the tokens lie past the table. */
     const struct sequence_tables tables = tables_create(trial, SLOTS, POSITIONS, shape->vocabulary * 5 / 4);
     const struct grid out = grid_create(

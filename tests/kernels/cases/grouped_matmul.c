@@ -153,11 +153,11 @@ static void check_nan_neighbour(struct trial *trial, const struct share *share, 
 static void reserve_for(struct trial *trial, const struct stack_shape *shape)
 {
     const uint32_t rows = MAX(shape->rows, 2);
-    device_reserve(trial, (struct backend_demand){.rows = rows,
-                                                  .picks = rows * shape->top_k,
-                                                  .experts = shape->experts,
-                                                  .expert_inputs = shape->inputs,
-                                                  .expert_outputs = shape->outputs});
+    device_demand(trial, (struct backend_demand){.rows = rows,
+                                                 .picks = rows * shape->top_k,
+                                                 .experts = shape->experts,
+                                                 .expert_inputs = shape->inputs,
+                                                 .expert_outputs = shape->outputs});
 }
 
 static void check_stack(struct trial *trial, const void *argument)
@@ -185,8 +185,8 @@ static void check_stack(struct trial *trial, const void *argument)
         check_nan_neighbour(trial, &all, &picks, in, whole);
     }
     /* Only now, so that the demand of a matmul hides no lack of scratch memory above. */
-    device_reserve(trial,
-                   (struct backend_demand){.matmul_inputs = shape->inputs, .matmul_outputs = shape->outputs});
+    device_demand(trial,
+                  (struct backend_demand){.matmul_inputs = shape->inputs, .matmul_outputs = shape->outputs});
     check_expert_alone(trial, &all, &picks, in, whole, picks.experts[0]);
     check_expert_alone(trial, &all, &picks, in, whole, shape->experts - 1);
 }

@@ -92,7 +92,7 @@ static struct lora_call random_call(struct trial *trial, const struct lora_shape
     args.places = random_places(trial, &args);
     args.in = random_floats(trial, shape->rows * in_floats_per_row(&args), 1);
     args.sums = random_bias(trial, (size_t)lora_items(&args) * lora_outputs(&args), shape->epilogue);
-    device_reserve(trial, (struct backend_demand){.lora_rows = lora_items(&args), .lora_rank = shape->rank});
+    device_demand(trial, (struct backend_demand){.lora_rows = lora_items(&args), .lora_rank = shape->rank});
     return (struct lora_call){args, random_terms(trial, &args, shape->rank)};
 }
 

@@ -126,9 +126,9 @@ static void check_product(struct trial *trial, const void *argument)
 {
     const struct product_shape *shape = argument;
     const size_t out_count = (size_t)shape->rows * product_columns(shape->epilogue, shape->outputs);
-    device_reserve(trial, (struct backend_demand){.rows = shape->rows,
-                                                  .matmul_inputs = shape->inputs,
-                                                  .matmul_outputs = shape->outputs});
+    device_demand(trial, (struct backend_demand){.rows = shape->rows,
+                                                 .matmul_inputs = shape->inputs,
+                                                 .matmul_outputs = shape->outputs});
     struct product product = {.shape = *shape};
     product.in = random_factors(trial, (size_t)shape->rows * shape->inputs, 1);
     product.weights = random_weights(trial, shape->outputs, shape->inputs);

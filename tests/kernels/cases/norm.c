@@ -72,7 +72,7 @@ static void check_norm(struct trial *trial, const void *argument)
 {
     const struct norm_shape *shape = argument;
     const size_t width = shape->width;
-    device_reserve(trial, (struct backend_demand){.rows = ROWS});
+    device_demand(trial, (struct backend_demand){.rows = ROWS});
     const struct grid in = grid_create(trial, (struct grid){NUMBER_F32, ROWS, shape->width, .margin = MARGIN},
                                        random_rows(trial, width));
     struct norm_args args = {.float_out = shape->float_out,

@@ -76,7 +76,7 @@ static void check_pointwise(struct trial *trial, const void *argument)
     const struct pointwise_shape *shape = argument;
     const size_t count = (size_t)shape->rows * shape->width, last = count - shape->width;
     const struct tolerance tolerance = pointwise_tolerance(trial, shape->kind);
-    device_reserve(trial, (struct backend_demand){.rows = shape->rows});
+    device_demand(trial, (struct backend_demand){.rows = shape->rows});
     const float *a = random_input(trial, shape), *b = random_floats(trial, count, 2);
     const float *all = apply(trial, shape, a, b, false);
     expect_close_or_nan(trial, "results", all, count, tolerance);

@@ -124,7 +124,7 @@ static void check_route(struct trial *trial, const void *argument)
     const struct route_shape *shape = argument;
     const uint32_t experts = shape->routing.experts, top_k = shape->routing.top_k,
                    count = shape->rows * top_k;
-    device_reserve(trial, (struct backend_demand){.rows = shape->rows, .picks = count, .experts = experts});
+    device_demand(trial, (struct backend_demand){.rows = shape->rows, .picks = count, .experts = experts});
     struct route_args args = {.routing = shape->routing};
     if (shape->choice_bias) args.choice_bias = random_choice_bias(trial, experts);
     if (shape->expert_scales)

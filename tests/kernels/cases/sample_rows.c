@@ -186,10 +186,10 @@ static void add_row(struct trial *trial, struct sample_scene *scene, uint32_t sl
 
 struct sample_scene sample_scene_create(struct trial *trial, uint32_t vocabulary, uint32_t row_count)
 {
-    device_reserve(trial, (struct backend_demand){.rows = row_count + 1,
-                                                  .sample_rows = row_count + 1,
-                                                  .context_tokens = HISTORY_POSITIONS,
-                                                  .vocabulary = vocabulary});
+    device_demand(trial, (struct backend_demand){.rows = row_count + 1,
+                                                 .sample_rows = row_count + 1,
+                                                 .context_tokens = HISTORY_POSITIONS,
+                                                 .vocabulary = vocabulary});
     struct sample_scene scene = {
         .vocabulary = vocabulary,
         .row_count = row_count,

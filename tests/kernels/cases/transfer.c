@@ -69,7 +69,7 @@ static void check_update(struct trial *trial, const void *unused)
 {
     (void)unused;
     struct backend *backend = trial->backend;
-    device_reserve(trial, (struct backend_demand){.rows = 1});
+    device_demand(trial, (struct backend_demand){.rows = 1});
     uint32_t *words = device_output(trial, NULL, TABLE_WORDS * sizeof(uint32_t));
     struct word_update *updates = device_output(trial, NULL, UPDATE_BYTES);
     for (uint32_t round = 0; round < 7; round++) {
@@ -95,7 +95,7 @@ static void check_copy(struct trial *trial, const void *argument)
     const size_t from_stride = shape->row_bytes + shape->gap_bytes,
                  to_stride = from_stride + shape->gap_bytes;
     const size_t words = shape->rows * to_stride / sizeof(uint32_t) + 1;
-    device_reserve(trial, (struct backend_demand){.rows = shape->rows});
+    device_demand(trial, (struct backend_demand){.rows = shape->rows});
     char *to = device_output(trial, NULL, words * sizeof(uint32_t));
     const char *from = (const char *)device_words(trial, random_words(trial, words), words);
     const struct copy_args args = {to + 2 * shape->gap_bytes,
@@ -114,7 +114,7 @@ static void check_copies(struct trial *trial, const void *argument)
     enum { MOST_ROWS = 5, MOST_UNITS = 600 };
     const size_t unit_bytes = *(const size_t *)argument, part_bytes = MOST_UNITS * unit_bytes;
     const size_t words = MAX_COPIES * MOST_ROWS * part_bytes / sizeof(uint32_t);
-    device_reserve(trial, (struct backend_demand){.rows = MOST_ROWS});
+    device_demand(trial, (struct backend_demand){.rows = MOST_ROWS});
     char *to = device_output(trial, NULL, words * sizeof(uint32_t));
     const char *from = (const char *)device_words(trial, random_words(trial, words), words);
     struct copy_args copies[MAX_COPIES];
@@ -133,7 +133,7 @@ static void check_copies(struct trial *trial, const void *argument)
 static void check_move(struct trial *trial, const void *columns)
 {
     enum { ITEMS = 37, WIDTH = 301, TO_SIDE = 310, FROM_SIDE = 305 }; /* Both areas are square. */
-    device_reserve(trial, (struct backend_demand){.rows = TO_SIDE});
+    device_demand(trial, (struct backend_demand){.rows = TO_SIDE});
     struct move_args args = {.to_stride = TO_SIDE,
                              .from_stride = FROM_SIDE,
                              .count = ITEMS,

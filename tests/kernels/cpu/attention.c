@@ -26,10 +26,10 @@ static struct attention_args store_sequence(struct trial *trial, const struct se
         if (i % qkv_width >= width) qkv[i] = number_rounded(type, qkv[i]);
 
     struct backend *backend = trial->backend;
-    device_reserve(trial, (struct backend_demand){.rows = SEQUENCE_POSITIONS,
-                                                  .query_heads = heads.queries,
-                                                  .head_size = heads.size,
-                                                  .context_tokens = SEQUENCE_POSITIONS});
+    device_demand(trial, (struct backend_demand){.rows = SEQUENCE_POSITIONS,
+                                                 .query_heads = heads.queries,
+                                                 .head_size = heads.size,
+                                                 .context_tokens = SEQUENCE_POSITIONS});
     const struct sequence_tables tables = tables_create(trial, 1, SEQUENCE_POSITIONS, 1);
     const size_t block_bytes = backend->ops->kv_block_bytes(backend, heads, &trial->reason);
     const struct store_kv_args store = {

@@ -100,10 +100,11 @@ def time_attention(host: Host) -> None:
 
 
 def run(host: Host) -> None:
-    with host.results.guard("matmuls"):
-        host.need_card()
-        for record in host.records("bench_gpu", f"--size={host.size}", "--part=matmuls"):
-            host.results.add(**record)
+    for part in ("matmuls", "adapters"):
+        with host.results.guard(part):
+            host.need_card()
+            for record in host.records("bench_gpu", f"--size={host.size}", f"--part={part}"):
+                host.results.add(**record)
     with host.results.guard("attention beside PyTorch's"):
         time_attention(host)
     for part in ("sampler", "model"):

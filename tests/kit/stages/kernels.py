@@ -11,7 +11,7 @@ ROUND_HEADING = "-- "  # A CPU has a round of cases for each mode.
 
 
 def run(host: Host) -> None:
-    program, *choice = ["test_gpu_kernels"] if host.device == "cuda" else ["test_cpu_kernels", "auto"]
+    program, *choice = ["bench_gpu", "conformance"] if host.device == "cuda" else ["test_cpu_kernels", "auto"]
     choice += ["--size", "large" if host.size == "full" else "small"]
     cases = [line for line in host.lines(program, *choice, "--list") if not line.startswith(ROUND_HEADING)]
     seen = set()  # Each process runs the self-test.

@@ -41,7 +41,7 @@ def sanitize(host: Host, tool: str, cases: list[str], seconds: int) -> None:
         raise Skipped("needs compute-sanitizer")
     # The back end checks the result of each call itself, and some are meant to fail.
     command = [sanitizer, f"--tool={tool}", "--report-api-errors=no", "--error-exitcode=1"]
-    command += [str(PROGRAMS / "test_gpu_kernels"), "--size=small", *cases]
+    command += [str(PROGRAMS / "bench_gpu"), "conformance", "--size=small", *cases]
     try:
         for line in host.lines(timeout, "--kill-after=1", seconds, *command):
             if "Device not supported" in line:
