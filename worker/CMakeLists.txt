@@ -4,6 +4,7 @@ add_library(lockstep_decoder STATIC
     draft/eagle_drafter.c draft/follower.c draft/proposer.c draft/model_drafter.c draft/self_drafter.c
     eagle/forward.c eagle/head.c
     group/gather.c group/split.c
+    lora/layout.c lora/pool.c lora/targets.c
     model/assembly.c model/decoder.c model/destination.c model/kv_cache.c model/loader.c model/model.c
     model/quantization.c model/rope_cache.c model/rope_frequencies.c model/spec.c model/spec_text.c
     model/tensor_names.c
@@ -25,8 +26,8 @@ file(CONFIGURE OUTPUT generated/families.h CONTENT "#define FAMILIES(X) ${famili
 
 # The whole program but its CUDA back end, which the tests replace with an emulated one.
 add_library(lockstep_worker STATIC
-    channel.c device_choice.c errand.c gpu_presence.c hello.c link.c mode.c plan_message.c sizing.c
-    staging.c watchdog.c worker.c
+    adapter_loader.c channel.c device_choice.c errand.c gpu_presence.c hello.c link.c mode.c plan_message.c
+    sizing.c staging.c watchdog.c weights_loader.c worker.c
     eagle/folder.c
     group/group.c
     model/cast.c model/catalog.c model/checkpoint.c model/folder.c model/safetensors.c model/served_types.c

@@ -102,12 +102,15 @@ bool channel_check(struct channel *channel, struct error *err)
            error_set(err, ERROR_UNAVAILABLE, "%s: has ended or stopped answering", channel->peer);
 }
 
-bool channel_wait_with(struct channel *channel, int descriptor)
+struct awakening channel_wait_with(struct channel *channel, int first, int second)
 {
-    zmq_pollitem_t items[] = {{.fd = descriptor, .events = ZMQ_POLLIN},
+    zmq_pollitem_t items[] = {{.fd = first, .events = ZMQ_POLLIN},
+                              {.fd = second, .events = ZMQ_POLLIN},
                               {.socket = channel->socket, .events = ZMQ_POLLIN},
                               {.socket = channel->losses, .events = ZMQ_POLLIN}};
-    return poll_awake(items, COUNT_OF(items), CHANNEL_FOREVER) && items[0].revents != 0;
+    if (!poll_awake(items, COUNT_OF(items), CHANNEL_FOREVER)) return (struct awakening){.by_channel = true};
+    return (struct awakening){items[2].revents || items[3].revents,
+                              {items[0].revents != 0, items[1].revents != 0}};
 }
 
 bool channel_wait(struct channel *channel, uint32_t milliseconds)

@@ -26,8 +26,12 @@ bool channel_send(struct channel *channel, struct span frame, bool more_follow, 
 /* Fails if a peer has been lost, even though another may have taken its place. */
 bool channel_check(struct channel *channel, struct error *err);
 
-/* Sleeps until channel_receive would not, or `descriptor` is readable. Returns whether it is. */
-bool channel_wait_with(struct channel *channel, int descriptor);
+struct awakening {
+    bool by_channel, by_descriptor[2];
+};
+
+/* Sleeps until channel_receive would not, or one of the descriptors is readable. -1 stands for none. */
+struct awakening channel_wait_with(struct channel *channel, int first, int second);
 
 /* Sleeps until channel_receive would not, but at most for so long, or for a heartbeat. Returns whether it
  * would not. */

@@ -39,6 +39,10 @@ static void describe_mode(const struct worker *worker, struct arena *arena,
     hello->quantize = message_bytes(span_of(names.quantize));
     hello->activations = message_bytes(span_of(names.activations));
     hello->stored_codes = message_bytes(arena_copy(arena, span_of(names.stored_codes)));
+    hello->dtype = message_bytes((struct span){worker->served_types, strcspn(worker->served_types, ":")});
+    const char *host_type = worker->settings->kv_cache_type == KV_CACHE_F16 ? "f16" : "f32";
+    hello->kv_cache_type =
+        message_bytes(span_of(worker->device->backend->shares_host_memory ? host_type : "bf16"));
     struct buffer arithmetic = {0};
     mode_describe_arithmetic(&worker->mode, worker->device->backend, &arithmetic);
     hello->arithmetic = message_bytes(arena_copy(arena, buffer_span(&arithmetic)));
@@ -66,5 +70,7 @@ Lockstep__Worker__V1__Hello hello_describe(const struct worker *worker, const ch
     hello.batch_rows = limits->batch_rows;
     hello.report_words = limits->report_words;
     hello.mask_places = limits->mask_places;
+    hello.adapter_places = settings_adapter_places(worker->settings);
+    hello.lora_memory_mib = worker->adapter_mib;
     return hello;
 }

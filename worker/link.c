@@ -6,10 +6,11 @@
 #include "common/memory.h"
 #include "common/message.h"
 #include "common/version.h"
+#include "worker/adapter_loader.h"
 #include "worker/channel.h"
 #include "worker/hello.h"
 #include "worker/plan_message.h"
-#include "worker/staging.h"
+#include "worker/weights_loader.h"
 
 enum { ROUTER_PATIENCE_MILLISECONDS = 2000 };
 
@@ -22,10 +23,8 @@ struct link {
     bool sent_away, lost_router;
     uint64_t step;
 
-    struct staging *staging; /* NULL unless new weights are being read, or wait for their switch. */
-    uint64_t staging_number; /* 0 once they have been discarded. */
-    bool reading;
-    char *next_folder; /* To read once an abandoned reading has ended, or NULL. */
+    struct weights_loader weights;
+    struct adapter_loader *adapters; /* NULL until it serves. */
 };
 
 struct link *link_open(const struct settings *settings, void *context, struct error *err)
@@ -42,9 +41,9 @@ void link_close(struct link *link)
 {
     if (!link) return;
     channel_close(link->channel);
-    staging_destroy(link->staging);
+    weights_loader_free(&link->weights);
+    adapter_loader_destroy(link->adapters);
     free(link->folder);
-    free(link->next_folder);
     arena_free(&link->arena);
     free(link);
 }
@@ -120,7 +119,7 @@ static bool send_question(struct link *link, struct error *err)
     Lockstep__Worker__V1__Question question = LOCKSTEP__WORKER__V1__QUESTION__INIT;
     question.version = message_bytes(span_of(lockstep_version()));
     question.ranks = link->settings->tensor_parallel;
-    question.takes_new_weights = link->settings->weights_dir != NULL;
+    question.takes_new_weights = settings_takes_new_weights(link->settings);
     if (link->folder) question.folder = message_bytes(span_of(link->folder));
     Lockstep__Worker__V1__Reply reply = LOCKSTEP__WORKER__V1__REPLY__INIT;
     reply.kind_case = LOCKSTEP__WORKER__V1__REPLY__KIND_QUESTION;
@@ -158,6 +157,7 @@ bool link_ask(struct link *link, struct assignment *assignment, struct error *er
         .again = order->again,
         .without_drafter = order->without_drafter,
         .context_tokens = order->context_tokens,
+        .adapter_mib = order->lora_memory_mib,
         .tokenizer_eos_id = order->tokenizer_eos_id,
         .served_types = arena_copy(&link->arena, message_span(order->served_types)).data,
         .configuration = arena_copy(&link->arena, message_span(order->configuration)).data,
@@ -185,76 +185,28 @@ bool link_was_sent_away(const struct link *link)
     return link->sent_away;
 }
 
-static void drop_staging(struct link *link)
+static bool load_adapter(struct link *link, const Lockstep__Worker__V1__Order *order, struct error *err)
 {
-    staging_destroy(link->staging);
-    link->staging = NULL;
-    link->reading = false;
-}
-
-/* Steps must not wait for a slow disk, so a reading that goes on is only told to end. */
-static void discard_staging(struct link *link)
-{
-    link->staging_number = 0;
-    free(link->next_folder);
-    link->next_folder = NULL;
-    if (link->reading)
-        staging_abandon(link->staging);
-    else
-        drop_staging(link);
-}
-
-static void read_next_folder(struct link *link)
-{
-    drop_staging(link);
-    link->staging = staging_start(link->worker, link->next_folder);
-    link->reading = true;
-    free(link->next_folder);
-    link->next_folder = NULL;
-}
-
-static bool report_staging(struct link *link, struct error *err)
-{
-    struct staged_weights weights;
-    struct error failure = {0};
-    link->reading = false;
-    if (!staging_finish(link->staging, &weights, &failure) || link->staging_number == 0) drop_staging(link);
-    if (link->staging_number == 0) return true;
-
-    Lockstep__Worker__V1__Staged staged = LOCKSTEP__WORKER__V1__STAGED__INIT;
-    staged.staging = link->staging_number;
-    staged.error_kind = failure.kind;
-    staged.error = message_bytes(span_of(failure.message));
-    staged.weights_hash_low = weights.hash.low;
-    staged.weights_hash_high = weights.hash.high;
-    staged.files_stamp = weights.files_stamp;
-    staged.rounded_values = weights.rounded_values;
-    Lockstep__Worker__V1__Reply reply = LOCKSTEP__WORKER__V1__REPLY__INIT;
-    reply.kind_case = LOCKSTEP__WORKER__V1__REPLY__KIND_STAGED;
-    reply.staged = &staged;
-    return send_reply(link, &reply, false, err);
-}
-
-static bool switch_weights(struct link *link, struct error *err)
-{
-    if (!link->staging || link->reading) return error_set(err, ERROR_INTERNAL, "no weights to switch to");
-    const bool ok = staging_apply(link->staging, err) || error_prefix(err, "switching the weights");
-    drop_staging(link);
-    /* Ranks wait for each other here, where that counts as progress, and not in a device's collective. */
-    return ok && group_least(link->worker->group, &(uint64_t){0}, err);
+    const struct adapter_order load = {.place = order->adapter,
+                                       .number = order->staging,
+                                       .folder = folder_of(link, order),
+                                       .served_folder = link->folder,
+                                       .leaving = {order->leaving, order->n_leaving}};
+    return adapter_loader_load(link->adapters, &load, err);
 }
 
 static bool obey(struct link *link, const Lockstep__Worker__V1__Order *order, struct error *err)
 {
     switch (order->kind) {
     case LOCKSTEP__WORKER__V1__ORDER__KIND__KIND_STAGE:
-        discard_staging(link);
-        link->staging_number = order->staging;
-        link->next_folder = string_format("%s", folder_of(link, order));
-        if (!link->reading) read_next_folder(link);
+        weights_loader_stage(&link->weights, order->staging, folder_of(link, order));
         return true;
-    case LOCKSTEP__WORKER__V1__ORDER__KIND__KIND_DISCARD: discard_staging(link); return true;
-    case LOCKSTEP__WORKER__V1__ORDER__KIND__KIND_SWITCH: return switch_weights(link, err);
+    case LOCKSTEP__WORKER__V1__ORDER__KIND__KIND_DISCARD: weights_loader_discard(&link->weights); return true;
+    case LOCKSTEP__WORKER__V1__ORDER__KIND__KIND_SWITCH:
+        return weights_loader_switch(&link->weights, &link->folder, err);
+    case LOCKSTEP__WORKER__V1__ORDER__KIND__KIND_LOAD_ADAPTER: return load_adapter(link, order, err);
+    case LOCKSTEP__WORKER__V1__ORDER__KIND__KIND_DROP_ADAPTER:
+        return adapter_loader_drop(link->adapters, order->adapter, err);
     case LOCKSTEP__WORKER__V1__ORDER__KIND__KIND_END: link->sent_away = true; return true;
     default: return error_set(err, ERROR_INTERNAL, "the router's order makes no sense");
     }
@@ -262,15 +214,64 @@ static bool obey(struct link *link, const Lockstep__Worker__V1__Order *order, st
 
 /* ---- Listening */
 
-/* Reports on new weights meanwhile. */
-static bool receive_first_frame(struct link *link, struct span *frame, struct error *err)
+static bool report_weights(struct link *link, struct error *err)
 {
-    while (link->reading && channel_wait_with(link->channel, staging_descriptor(link->staging))) {
-        if (link->next_folder)
-            read_next_folder(link);
-        else if (!report_staging(link, err))
-            return false;
+    struct read_weights read;
+    if (!weights_loader_end_reading(&link->weights, &read)) return true;
+    Lockstep__Worker__V1__Staged staged = LOCKSTEP__WORKER__V1__STAGED__INIT;
+    staged.staging = read.number;
+    staged.error_kind = read.refusal.kind;
+    staged.error = message_bytes(span_of(read.refusal.message));
+    staged.weights_hash_low = read.weights.hash.low;
+    staged.weights_hash_high = read.weights.hash.high;
+    staged.files_stamp = read.weights.files_stamp;
+    staged.rounded_values = read.weights.rounded_values;
+    Lockstep__Worker__V1__Reply reply = LOCKSTEP__WORKER__V1__REPLY__INIT;
+    reply.kind_case = LOCKSTEP__WORKER__V1__REPLY__KIND_STAGED;
+    reply.staged = &staged;
+    return send_reply(link, &reply, false, err);
+}
+
+static bool advance_adapter(struct link *link, struct error *err)
+{
+    struct loaded_adapter loaded;
+    if (!adapter_loader_take_turn(link->adapters, &loaded, err))
+        return error_prefix(err, "loading an adapter");
+    if (!loaded.is_known) return true;
+    Lockstep__Worker__V1__AdapterLoaded message = LOCKSTEP__WORKER__V1__ADAPTER_LOADED__INIT;
+    message.staging = loaded.number;
+    message.error_kind = loaded.refusal.kind;
+    message.error = message_bytes(span_of(loaded.refusal.message));
+    message.lacks_room = loaded.lacks_room;
+    message.hash_low = loaded.summary.hash_low;
+    message.hash_high = loaded.summary.hash_high;
+    message.rank = loaded.summary.rank;
+    message.rounded_values = loaded.summary.rounded_values;
+    Lockstep__Worker__V1__Reply reply = LOCKSTEP__WORKER__V1__REPLY__INIT;
+    reply.kind_case = LOCKSTEP__WORKER__V1__REPLY__KIND_ADAPTER_LOADED;
+    reply.adapter_loaded = &message;
+    return send_reply(link, &reply, false, err);
+}
+
+enum moment { BETWEEN_STEPS, WITHIN_STEP };
+
+/* Attends to what is being loaded, until that has ended or a message has come. */
+static bool load_meanwhile(struct link *link, enum moment moment, struct error *err)
+{
+    for (struct awakening woken = {0}; !woken.by_channel;) {
+        const int weights = weights_loader_descriptor(&link->weights);
+        const int adapter = moment == BETWEEN_STEPS ? adapter_loader_watch(link->adapters) : -1;
+        if (weights < 0 && adapter < 0) break;
+        woken = channel_wait_with(link->channel, weights, adapter);
+        if (woken.by_descriptor[0] && !report_weights(link, err)) return false;
+        if (woken.by_descriptor[1] && !advance_adapter(link, err)) return false;
     }
+    return true;
+}
+
+static bool receive_first_frame(struct link *link, enum moment moment, struct span *frame, struct error *err)
+{
+    if (!load_meanwhile(link, moment, err)) return false;
     if (channel_receive(link->channel, CHANNEL_FOREVER, frame, err)) return true;
     link->lost_router = err->kind == ERROR_UNAVAILABLE;
     return false;
@@ -325,7 +326,7 @@ static bool receive_masks(void *context, struct masks *masks, struct error *err)
 {
     struct link *link = context;
     for (struct span frame;;) {
-        if (!receive_first_frame(link, &frame, err)) return false;
+        if (!receive_first_frame(link, WITHIN_STEP, &frame, err)) return false;
         if (frame.size) return error_set(err, ERROR_INVALID, "a plan came in place of the masks");
         if (!channel_receive(link->channel, CHANNEL_FOREVER, &frame, err)) return false;
         if (channel_has_more(link->channel)) return read_masks(link, frame, masks, err);
@@ -350,15 +351,16 @@ static bool serve_message(struct link *link, struct error *err)
 {
     arena_clear(&link->arena);
     struct span frame;
-    if (!receive_first_frame(link, &frame, err)) return false;
+    if (!receive_first_frame(link, BETWEEN_STEPS, &frame, err)) return false;
     if (frame.size) return answer(link, frame, err);
     const Lockstep__Worker__V1__Order *order = receive_order(link, err);
     return order && obey(link, order, err);
 }
 
-bool link_serve(struct link *link, const struct worker *worker, struct error *err)
+bool link_serve(struct link *link, struct worker *worker, struct error *err)
 {
-    link->worker = worker;
+    link->worker = link->weights.worker = worker;
+    link->adapters = adapter_loader_create(worker);
     /* The next router must not adopt the weights that this one named. */
     if (!channel_check(link->channel, err)) return true;
     bool ok = send_hello(link, err);

@@ -20,6 +20,6 @@ bool link_report_unable(struct link *link, const struct error *cause);
 
 /* Says Hello to the router, and answers its plans and orders. Returns true once the router has gone or has
  * sent the rank away, and false if the worker fails. */
-bool link_serve(struct link *link, const struct worker *worker, struct error *err);
+bool link_serve(struct link *link, struct worker *worker, struct error *err);
 
 bool link_was_sent_away(const struct link *link);

@@ -21,6 +21,7 @@ static const struct sequence_settings *convert_sequence(const Lockstep__Worker__
         .mode = message->mode,
         .top = message->top,
         .numbers_from = message->numbers_from,
+        .adapter = message->adapter,
         .whole_row = message->whole_row,
         .routed_experts = message->routed_experts,
     };

@@ -8,6 +8,9 @@ enum {
     DEVICE_BATCH_ROWS = 2048,
     MOST_BLOCKS = 1 << 24,
     LEAST_CACHED_CONTEXTS = 64, /* So that a server with few slots still has a prefix cache. */
+    /* Adapters get the free memory over this. */
+    HOST_ADAPTER_DIVISOR = 4,
+    DEVICE_ADAPTER_DIVISOR = 20,
     /* Below this, a pass is so short that sampling and overheads outweigh what a low-bit copy saves. These
      * are weights of 16 bits: narrower ones must save as many bytes. */
     LEAST_HOST_SELF_DRAFT_WEIGHTS = 250000000,
@@ -78,6 +81,36 @@ bool sizing_wants_self_drafter(const struct model_spec *spec, struct weight_bits
                          (double)spec_table_weights(spec) * bits.vocabulary / 8;
     return copy_saves_enough(spec, bits, resources.on_host) &&
            bytes / ranks <= (double)resources.free_bytes / 3 * 2;
+}
+
+uint64_t sizing_demanded_blocks(const struct settings *settings, uint32_t context_tokens,
+                                struct cache_shape shape)
+{
+    if (settings->kv_cache_tokens) return DIVIDE_UP(settings->kv_cache_tokens, TOKENS_PER_BLOCK);
+    return cache_blocks_for(shape, settings->max_context ? context_tokens : settings->promised_context);
+}
+
+static size_t less(size_t bytes, size_t taken_bytes)
+{
+    return bytes - MIN(taken_bytes, bytes);
+}
+
+uint32_t sizing_adapter_mib(struct resources resources, struct adapter_rivals rivals, uint32_t earlier_mib)
+{
+    /* A host's pages cost nothing until an adapter has them, so there the cache loses nothing. */
+    if (resources.on_host)
+        return earlier_mib ? earlier_mib
+                           : (uint32_t)MAX(resources.free_bytes / HOST_ADAPTER_DIVISOR >> 20, 1);
+    /* The cache keeps what it must have, and a tenth stays free, as in default_blocks. */
+    const size_t spare_bytes = less(resources.free_bytes / 10 * 9, rivals.cache_bytes);
+    if (earlier_mib) {
+        const size_t most_bytes =
+            spare_bytes + less(resources.free_bytes, rivals.cache_bytes + spare_bytes) / 2;
+        return (uint32_t)MIN(earlier_mib, less(most_bytes, rivals.overhead_bytes) >> 20);
+    }
+    return (uint32_t)(MIN(resources.free_bytes / DEVICE_ADAPTER_DIVISOR,
+                          less(spare_bytes / 2, rivals.overhead_bytes)) >>
+                      20);
 }
 
 static uint64_t default_blocks(const struct settings *settings, uint32_t context_tokens,

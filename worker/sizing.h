@@ -30,6 +30,21 @@ float sizing_routed_share(const struct model_spec *spec, struct weight_bits bits
 bool sizing_wants_self_drafter(const struct model_spec *spec, struct weight_bits bits, uint32_t ranks,
                                struct resources resources);
 
+/* What else wants the memory that adapters could have. */
+struct adapter_rivals {
+    size_t cache_bytes;    /* See sizing_demanded_blocks. */
+    size_t overhead_bytes; /* What applying them takes. */
+};
+
+/* The blocks that the flags, or an earlier start, leave no choice about. */
+uint64_t sizing_demanded_blocks(const struct settings *settings, uint32_t context_tokens,
+                                struct cache_shape shape);
+
+/* The default of --lora-memory-mib. It is 0 where any pool would keep the server from starting.
+ * `earlier_mib` is what the first start took, or 0. It is kept if it can be, so that its adapters fit again.
+ */
+uint32_t sizing_adapter_mib(struct resources resources, struct adapter_rivals rivals, uint32_t earlier_mib);
+
 /* Refuses a cache or a context that a flag asks for and the memory cannot hold. */
 bool sizing_cache_blocks(const struct settings *settings, uint32_t context_tokens, struct cache_shape shape,
                          size_t block_bytes, struct resources resources, uint32_t *block_count,

@@ -1,5 +1,6 @@
 #include "worker/worker.h"
 
+#include "common/file.h"
 #include "common/log.h"
 #include "common/memory.h"
 #include "common/numbers.h"
@@ -46,14 +47,33 @@ static bool check_longrope(const struct settings *settings, const struct model_s
                      settings->max_context, spec->positions);
 }
 
+/* Some trainers write new weights with nothing beside them. */
+static bool lacks_config(const char *folder)
+{
+    char *path = string_format("%s/config.json", folder);
+    const bool lacks = folder_exists(folder) && !file_exists(path);
+    free(path);
+    return lacks;
+}
+
+static bool read_config(struct worker *worker, const struct assignment *assignment, struct error *err)
+{
+    const struct settings *settings = worker->settings;
+    const char *folder = assignment->folder;
+    /* The adapter that --adapter names may lie beside the weights. */
+    return (settings->adapter || folder_check_no_adapter(folder, err)) &&
+           config_read(assignment->again && lacks_config(folder) ? settings->model : folder,
+                       settings->longrope, &worker->config, err);
+}
+
 static bool open_folders(struct worker *worker, const struct assignment *assignment, struct folders *folders,
                          struct error *err)
 {
     const char *path = assignment->folder, *types = assignment->served_types;
     const struct settings *settings = worker->settings;
     struct model_spec *spec = &worker->config.spec;
-    if (!folder_check_no_adapter(path, err) || !config_read(path, settings->longrope, &worker->config, err) ||
-        !check_longrope(settings, spec, err) || !split_check_ranks(spec, settings->tensor_parallel, err) ||
+    if (!read_config(worker, assignment, err) || !check_longrope(settings, spec, err) ||
+        !split_check_ranks(spec, settings->tensor_parallel, err) ||
         !sizing_context(settings, spec, &folders->context_tokens, err))
         return false;
     spec_set_context(spec, folders->context_tokens);
@@ -201,6 +221,40 @@ static bool flatten_to_fit(struct worker *worker, struct cache_shape *shape, uin
     return true;
 }
 
+static bool choose_adapter_mib(struct worker *worker, struct cache_shape shape, uint32_t context_tokens,
+                               struct resources resources, struct error *err)
+{
+    const struct settings *settings = worker->settings;
+    const struct adapter_rivals rivals = {
+        sizing_demanded_blocks(settings, context_tokens, shape) * model_runner_block_bytes(worker->runner),
+        decoder_adapter_overhead_bytes(model_runner_decoder(worker->runner), settings->max_lora_rank)};
+    uint64_t mib = sizing_adapter_mib(resources, rivals, worker->adapter_mib);
+    if (!group_least(worker->group, &mib, err)) return false;
+    worker->adapter_mib = settings->lora_memory_mib ? settings->lora_memory_mib : (uint32_t)mib;
+    return settings->lora_memory_mib <= resources.free_bytes >> 20 ||
+           error_set(err, ERROR_INVALID, "--lora-memory-mib: %u is more than the %zu MiB that are free",
+                     settings->lora_memory_mib, resources.free_bytes >> 20);
+}
+
+/* Takes their memory out of `resources`. */
+static bool open_adapters(struct worker *worker, struct cache_shape shape, uint32_t context_tokens,
+                          struct resources *resources, struct error *err)
+{
+    const struct settings *settings = worker->settings;
+    const uint32_t places = settings_adapter_places(settings);
+    if (places == 0) return true;
+    if (!choose_adapter_mib(worker, shape, context_tokens, *resources, err)) return false;
+    if (worker->adapter_mib == 0) {
+        if (settings->rank == 0)
+            log_warning("the KV cache leaves no memory for adapters; see --lora-memory-mib");
+        return true;
+    }
+    const struct lora_pool_size size = {(size_t)worker->adapter_mib << 20, places, settings->max_lora_rank};
+    if (!model_runner_open_adapters(worker->runner, size, err)) return error_prefix(err, "--lora-memory-mib");
+    if (settings->rank == 0) log_info("adapters may take %u MiB; see --lora-memory-mib", worker->adapter_mib);
+    return measure_resources(worker, resources, err);
+}
+
 static bool open_cache(struct worker *worker, uint32_t context_tokens, struct error *err)
 {
     model_runner_set_drafter(worker->runner, worker->drafter);
@@ -210,6 +264,7 @@ static bool open_cache(struct worker *worker, uint32_t context_tokens, struct er
     if (!group_broadcast(worker->group, &shape, sizeof shape, err) ||
         !model_runner_lay_out_cache(worker->runner, shape, err) ||
         !measure_resources(worker, &resources, err) ||
+        !open_adapters(worker, shape, context_tokens, &resources, err) ||
         !flatten_to_fit(worker, &shape, context_tokens, resources, err) ||
         !sizing_cache_blocks(worker->settings, context_tokens, shape,
                              model_runner_block_bytes(worker->runner), resources, &own_blocks, err))
@@ -272,7 +327,7 @@ static bool check_files(struct worker *worker, const struct folders *folders, st
 bool worker_start(struct worker *worker, const struct settings *settings, const struct assignment *assignment,
                   void *context, struct error *err)
 {
-    *worker = (struct worker){.settings = settings};
+    *worker = (struct worker){.settings = settings, .adapter_mib = assignment->adapter_mib};
     struct folders folders = {0};
     const bool ok = open_folders(worker, assignment, &folders, err) &&
                     join_and_open_device(worker, context, err) && choose_mode(worker, &folders, err) &&
@@ -283,6 +338,7 @@ bool worker_start(struct worker *worker, const struct settings *settings, const 
                     open_cache(worker, folders.context_tokens, err);
     if (ok && !assignment->again) device_log_faster_flags(worker->device, settings, &worker->mode);
     if (ok) worker->destinations = checkpoint_source(folders.target)->destinations;
+    if (ok) worker->base_stamp = checkpoint_base_stamp(folders.target);
     if (ok) worker->served_types = checkpoint_served_types(folders.target);
     checkpoint_close(folders.target);
     checkpoint_close(folders.draft);
@@ -299,8 +355,9 @@ struct checkpoint *worker_open_weights(const struct worker *worker, const char *
                                                .counts_rounding = true,
                                                .bf16_matrices = mode->quantize == QUANTIZE_NONE &&
                                                                 mode->activations != CHOOSE_ACTIVATIONS_F32};
-    struct model_config config;
-    if (!folder_check_no_adapter(folder, err) || !config_read(folder, worker->config.longrope, &config, err))
+    struct model_config config = worker->config;
+    if (!folder_check_no_adapter(folder, err) ||
+        !(lacks_config(folder) || config_read(folder, worker->config.longrope, &config, err)))
         return NULL;
     struct checkpoint *checkpoint = checkpoint_open(folder, &config.spec, options, err);
     if (!checkpoint || config_agrees(&config, &worker->config, err)) return checkpoint;

@@ -15,17 +15,19 @@ struct worker {
     struct device *device;
     struct mode mode;
     struct weights_hash weights_hash;
-    char *served_types; /* Such as "bf16". The same on every rank, and for as long as the worker lives. */
+    uint64_t base_stamp; /* Of the files that the served weights came from; see checkpoint_base_stamp. */
+    char *served_types;  /* Such as "bf16". The same on every rank, and for as long as the worker lives. */
     const struct destination *destinations; /* All that was filled from the model's own tensors. */
     struct model_runner *runner;
     struct drafter *drafter; /* May be NULL. */
+    uint32_t adapter_mib;    /* The size of their pool. */
 };
 
 /* What the router wants loaded; see Order in step.proto. */
 struct assignment {
     const char *folder; /* Takes the place of --model. */
     bool again, without_drafter;
-    uint32_t context_tokens, tokenizer_eos_id;
+    uint32_t context_tokens, tokenizer_eos_id, adapter_mib;
     /* An earlier worker's, or empty. The folder is then cast and judged as by its worker_open_weights. */
     const char *served_types, *configuration;
 };
@@ -36,6 +38,6 @@ bool worker_start(struct worker *worker, const struct settings *settings, const 
 void worker_stop(struct worker *worker);
 
 /* New weights for the worker's destinations, which must be read in their order. Each tensor is cast to its
- * served type, and checkpoint_rounded_values counts what that changed. Refuses another model's folder. Any
- * thread. */
+ * served type, and checkpoint_rounded_values counts what that changed. Refuses another model's folder. One
+ * without config.json is taken for this model's. Any thread. */
 struct checkpoint *worker_open_weights(const struct worker *worker, const char *folder, struct error *err);

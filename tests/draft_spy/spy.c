@@ -69,7 +69,7 @@ static void spy_on(struct device *device)
 __typeof__(link_serve) real_link_serve __asm__("__real_link_serve"), spying_link_serve
     __asm__("__wrap_link_serve");
 
-bool spying_link_serve(struct link *link, const struct worker *worker, struct error *err)
+bool spying_link_serve(struct link *link, struct worker *worker, struct error *err)
 {
     if (worker->settings->rank == 0) spy_on(worker->device);
     return real_link_serve(link, worker, err);

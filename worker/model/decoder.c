@@ -62,6 +62,7 @@ void decoder_apply_head(const struct decoder *decoder, uint32_t count)
     /* They have fewer rows than the rest, and so memory of their own. */
     flow.workspace = (char *)decoder->logits;
     flow.rows.count = count;
+    flow.adapter_places = model->adapters->logit_places;
     flow_project(&flow, &model->head, decoder->normed, EPILOGUE_STORE, &logits);
     if (model->spec.logit_factor != 0)
         flow_update(&flow, &logits, POINTWISE_SCALE, NULL, model->spec.logit_factor);
@@ -84,6 +85,7 @@ struct flow decoder_flow(const struct decoder *decoder, const struct batch *batc
 {
     struct flow flow = decoder->flow;
     flow.batch = batch;
+    flow.adapter_places = decoder->model->adapters->row_places;
     flow.rows = all_rows(batch);
     return flow;
 }
@@ -146,8 +148,32 @@ struct decoder *decoder_create(struct device *device, const struct model *model,
                  .cache = cache,
                  .stream = &model->stream,
                  .residual_factor = model->spec.residual_factor != 0 ? model->spec.residual_factor : 1,
+                 .adapters = model->adapters,
                  .capacity = rows}};
     reserve_scratch(decoder);
     allocate_activations(decoder);
     return decoder;
+}
+
+/* ---- Adapters */
+
+static uint32_t most_lora_rows(const struct decoder *decoder)
+{
+    return decoder->rows * MAX(decoder->model->needs.demand.picks, 1);
+}
+
+size_t decoder_adapter_overhead_bytes(const struct decoder *decoder, uint32_t max_rank)
+{
+    const size_t projections = (size_t)most_lora_rows(decoder) * MAX_LORA_PARTS * max_rank;
+    return (decoder->rows * decoder->model->adapters->most_sums + projections) * sizeof(float);
+}
+
+void decoder_open_adapters(const struct decoder *decoder, struct lora_pool_size size)
+{
+    struct device *device = decoder->device;
+    struct adapters *adapters = decoder->model->adapters;
+    device_reserve(device, (struct backend_demand){.lora_rows = most_lora_rows(decoder), .lora_rank = size.max_rank});
+    adapters->sums = device_allocate(device, decoder->rows, adapters->most_sums * sizeof(float));
+    adapters->touched = ARENA_ARRAY(&device->arena, bool, adapters->targets.matrix_count);
+    adapters->pool = lora_pool_create(device, &adapters->targets, size);
 }

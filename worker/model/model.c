@@ -105,6 +105,7 @@ const struct model *model_load(struct device *device, const struct model_spec *s
     model->context_tokens = options.context_tokens;
     model->layers = ARENA_ARRAY(&device->arena, struct layer, spec->layer_count);
     model->cache_layers = ARENA_ARRAY(&device->arena, struct cache_layer, spec->layer_count);
+    model->adapters = ARENA_NEW(&device->arena, struct adapters);
     model->vocabulary = split_columns(spec->vocabulary, rank);
     for (size_t i = 0; i < MAX_ROPES; i++)
         if (spec->ropes[i].kind != ROPE_NONE)
@@ -114,6 +115,7 @@ const struct model *model_load(struct device *device, const struct model_spec *s
                               .spec = &model->spec,
                               .options = options,
                               .rank = rank,
+                              .adapters = model->adapters,
                               .hidden = split_columns(spec->hidden, rank)};
     declare_stream(&builder, &model->stream);
     load_weights(&builder, model);

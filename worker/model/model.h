@@ -25,6 +25,7 @@ struct model {
     struct cache_layer *cache_layers;
     struct norm final_norm;
     struct linear head;
+    struct adapters *adapters;
 
     struct stream_columns stream;
     struct split vocabulary;

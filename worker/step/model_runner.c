@@ -101,6 +101,14 @@ void model_runner_set_drafter(struct model_runner *runner, struct drafter *draft
     runner->drafter = drafter;
 }
 
+bool model_runner_open_adapters(struct model_runner *runner, struct lora_pool_size size, struct error *err)
+{
+    decoder_open_adapters(runner->decoder, size);
+    runner->limits.adapter_places = size.places;
+    runner->limits.holds_adapter = runner->decoder->model->adapters->pool->holds_adapter;
+    return device_finish(runner->device, err);
+}
+
 /* ---- The cache */
 
 static bool drafter_has_cache(const struct model_runner *runner)

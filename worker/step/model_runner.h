@@ -15,6 +15,9 @@ const struct step_limits *model_runner_limits(const struct model_runner *runner)
 struct decoder *model_runner_decoder(const struct model_runner *runner);
 void model_runner_set_drafter(struct model_runner *runner, struct drafter *drafter);
 
+/* Before the cache is opened. The pool is the model's, and its owner fills the places between steps. */
+bool model_runner_open_adapters(struct model_runner *runner, struct lora_pool_size size, struct error *err);
+
 /* The shape in which sliding layers keep only their window. All ranks must lay out the same one. A cache
  * that is opened without having been laid out is FLAT_CACHE. */
 struct cache_shape model_runner_choose_cache(struct model_runner *runner);

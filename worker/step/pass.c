@@ -20,6 +20,7 @@ struct pass_arrays {
     uint32_t *sampled_rows;
     struct draft_span *spans;
     uint32_t *own_places, *sampled_places, *previous_places; /* Only for a decoder with its own `forward`. */
+    uint32_t *row_adapters, *sample_adapters; /* Only if a row has one. */
 };
 
 struct pass {
@@ -28,7 +29,7 @@ struct pass {
     struct pass_output output;
     uint32_t slots, most_replayed_rows;
     struct pass_sizes sizes;
-    bool has_long_run;
+    bool has_long_run, has_adapters;
     struct share wanted; /* The fewest neighbouring rows that hold all that are wanted. */
     struct pass_arrays added, sent;
     char *packed, *device_packed; /* The arrays without gaps, so that one transfer sends them. */
@@ -56,6 +57,8 @@ struct pass *pass_create(const struct decoder *decoder, uint32_t slots, struct p
         .own_places = ARENA_ARRAY(arena, uint32_t, rows),
         .sampled_places = ARENA_ARRAY(arena, uint32_t, rows),
         .previous_places = ARENA_ARRAY(arena, uint32_t, rows),
+        .row_adapters = ARENA_ARRAY(arena, uint32_t, rows),
+        .sample_adapters = ARENA_ARRAY(arena, uint32_t, rows),
     };
     _Static_assert(_Alignof(max_align_t) >= ARRAY_ALIGNMENT,
                    "The arena pads at least as much as packing does.");
@@ -149,6 +152,43 @@ static void pad(struct pass *pass, struct pass_sizes padded)
     pass->sizes = padded;
 }
 
+/* ---- Adapters */
+
+static uint32_t adapter_of(const struct pass *pass, uint32_t slot)
+{
+    return slot == SLOT_NONE ? 0 : pass->sequences->slots[slot].adapter;
+}
+
+/* A draft model has no pool, and so runs without them. */
+static bool finds_adapters(const struct pass *pass)
+{
+    if (!pass->decoder->model->adapters->pool) return false;
+    for (uint32_t i = 0; i < pass->sizes.runs; i++)
+        if (adapter_of(pass, pass->added.rows[pass->added.runs[i].first_row].slot)) return true;
+    return false;
+}
+
+static void list_adapters(const struct pass *pass)
+{
+    const struct pass_arrays *added = &pass->added;
+    for (uint32_t i = 0; i < pass->sizes.rows; i++) added->row_adapters[i] = adapter_of(pass, added->rows[i].slot);
+    for (uint32_t i = 0; i < pass->sizes.samples; i++)
+        added->sample_adapters[i] = adapter_of(pass, added->samples[i].slot);
+}
+
+/* A record serves any adapters, so it can skip no matrix. */
+static void mark_touched_matrices(const struct pass *pass, bool is_recorded)
+{
+    const struct adapters *adapters = pass->decoder->model->adapters;
+    memset(adapters->touched, is_recorded, adapters->targets.matrix_count * sizeof *adapters->touched);
+    bool marked[MAX_LORA_PLACES + 1] = {[0] = true};
+    for (uint32_t i = 0; !is_recorded && i < pass->sizes.rows; i++) {
+        const uint32_t place = pass->added.row_adapters[i];
+        if (!marked[place]) lora_pool_mark_matrices(adapters->pool, place, adapters->touched);
+        marked[place] = true;
+    }
+}
+
 /* ---- Running */
 
 static uint32_t place_of(const struct pass *pass, uint32_t slot, uint32_t position)
@@ -196,6 +236,11 @@ static void send_arrays(struct pass *pass)
         pass->sent.sampled_places = pack(pass, &used, added->sampled_places, bytes);
         pass->sent.previous_places = pack(pass, &used, added->previous_places, bytes);
     }
+    if (pass->has_adapters) {
+        list_adapters(pass);
+        pass->sent.row_adapters = pack(pass, &used, added->row_adapters, sizes->rows * sizeof(uint32_t));
+        pass->sent.sample_adapters = pack(pass, &used, added->sample_adapters, sizes->samples * sizeof(uint32_t));
+    }
     device_send(pass->decoder->device, pass->device_packed, pass->packed, used);
 }
 
@@ -209,6 +254,7 @@ static void compute_logits(const struct pass *pass, uint32_t first)
 {
     const struct decoder *decoder = pass->decoder;
     const uint32_t *rows = pass->sent.sampled_rows + first, count = slice_rows(pass, first);
+    if (pass->has_adapters) decoder->model->adapters->logit_places = pass->sent.sample_adapters + first;
     if (decoder->forward.compute_logits)
         decoder->forward.compute_logits(decoder->forward.context, rows, count);
     else
@@ -247,6 +293,7 @@ static void launch_model(void *context)
                                 sizes->runs,     sizes->position_limit, pass->sequences->tables};
     const struct row_places places = {pass->sent.own_places, pass->sent.sampled_places,
                                       pass->sent.previous_places};
+    if (pass->has_adapters) decoder->model->adapters->row_places = pass->sent.row_adapters;
     if (decoder->forward.run)
         decoder->forward.run(decoder->forward.context, &batch, places);
     else
@@ -282,7 +329,8 @@ static void replay(struct pass *pass, uint32_t rows, enum extent extent)
     const struct device *device = pass->decoder->device;
     pad(pass, padded_sizes(pass, rows));
     send_arrays(pass);
-    const uint64_t key = (uint64_t)pass->id << 32 | (uint64_t)extent << 31 | rows;
+    if (pass->has_adapters) mark_touched_matrices(pass, true);
+    const uint64_t key = (uint64_t)pass->id << 32 | (uint64_t)extent << 31 | (uint64_t)pass->has_adapters << 30 | rows;
     device->ops->replay(device->backend, key, LAUNCHES[extent], pass);
 }
 
@@ -290,10 +338,12 @@ static void start(struct pass *pass, const struct sequences *sequences, enum ext
 {
     decoder_cover(pass->decoder, pass->sizes.position_limit);
     pass->sequences = sequences;
+    pass->has_adapters = finds_adapters(pass);
     if (is_replayed(pass)) {
         replay(pass, bucket(pass->sizes.rows, pass->most_replayed_rows), extent);
     } else {
         send_arrays(pass);
+        if (pass->has_adapters) mark_touched_matrices(pass, false);
         LAUNCHES[extent](pass);
     }
 }
@@ -301,7 +351,9 @@ static void start(struct pass *pass, const struct sequences *sequences, enum ext
 static void clear(struct pass *pass)
 {
     pass->sizes = (struct pass_sizes){0};
-    pass->has_long_run = false;
+    pass->has_long_run = pass->has_adapters = false;
+    struct adapters *adapters = pass->decoder->model->adapters;
+    adapters->row_places = adapters->logit_places = NULL;
     pass->wanted = (struct share){0};
 }
 
@@ -342,6 +394,9 @@ void pass_end(struct pass *pass)
 static void record(struct pass *pass, uint32_t rows, enum extent extent)
 {
     replay(pass, rows, extent);
+    clear(pass);
+    pass->has_adapters = pass->decoder->model->adapters->pool != NULL;
+    if (pass->has_adapters) replay(pass, rows, extent);
     clear(pass);
     device_catch_up(pass->decoder->device);
 }

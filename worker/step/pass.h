@@ -3,7 +3,8 @@
  *
  * Where the back end records work, a pass of short runs is padded to one of at most 17 row counts and
  * replayed: all that varies then lies in one buffer on the device, sent just before. The
- * target's pass has a second record of each size, which ends before sampling, for steps that await masks. */
+ * target's pass has a second record of each size, which ends before sampling, for steps that await masks.
+ * Where the model has memory for adapters, each record has a twin that applies them. */
 #pragma once
 
 #include "worker/model/decoder.h"

@@ -25,6 +25,7 @@ struct sequence_settings {
     uint32_t mode;            /* enum report_mode */
     uint32_t top;
     uint32_t numbers_from;
+    uint32_t adapter;
     bool whole_row, routed_experts;
 };
 
@@ -94,6 +95,8 @@ struct step_limits {
     struct cache_shape cache;
     uint32_t mask_places;
     uint32_t labels; /* Of a classifier, whose rows describe one of these in place of a token; or 0. */
+    uint32_t adapter_places;
+    const bool *holds_adapter; /* For each of those, from place 1 on. It changes between steps. */
 };
 
 static inline uint32_t limits_logits(const struct step_limits *limits)

@@ -178,6 +178,13 @@ static bool check_masked_rows(struct checker *checker, const struct work *work,
                    "flags: more masked rows than the table has places");
 }
 
+static bool check_adapter(struct checker *checker, uint32_t place)
+{
+    const struct step_limits *limits = checker->limits;
+    return place == 0 || (require(checker, place <= limits->adapter_places, "adapter: no such place") &&
+                          require(checker, limits->holds_adapter[place - 1], "adapter: its place is empty"));
+}
+
 static bool check_work(struct checker *checker, const struct work *work, const struct sequence *slots)
 {
     if (!require(checker, work->slot < checker->limits->slots, "slot: does not exist") ||
@@ -186,6 +193,7 @@ static bool check_work(struct checker *checker, const struct work *work, const s
         return false;
     checker->slot_taken[work->slot] = true;
     if (work->open && !check_settings(checker, work->open)) return false;
+    if (!check_adapter(checker, work->open ? work->open->adapter : slots[work->slot].adapter)) return false;
     struct prospect prospect = prospect_of(checker, work, &slots[work->slot]);
     return count_blocks(checker, work, &prospect) && check_additions(checker, work, &prospect) &&
            check_positions(checker, work, &prospect) && check_reports(checker, work, &prospect) &&

@@ -119,6 +119,7 @@ static void open_sequence(struct sequences *sequences, uint32_t slot,
     *sequence = (struct sequence){.open = true,
                                   .blocks = sequence->blocks,
                                   .numbers_from = settings->numbers_from,
+                                  .adapter = settings->adapter,
                                   .shape = shape,
                                   .sampler = row};
 }

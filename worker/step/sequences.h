@@ -11,6 +11,7 @@ struct sequence {
     uint32_t token_count, block_count;
     uint32_t *blocks; /* The first page of each, which stands for the block if it is a full one. */
     uint32_t numbers_from;
+    uint32_t adapter;          /* Its place, or 0. */
     struct report_shape shape; /* The sampler's, with the routed experts. */
     struct sample_row sampler; /* All but the position, the task and the place of the report. */
 };

@@ -42,10 +42,17 @@ void builder_demand(struct builder *builder, struct backend_demand demand)
     builder->needs.demand = greater_demand(&builder->needs.demand, &demand);
 }
 
+static const struct lora_matrix *list_for_adapters(struct builder *builder, struct weight_mapping mapping)
+{
+    /* An adapter on a tied head has the head's name, and leaves the embedding alone. */
+    if (mapping.is_table) mapping.parts[0].module = builder->spec->names.head;
+    return lora_targets_add(&builder->adapters->targets, &mapping, &builder->loader.device->arena);
+}
+
 static struct linear load_at(struct builder *builder, const struct weight_mapping *mapping, bool biased,
                              bool exact, bool low_bit)
 {
-    struct linear linear = {0};
+    struct linear linear = {.lora = list_for_adapters(builder, *mapping)};
     loader_load_matrix(&builder->loader, mapping, exact ? &linear.weights[PRECISION_EXACT] : NULL,
                        low_bit ? &linear.weights[PRECISION_LOW_BIT] : NULL);
     if (biased) linear.bias = loader_load_vector(&builder->loader, mapping, ".bias");
@@ -144,6 +151,12 @@ struct columns declare_columns(struct builder *builder, struct split split, size
 struct columns declare_own(struct builder *builder, uint32_t width, size_t element_bytes, uint32_t repeats)
 {
     return declare_columns(builder, split_columns(width, (struct rank){0, 1}), element_bytes, repeats);
+}
+
+void declare_epilogue(struct builder *builder, const struct linear *linear, const struct columns *out)
+{
+    struct adapters *adapters = builder->adapters;
+    adapters->most_sums = MAX(adapters->most_sums, (size_t)lora_outputs(linear->lora) * out->repeats);
 }
 
 bool builder_finish(struct builder *builder, struct error *err)

@@ -2,6 +2,7 @@
  * so the builder learns what a pass will need. It keeps the first failure, so loading reads as a list. */
 #pragma once
 
+#include "worker/lora/adapters.h"
 #include "worker/model/loader.h"
 
 enum precision { PRECISION_EXACT, PRECISION_LOW_BIT, PRECISIONS };
@@ -9,6 +10,7 @@ enum precision { PRECISION_EXACT, PRECISION_LOW_BIT, PRECISIONS };
 struct linear {
     struct matrix *weights[PRECISIONS]; /* NULL for one that was not loaded. */
     const float *bias;                  /* May be NULL. */
+    const struct lora_matrix *lora; /* NULL unless a builder has loaded it. */
 };
 
 /* Of kind NORM_NONE where the model has none. */
@@ -48,6 +50,7 @@ struct builder {
     struct split hidden;
     const char *scope; /* What the names of the modules at hand begin with. */
     struct pass_needs needs;
+    struct adapters *adapters;
     uint32_t expert_layers; /* So far. */
 
     /* The rest is private. */
@@ -108,6 +111,9 @@ struct columns declare_columns(struct builder *builder, struct split split, size
                                uint32_t repeats);
 /* Columns that no other rank has a part in. */
 struct columns declare_own(struct builder *builder, uint32_t width, size_t element_bytes, uint32_t repeats);
+
+/* For a matrix whose sums go through an epilogue to `out`: with adapters they must be kept until then. */
+void declare_epilogue(struct builder *builder, const struct linear *linear, const struct columns *out);
 
 void builder_demand(struct builder *builder, struct backend_demand demand);
 

@@ -25,15 +25,14 @@ void flow_gather(const struct flow *flow, const struct columns *columns)
     gather_columns(flow->device, &args);
 }
 
-void flow_multiply(const struct flow *flow, const struct linear *linear, struct product product,
-                   const struct columns *out, uint32_t first_column)
+static void multiply(const struct flow *flow, const struct linear *linear, struct product product, void *to,
+                     uint32_t stride)
 {
     const struct device *device = flow->device;
-    void *to = (char *)flow_own_memory(flow, out) + first_column * out->element_bytes;
     const struct matrix *weights = linear->weights[flow->precision];
     if (product.picks) {
         const struct grouped_matmul_args args = {.out = to,
-                                                 .out_stride = out->split.total,
+                                                 .out_stride = stride,
                                                  .in = product.in,
                                                  .in_by_pick = product.in_by_pick,
                                                  .weights = weights,
@@ -44,13 +43,52 @@ void flow_multiply(const struct flow *flow, const struct linear *linear, struct 
         return;
     }
     const struct matmul_args args = {.out = to,
-                                     .out_stride = out->split.total,
+                                     .out_stride = stride,
                                      .in = product.in,
                                      .weights = weights,
                                      .bias = linear->bias,
                                      .rows = flow->rows.count,
                                      .epilogue = product.epilogue};
     device->ops->matmul(device->backend, &args);
+}
+
+static void multiply_with_adapters(const struct flow *flow, const struct linear *linear, struct product product,
+                                   void *to, uint32_t stride)
+{
+    const struct lora_matrix *matrix = linear->lora;
+    const bool stores = product.epilogue == EPILOGUE_STORE;
+    struct lora_args args = {.sums = stores ? to : flow->adapters->sums,
+                             .sums_stride = stores ? stride : lora_outputs(matrix),
+                             .out = to,
+                             .out_stride = stride,
+                             .epilogue = product.epilogue,
+                             .in = product.in,
+                             .rows = flow->rows.count,
+                             .inputs = matrix->inputs,
+                             .part_count = matrix->part_count,
+                             .interleaved = matrix->interleaved,
+                             .places = flow->adapter_places + flow->rows.first,
+                             .adapters = flow->adapters->pool->table,
+                             .first_term = matrix->first_term};
+    for (uint32_t i = 0; i < matrix->part_count; i++) args.part_outputs[i] = matrix->parts[i].taken.count;
+    if (product.picks) {
+        args.picks = *product.picks;
+        args.experts = matrix->height;
+        args.in_by_pick = product.in_by_pick;
+    }
+    product.epilogue = EPILOGUE_STORE;
+    multiply(flow, linear, product, args.sums, args.sums_stride);
+    flow->device->ops->lora(flow->device->backend, &args);
+}
+
+void flow_multiply(const struct flow *flow, const struct linear *linear, struct product product,
+                   const struct columns *out, uint32_t first_column)
+{
+    void *to = (char *)flow_own_memory(flow, out) + first_column * out->element_bytes;
+    if (flow->adapter_places && flow->adapters->touched[linear->lora->index])
+        multiply_with_adapters(flow, linear, product, to, out->split.total);
+    else
+        multiply(flow, linear, product, to, out->split.total);
 }
 
 void flow_project(const struct flow *flow, const struct linear *linear, const void *in,

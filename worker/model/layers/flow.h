@@ -17,6 +17,7 @@ struct flow {
     const struct kv_cache *cache;
     const struct stream_columns *stream;
     float residual_factor;
+    const struct adapters *adapters;
 
     /* Device memory, for at most `capacity` rows. */
     char *workspace;
@@ -25,6 +26,7 @@ struct flow {
     uint32_t capacity;
 
     const struct batch *batch;
+    const uint32_t *adapter_places; /* Device memory, for each row of the batch. NULL if none has one. */
     /* Those of the batch that are still computed. The residual stream has all; a block's activations begin
      * with the first of these. */
     struct share rows;
@@ -41,7 +43,7 @@ void *flow_first_row(const struct flow *flow, const struct columns *columns);
 /* Brings in the columns of the other ranks. */
 void flow_gather(const struct flow *flow, const struct columns *columns);
 
-/* epilogue(in * weights^T + bias). For a stack it has a row for each pick. */
+/* epilogue(in * weights^T + bias + what each row's adapter adds). For a stack it has a row for each pick. */
 struct product {
     const void *in;
     enum epilogue epilogue;

@@ -33,6 +33,8 @@ void fused_declare(struct builder *builder, struct fused *fused, const struct co
 {
     if (fused->count > 1)
         fused->ungated = declare_own(builder, 2 * out->split.own.count, sizeof(float), out->repeats);
+    else
+        declare_epilogue(builder, &fused->matrices[0], out);
 }
 
 static void apply_gate(const struct flow *flow, const struct columns *ungated, enum epilogue epilogue,

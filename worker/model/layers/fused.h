@@ -13,7 +13,7 @@ struct fused {
 
 /* As load_linear. */
 struct fused load_fused(struct builder *builder, struct weight_mapping mapping, bool biased);
-/* For one with a gate: declares what it needs beside `out`. */
+/* For one with an epilogue: declares what it needs beside `out`. */
 void fused_declare(struct builder *builder, struct fused *fused, const struct columns *out);
 
 /* As flow_project, from the flow's input. `picks` is NULL unless it is a stack. */
