@@ -112,7 +112,7 @@ void prompt_json_init(struct prompt_json *prompt, const struct writer *writer, s
                                    .copies_left = prompt_json_copies(&writer->shown, choices),
                                    .expert_copies_left = writer->shown.routed_experts ? choices : 0};
     if (writer->shown.token_ids) json_write_ids(rope_tail(&prompt->id_list), ids.ids, ids.count);
-    if (writer->shown.is_chat || !(writer->shown.echo || writer->shown.logprobs.wanted)) return;
+    if (shows_prompt_once(&writer->shown) || !(writer->shown.echo || writer->shown.logprobs.wanted)) return;
     struct buffer spelled = {0};
     spell_prompt(prompt, writer, &spelled);
     if (given.data) align_offsets(prompt, buffer_span(&spelled), given);
@@ -177,7 +177,7 @@ void prompt_json_write(struct prompt_json *prompt, const struct writer *writer, 
 void choice_json_add(struct choice_json *choice, const struct prompt_json *prompt,
                      const struct writer *writer, const struct chunk *chunk)
 {
-    buffer_append(&choice->text, buffer_span(&chunk->text));
+    if (!writer->shown.is_tokens) buffer_append(&choice->text, buffer_span(&chunk->text));
     choice->has_text |= chunk->text.size > 0;
     if (chunk->reasoning.size > 0 && !writer->shown.hides_reasoning)
         buffer_append(&choice->reasoning, buffer_span(&chunk->reasoning));
@@ -189,9 +189,12 @@ void choice_json_add(struct choice_json *choice, const struct prompt_json *promp
     }
     for (size_t i = 0; i < chunk->token_count; i++) {
         const struct chunk_token *token = &chunk->tokens[i];
-        if (writer->shown.token_ids) buffer_printf(rope_next_item(&choice->lists[LIST_IDS]), "%u", token->id);
+        if (shows_output_ids(&writer->shown))
+            buffer_printf(rope_next_item(&choice->lists[LIST_IDS]), "%u", token->id);
         if (writer->shown.is_chat) {
             add_chat_token(choice, writer, token);
+        } else if (writer->shown.logprobs.wanted && writer->shown.is_tokens) {
+            add_id_logprobs(&choice->lists[LIST_CONTENT], writer, token);
         } else if (writer->shown.logprobs.wanted) {
             add_completion_logprobs(choice, writer, token, prompt->characters + token->text_offset);
             if (writer->has_grammar) add_allowed_mass(choice, token->row);
@@ -294,6 +297,8 @@ static void write_logprobs(struct choice_json *choice, struct prompt_json *promp
     }
     if (writer->shown.is_chat) {
         write_chat_logprobs(choice, prompt, writer, out);
+    } else if (writer->shown.is_tokens) {
+        write_list("{\"content\":", LIST_CONTENT, choice, prompt, out);
     } else {
         write_list("{\"tokens\":", LIST_TOKENS, choice, prompt, out);
         write_list(",\"token_logprobs\":", LIST_VALUES, choice, prompt, out);
@@ -317,7 +322,12 @@ static void write_experts(struct choice_json *choice, struct prompt_json *prompt
             rope_move(&lead, &prompt->experts.text);
     }
     buffer_append_string(rope_tail(out), ",\"routed_experts\":");
-    experts_json_write(&choice->experts, &lead, &writer->model->sparsity, out);
+    const uint32_t start = writer->routed_start + choice->written_positions;
+    choice->written_positions += choice->experts.positions;
+    if (writer->shown.is_tokens)
+        experts_json_write_bare(&choice->experts, &lead, &writer->model->sparsity, start, out);
+    else
+        experts_json_write(&choice->experts, &lead, &writer->model->sparsity, out);
 }
 
 static const char *spell_finish_reason(enum finish_reason reason)
@@ -336,11 +346,11 @@ void choice_json_write(struct choice_json *choice, struct prompt_json *prompt, c
     buffer_printf(rope_tail(out), "{\"index\":%zu", index);
     if (writer->shown.is_chat)
         write_message(choice, prompt, writer, out);
-    else
+    else if (!writer->shown.is_tokens)
         write_text(choice, prompt, rope_tail(out));
     write_logprobs(choice, prompt, writer, out);
-    if (writer->shown.token_ids) write_list(",\"token_ids\":", LIST_IDS, choice, prompt, out);
-    if (!writer->shown.is_chat && !choice->written) prompt_json_write(prompt, writer, out);
+    if (shows_output_ids(&writer->shown)) write_list(",\"token_ids\":", LIST_IDS, choice, prompt, out);
+    if (!shows_prompt_once(&writer->shown) && !choice->written) prompt_json_write(prompt, writer, out);
     if (writer->shown.routed_experts) write_experts(choice, prompt, writer, out);
     buffer_printf(rope_tail(out), ",\"finish_reason\":%s}", spell_finish_reason(choice->finish_reason));
     free_written(choice);

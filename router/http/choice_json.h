@@ -12,7 +12,7 @@ enum list {
     LIST_ALTERNATIVES,
     LIST_OFFSETS,
     LIST_ALLOWED_MASSES,
-    LIST_CONTENT, /* A chat's logprobs: these two. */
+    LIST_CONTENT, /* A chat's logprobs: these two. A reply of tokens has the first. */
     LIST_REASONING,
     LIST_CALLS,
     LIST_IDS,
@@ -30,6 +30,7 @@ struct choice_json {
     /* Writing leaves these. */
     struct rope undecided; /* The logprobs of the last tokens, which wait to learn their list. */
     uint32_t undecided_tokens, reasoning_tokens, call_count;
+    uint32_t written_positions; /* Of its experts. */
     bool has_text;
 };
 
@@ -48,7 +49,7 @@ struct prompt_json {
 /* How often a reply holds a prompt's JSON. Its experts are the exception: every choice has those. */
 static inline uint32_t prompt_json_copies(const struct presentation *shown, uint32_t choices)
 {
-    return shown->is_chat ? 1 : choices;
+    return shows_prompt_once(shown) ? 1 : choices;
 }
 
 /* `given` is the prompt's text, or has no data if it came as ids. */

@@ -25,7 +25,7 @@ struct prompt_run {
 struct completion {
     struct exchange *exchange;
     struct writer writer;
-    char id[48];
+    struct buffer id_json;
     int64_t created_unix_seconds;
     const char *fingerprint; /* That of all its streams, once any has given a chunk. */
     struct buffer replay_json;
@@ -106,7 +106,19 @@ static bool adopt_prompts(struct completion *completion, const struct prompts *p
     return true;
 }
 
-struct completion *completion_create(struct exchange *exchange, struct presentation shown,
+static void write_id(struct buffer *out, const struct presentation *shown, struct span given)
+{
+    if (given.size > 0) {
+        json_write_string(out, given);
+        return;
+    }
+    uint64_t noise[2];
+    randombytes_buf(noise, sizeof noise);
+    buffer_printf(out, "\"%s-%016" PRIx64 "%016" PRIx64 "\"", shown->is_chat ? "chatcmpl" : "cmpl", noise[0],
+                  noise[1]);
+}
+
+struct completion *completion_create(struct exchange *exchange, struct presentation shown, struct span id,
                                      const struct prompts *prompts, struct error *err)
 {
     struct completion *completion = NEW(struct completion);
@@ -114,10 +126,7 @@ struct completion *completion_create(struct exchange *exchange, struct presentat
     completion->writer =
         writer_for(prompts->items[0].request, shown, exchange->model, exchange->context->token_names);
     completion->created_unix_seconds = time(NULL);
-    uint64_t noise[2];
-    randombytes_buf(noise, sizeof noise);
-    snprintf(completion->id, sizeof completion->id, "%s-%016" PRIx64 "%016" PRIx64,
-             shown.is_chat ? "chatcmpl" : "cmpl", noise[0], noise[1]);
+    write_id(&completion->id_json, &shown, id);
     token_names_prepare(exchange->context->token_names, exchange->model);
     exchange->has_events = shown.stream;
     exchange->share.assured_bytes = ASSURED_BYTES;
@@ -141,6 +150,7 @@ void completion_destroy(struct completion *completion)
         prompt_json_free(&completion->prompts[i].json);
     }
     for (size_t i = 0; i < choice_count(completion); i++) choice_json_free(&completion->choices[i]);
+    buffer_free(&completion->id_json);
     buffer_free(&completion->replay_json);
     free(completion->choices);
     free(completion->prompts);
@@ -161,14 +171,16 @@ static void open_reply(struct completion *completion)
     const char *chat_object = writer->shown.stream ? "chat.completion.chunk" : "chat.completion";
     if (writer->shown.stream) exchange_begin_event(completion->exchange);
     struct buffer *out = output(completion);
-    buffer_printf(out,
-                  "{\"id\":\"%s\",\"object\":\"%s\",\"created\":%" PRId64
-                  ",\"system_fingerprint\":\"%s\",\"model\":",
-                  completion->id, writer->shown.is_chat ? chat_object : "text_completion",
+    if (writer->shown.is_tokens)
+        buffer_printf(out, "{\"request_id\":%s", completion->id_json.data);
+    else
+        buffer_printf(out, "{\"id\":%s,\"object\":\"%s\"", completion->id_json.data,
+                      writer->shown.is_chat ? chat_object : "text_completion");
+    buffer_printf(out, ",\"created\":%" PRId64 ",\"system_fingerprint\":\"%s\",\"model\":",
                   completion->created_unix_seconds, completion->fingerprint);
-    json_write_string(out, span_of(writer->model->name));
+    json_write_string(out, writer->model_name);
     if (!completion->begun) buffer_append(out, buffer_span(&completion->replay_json));
-    if (writer->shown.is_chat && !completion->begun)
+    if (shows_prompt_once(&writer->shown) && !completion->begun)
         prompt_json_write(&completion->prompts[0].json, writer, &completion->exchange->built);
     completion->begun = true;
     buffer_append_string(output(completion), ",\"choices\":[");

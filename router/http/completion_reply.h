@@ -8,8 +8,9 @@
 struct completion;
 
 /* Fails at once if the reply is sure to pass a limit, or if the server has no room for that much. The caller
- * owns the result, which borrows the prompts' ids and counts its memory in the exchange's share. */
-struct completion *completion_create(struct exchange *exchange, struct presentation shown,
+ * owns the result, which borrows the prompts' ids and counts its memory in the exchange's share. An empty
+ * `id` gets a random one. */
+struct completion *completion_create(struct exchange *exchange, struct presentation shown, struct span id,
                                      const struct prompts *prompts, struct error *err);
 
 /* Takes over the stream. Every prompt needs one before the first turn. */

@@ -1,6 +1,8 @@
-/* /v1/completions and /v1/chat/completions. Each prompt becomes one request to the engine. */
+/* /v1/completions, /v1/chat/completions and /inference/v1/generate. Each prompt becomes one request to the
+ * engine. */
 #include "router/http/completion_reply.h"
 #include "router/http/routes.h"
+#include "router/http/token_body.h"
 
 enum { MOST_INLINE_FREED_STREAMS = 16 };
 
@@ -21,17 +23,34 @@ static bool submit_prompts(struct exchange *exchange, struct prompts *prompts, s
     return true;
 }
 
-static bool prepare(struct exchange *exchange, struct json_object *body, struct error *err)
+static bool start(struct exchange *exchange, struct json_object *body, struct presentation shown,
+                  struct span id, struct error *err)
 {
-    struct presentation shown = {.is_chat = exchange->route == &chat_completions_route};
     struct prompts prompts = {0};
     if (prompts_read(&prompts, body, exchange->model, exchange->context->settings, &shown, err))
-        exchange->state = completion_create(exchange, shown, &prompts, err);
+        exchange->state = completion_create(exchange, shown, id, &prompts, err);
     engine_begin_batch(exchange->context->engine);
     const bool submitted = exchange->state && submit_prompts(exchange, &prompts, err);
     engine_end_batch(exchange->context->engine);
     prompts_free(&prompts);
     return submitted;
+}
+
+static bool prepare(struct exchange *exchange, struct json_object *body, struct error *err)
+{
+    const struct presentation shown = {.is_chat = exchange->route == &chat_completions_route};
+    return start(exchange, body, shown, (struct span){0}, err);
+}
+
+static bool prepare_tokens(struct exchange *exchange, struct json_object *body, struct error *err)
+{
+    struct span id = {0};
+    struct json_object *completion = completion_body_of(body, &id, err);
+    if (!completion) return false;
+    const bool started = start(exchange, completion, (struct presentation){.is_tokens = true}, id, err);
+    if (!started) name_for_tokens(body, err);
+    json_object_put(completion);
+    return started;
 }
 
 static bool build(struct exchange *exchange, struct turn *turn, struct error *err)
@@ -48,3 +67,5 @@ const struct route completions_route = {EVHTTP_REQ_POST, "/v1/completions", .pre
                                         .build = build, .release = release};
 const struct route chat_completions_route = {EVHTTP_REQ_POST, "/v1/chat/completions", .prepare = prepare,
                                              .build = build, .release = release};
+const struct route tokens_route = {EVHTTP_REQ_POST, "/inference/v1/generate", .prepare = prepare_tokens,
+                                   .build = build, .release = release};

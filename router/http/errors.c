@@ -22,7 +22,6 @@ static const struct renaming other_paths[] = {
     {"prompt.text:", "prompt:"},
     {"prompt.token_ids:", "prompt:"},
     {"prediction.text:", "prediction:"},
-    {"token_ids:", "tokens:"},
     {"prompt.chat.messages[].tool_calls[].arguments_json", "messages[].tool_calls[].function.arguments"},
     {"prompt.chat.messages[].tool_calls[].name", "messages[].tool_calls[].function.name"},
     {"constraint.json_schema", "response_format.json_schema.schema"},

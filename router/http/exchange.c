@@ -1,5 +1,7 @@
 #include "router/http/exchange.h"
 
+#include <event2/keyvalq_struct.h>
+
 #include "common/check.h"
 #include "common/memory.h"
 #include "router/http/errors.h"
@@ -30,6 +32,7 @@ static void free_all(struct exchange *exchange)
     release_state(exchange);
     outlet_free(&exchange->outlet);
     buffer_free(&exchange->answer);
+    buffer_free(&exchange->query);
     evbuffer_drain(exchange->body, evbuffer_get_length(exchange->body));
     claim_shrink(&exchange->claim, 0);
     exchange->is_heavy = false;
@@ -50,6 +53,32 @@ static struct json_object *read_body(struct evbuffer *body, struct error *err)
 static bool has_body(const struct exchange *exchange)
 {
     return exchange->route->method == EVHTTP_REQ_POST;
+}
+
+static bool add_query(struct json_object *members, const char *query, struct error *err)
+{
+    struct evkeyvalq parameters;
+    if (evhttp_parse_query_str(query, &parameters) != 0)
+        return error_set(err, ERROR_INVALID, "the request's query must be NAME=VALUE&NAME=VALUE");
+    bool ok = true;
+    for (const struct evkeyval *each = parameters.tqh_first; ok && each; each = each->next.tqe_next) {
+        if (json_member(members, each->key))
+            ok = error_set(err, ERROR_INVALID, "%.*s: given twice", SPAN_EXCERPT(span_of(each->key)));
+        else
+            json_object_object_add(members, each->key, json_object_new_string(each->value));
+    }
+    evhttp_clear_headers(&parameters);
+    return ok;
+}
+
+/* Leaves `*members` NULL for a route that takes none. The caller releases it, after a failure too. */
+static bool read_members(struct exchange *exchange, struct json_object **members, struct error *err)
+{
+    if (!exchange->route->takes_query)
+        return !has_body(exchange) || (*members = read_body(exchange->body, err)) != NULL;
+    *members =
+        evbuffer_get_length(exchange->body) ? read_body(exchange->body, err) : json_object_new_object();
+    return *members && (exchange->query.size == 0 || add_query(*members, exchange->query.data, err));
 }
 
 bool exchange_flush_answer(struct exchange *exchange, struct error *err)
@@ -73,8 +102,8 @@ static bool take_answer(struct exchange *exchange, struct error *err)
 static void prepare(struct exchange *exchange)
 {
     struct error err;
-    struct json_object *body = has_body(exchange) ? read_body(exchange->body, &err) : NULL;
-    exchange->prepared = (body || !has_body(exchange)) && check_not_cancelled(&err) &&
+    struct json_object *body = NULL;
+    exchange->prepared = read_members(exchange, &body, &err) && check_not_cancelled(&err) &&
                          exchange->route->prepare(exchange, body, &err) && take_answer(exchange, &err);
     if (!exchange->prepared) exchange->error = err;
     json_object_put(body);
@@ -319,6 +348,8 @@ void exchange_begin(struct http_context *context, const struct route *route, str
         .woken = event_new(context->base, -1, 0, on_woken, exchange),
     };
     CHECK(exchange->body && exchange->task_done && exchange->woken);
+    const char *query = evhttp_uri_get_query(evhttp_request_get_evhttp_uri(request));
+    if (query && route->takes_query) buffer_append_string(&exchange->query, query);
     outlet_init(&exchange->outlet, request, budget, exchange_wake, exchange);
     context->open_exchanges++;
     connection_await_end(connection, on_end, exchange);

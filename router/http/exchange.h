@@ -33,6 +33,9 @@ struct route {
     bool needs_no_model;      /* It is answered while the server starts and drains too. */
     bool writes_last_event;   /* Of a stream, after a failure too, in place of the exchange. */
     bool needs_no_key, needs_admin_key;
+    /* The query's parameters reach `prepare` as members of the body, whose values are strings. So a GET has a
+     * body, and a POST needs none. */
+    bool takes_query;
 };
 
 /* What all exchanges share. */
@@ -61,6 +64,7 @@ struct exchange {
     bool has_events;          /* The reply is a stream, sent as it is built. */
     bool is_heavy;            /* Releasing `state` takes long, however small the share is. */
     struct evbuffer *body;
+    struct buffer query;
     struct claim claim; /* For the body, until it has been read. */
     struct turn turn;
     struct error error;

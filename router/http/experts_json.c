@@ -85,15 +85,32 @@ static void write_header(const struct sparsity *sparsity, uint32_t positions, st
     buffer_free(&header);
 }
 
+/* Ends the string. */
+static void write_ids(struct experts_json *json, struct rope *lead, struct rope *out)
+{
+    rope_move(out, lead);
+    rope_move(out, &json->text);
+    append_base64(rope_tail(out), (struct span){json->spare, json->spare_count});
+    buffer_append_byte(rope_tail(out), '"');
+}
+
 void experts_json_write(struct experts_json *json, struct rope *lead, const struct sparsity *sparsity,
                         struct rope *out)
 {
     buffer_append_byte(rope_tail(out), '"');
     write_header(sparsity, json->positions, rope_tail(out));
-    rope_move(out, lead);
-    rope_move(out, &json->text);
-    append_base64(rope_tail(out), (struct span){json->spare, json->spare_count});
-    buffer_append_byte(rope_tail(out), '"');
+    write_ids(json, lead, out);
+    experts_json_free(json);
+}
+
+void experts_json_write_bare(struct experts_json *json, struct rope *lead, const struct sparsity *sparsity,
+                             uint32_t start, struct rope *out)
+{
+    /* Its client finds the string by the bytes before it, so `data` comes first. */
+    buffer_append_string(rope_tail(out), "{\"data\":\"");
+    write_ids(json, lead, out);
+    buffer_printf(rope_tail(out), ",\"shape\":[%u,%u,%u],\"start\":%u,\"dtype\":\"uint%u\"}", json->positions,
+                  sparsity->all_layers, sparsity->top_k, start, 8 * id_bytes(sparsity));
     experts_json_free(json);
 }
 

@@ -26,6 +26,11 @@ void experts_json_add(struct experts_json *json, const struct sparsity *sparsity
 void experts_json_write(struct experts_json *json, struct rope *lead, const struct sparsity *sparsity,
                         struct rope *out);
 
+/* The same in prime-rl's form: an object with the base64 of the ids alone, their shape and type, and `start`,
+ * the first one's position. */
+void experts_json_write_bare(struct experts_json *json, struct rope *lead, const struct sparsity *sparsity,
+                             uint32_t start, struct rope *out);
+
 /* Leaves it empty. */
 void experts_json_free(struct experts_json *json);
 

@@ -85,11 +85,18 @@ static bool asks_for_nothing(const char *name, struct json_object *value)
     return is_blank(value);
 }
 
-static bool is_among(const char *name, const char *words)
+bool is_among(const char *name, const char *words)
 {
     for (const char *end; (end = strchr(words, ' ')); words = end + 1)
         if (span_is((struct span){words, (size_t)(end - words)}, name)) return true;
     return false;
+}
+
+bool check_query_switch(const struct json_object *members, const char *key, struct error *err)
+{
+    struct json_object *value = json_member(members, key);
+    return !value || is_among(json_object_get_string(value), "true false True False 1 0 ") ||
+           error_set(err, ERROR_INVALID, "%s: must be true or false", key);
 }
 
 bool refuse_other_members(struct json_object *object, const char *known, struct error *err)

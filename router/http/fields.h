@@ -15,13 +15,19 @@ struct json_object *given_member(const struct json_object *object, const char *k
 
 bool check_object(const struct json_object *value, const char *name, struct error *err);
 
+/* For a query's parameter that is true or false, and asks for the same either way. */
+bool check_query_switch(const struct json_object *members, const char *key, struct error *err);
+
 /* A value's JSON, with its keys in their order and its numbers as they were written. */
 ProtobufCBinaryData copy_as_text(struct json_object *value, struct arena *arena);
 
 /* For JSON that may come within a string: a string's own text, or else the above. */
 ProtobufCBinaryData text_or_copy(struct json_object *value, struct arena *arena);
 
-/* Refuses, by name, any member that is not among `known`, a list of words with a space after each.
+/* `words` has a space after each. */
+bool is_among(const char *name, const char *words);
+
+/* Refuses, by name, any member that is not among `known`, a list of such words.
  * One that asks for nothing passes: a blank one, "store": false and their like. */
 bool refuse_other_members(struct json_object *object, const char *known, struct error *err);
 

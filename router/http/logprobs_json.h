@@ -1,4 +1,5 @@
-/* Spells one token's numbers in JSON, in the forms of a chat, a completion and prompt_logprobs. */
+/* Spells one token's numbers in JSON, in the forms of a chat, a completion, a reply of tokens and
+ * prompt_logprobs. */
 #pragma once
 
 #include "router/http/parameters.h"
@@ -10,7 +11,11 @@ struct writer {
     struct presentation shown;
     const struct served_model *model;
     const struct token_names *names;
-    bool parses_output, may_call, has_grammar; /* As all of the reply's requests do. */
+
+    /* As all of the reply's requests have them: */
+    struct span model_name; /* It is the first one's, and lives as long as its stream. */
+    uint32_t routed_start;
+    bool parses_output, may_call, has_grammar;
 };
 
 /* For the replies to requests that differ from this one only in their prompts and seeds. */
@@ -19,6 +24,9 @@ struct writer writer_for(const struct request *request, struct presentation show
 
 /* Appends a token's entry, as a chat has it, to the items of a list. */
 void add_chat_logprobs(struct rope *list, const struct writer *writer, const struct chunk_token *token);
+
+/* The same, as a reply of tokens has it. */
+void add_id_logprobs(struct rope *list, const struct writer *writer, const struct chunk_token *token);
 
 /* The same, as prompt_logprobs has it. */
 void add_prompt_logprobs(struct rope *list, const struct writer *writer, const struct chunk_token *token);

@@ -3,6 +3,7 @@
 #include <inttypes.h>
 
 #include "common/message.h"
+#include "router/http/errors.h"
 #include "router/http/prompt_fields.h"
 #include "router/http/routes.h"
 #include "router/request/validate.h"
@@ -41,15 +42,20 @@ static void write_name(const char *key, const char *name, struct buffer *out)
     json_write_string(out, span_of(name));
 }
 
-static void write_model(struct exchange *exchange)
+/* `name` is the model's own, or an adapter's. vLLM's `root` is a path on the server, which is not told. */
+static void write_model(struct exchange *exchange, const char *name, struct fingerprint fingerprint)
 {
     buffer_append_string(&exchange->answer, "{\"id\":");
-    json_write_string(&exchange->answer, span_of(exchange->model->name));
+    json_write_string(&exchange->answer, span_of(name));
+    write_name("root", name, &exchange->answer);
+    if (strcmp(name, exchange->model->name) == 0)
+        buffer_append_string(&exchange->answer, ",\"parent\":null");
+    else
+        write_name("parent", exchange->model->name, &exchange->answer);
     buffer_printf(&exchange->answer,
                   ",\"object\":\"model\",\"created\":%" PRId64
                   ",\"owned_by\":\"lockstep\",\"max_model_len\":%u,\"system_fingerprint\":\"%s\"",
-                  exchange->context->started_unix_seconds, exchange->model->context_tokens,
-                  served_model_fingerprint(exchange->model).text);
+                  exchange->context->started_unix_seconds, exchange->model->context_tokens, fingerprint.text);
     write_name("quantize", exchange->model->quantize, &exchange->answer);
     write_name("activations", exchange->model->activations, &exchange->answer);
     write_name("stored_codes", exchange->model->stored_codes, &exchange->answer);
@@ -60,9 +66,18 @@ static void write_model(struct exchange *exchange)
 static bool list_models(struct exchange *exchange, struct json_object *body, struct error *err)
 {
     (void)body;
-    (void)err;
+    struct fingerprint fingerprint;
+    if (!served_model_find(exchange->model, span_of(""), &fingerprint, err)) return false;
     buffer_append_string(&exchange->answer, "{\"object\":\"list\",\"data\":[");
-    write_model(exchange);
+    write_model(exchange, exchange->model->name, fingerprint);
+    struct arena arena = {0};
+    size_t count;
+    const struct served_adapter *adapters = served_model_list_adapters(exchange->model, &arena, &count);
+    for (size_t i = 0; i < count; i++) {
+        buffer_append_byte(&exchange->answer, ',');
+        write_model(exchange, adapters[i].name, adapters[i].fingerprint);
+    }
+    arena_free(&arena);
     buffer_append_string(&exchange->answer, "]}");
     return true;
 }
@@ -73,9 +88,10 @@ static bool get_model(struct exchange *exchange, struct json_object *body, struc
     const char *path = evhttp_uri_get_path(evhttp_request_get_evhttp_uri(exchange->outlet.request));
     size_t size = 0;
     char *name = evhttp_uridecode(path + strlen(exchange->route->path), false, &size);
-    const bool served = validate_model_name(exchange->model, (struct span){name, size}, err);
+    struct fingerprint fingerprint;
+    const bool served = served_model_find(exchange->model, (struct span){name, size}, &fingerprint, err);
+    if (served) write_model(exchange, size > 0 ? name : exchange->model->name, fingerprint);
     free(name);
-    if (served) write_model(exchange);
     return served;
 }
 
@@ -147,6 +163,7 @@ static bool detokenize(struct exchange *exchange, struct json_object *body, stru
     Lockstep__V1__DetokenizeRequest message = LOCKSTEP__V1__DETOKENIZE_REQUEST__INIT;
     const bool ok = read_detokenize(body, &message, &arena, err) &&
                     answer_detokenize(exchange->model, &message, &text, err);
+    if (!ok) error_rename(err, (const struct renaming[]){{"token_ids:", "tokens:"}, {0}});
     buffer_append_string(&exchange->answer, "{\"prompt\":");
     json_write_string(&exchange->answer, buffer_span(&text));
     buffer_append_byte(&exchange->answer, '}');

@@ -95,20 +95,26 @@ static bool read_presentation(struct json_object *body, uint32_t most_top, struc
                            : read_alternatives(body, "logprobs", most_top, &shown->logprobs, err));
 }
 
+static const struct {
+    const char *name;
+    Lockstep__V1__LogprobMode mode;
+} modes[] = {
+    [REPORT_RAW_LOGPROBS] = {"raw_logprobs", LOCKSTEP__V1__LOGPROB_MODE__LOGPROB_MODE_RAW_LOGPROBS},
+    [REPORT_PROCESSED_LOGPROBS] = {"processed_logprobs",
+                                   LOCKSTEP__V1__LOGPROB_MODE__LOGPROB_MODE_PROCESSED_LOGPROBS},
+    [REPORT_RAW_LOGITS] = {"raw_logits", LOCKSTEP__V1__LOGPROB_MODE__LOGPROB_MODE_RAW_LOGITS},
+    [REPORT_PROCESSED_LOGITS] = {"processed_logits",
+                                 LOCKSTEP__V1__LOGPROB_MODE__LOGPROB_MODE_PROCESSED_LOGITS},
+};
+
+const char *logprobs_mode_name(enum report_mode mode)
+{
+    return modes[mode].name;
+}
+
 static bool read_mode(struct json_object *body, enum report_mode default_mode,
                       Lockstep__V1__LogprobMode *mode, struct error *err)
 {
-    static const struct {
-        const char *name;
-        Lockstep__V1__LogprobMode mode;
-    } modes[] = {
-        [REPORT_RAW_LOGPROBS] = {"raw_logprobs", LOCKSTEP__V1__LOGPROB_MODE__LOGPROB_MODE_RAW_LOGPROBS},
-        [REPORT_PROCESSED_LOGPROBS] = {"processed_logprobs",
-                                       LOCKSTEP__V1__LOGPROB_MODE__LOGPROB_MODE_PROCESSED_LOGPROBS},
-        [REPORT_RAW_LOGITS] = {"raw_logits", LOCKSTEP__V1__LOGPROB_MODE__LOGPROB_MODE_RAW_LOGITS},
-        [REPORT_PROCESSED_LOGITS] = {"processed_logits",
-                                     LOCKSTEP__V1__LOGPROB_MODE__LOGPROB_MODE_PROCESSED_LOGITS},
-    };
     struct span name = span_of(modes[default_mode].name);
     if (!json_get_span(body, "logprobs_mode", &name, err)) return false;
     for (size_t i = 0; i < COUNT_OF(modes); i++) {
@@ -198,7 +204,8 @@ Lockstep__V1__GenerateRequest *read_parameters(struct json_object *body, const s
     message->logprobs = message_create(&lockstep__v1__logprob_options__descriptor, arena);
     message->n = 1;
     message->return_routed_experts = settings->enable_return_routed_experts && model->sparsity.layers > 0;
-    if (!shown->is_chat) SET_OPTIONAL(message->stopping, max_tokens, DEFAULT_COMPLETION_TOKENS);
+    if (!shown->is_chat && !shown->is_tokens)
+        SET_OPTIONAL(message->stopping, max_tokens, DEFAULT_COMPLETION_TOKENS);
     const char *members = shown->is_chat ? CHAT_MEMBERS : COMPLETION_MEMBERS;
     const bool ok =
         refuse_guided_members(body, err) &&

@@ -18,7 +18,7 @@ struct prompts {
     struct buffer replay_json; /* The members, each after a comma, that a client needs to ask for the same. */
 };
 
-/* Fills `shown`, which knows `is_chat`. It ends early if the work is cancelled. The caller
+/* Fills `shown`, which knows `is_chat` and `is_tokens`. It ends early if the work is cancelled. The caller
  * frees `prompts`, after a failure too. */
 bool prompts_read(struct prompts *prompts, struct json_object *body, const struct served_model *model,
                   const struct settings *settings, struct presentation *shown, struct error *err);

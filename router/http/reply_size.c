@@ -8,6 +8,7 @@ enum {
     LEAST_ID_BYTES = BYTES_OF("0,"),
     LEAST_COMPLETION_CANDIDATE_BYTES = BYTES_OF("\"a\":0.0,"),
     LEAST_CHAT_CANDIDATE_BYTES = BYTES_OF("{\"token\":\"a\",\"logprob\":0.0,\"bytes\":[0]},"),
+    LEAST_ID_CANDIDATE_BYTES = BYTES_OF("{\"token\":\"token_id:0\",\"token_id\":0,\"logprob\":0.0},"),
     LEAST_PROMPT_CANDIDATE_BYTES = BYTES_OF("\"0\":{\"logprob\":0.0,\"rank\":1,\"decoded_token\":\"a\"},"),
     LEAST_NAME_BY_ID_EXCESS_BYTES = BYTES_OF("token_id:0") - BYTES_OF("a"),
 };
@@ -49,11 +50,12 @@ uint64_t least_output_bytes(const struct writer *writer, const struct request *r
     const struct presentation *shown = &writer->shown;
     const struct stop_rules *stop = &request->stop;
     const bool may_stop = request->ending_ids.count > 0 || stop->string_count > 0;
-    const uint64_t candidate_bytes =
-        shown->is_chat ? LEAST_CHAT_CANDIDATE_BYTES : LEAST_COMPLETION_CANDIDATE_BYTES;
+    const uint64_t candidate_bytes = shown->is_chat     ? LEAST_CHAT_CANDIDATE_BYTES
+                                     : shown->is_tokens ? LEAST_ID_CANDIDATE_BYTES
+                                                        : LEAST_COMPLETION_CANDIDATE_BYTES;
     const uint64_t row_bytes =
         shown->hides_reasoning ? 0 : least_row_bytes(shown, request, shown->logprobs, candidate_bytes);
-    const uint64_t token_bytes = row_bytes + (shown->token_ids ? LEAST_ID_BYTES : 0);
+    const uint64_t token_bytes = row_bytes + (shows_output_ids(shown) ? LEAST_ID_BYTES : 0);
     const uint32_t tokens = may_stop ? MIN(stop->min_tokens, stop->max_tokens) : stop->max_tokens;
     return token_bytes * tokens +
            expert_bytes(writer, request, request->prompt.count, request->prompt.count + tokens);

@@ -21,20 +21,36 @@ struct http_server {
 };
 
 static const struct route *const routes[] = {
-    &classify_route, &chat_completions_route, &completions_route, &responses_route,  &models_route,
-    &model_route,    &health_route,           &tokenize_route,    &detokenize_route, &tokenizer_info_route,
-    &metrics_route,  &weights_route,
+    &chat_completions_route, &completions_route, &responses_route,      &tokens_route,
+    &classify_route,         &models_route,      &model_route,          &health_route,
+    &tokenize_route,         &detokenize_route,  &tokenizer_info_route, &metrics_route,
 };
 
 /* A route whose path ends in a slash takes all below it. */
+static bool takes_path(const struct route *route, struct span path)
+{
+    const struct span own = span_of(route->path);
+    return own.data[own.size - 1] == '/' ? span_starts_with(path, own) : span_equal(path, own);
+}
+
+static const struct route *find_in_table(const struct route *table, struct span path)
+{
+    while (table->path && !takes_path(table, path)) table++;
+    return table->path ? table : NULL;
+}
+
 static const struct route *find_route(struct span path)
 {
-    for (size_t i = 0; i < COUNT_OF(routes); i++) {
-        const struct span own = span_of(routes[i]->path);
-        if (own.data[own.size - 1] == '/' ? span_starts_with(path, own) : span_equal(path, own))
-            return routes[i];
-    }
-    return NULL;
+    for (size_t i = 0; i < COUNT_OF(routes); i++)
+        if (takes_path(routes[i], path)) return routes[i];
+    const struct route *route = find_in_table(admin_routes, path);
+    return route ? route : find_in_table(info_routes, path);
+}
+
+/* The requests that a pause holds may have taken every connection, and only the admin can let them go. */
+static bool may_use_spare_connection(const struct route *route)
+{
+    return route->needs_no_key || route->needs_admin_key;
 }
 
 static bool takes_method(const struct route *route, enum evhttp_cmd_type method)
@@ -85,7 +101,7 @@ static void on_request(struct evhttp_request *request, void *context)
         send_error(request, HTTP_BADMETHOD, &err);
     } else if (!check_body_size(body_bytes, &err)) {
         send_error(request, HTTP_ENTITYTOOLARGE, &err);
-    } else if (connection_is_spare(connection) && !route->needs_no_key) {
+    } else if (connection_is_spare(connection) && !may_use_spare_connection(route)) {
         listener_refuse(&server->connections.listener, &err);
         engine_report_refusal(server->context.engine, &origin, OUTCOME_UNAVAILABLE);
         send_error(request, 0, &err);

@@ -118,7 +118,7 @@ static struct rope *open_object(struct response *response, const char *event, co
                   "{\"id\":\"resp_%s\",\"object\":\"response\",\"created_at\":%" PRId64
                   ",\"status\":\"%s\",\"system_fingerprint\":\"%s\",\"model\":",
                   response->id, response->created_unix_seconds, status, stream_fingerprint(response->stream));
-    json_write_string(rope_tail(out), span_of(response->writer.model->name));
+    json_write_string(rope_tail(out), response->writer.model_name);
     return out;
 }
 
