@@ -24,6 +24,13 @@ struct adapter_table {
     bool room_has_come; /* Since that try began. */
 };
 
+struct block_key adapter_key(const uint64_t hash[2])
+{
+    struct block_key key;
+    crypto_generichash(key.bytes, sizeof key.bytes, (const uint8_t *)hash, 2 * sizeof *hash, NULL, 0);
+    return key;
+}
+
 struct fingerprint adapter_fingerprint(const struct adapter *adapter, struct fingerprint base)
 {
     if (!adapter) return base;
@@ -165,8 +172,7 @@ static void take_facts(struct adapter *adapter, const struct adapter_report *rep
     adapter->rank = report->rank;
     adapter->rounded_values = report->rounded_values;
     memcpy(adapter->hash, report->hash, sizeof adapter->hash);
-    crypto_generichash(adapter->key.bytes, sizeof adapter->key.bytes, (const uint8_t *)adapter->hash,
-                       sizeof adapter->hash, NULL, 0);
+    adapter->key = adapter_key(adapter->hash);
 }
 
 static void succeed(struct adapter *adapter)

@@ -60,6 +60,8 @@ struct adapter {
     double rest_seconds, retry_seconds;
 };
 
+struct block_key adapter_key(const uint64_t hash[2]);
+
 /* It covers the base's and the adapter's hash. `adapter` may be NULL. */
 struct fingerprint adapter_fingerprint(const struct adapter *adapter, struct fingerprint base);
 

@@ -7,7 +7,7 @@
 #include "router/request/validate.h"
 #include "tests/sim/fake_worker.h"
 
-static const struct served_model *fake_model(void)
+const struct served_model *fake_model(void)
 {
     static const char letters[FAKE_VOCABULARY] = "?abcdefghijklmnopqrstuvw";
     static struct token_text texts[FAKE_VOCABULARY];
@@ -205,7 +205,7 @@ struct request *constrained(struct request *request, uint32_t grammar, struct ra
     return request;
 }
 
-void client_start(struct client *client, struct request *request, struct scheduler *scheduler, bool look_up)
+static void create_job(struct client *client, struct request *request, bool look_up)
 {
     static double last_arrival_seconds;
     *client = (struct client){.request = request, .job = job_create(request, fake_model(), look_up)};
@@ -215,13 +215,28 @@ void client_start(struct client *client, struct request *request, struct schedul
         request->grammar && !request->scoring ? request->branches[0].known : (struct ids){0};
     for (uint32_t i = 0; i < resumed.count; i++)
         client->states[0] = fake_grammar_next(request->grammar, client->states[0], resumed.ids[i]);
+}
+
+void client_start(struct client *client, struct request *request, struct scheduler *scheduler, bool look_up)
+{
+    create_job(client, request, look_up);
     scheduler_add(scheduler, client->job);
+}
+
+void client_start_at_gate(struct client *client, struct request *request, struct gate *gate, bool look_up)
+{
+    create_job(client, request, look_up);
+    client->gate = gate;
+    gate_add_job(gate, client->job);
 }
 
 void client_cancel(struct client *client, struct scheduler *scheduler)
 {
     if (!client->job) return;
-    scheduler_remove(scheduler, client->job);
+    if (client->gate)
+        gate_remove_job(client->gate, client->job);
+    else
+        scheduler_remove(scheduler, client->job);
     job_destroy(client->job);
     client->job = NULL;
 }
@@ -280,6 +295,7 @@ void clients_receive(struct scheduler *scheduler)
         for (const struct chunk *chunk = chunks.first; chunk; chunk = chunk->next)
             receive_chunk(client, chunk);
         chunk_queue_clear(&chunks);
+        client->fingerprint = job->fingerprint;
         client->failure = job->error.kind;
         if (job_ended(job)) client_cancel(client, scheduler);
     }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "lockstep/v1/inference.pb-c.h"
-#include "router/schedule/scheduler.h"
+#include "router/schedule/gate.h"
 #include "tests/sim/fake_grammar.h"
 #include "tests/sim/random.h"
 
@@ -17,13 +17,18 @@ struct transcript {
 
 struct client {
     struct request *request;
-    struct job *job; /* NULL once it has ended or been cancelled. */
+    struct job *job;   /* NULL once it has ended or been cancelled. */
+    struct gate *gate; /* That it came through, or NULL. */
+    uint64_t model;    /* That its solo run should have; see fake_worker.h. */
+    struct fingerprint fingerprint;
     struct transcript transcript;
     uint32_t states[MOST_BRANCHES]; /* Of each branch in the request's grammar. */
     struct usage usage;
     enum error_kind failure;
     bool complete;
 };
+
+const struct served_model *fake_model(void);
 
 /* Any mix of features. Prompts often begin alike, so that the prefix cache has hits. */
 struct request *random_request(struct random *random);
@@ -42,6 +47,7 @@ struct request *constrained(struct request *request, uint32_t grammar, struct ra
 /* The client borrows the request. Requests that have been given one time of arrival are a batch. It checks
  * each token and its mask against the grammar. */
 void client_start(struct client *client, struct request *request, struct scheduler *scheduler, bool look_up);
+void client_start_at_gate(struct client *client, struct request *request, struct gate *gate, bool look_up);
 void client_cancel(struct client *client, struct scheduler *scheduler);
 
 /* Hands every client its new chunks. */

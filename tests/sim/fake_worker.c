@@ -11,13 +11,13 @@
 /* check's own assertions write to a pipe even when they hold, which is too slow for every row. */
 #define REQUIRE(condition) ((condition) ? (void)0 : ck_abort_msg("the plan breaks a rule: %s", #condition))
 
-enum { CONTEXT_BLOCKS = FAKE_CONTEXT / TOKENS_PER_BLOCK };
-
 struct slot {
     struct id_list tokens;
     uint32_t pages[CONTEXT_BLOCKS][MAX_BLOCK_PAGES], block_count;
     uint64_t states[FAKE_CONTEXT];
     uint64_t seed, last_step;
+    uint64_t model; /* What the weights and its adapter were when it opened. */
+    uint32_t adapter;
     uint32_t choice, allowed_mask, numbers_from, prompt_tokens;
     uint32_t draft[MAX_DRAFT_TOKENS], draft_count; /* Of masked work. */
     struct report_shape shape;
@@ -37,9 +37,16 @@ struct waiting {
     bool owes_drafts;
 };
 
+struct place {
+    uint64_t hash;       /* 0 while it is empty. */
+    uint64_t used_until; /* The last plan that used it is answered once so many are. */
+};
+
 struct fake_worker {
     struct capacity capacity;
     struct random random;
+    uint64_t weights;
+    struct place adapters[1 + FAKE_ADAPTER_PLACES];
     uint64_t *cache; /* [page_count, TOKENS_PER_BLOCK] */
     uint32_t page_count;
     struct slot *slots;
@@ -77,6 +84,25 @@ void fake_worker_destroy(struct fake_worker *worker)
     free(worker);
 }
 
+void fake_worker_set_weights(struct fake_worker *worker, uint64_t hash)
+{
+    REQUIRE(worker->waiting.step == 0 && !fake_worker_has_result(worker));
+    worker->weights = hash;
+}
+
+void fake_worker_set_adapter(struct fake_worker *worker, uint32_t place, uint64_t hash)
+{
+    REQUIRE(place > 0 && place <= FAKE_ADAPTER_PLACES);
+    REQUIRE(hash == 0 || worker->adapters[place].hash == 0);
+    REQUIRE(worker->adapters[place].used_until <= worker->answered_steps);
+    worker->adapters[place].hash = hash;
+}
+
+uint64_t fake_worker_adapter(const struct fake_worker *worker, uint32_t place)
+{
+    return worker->adapters[place].hash;
+}
+
 static uint64_t *entry_of(struct fake_worker *worker, const struct slot *slot, uint32_t table,
                           uint32_t position)
 {
@@ -89,7 +115,7 @@ static uint64_t *entry_of(struct fake_worker *worker, const struct slot *slot, u
 static uint64_t hash_position(struct slot *slot, uint32_t position, uint32_t token)
 {
     REQUIRE(position < FAKE_CONTEXT);
-    return slot->states[position] = mix(position ? slot->states[position - 1] : 0, token);
+    return slot->states[position] = mix(position ? slot->states[position - 1] : slot->model, token);
 }
 
 /* Writes the position's cache entries, and returns its hash. */
@@ -172,6 +198,16 @@ static void append_blocks(struct cache_shape shape, struct slot *slot, const str
     }
 }
 
+static void use_adapter(struct fake_worker *worker, struct slot *slot, bool opens)
+{
+    REQUIRE(slot->adapter <= FAKE_ADAPTER_PLACES);
+    struct place *place = &worker->adapters[slot->adapter];
+    REQUIRE(slot->adapter == 0 || place->hash != 0);
+    if (opens) slot->model = worker->weights ^ place->hash;
+    REQUIRE(slot->model == (worker->weights ^ place->hash));
+    place->used_until = worker->totals.steps + 1;
+}
+
 static void update_slot(struct fake_worker *worker, const struct work *work, uint64_t step)
 {
     REQUIRE(work->slot < worker->capacity.slots);
@@ -190,8 +226,10 @@ static void update_slot(struct fake_worker *worker, const struct work *work, uin
         slot->numbers_from = work->open->numbers_from;
         slot->prompt_tokens = work->open->prompt_tokens;
         REQUIRE(slot->numbers_from <= work->open->prompt_tokens);
+        slot->adapter = work->open->adapter;
         worker->totals.openings++;
     }
+    use_adapter(worker, slot, work->open != NULL);
     id_list_append(&slot->tokens, work->tokens.items, work->tokens.count);
     append_blocks(worker->capacity.cache, slot, work);
     for (uint32_t position = 0; position < work->first; position++)

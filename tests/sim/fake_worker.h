@@ -1,18 +1,25 @@
-/* A worker whose model is a hash of the tokens so far. Each position leaves its hash in every page of its
- * block. Once a step has written all its rows, each must find the right hash for all that it sees, so one
- * page that is wrong, stale or overwritten stops the test. So does a plan that breaks a rule of step.proto.
- * A row reports its mask's bits as allowed_log_mass, or 0 if it has none. */
+/* A worker whose model is a hash of its weights, the sequence's adapter and the tokens so far. Each position
+ * leaves its hash in every page of its block. Once a step has written all its rows, each must find the right
+ * hash for all that it sees, so one page that is wrong, stale or overwritten stops the test. So does a plan
+ * that breaks a rule of step.proto. A row reports its mask's bits as allowed_log_mass, or 0 if it has none.
+ */
 #pragma once
 
 #include "router/schedule/scheduler.h"
 
 enum { FAKE_VOCABULARY = 24, FAKE_EOS_ID = 0, FAKE_CONTEXT = 96, FAKE_ROUTED_WORDS = 3 };
+enum { CONTEXT_BLOCKS = FAKE_CONTEXT / TOKENS_PER_BLOCK, FAKE_ADAPTER_PLACES = 6 };
 
 struct fake_worker;
 
 /* The seed decides only which drafts are right, and how long steps seem to take. */
 struct fake_worker *fake_worker_create(struct capacity capacity, uint64_t seed);
 void fake_worker_destroy(struct fake_worker *worker);
+
+/* Both begin as 0, which for a place means empty. A sequence's model is the exclusive or of the two. */
+void fake_worker_set_weights(struct fake_worker *worker, uint64_t hash);
+void fake_worker_set_adapter(struct fake_worker *worker, uint32_t place, uint64_t hash);
+uint64_t fake_worker_adapter(const struct fake_worker *worker, uint32_t place);
 
 /* Runs the plan, and keeps its result. One with masked work waits for fake_worker_get_masks. */
 void fake_worker_run(struct fake_worker *worker, const Lockstep__Worker__V1__Plan *message);

@@ -17,6 +17,9 @@ struct sim {
 };
 
 struct sim sim_create(struct capacity capacity, struct scheduler_options options, uint64_t seed);
+
+/* Any capacity and options. */
+struct sim random_sim(struct random *random, bool plans_ahead, bool slides, bool with_masks);
 void sim_destroy(struct sim *sim);
 
 const Lockstep__Worker__V1__Plan *sim_plan(struct sim *sim);

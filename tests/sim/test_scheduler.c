@@ -7,47 +7,11 @@
 #include "tests/unit/unit.h"
 
 enum {
-    CONTEXT_BLOCKS = FAKE_CONTEXT / TOKENS_PER_BLOCK,
-    LARGEST_ROW_WORDS = REPORT_HEADER_WORDS + 2 * 3 + 4 + FAKE_VOCABULARY + FAKE_ROUTED_WORDS,
     CLIENT_COUNT = 60,
     MOST_IN_FLIGHT = 8,
     FREE_SEEDS = 600,
     MASKED_SEEDS = 300, /* In these, most requests have a grammar. */
 };
-
-static struct cache_shape random_sliding_shape(struct random *random)
-{
-    const uint32_t full_pages = random_between(random, 0, 2), sliding_pages = random_between(random, 1, 5);
-    return (struct cache_shape){full_pages, sliding_pages, random_between(random, 0, 3)};
-}
-
-static struct sim random_sim(struct random *random, bool plans_ahead, bool slides, bool with_masks)
-{
-    const struct cache_shape shape = slides ? random_sliding_shape(random) : FLAT_CACHE;
-    const uint32_t least_blocks = cache_blocks_for(shape, FAKE_CONTEXT);
-    struct capacity capacity = {
-        .kv_blocks =
-            one_in(random, 8) ? least_blocks : random_between(random, least_blocks, 4 * CONTEXT_BLOCKS),
-        .slots = random_between(random, 1, 10),
-        .batch_rows = one_in(random, 3) ? random_between(random, 1, 8) : random_between(random, 9, 150),
-        .report_words = LARGEST_ROW_WORDS * random_between(random, 1, 30),
-        .vocabulary_size = FAKE_VOCABULARY,
-        .cache = shape,
-    };
-    struct scheduler_options options = {.prefix_cache = !one_in(random, 4),
-                                        .worker_drafts = one_in(random, 2)};
-    options.worker_demanded = options.worker_drafts && one_in(random, 2);
-    options.draft_tokens = one_in(random, 2) ? random_between(random, 1, MAX_DRAFT_TOKENS) : 0;
-    if (plans_ahead) options.plan_ahead = PLAN_AHEAD_ALWAYS;
-    if (with_masks) {
-        capacity.mask_places =
-            one_in(random, 2) ? random_between(random, 1, 6) : random_between(random, 7, 100);
-        options.forced_drafts = !one_in(random, 4);
-    }
-    struct sim sim = sim_create(capacity, options, random->seed);
-    sim.delays_masks = with_masks && one_in(random, 2);
-    return sim;
-}
 
 struct visitor {
     struct client client;
