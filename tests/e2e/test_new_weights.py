@@ -261,7 +261,7 @@ def drop_a_tensor(folder):
 
 DOWN = "model.layers.1.mlp.down_proj.weight"
 SPOILERS = {
-    "config.json": lambda folder: (folder / "config.json").unlink(),
+    "config.json": lambda folder: (folder / "config.json").write_text("{"),
     "model.safetensors: missing": lambda folder: (folder / "model.safetensors").unlink(),
     "truncated": lambda folder: os.truncate(folder / "model.safetensors", 100_000),
     f"{DOWN}: missing": drop_a_tensor,
