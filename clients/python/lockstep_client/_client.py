@@ -39,8 +39,8 @@ from ._prompts import (
 from ._results import Batch, Classification, Completion, Experts, Integers, Item, Loaded, ModelInfo, Score
 from ._schema import enum_number, pb
 from ._streams import Generation, Pin, Scoring
-from ._tensors import Weights, tensor_entries
-from ._uploads import adapter_entries, upload
+from ._tensors import Weights
+from ._uploads import adapter_entries, model_entries, upload
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
@@ -243,7 +243,7 @@ class AsyncClient:
         values. Earlier requests get `drain_seconds` to finish. If any is a DTensor, see `join_push`.
         """
         with contextlib.ExitStack() as files:
-            entries = tensor_entries(weights, files)
+            entries = model_entries(weights, files)
             response = await upload(self._connection, entries, partial=partial, drain_seconds=drain_seconds)
         return reading.record(Loaded, response)
 

@@ -119,6 +119,8 @@ class Connection:
                 raise errors.Timeout(f"{self.address}: no result within {self.timeout} s")
             if future.cancelled():
                 raise errors.LockstepError("the client is closed")
+            if isinstance(error := future.exception(), errors.LockstepError):
+                raise error.with_traceback(None)  # The loop's frames would tell the caller nothing.
             return future.result()
         finally:
             future.cancel()

@@ -14,7 +14,7 @@ class LockstepError(Exception):
 
 
 class InvalidRequest(LockstepError, ValueError):
-    """An argument is malformed, out of range or over a limit. The message begins with its name."""
+    """An argument is malformed, out of range or over a limit. The message names it, or its field."""
 
 
 class NotFound(LockstepError):

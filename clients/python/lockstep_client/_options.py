@@ -1,5 +1,6 @@
 """The keyword arguments of calls, and the field of the schema that each one sets."""
 
+import difflib
 import hashlib
 import operator
 import secrets
@@ -142,7 +143,8 @@ def _allowed_ids(ids: Ids) -> list[int]:
 
 
 _CONVERSIONS: dict[str, Callable[[Any], Any]] = {
-    "chat_template_kwargs": as_json,
+    "continue_final_message": lambda wanted: wanted or None,
+    "chat_template_kwargs": lambda variables: as_json(variables) if variables else None,
     "tools": lambda tools: [_tool(tool) for tool in tools] or None,
     "tool_choice": _tool_choice,
     "allowed_tools": _texts,
@@ -173,10 +175,12 @@ class Template:
     """What the requests of one call have in common."""
 
     def __init__(self, kind: Any, accepted: Any, options: Mapping[str, Any]) -> None:
-        for name in options.keys() - accepted.__annotations__.keys():
-            raise TypeError(f"unexpected keyword argument {name!r}")
+        if unknown := [name for name in options if name not in accepted.__annotations__]:
+            near = difflib.get_close_matches(unknown[0], accepted.__annotations__)
+            advice = f"; did you mean {' or '.join(near)}?" if near else ""
+            raise TypeError(f"unexpected keyword argument {unknown[0]!r}{advice}")
         self.shared = kind()
-        constraints = []
+        constraints, self._chat_options = [], []
         for name, value in options.items():
             if value is None:
                 continue
@@ -184,19 +188,19 @@ class Template:
                 self.shared.MergeFrom(part := _with_option(kind, name, value))
             if name in _CONSTRAINTS and part.HasField("constraint"):
                 constraints.append(name)
+            if part.prompt.HasField("chat") and name != "time_unix_seconds":
+                self._chat_options.append(name)
         if len(constraints) > 1:
             raise InvalidRequest(f"{constraints[1]}: not with {constraints[0]}")
 
-        self._chat_options = [field.name for field, _ in self.shared.prompt.chat.ListFields()]
         # One time for all chats, which a request that is sent again has too.
         if not self.shared.prompt.chat.HasField("time_unix_seconds"):
             self.shared.prompt.chat.time_unix_seconds = int(time.time())
         self.time_unix_seconds: int = self.shared.prompt.chat.time_unix_seconds
 
     def request(self, prompt: Any, **fields: Any) -> Any:
-        if not prompt.HasField("chat"):
-            for name in {"continue_final_message", "reasoning_effort"}.intersection(self._chat_options):
-                raise InvalidRequest(f"{name}: needs a chat")
+        if self._chat_options and not prompt.HasField("chat"):
+            raise InvalidRequest(f"{self._chat_options[0]}: needs a list of messages as the prompt")
         request = type(self.shared)(**fields)
         request.MergeFrom(self.shared)
         request.prompt.MergeFrom(prompt)

@@ -15,7 +15,7 @@ Integers = NDArray[np.int64]
 
 class _Exact:
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, type(self)) and self._contents() == other._contents()
+        return isinstance(other, _Exact) and self._contents() == other._contents()
 
     def _contents(self: Any) -> list[Any]:
         values = (getattr(self, each.name) for each in fields(self) if each.compare)

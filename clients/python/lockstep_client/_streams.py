@@ -13,6 +13,8 @@ from ._schema import pb
 
 Take = Callable[[Any], Awaitable[None]]
 
+_OF_A_BRANCH = {"tokens", "text", "reasoning", "tool_calls", "finish_reason", "total"}
+
 
 class Pin:
     """Keeps requests to one fingerprint: the one demanded, or else the first that any of them meets."""
@@ -52,7 +54,7 @@ class _Reply:
                     self._pin.check(message.fingerprint)
                 if message.prompt_tokens:
                     self._add_to_prompt(message.prompt_tokens, patience)
-                if message.tokens or _ends_branch(message):
+                if any(field.name in _OF_A_BRANCH for field, _ in message.ListFields()):
                     await take(message)
                 if message.HasField("usage"):
                     self._add_usage(message.usage)
@@ -74,10 +76,6 @@ class _Reply:
 
     def _known(self, prompt: Sequence[Any]) -> dict[str, Any]:
         return {"fingerprint": self._pin.fingerprint, "prompt": reading.prompt_tokens(prompt, self._experts)}
-
-
-def _ends_branch(message: Any) -> bool:
-    return bool(message.HasField("total") if isinstance(message, pb.ScoreResponse) else message.finish_reason)
 
 
 class Generation(_Reply):
@@ -166,7 +164,7 @@ class Scoring(_Reply):
 
             async def keep(message: Any) -> None:
                 self._branches[message.index].append(message)
-                if _ends_branch(message) and places[message.index] not in done:
+                if message.HasField("total") and places[message.index] not in done:
                     done[places[message.index]] = self._branches.pop(message.index)
                     patience.renew()
 

@@ -56,6 +56,14 @@ def adapter_entries(adapter: Any, config: Any, files: contextlib.ExitStack) -> t
         return entries, _config_json(own if config is None else config)
 
 
+def model_entries(weights: Weights, files: contextlib.ExitStack) -> list[Entry]:
+    if _is_peft_model(weights):
+        raise InvalidRequest(
+            "weights: the model has an adapter; use push_adapter, or merge_and_unload() first"
+        )
+    return tensor_entries(weights, files)
+
+
 def join_push(weights: Weights) -> None:
     """Gathers a sharded model's DTensors for the one rank that pushes it. Every other rank must call this.
 
