@@ -92,7 +92,10 @@ static bool parse_flag(struct flag_table table, int argc, char **argv, int *at, 
         text = argv[*at];
     }
     parsed->given |= (uint64_t)1 << (flag - table.rows);
-    return store(flag, text, values, err) || error_prefix(err, "--%s", flag->name);
+    bool ok = store(flag, text, values, err);
+    while (ok && flag->takes_several && *at + 1 < argc && argv[*at + 1][0] != '-')
+        ok = store(flag, argv[++*at], values, err);
+    return ok || error_prefix(err, "--%s", flag->name);
 }
 
 bool flags_parse(struct flag_table table, int argc, char **argv, void *values, struct parsed_flags *parsed,

@@ -18,7 +18,7 @@ enum flag_type {
     FLAG_CHOICE, /* uint32_t: the index of the word in `value_name`, which reads "a|b|c" */
 };
 
-enum { FLAG_MAX_TEXTS = 16, FLAGS_MAX_ROWS = 64 };
+enum { FLAG_MAX_TEXTS = 1024, FLAGS_MAX_ROWS = 64 };
 
 struct flag_texts {
     const char *items[FLAG_MAX_TEXTS];
@@ -33,7 +33,8 @@ struct flag {
     const char *fallback;   /* Parsed like a given value. NULL leaves the field alone. */
     const char *help;
     uint32_t least, most;
-    uint32_t audience; /* A mask of the commands that take the flag; 0 for all that use the table. */
+    bool takes_several; /* FLAG_TEXTS: the arguments up to the next flag are its values too. */
+    uint32_t audience;  /* A mask of the commands that take the flag; 0 for all that use the table. */
 };
 
 struct flag_table {

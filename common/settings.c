@@ -10,10 +10,12 @@
 
 enum { ROUTER = FOR_SERVE | FOR_ROUTER, WORKER = FOR_SERVE | FOR_WORKER };
 
+_Static_assert((int)FLAG_MAX_TEXTS >= (int)MAX_LORAS, "--lora-modules can name as many as may be loaded");
+
 static const struct flag rows[] = {
     {FLAG("model", FLAG_TEXT, model), .value_name = "NAME|DIR",
      .fallback = "HuggingFaceTB/SmolLM2-135M-Instruct",
-     .help = "A model on the Hugging Face hub, or its folder."},
+     .help = "A model on the Hugging Face hub, or its folder. A LoRA adapter is served on its base."},
     {FLAG("revision", FLAG_TEXT, revision), .value_name = "NAME", .audience = FOR_SERVE,
      .help = "The branch, tag or commit of --model on the hub. Default: main."},
     {FLAG("model-name", FLAG_TEXT, model_name), .value_name = "NAME", .audience = ROUTER,
@@ -28,8 +30,8 @@ static const struct flag rows[] = {
     {FLAG("draft-low-bit", FLAG_SWITCH, draft_low_bit), .audience = WORKER,
      .help = "Keep the draft model's weights in 4 bits."},
 
-    {FLAG("lora-modules", FLAG_TEXTS, lora_modules), .value_name = "NAME=PATH",
-     .help = "Serve a LoRA adapter, from a folder or the hub, to requests that name it. May be repeated."},
+    {FLAG("lora-modules", FLAG_TEXTS, lora_modules), .value_name = "NAME=PATH...", .takes_several = true,
+     .help = "Serve LoRA adapters, from folders or the hub, to requests that name them. May be repeated."},
     {FLAG("adapter", FLAG_TEXT, adapter), .value_name = "DIR", .audience = FOR_ROUTER | FOR_WORKER,
      .help = "Serve this LoRA adapter under the model's name, in place of the model itself."},
     {FLAG("max-loras", FLAG_COUNT, max_loras), .value_name = "N", .fallback = "32", .least = 1,

@@ -13,7 +13,6 @@ struct stream {
 struct grpc_target {
     struct target base;
     const struct load *load;
-    const char *model; /* May be NULL. */
     struct connection *connection;
     struct stream *streams;
 };
@@ -29,7 +28,6 @@ static void start(struct target *base, const struct bench_request *given, struct
     ApiGenerateRequest *request =
         api_generate_request(arena, given->ids ? api_id_prompt(arena, given->ids, given->id_count)
                                                : api_text_prompt(arena, given->text));
-    if (target->model) request->model = message_bytes(span_of(target->model));
     if (target->load->logprobs) request->logprobs = api_logprob_options(arena, target->load->top_logprobs);
     API_SET(request, seed, given->seed);
     API_SET(request->sampling, temperature, target->load->temperature);
@@ -97,7 +95,6 @@ struct target *grpc_target_create(const struct client_options *options, const st
     struct grpc_target *target = NEW(struct grpc_target);
     *target = (struct grpc_target){.base = {start, wait_for_one, reset, reach, destroy},
                                    .load = load,
-                                   .model = options->bench.model,
                                    .connection = connection,
                                    .streams = NEW_ARRAY(struct stream, load->streams)};
     if (connection_pin_current(connection, err)) return &target->base;

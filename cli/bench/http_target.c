@@ -232,14 +232,13 @@ struct target *http_target_create(const struct client_options *options, const st
                                   struct error *err)
 {
     struct http_target *target = NEW(struct http_target);
-    *target =
-        (struct http_target){.base = {start, wait_for_one, reset, reach, destroy},
-                             .load = load,
-                             .root = root_of(options->bench.url),
-                             .model = options->bench.model ? string_format("%s", options->bench.model) : NULL,
-                             .headers = curl_slist_append(NULL, "Content-Type: application/json"),
-                             .multi = curl_multi_init(),
-                             .transfers = NEW_ARRAY(struct transfer, load->streams)};
+    *target = (struct http_target){.base = {start, wait_for_one, reset, reach, destroy},
+                                   .load = load,
+                                   .root = root_of(options->bench.url),
+                                   .model = options->model ? string_format("%s", options->model) : NULL,
+                                   .headers = curl_slist_append(NULL, "Content-Type: application/json"),
+                                   .multi = curl_multi_init(),
+                                   .transfers = NEW_ARRAY(struct transfer, load->streams)};
     target->headers = curl_slist_append(target->headers, "Expect:"); /* Saves a round trip. */
     if (load_credentials(target, options, err)) return &target->base;
     destroy(&target->base);

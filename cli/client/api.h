@@ -4,9 +4,12 @@
 #include "common/message.h"
 #include "lockstep/v1/inference.pb-c.h"
 
+typedef Lockstep__V1__Adapter ApiAdapter;
 typedef Lockstep__V1__Candidates ApiCandidates;
 typedef Lockstep__V1__Chat ApiChat;
 typedef Lockstep__V1__ChatMessage ApiChatMessage;
+typedef Lockstep__V1__Classification ApiClassification;
+typedef Lockstep__V1__ClassifyResponse ApiClassifyResponse;
 typedef Lockstep__V1__Continuation ApiContinuation;
 typedef Lockstep__V1__FinishReason ApiFinishReason;
 typedef Lockstep__V1__GenerateRequest ApiGenerateRequest;

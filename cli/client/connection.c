@@ -8,7 +8,6 @@
 #include <grpc/credentials.h>
 #endif
 
-#include "cli/client/api.h"
 #include "cli/client/credentials.h"
 #include "common/address.h"
 #include "common/buffer.h"
@@ -25,6 +24,8 @@ static const struct {
     [METHOD_GENERATE] = {"/lockstep.v1.InferenceService/Generate",
                          &lockstep__v1__generate_response__descriptor},
     [METHOD_SCORE] = {"/lockstep.v1.InferenceService/Score", &lockstep__v1__score_response__descriptor},
+    [METHOD_CLASSIFY] = {"/lockstep.v1.InferenceService/Classify",
+                         &lockstep__v1__classify_response__descriptor},
     [METHOD_TOKENIZE] = {"/lockstep.v1.InferenceService/Tokenize",
                          &lockstep__v1__tokenize_response__descriptor},
     [METHOD_GET_MODEL] = {"/lockstep.v1.InferenceService/GetModel",
@@ -50,6 +51,7 @@ struct call {
 
 struct connection {
     const char *server;
+    struct span model;
     struct credentials credentials;
     grpc_metadata authorization; /* Sent if the credentials have a key. */
     grpc_channel *channel;
@@ -107,6 +109,7 @@ struct connection *connection_open(const struct client_options *options, struct 
     grpc_init();
     struct connection *connection = NEW(struct connection);
     connection->server = options->server;
+    connection->model = span_of(options->model ? options->model : "");
     connection->patience_seconds = options->resume_seconds;
     connection->credentials = credentials;
     if (credentials.authorization)
@@ -168,6 +171,11 @@ void connection_pin(struct connection *connection, struct span fingerprint)
 struct span connection_fingerprint(const struct connection *connection)
 {
     return buffer_span(&connection->fingerprint);
+}
+
+struct span connection_model(const struct connection *connection)
+{
+    return connection->model;
 }
 
 static void start_batch(struct call *call, const grpc_op *operations, size_t count)
@@ -372,11 +380,17 @@ const void *connection_ask(struct connection *connection, enum method method, co
     }
 }
 
+const ApiModel *connection_get_model(struct connection *connection, struct arena *arena, struct error *err)
+{
+    Lockstep__V1__GetModelRequest *request = API_NEW(arena, get_model_request);
+    request->model = message_bytes(connection->model);
+    return connection_ask(connection, METHOD_GET_MODEL, &request->base, arena, err);
+}
+
 bool connection_pin_current(struct connection *connection, struct error *err)
 {
     struct arena arena = {0};
-    const ApiModel *model =
-        connection_ask(connection, METHOD_GET_MODEL, API_NEW(&arena, get_model_request), &arena, err);
+    const ApiModel *model = connection_get_model(connection, &arena, err);
     if (model) connection_pin(connection, message_span(model->fingerprint));
     arena_free(&arena);
     return model != NULL;

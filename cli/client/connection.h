@@ -1,11 +1,12 @@
 /* A gRPC channel to a Lockstep server, with any number of calls in flight. One thread. */
 #pragma once
 
+#include "cli/client/api.h"
 #include "cli/client/options.h"
 #include "cli/client/patience.h"
 #include "common/message.h"
 
-enum method { METHOD_GENERATE, METHOD_SCORE, METHOD_TOKENIZE, METHOD_GET_MODEL };
+enum method { METHOD_GENERATE, METHOD_SCORE, METHOD_CLASSIFY, METHOD_TOKENIZE, METHOD_GET_MODEL };
 
 struct connection;
 
@@ -24,6 +25,12 @@ enum reach connection_reach(const struct connection *connection);
  * take any. A server with another gives ERROR_PRECONDITION. */
 void connection_pin(struct connection *connection, struct span fingerprint);
 struct span connection_fingerprint(const struct connection *connection);
+
+/* What those calls name as their model, unless they name one: --model, or nothing. */
+struct span connection_model(const struct connection *connection);
+
+/* Calls GetModel for that name. No call is in flight. */
+const ApiModel *connection_get_model(struct connection *connection, struct arena *arena, struct error *err);
 
 /* Pins the fingerprint that the server has now. No call is in flight. */
 bool connection_pin_current(struct connection *connection, struct error *err);

@@ -9,6 +9,7 @@ enum input_format { FORMAT_AUTO, FORMAT_TEXT, FORMAT_JSON_LINES };
 
 struct client_options {
     const char *server;
+    const char *model; /* May be NULL. */
     const char *api_key_file, *tls_ca, *tls_cert, *tls_key;
     bool tls;
     uint32_t resume_seconds;
@@ -34,7 +35,7 @@ struct client_options {
     } verify;
 
     struct {
-        const char *url, *model;
+        const char *url;
         uint32_t streams, requests, prompt_tokens, output_tokens;
         float temperature;
     } bench;

@@ -8,6 +8,7 @@ void reply_start_generate(struct reply *reply, struct connection *connection,
     reply->ended = false;
     if (reply->token_count == 0) reply->routed_count = 0; /* The prompt's will come again. */
     ApiGenerateRequest pinned = *request;
+    if (!pinned.model.len) pinned.model = message_bytes(connection_model(connection));
     if (!pinned.fingerprint.len) pinned.fingerprint = message_bytes(connection_fingerprint(connection));
     connection_start(connection, METHOD_GENERATE, &pinned.base, &reply->arena, reply);
 }
@@ -16,6 +17,7 @@ void reply_start_score(struct reply *reply, struct connection *connection, const
 {
     reply->ended = false;
     ApiScoreRequest pinned = *request;
+    if (!pinned.model.len) pinned.model = message_bytes(connection_model(connection));
     if (!pinned.fingerprint.len) pinned.fingerprint = message_bytes(connection_fingerprint(connection));
     connection_start(connection, METHOD_SCORE, &pinned.base, &reply->arena, reply);
 }

@@ -78,9 +78,7 @@ static bool answer_input(struct conversation *conversation, struct error *err)
 
 static bool greet(struct conversation *conversation, struct error *err)
 {
-    const ApiModel *model =
-        connection_ask(conversation->connection, METHOD_GET_MODEL,
-                       API_NEW(&conversation->arena, get_model_request), &conversation->arena, err);
+    const ApiModel *model = connection_get_model(conversation->connection, &conversation->arena, err);
     if (!model) return false;
     style_printf(stderr, STYLE_FAINT, "Chatting with %.*s. /clear starts anew; /exit or Ctrl-D leaves.",
                  SPAN_EXCERPT(message_span(model->model)));

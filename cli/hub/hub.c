@@ -23,7 +23,7 @@ static bool fetch_newest(struct snapshot *snapshot, struct hub_request request, 
         return cached && fall_back_on_cache(snapshot, err);
     snapshot->is_whole = cached && strcmp(before.commit, snapshot->cache.commit) == 0;
     snapshot->doubts_records = request.newest;
-    return files_fetch(snapshot, request.draft, err) &&
+    return files_fetch(snapshot, request.kind, err) &&
            cache_save_commit(&snapshot->cache, request.revision, err);
 }
 
@@ -31,11 +31,11 @@ static bool fill_snapshot(struct snapshot *snapshot, struct hub_request request,
 {
     const bool known = snapshot->cache.commit[0];
     const bool cached =
-        known ? files_fetch(snapshot, request.draft, err) : snapshot_lacks(snapshot, "snapshot", err);
+        known ? files_fetch(snapshot, request.kind, err) : snapshot_lacks(snapshot, "snapshot", err);
     if (snapshot->environment->offline) return cached;
     const bool stays = known && (!request.newest || is_commit(request.revision));
     snapshot->asking = stays && cached ? ASK_BRIEFLY : ASK_PATIENTLY;
-    return stays ? files_fetch(snapshot, request.draft, err) : fetch_newest(snapshot, request, cached, err);
+    return stays ? files_fetch(snapshot, request.kind, err) : fetch_newest(snapshot, request, cached, err);
 }
 
 static char *fetch_snapshot(struct hub_request request, const struct hub_environment *environment,
@@ -59,10 +59,12 @@ static char *fetch_snapshot(struct hub_request request, const struct hub_environ
     return folder;
 }
 
-static bool check_name(const char *name, struct error *err)
+static bool check_name(struct hub_request request, struct error *err)
 {
+    const char *name = request.name;
     if (file_exists(name))
-        return error_set(err, ERROR_NOT_FOUND, "a file; give the folder that holds config.json");
+        return error_set(err, ERROR_NOT_FOUND, "a file; give the folder that holds %s",
+                         request.kind == HUB_ADAPTER ? "adapter_config.json" : "config.json");
     if (strstr(name, "://"))
         return error_set(err, ERROR_NOT_FOUND, "a URL; give the model's name, as OWNER/NAME");
     return is_model_name(name) ||
@@ -83,8 +85,8 @@ char *hub_resolve(struct hub_request request, struct error *err)
 {
     if (folder_exists(request.name) && !request.revision) return string_format("%s", request.name);
     struct hub_environment environment = {0};
-    const bool ready = check_revision(request, err) && check_name(request.name, err) &&
-                       hub_environment_read(&environment, err);
+    const bool ready =
+        check_revision(request, err) && check_name(request, err) && hub_environment_read(&environment, err);
     char *folder = ready ? fetch_snapshot(request, &environment, err) : NULL;
     hub_environment_free(&environment);
     if (!folder) error_prefix(err, "%s", request.name);

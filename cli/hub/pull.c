@@ -1,12 +1,13 @@
 /* `lockstep pull` */
 #include "cli/command.h"
+#include "cli/hub/adapter_base.h"
 #include "cli/hub/hub.h"
 #include "common/memory.h"
 #include "common/numbers.h"
 
 struct pull_options {
     const char *revision;
-    bool draft;
+    bool draft, adapter;
 };
 
 static struct flag_table pull_flags(uint32_t audience)
@@ -21,8 +22,25 @@ static struct flag_table pull_flags(uint32_t audience)
          .type = FLAG_SWITCH,
          .offset = offsetof(struct pull_options, draft),
          .help = "Fetch draft models or EAGLE heads, which need no tokenizer."},
+        {.name = "adapter",
+         .type = FLAG_SWITCH,
+         .offset = offsetof(struct pull_options, adapter),
+         .help = "Fetch LoRA adapters for --lora-modules, without their bases."},
     };
     return (struct flag_table){rows, COUNT_OF(rows), audience};
+}
+
+static bool pull(struct hub_request request, struct error *err)
+{
+    char *folder = hub_resolve(request, err);
+    if (!folder) return false;
+    const bool needs_base = request.kind == HUB_MODEL && folder_holds_adapter(folder);
+    char *base = needs_base ? adapter_resolve_base(folder, true, err) : NULL;
+    const bool ok = base || !needs_base;
+    if (ok) puts(folder);
+    free(base);
+    free(folder);
+    return ok;
 }
 
 static bool run_pull(const struct invocation *invocation, struct error *err)
@@ -31,16 +49,12 @@ static bool run_pull(const struct invocation *invocation, struct error *err)
     const struct flag_texts *names = &invocation->parsed.operands;
     if (names->count == 0)
         return error_set(err, ERROR_INVALID, "name a model, as in `lockstep pull openai-community/gpt2`");
-    for (uint32_t i = 0; i < names->count; i++) {
-        char *folder = hub_resolve((struct hub_request){.name = names->items[i],
-                                                        .revision = options->revision,
-                                                        .draft = options->draft,
-                                                        .newest = true},
-                                   err);
-        if (!folder) return false;
-        puts(folder);
-        free(folder);
-    }
+    if (options->draft && options->adapter)
+        return error_set(err, ERROR_INVALID, "--adapter: cannot be given with --draft");
+    const enum hub_kind kind = options->draft ? HUB_DRAFT : options->adapter ? HUB_ADAPTER : HUB_MODEL;
+    for (uint32_t i = 0; i < names->count; i++)
+        if (!pull((struct hub_request){names->items[i], options->revision, kind, .newest = true}, err))
+            return false;
     return true;
 }
 
@@ -50,6 +64,7 @@ const struct command pull_command = {
     .operands = "NAME...",
     .details =
         "Downloads the newest version of each model into the Hugging Face cache, and prints its folder.\n"
+        "A LoRA adapter brings its base along.\n"
         "It reads the variables of huggingface_hub, such as HF_HUB_CACHE, HF_ENDPOINT and HF_TOKEN.",
     .examples = "  lockstep pull HuggingFaceTB/SmolLM2-360M-Instruct\n"
                 "  lockstep pull openai-community/gpt2 --revision refs/pr/1\n"

@@ -70,9 +70,9 @@ static void note_absent(const struct snapshot *snapshot, const char *name, const
     if (file->commit[0]) cache_note_absent(&cache, name);
 }
 
-bool snapshot_move_to(struct snapshot *snapshot, const char *revision, bool once, struct error *err)
+static bool move_by(struct snapshot *snapshot, const char *revision, const char *name, bool once,
+                    struct error *err)
 {
-    static const char name[] = "config.json";
     char *url = file_url(snapshot, revision, name);
     struct remote_file file;
     const bool found = describe(snapshot, url, snapshot->model, once, &file, err);
@@ -81,6 +81,16 @@ bool snapshot_move_to(struct snapshot *snapshot, const char *revision, bool once
     if (found || !hub_lacks_file(snapshot)) return found;
     note_absent(snapshot, name, &file);
     return snapshot_lacks(snapshot, name, err);
+}
+
+bool snapshot_move_to(struct snapshot *snapshot, const char *revision, bool once, struct error *err)
+{
+    if (move_by(snapshot, revision, "config.json", once, err)) return true;
+    if (!hub_lacks_file(snapshot) && remote_setback(snapshot->remote).kind != SETBACK_BARE_404) return false;
+    struct error second;
+    if (move_by(snapshot, revision, "adapter_config.json", once, &second)) return true;
+    if (setback_may_pass(remote_setback(snapshot->remote))) *err = second;
+    return false;
 }
 
 static bool store(const struct snapshot *snapshot, const char *name, const char *url,
@@ -164,7 +174,8 @@ static bool is_unlisted(const struct snapshot *snapshot, const char *name)
     if (remote_setback(snapshot->remote).kind != SETBACK_BARE_404 || strchr(name, '/')) return false;
     struct error ignored;
     struct json_object *files = list_files(snapshot, "", &ignored);
-    const bool unlisted = json_member(files, "config.json") && !json_member(files, name);
+    const bool unlisted = (json_member(files, "config.json") || json_member(files, "adapter_config.json")) &&
+                          !json_member(files, name);
     json_object_put(files);
     return unlisted;
 }

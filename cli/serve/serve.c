@@ -1,9 +1,12 @@
 /* `lockstep serve` */
 #include "cli/command.h"
+#include "cli/hub/adapter_base.h"
 #include "cli/hub/hub.h"
 #include "cli/serve/link_folder.h"
+#include "cli/serve/lora_modules.h"
 #include "cli/serve/supervisor.h"
 #include "common/address.h"
+#include "common/arena.h"
 #include "common/log.h"
 #include "common/memory.h"
 
@@ -20,41 +23,69 @@ static bool check_addresses(const struct settings *settings, struct error *err)
            (address_parse(settings->http_listen, &address, err) || error_prefix(err, "--http-listen"));
 }
 
-static bool serve_folders(const struct settings *given, const char *model, const char *draft,
-                          struct error *err)
+static bool serve_folders(struct settings *settings, struct error *err)
 {
-    struct settings settings = *given;
-    settings.model = model;
-    settings.model_name = given->model_name ? given->model_name : given->model;
-    settings.draft = draft;
-    settings.draft_name = settings_draft_is_model(given) ? given->draft : NULL;
-    if (given->link_dir) return supervise(&settings, err);
+    if (settings->link_dir) return supervise(settings, err);
     char *link_folder = link_folder_create(err);
     if (!link_folder) return false;
-    settings.link_dir = link_folder;
-    const bool ok = supervise(&settings, err);
+    settings->link_dir = link_folder;
+    const bool ok = supervise(settings, err);
     link_folder_remove(link_folder);
     free(link_folder);
     return ok;
 }
 
-/* A router that is already there knows which folder its workers need, and what to do if they cannot load it.
- * So their part must get as far as asking, or nothing could mend the server. */
-static char *resolve(const struct settings *settings, const char *flag, struct hub_request request,
-                     struct error *err)
+/* The settings for the router and the workers, who know only folders. */
+struct resolved {
+    struct settings settings;
+    struct arena names;
+};
+
+/* Moves `found` into the setting, or takes NULL for a failure. A router that is already there knows which
+ * folders its workers need, and what to do if they cannot load them. So their part must get as far as asking,
+ * or nothing could mend the server. */
+static bool settle(struct resolved *resolved, const char *flag, const char **setting, char *found,
+                   struct error *err)
 {
-    char *folder = hub_resolve(request, err);
-    if (folder) return folder;
+    if (found) {
+        *setting = arena_copy(&resolved->names, span_of(found)).data;
+        free(found);
+        return true;
+    }
     error_prefix(err, "%s", flag);
-    if (settings->part != PART_WORKERS || !link_folder_finds_router(settings->link_dir)) return NULL;
+    const struct settings *settings = &resolved->settings;
+    if (settings->part != PART_WORKERS || !link_folder_finds_router(settings->link_dir)) return false;
     log_warning("%s; the router will say what to load", err->message);
-    return string_format("%s", request.name);
+    return true;
 }
 
-static char *resolve_draft(const struct settings *settings, struct error *err)
+static bool resolve_model(struct resolved *resolved, struct error *err)
 {
-    if (!settings_draft_is_model(settings)) return string_format("%s", settings->draft);
-    return resolve(settings, "--draft", (struct hub_request){.name = settings->draft, .draft = true}, err);
+    struct settings *settings = &resolved->settings;
+    if (!settings->model_name) settings->model_name = settings->model;
+    const struct hub_request request = {.name = settings->model, .revision = settings->revision};
+    if (!settle(resolved, "--model", &settings->model, hub_resolve(request, err), err)) return false;
+    if (!folder_holds_adapter(settings->model)) return true;
+    settings->adapter = settings->model;
+    return settle(resolved, "--model", &settings->model, adapter_resolve_base(settings->adapter, false, err),
+                  err);
+}
+
+static bool resolve_draft(struct resolved *resolved, struct error *err)
+{
+    struct settings *settings = &resolved->settings;
+    if (!settings_draft_is_model(settings)) return true;
+    settings->draft_name = settings->draft;
+    const struct hub_request request = {.name = settings->draft, .kind = HUB_DRAFT};
+    return settle(resolved, "--draft", &settings->draft, hub_resolve(request, err), err);
+}
+
+static bool resolve_lora_modules(struct resolved *resolved, struct error *err)
+{
+    struct flag_texts *values = &resolved->settings.lora_modules;
+    for (const char **value = values->items; value < values->items + values->count; value++)
+        if (!settle(resolved, "--lora-modules", value, lora_module_resolve(*value, err), err)) return false;
+    return true;
 }
 
 static bool run_serve(const struct invocation *invocation, struct error *err)
@@ -62,15 +93,13 @@ static bool run_serve(const struct invocation *invocation, struct error *err)
     const struct settings *settings = invocation->options;
     log_set_format(settings->log_format);
     if (!check_addresses(settings, err)) return false;
+    if (!lora_modules_check(settings, err)) return error_prefix(err, "--lora-modules");
     if (settings->part != PART_BOTH && !settings->link_dir)
         return error_set(err, ERROR_INVALID, "--part: needs --link-dir, where the two parts meet");
-    char *model = resolve(settings, "--model",
-                          (struct hub_request){.name = settings->model, .revision = settings->revision}, err);
-    if (!model) return false;
-    char *draft = resolve_draft(settings, err);
-    const bool ok = draft && serve_folders(settings, model, draft, err);
-    free(draft);
-    free(model);
+    struct resolved resolved = {.settings = *settings};
+    const bool ok = resolve_lora_modules(&resolved, err) && resolve_model(&resolved, err) &&
+                    resolve_draft(&resolved, err) && serve_folders(&resolved.settings, err);
+    arena_free(&resolved.names);
     return ok;
 }
 
@@ -82,6 +111,7 @@ const struct command serve_command = {
         "Ctrl-C or SIGTERM lets running streams finish; a second one stops at once.",
     .examples = "  lockstep serve\n"
                 "  lockstep serve --model openai-community/gpt2 --draft distilbert/distilgpt2\n"
+                "  lockstep serve --model ./base --lora-modules terse=./terse sql=./sql\n"
                 "  lockstep serve --model ./checkpoint --tensor-parallel 2 --grpc-listen 0.0.0.0:50051\n",
     .flags = serve_flags,
     .audience = FOR_SERVE,

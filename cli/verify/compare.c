@@ -83,3 +83,14 @@ bool compare_experts(const ApiToken *expected, const ApiToken *actual, uint64_t 
                              api_expert(actual, i), api_expert(expected, i));
     return true;
 }
+
+bool compare_classifications(const ApiClassification *expected, const ApiClassification *actual,
+                             uint64_t *numbers, struct error *err)
+{
+    return same_count("the number of logits", expected->n_logits, actual->n_logits, err) &&
+           same_count("the number of probabilities", expected->n_probabilities, actual->n_probabilities,
+                      err) &&
+           same_floats("logits", expected->logits, actual->logits, expected->n_logits, numbers, err) &&
+           same_floats("probabilities", expected->probabilities, actual->probabilities,
+                       expected->n_probabilities, numbers, err);
+}

@@ -8,3 +8,6 @@ bool compare_tokens(const ApiToken *expected, const ApiToken *actual, uint64_t *
 
 /* The same for the experts that two tokens came with. Each id counts as a number. */
 bool compare_experts(const ApiToken *expected, const ApiToken *actual, uint64_t *numbers, struct error *err);
+
+bool compare_classifications(const ApiClassification *expected, const ApiClassification *actual,
+                             uint64_t *numbers, struct error *err);

@@ -25,7 +25,7 @@ static const char SCHEMA[] =
     "\"colour\":{\"enum\":[\"red\",\"green\",\"blue\"]},\"count\":{\"type\":\"integer\"}},"
     "\"required\":[\"name\",\"colour\",\"count\"],\"additionalProperties\":false}";
 
-static ProtobufCBinaryData fresh_salt(struct arena *arena)
+ProtobufCBinaryData fresh_salt(struct arena *arena)
 {
     uint8_t bytes[SALT_BYTES];
     char *digits = ARENA_ARRAY(arena, char, 2 * SALT_BYTES + 1);
@@ -73,6 +73,7 @@ static ApiGenerateRequest *build_request(ApiPrompt *prompt, struct probe_plan pl
                                          struct arena *arena)
 {
     ApiGenerateRequest *request = api_generate_request(arena, prompt);
+    request->model = message_bytes(plan.name);
     request->fingerprint = plan.model->fingerprint;
     request->cache_salt = fresh_salt(arena);
     API_SET(request, seed, plan.seed + index);
@@ -110,6 +111,17 @@ static void constrain(ApiGenerateRequest *request, struct probe_plan plan, bool 
     API_SET(request, parse_output, false);
 }
 
+/* It shares the prompt and the salt of one of the model's, so that keys cached for another would show. */
+static ApiGenerateRequest *for_adapter(const ApiGenerateRequest *like, const ApiAdapter *adapter,
+                                       struct arena *arena)
+{
+    ApiGenerateRequest *request = ARENA_NEW(arena, ApiGenerateRequest);
+    *request = *like;
+    request->model = adapter->name;
+    request->fingerprint = adapter->fingerprint;
+    return request;
+}
+
 struct probe *probes_create(struct connection *connection, struct probe_plan plan, struct arena *arena,
                             struct error *err)
 {
@@ -118,15 +130,20 @@ struct probe *probes_create(struct connection *connection, struct probe_plan pla
         error_set(err, ERROR_INVALID, "--tokens: must be below the server's context of %u", context_tokens);
         return NULL;
     }
-    struct probe *probes = ARENA_ARRAY(arena, struct probe, plan.count + CONSTRAINED_PROBES);
+    const uint32_t adapted = plan.adapters * PROBES_OF_ADAPTER;
+    struct probe *probes = ARENA_ARRAY(arena, struct probe, plan.count + adapted + CONSTRAINED_PROBES);
     for (uint32_t i = 0; i < plan.count + CONSTRAINED_PROBES; i++) {
         /* Those with a constraint are like the third and the fourth, which remove no tokens of their own. */
         const uint32_t index = i < plan.count ? i : i - plan.count + 2;
         ApiPrompt *prompt = tokenize(connection, plan, index, arena, err);
         if (!prompt) return NULL;
-        probes[i].request = build_request(prompt, plan, index, arena);
-        if (i >= plan.count) constrain(probes[i].request, plan, i > plan.count, arena);
+        ApiGenerateRequest *request = build_request(prompt, plan, index, arena);
+        if (i >= plan.count) constrain(request, plan, i > plan.count, arena);
+        probes[i < plan.count ? i : i + adapted].request = request;
     }
+    for (uint32_t i = 0; i < adapted; i++)
+        probes[plan.count + i].request =
+            for_adapter(probes[i % plan.count].request, plan_adapter(plan, i / PROBES_OF_ADAPTER), arena);
     return probes;
 }
 
@@ -144,6 +161,7 @@ static void start_scoring(struct probe *probe, const ApiGenerateRequest *like, s
 {
     ApiScoreRequest *request =
         api_score_request(&reply->arena, like->prompt, predict(&probe->alone, DRAFT_RIGHT, &reply->arena));
+    request->model = like->model;
     request->fingerprint = like->fingerprint;
     request->cache_salt = like->cache_salt;
     request->sampling = like->sampling;

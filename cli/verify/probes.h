@@ -21,14 +21,31 @@ struct way {
 
 struct probe_plan {
     const ApiModel *model;
+    struct span name; /* As asked for; may be empty. */
     uint32_t count, output_tokens;
+    uint32_t adapters; /* How many of the model's take part. */
     uint64_t seed;
 };
 
-enum { CONSTRAINED_PROBES = 2 };
+enum { PROBES_OF_ADAPTER = 2, CONSTRAINED_PROBES = 2 };
+
+/* Those without a constraint. */
+static inline uint32_t plan_free_probes(struct probe_plan plan)
+{
+    return plan.count + plan.adapters * PROBES_OF_ADAPTER;
+}
+
+/* The seed chooses which ones take part. */
+static inline const ApiAdapter *plan_adapter(struct probe_plan plan, uint32_t index)
+{
+    return plan.model->adapters[(plan.seed % plan.model->n_adapters + index) % plan.model->n_adapters];
+}
+
+ProtobufCBinaryData fresh_salt(struct arena *arena);
 
 /* The probes, in `arena`: greedy and sampled in turn, with prompts of several lengths, and all four modes
- * of logprobs. After plan.count of them come those with a constraint, whose outputs may end sooner. */
+ * of logprobs. After plan.count of them come the adapters', and then those with a constraint, whose outputs
+ * may end sooner. */
 struct probe *probes_create(struct connection *connection, struct probe_plan plan, struct arena *arena,
                             struct error *err);
 

@@ -109,6 +109,17 @@ static bool compare_run(struct trial *trial, const struct reply *expected, const
            (trial->way->scored || compare_text(expected, run, err));
 }
 
+void trial_note_difference(struct trial *trial, const struct probe *probe, uint32_t index, const char *kind,
+                           struct error difference)
+{
+    if (trial->difference.kind != ERROR_NONE) return;
+    const struct span model = message_span(probe->request->model);
+    error_prefix(&difference, "request %u (%s%s%s%.*s)", index + 1, kind,
+                 probe->request->constraint ? ", constrained" : "", model.size ? ", of " : "",
+                 SPAN_EXCERPT(model));
+    trial->difference = difference;
+}
+
 static void judge_run(struct trial *trial, const struct probe *probe, uint32_t index, const struct run *run)
 {
     trial->cached_tokens += run->reply.usage.cached_prompt_tokens;
@@ -116,11 +127,9 @@ static void judge_run(struct trial *trial, const struct probe *probe, uint32_t i
     trial->accepted_tokens += run->reply.usage.accepted_draft_tokens;
     trial->masked_tokens += masked_tokens(&run->reply);
     struct error difference;
-    if (compare_run(trial, &probe->alone, run, &difference) || trial->difference.kind != ERROR_NONE) return;
-    error_prefix(&difference, "request %u (%s%s)", index + 1,
-                 probe->request->sampling->temperature > 0 ? "sampled" : "greedy",
-                 probe->request->constraint ? ", constrained" : "");
-    trial->difference = difference;
+    if (!compare_run(trial, &probe->alone, run, &difference))
+        trial_note_difference(trial, probe, index,
+                              probe->request->sampling->temperature > 0 ? "sampled" : "greedy", difference);
 }
 
 static bool wait_for_runs(struct trial *trial, struct connection *connection, uint32_t count,

@@ -28,5 +28,9 @@ bool trial_run_constrained(struct connection *connection, struct probe probes[CO
 bool trial_run(struct trial *trial, struct connection *connection, struct probe *probes, uint32_t count,
                uint32_t patience_seconds, struct error *err);
 
+/* Keeps the first one. `kind` is a word for the probe. */
+void trial_note_difference(struct trial *trial, const struct probe *probe, uint32_t index, const char *kind,
+                           struct error difference);
+
 /* Whether the server showed every feature that the way is meant to test. */
 bool trial_was_exercised(const struct trial *trial);

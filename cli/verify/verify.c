@@ -3,7 +3,7 @@
 
 #include "cli/client/options.h"
 #include "cli/client/show.h"
-#include "cli/verify/trial.h"
+#include "cli/verify/classifier.h"
 #include "common/json.h"
 #include "common/numbers.h"
 
@@ -18,6 +18,14 @@ static const struct way ways[] = {
     {"scored", .scored = true},
     {"combined", .together = true, .cached = true, .drafting = DRAFT_PARTLY_WRONG},
 };
+
+static const struct way classifier_ways[] = {
+    {"cached", .cached = true},
+    {"batched", .together = true},
+    {"combined", .together = true, .cached = true},
+};
+
+enum { MAX_ADAPTERS = 8 };
 
 enum verdict { VERDICT_SAME, VERDICT_UNTESTED, VERDICT_DIFFERENT, VERDICT_COUNT };
 
@@ -47,6 +55,23 @@ static void print_mode(const ApiModel *model)
     putchar('\n');
 }
 
+static void print_requests(struct probe_plan plan)
+{
+    if (plan.model->n_labels)
+        printf("Comparing with %u prompts that were classified alone.\n", plan.count);
+    else
+        printf("Comparing with %u requests of %u tokens that ran alone, greedy and sampled (--seed %" PRIu64
+               ").\n%s",
+               plan.count, plan.output_tokens, plan.seed,
+               plan.model->experts ? "Routed experts count among the numbers.\n" : "");
+    if (plan.adapters)
+        printf("Two more are for each of %u of the server's %zu adapters:", plan.adapters,
+               plan.model->n_adapters);
+    for (uint32_t i = 0; i < plan.adapters; i++)
+        style_printf(stdout, STYLE_PLAIN, " %.*s%s", SPAN_EXCERPT(message_span(plan_adapter(plan, i)->name)),
+                     i + 1 < plan.adapters ? "," : ".\n");
+}
+
 static void print_heading(struct probe_plan plan)
 {
     const ApiModel *model = plan.model;
@@ -55,17 +80,13 @@ static void print_heading(struct probe_plan plan)
                  SPAN_EXCERPT(message_span(model->device)));
     print_mode(model);
     style_printf(stdout, STYLE_PLAIN, "draft        %.*s\n\n", SPAN_EXCERPT(message_span(model->draft)));
-    printf("Comparing with %u requests of %u tokens that ran alone, greedy and sampled (--seed %" PRIu64
-           ").\n%s",
-           plan.count, plan.output_tokens, plan.seed,
-           model->experts ? "Routed experts count among the numbers.\n" : "");
+    print_requests(plan);
     fflush(stdout);
 }
 
-static void print_columns(bool constrained)
+static void print_columns(const char *last_line)
 {
-    puts(constrained ? "Two more have a constraint: a regex and a JSON schema.\n"
-                     : "Constraints are untested: the server applied none.\n");
+    puts(last_line);
     style_printf(stdout, STYLE_BOLD, "%-13s %6s %9s  %-9s  %s", "run", "tokens", "numbers", "bits",
                  "what the server did");
     putchar('\n');
@@ -109,6 +130,7 @@ static void print_json(const struct trial *trial, struct probe_plan plan)
                   MAX(1, trial->most_at_once), trial->cached_tokens, trial->drafted_tokens,
                   trial->accepted_tokens, trial->masked_tokens, plan.seed);
     json_write_string(&json, message_span(plan.model->fingerprint));
+    if (plan.adapters) buffer_printf(&json, ",\"adapters\":%u", plan.adapters);
     if (verdict_of(trial) == VERDICT_DIFFERENT) {
         buffer_append_string(&json, ",\"difference\":");
         json_write_string(&json, span_of(trial->difference.message));
@@ -117,11 +139,21 @@ static void print_json(const struct trial *trial, struct probe_plan plan)
     show_json(&json);
 }
 
-static bool conclude(const uint32_t counts[VERDICT_COUNT], bool json, struct error *err)
+static void report(const struct trial *trial, struct probe_plan plan, bool json,
+                   uint32_t counts[VERDICT_COUNT])
+{
+    counts[verdict_of(trial)]++;
+    if (json)
+        print_json(trial, plan);
+    else
+        print_row(trial);
+}
+
+static bool conclude(const uint32_t counts[VERDICT_COUNT], size_t runs, bool json, struct error *err)
 {
     if (counts[VERDICT_DIFFERENT])
         return error_set(err, ERROR_INTERNAL, "%u of %zu runs gave other bits", counts[VERDICT_DIFFERENT],
-                         COUNT_OF(ways));
+                         runs);
     if (json) return true;
     puts("\nNo bit differed.");
     if (counts[VERDICT_UNTESTED])
@@ -133,44 +165,70 @@ static bool conclude(const uint32_t counts[VERDICT_COUNT], bool json, struct err
 static bool run_trials(struct connection *connection, struct probe *probes, struct probe_plan plan,
                        const struct client_options *options, struct error *err)
 {
-    const bool json = options->json;
-    if (!json) print_heading(plan);
+    const uint32_t free_count = plan_free_probes(plan);
     bool constrained;
-    if (!trial_run_first(connection, probes, plan.count, options->resume_seconds, err) ||
-        !trial_run_constrained(connection, probes + plan.count, options->resume_seconds, &constrained, err))
+    if (!trial_run_first(connection, probes, free_count, options->resume_seconds, err) ||
+        !trial_run_constrained(connection, probes + free_count, options->resume_seconds, &constrained, err))
         return false;
-    if (!json) print_columns(constrained);
-    const uint32_t probe_count = plan.count + (constrained ? CONSTRAINED_PROBES : 0);
+    if (!options->json)
+        print_columns(constrained ? "Two more have a constraint: a regex and a JSON schema.\n"
+                                  : "Constraints are untested: the server applied none.\n");
+    const uint32_t probe_count = free_count + (constrained ? CONSTRAINED_PROBES : 0);
     uint32_t counts[VERDICT_COUNT] = {0};
     for (size_t i = 0; i < COUNT_OF(ways); i++) {
         struct trial trial = {.way = &ways[i]};
         if (!trial_run(&trial, connection, probes, probe_count, options->resume_seconds, err)) return false;
-        counts[verdict_of(&trial)]++;
-        if (json)
-            print_json(&trial, plan);
-        else
-            print_row(&trial);
+        report(&trial, plan, options->json, counts);
     }
-    return conclude(counts, json, err);
+    return conclude(counts, COUNT_OF(ways), options->json, err);
+}
+
+static bool run_classifier_trials(struct connection *connection, const struct probe *probes,
+                                  struct probe_plan plan, bool json, struct arena *arena, struct error *err)
+{
+    const uint32_t count = plan_free_probes(plan);
+    const ApiClassifyResponse **alone = classifier_run_first(connection, probes, count, arena, err);
+    if (!alone) return false;
+    if (!json) print_columns("");
+    uint32_t counts[VERDICT_COUNT] = {0};
+    for (size_t i = 0; i < COUNT_OF(classifier_ways); i++) {
+        struct trial trial = {.way = &classifier_ways[i]};
+        if (!classifier_run(&trial, connection, probes, alone, count, err)) return false;
+        report(&trial, plan, json, counts);
+    }
+    return conclude(counts, COUNT_OF(classifier_ways), json, err);
+}
+
+static bool verify_model(const struct invocation *invocation, struct connection *connection,
+                         const ApiModel *model, struct arena *arena, struct error *err)
+{
+    const struct client_options *options = invocation->options;
+    const struct probe_plan plan = {
+        .model = model,
+        .name = connection_model(connection),
+        .count = options->verify.requests,
+        .output_tokens = model->n_labels ? 0 : options->verify.tokens,
+        .adapters = options->model ? 0 : (uint32_t)MIN(model->n_adapters, (size_t)MAX_ADAPTERS),
+        .seed = client_seed(invocation),
+    };
+    struct probe *probes = probes_create(connection, plan, arena, err);
+    if (!probes) return false;
+    if (!options->json) print_heading(plan);
+    const bool ok = model->n_labels
+                        ? run_classifier_trials(connection, probes, plan, options->json, arena, err)
+                        : run_trials(connection, probes, plan, options, err);
+    for (uint32_t i = 0; i < plan_free_probes(plan) + CONSTRAINED_PROBES; i++) reply_free(&probes[i].alone);
+    return ok;
 }
 
 static bool run_verify(const struct invocation *invocation, struct error *err)
 {
-    const struct client_options *options = invocation->options;
-    struct connection *connection = connection_open(options, err);
+    struct connection *connection = connection_open(invocation->options, err);
     if (!connection) return false;
     struct arena arena = {0};
-    const struct probe_plan plan = {
-        .model =
-            connection_ask(connection, METHOD_GET_MODEL, API_NEW(&arena, get_model_request), &arena, err),
-        .count = options->verify.requests,
-        .output_tokens = options->verify.tokens,
-        .seed = client_seed(invocation),
-    };
-    struct probe *probes = plan.model ? probes_create(connection, plan, &arena, err) : NULL;
-    const bool ok = probes && run_trials(connection, probes, plan, options, err);
+    const ApiModel *model = connection_get_model(connection, &arena, err);
+    const bool ok = model && verify_model(invocation, connection, model, &arena, err);
     connection_close(connection);
-    for (uint32_t i = 0; probes && i < plan.count + CONSTRAINED_PROBES; i++) reply_free(&probes[i].alone);
     arena_free(&arena);
     return ok;
 }
@@ -180,8 +238,10 @@ const struct command verify_command = {
     .summary = "Check that a running server gives the same bits, however it is asked",
     .details =
         "Sends the same requests alone, cached, batched, speculated, resumed and scored, and compares every\n"
-        "token, number and routed expert. Two more requests have a constraint. One differing bit gives exit\n"
-        "status 1.",
+        "token, number and routed expert. Two more requests have a constraint, and without --model two are\n"
+        "for each of up to 8 adapters. A classifier's prompts go alone, cached and batched. One differing "
+        "bit\n"
+        "gives exit status 1.",
     .examples = "  lockstep verify\n"
                 "  lockstep verify --server gpu-node:50051 --requests 64 --tokens 128\n",
     CLIENT_FLAGS(FOR_VERIFY),

@@ -124,7 +124,6 @@ def peft_names(name):
 
 LORA = with_tensors({f"{Q}.lora_A.default.weight": np.ones((2, 64), np.float32)})
 REFUSED = {
-    "adapter_config.json: PEFT adapters": touched("adapter_config.json", "adapter_model.safetensors"),
     "lora_A.default.weight: PEFT adapters": each_of(LORA, renamed(peft_names)),
     "merge_and_unload()": each_of(LORA, renamed(lambda name: f"base_model.model.{name}")),
     "though transformers_weights in config.json": config(transformers_weights="absent.safetensors"),

@@ -53,8 +53,9 @@ bool folder_check_no_adapter(const char *folder, struct error *err)
     if (holds(folder, "adapter_model.safetensors") || holds(folder, "adapter_model.bin"))
         return error_set(
             err, ERROR_UNSUPPORTED,
-            "%s/adapter_config.json: PEFT adapters are not supported; save the model after "
-            "merge_and_unload(), or remove this file if the weights beside it are merged already",
+            "%s/adapter_config.json: a PEFT adapter, not a model's weights; load it with LoadAdapter, "
+            "/v1/load_lora_adapter or --lora-modules, or remove this file if the weights beside it are "
+            "merged",
             folder);
     log_warning("%s/adapter_config.json: the adapter's weights are not in the folder, so none is applied",
                 folder);

@@ -12,5 +12,5 @@ struct config_file {
 /* Reads config.json, or the file that its `configuration_files` name in its place. */
 bool folder_read_config(const char *folder, struct config_file *file, struct error *err);
 
-/* Refuses a folder with a PEFT adapter, which transformers would apply to the weights beside it. */
+/* Refuses, as a model's weights, a folder with a PEFT adapter, which transformers would apply to them. */
 bool folder_check_no_adapter(const char *folder, struct error *err);
