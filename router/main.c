@@ -18,6 +18,7 @@ struct router {
     struct settings settings;
     char model_folder[PATH_MAX];
     struct access *access;
+    struct spool *spool; /* NULL without --spool-dir. */
     struct engine *engine;
     struct task_pool *tasks;
     struct rpc_server *rpc;
@@ -63,10 +64,12 @@ static bool start(struct router *router, struct error *err)
     raise_descriptor_limit();
     router->access = access_create(&router->settings, err);
     if (!router->access) return false;
+    if (router->settings.spool_dir && !(router->spool = spool_create(&router->settings, err))) return false;
     router->engine = engine_create(&router->settings, err);
     if (!router->engine) return false;
     router->tasks = task_pool_create();
-    router->rpc = rpc_server_start(&router->settings, router->access, router->engine, router->tasks, err);
+    router->rpc = rpc_server_start(&router->settings, router->access, router->engine, router->spool,
+                                   router->tasks, err);
     if (router->rpc)
         router->http =
             http_server_start(&router->settings, router->access, router->engine, router->tasks, err);
@@ -111,6 +114,7 @@ static void stop(struct router *router)
     if (router->rpc) rpc_server_stop(router->rpc);
     if (router->tasks) task_pool_destroy(router->tasks);
     if (router->engine) engine_destroy(router->engine);
+    spool_destroy(router->spool);
     if (router->access) access_destroy(router->access);
 }
 
@@ -123,6 +127,7 @@ int main(int argc, char **argv)
     const sigset_t signals = ending_signals();
     sigprocmask(SIG_BLOCK, &signals, NULL);
     signal(SIGPIPE, SIG_IGN);
+    signal(SIGXFSZ, SIG_IGN); /* An upload past `ulimit -f` fails like one past the disk's room. */
 
     struct router router = {0};
     struct error err;

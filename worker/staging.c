@@ -11,7 +11,7 @@
 enum { ALIGNMENT_BYTES = 64 };
 
 struct staging {
-    const struct worker *worker;
+    struct worker *worker;
     char *folder;
     struct errand errand;
     bool is_read;
@@ -20,6 +20,7 @@ struct staging {
     struct page_heap heap;
     char *numbers; /* Those of each of the worker's destinations in turn. */
     struct staged_weights weights;
+    uint64_t base_stamp;
 };
 
 static size_t staged_bytes(const struct destination *destination)
@@ -59,15 +60,17 @@ static bool read_folder(void *context, struct error *err)
 {
     struct staging *staging = context;
     struct checkpoint *checkpoint = worker_open_weights(staging->worker, staging->folder, err);
-    const bool ok = checkpoint && allocate_numbers(staging, err) && read_numbers(staging, checkpoint, err) &&
+    const bool ok = checkpoint && checkpoint_check_base(checkpoint, staging->worker->base_stamp, err) &&
+                    allocate_numbers(staging, err) && read_numbers(staging, checkpoint, err) &&
                     checkpoint_hash(checkpoint, &staging->weights.hash, err) &&
                     checkpoint_stamp(checkpoint, &staging->weights.files_stamp, err);
     if (ok) staging->weights.rounded_values = checkpoint_rounded_values(checkpoint);
+    if (ok) staging->base_stamp = checkpoint_base_stamp(checkpoint);
     checkpoint_close(checkpoint);
     return ok;
 }
 
-struct staging *staging_start(const struct worker *worker, const char *folder)
+struct staging *staging_start(struct worker *worker, const char *folder)
 {
     struct staging *staging = NEW(struct staging);
     staging->worker = worker;
@@ -111,5 +114,6 @@ bool staging_apply(const struct staging *staging, struct error *err)
         destination_fill(each, device, from);
         from += staged_bytes(each);
     }
+    staging->worker->base_stamp = staging->base_stamp;
     return device_finish(device, err);
 }

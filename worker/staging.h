@@ -9,7 +9,7 @@
 
 struct staging;
 
-struct staging *staging_start(const struct worker *worker, const char *folder);
+struct staging *staging_start(struct worker *worker, const char *folder);
 
 /* Abandons the reading if it still goes on, and waits for the piece at hand. Takes NULL. */
 void staging_destroy(struct staging *staging);

@@ -73,16 +73,31 @@ void call_read(struct call *call)
     start_batch(call, &read, 1, CALL_READ);
 }
 
-void *call_unpack(struct call *call, const ProtobufCMessageDescriptor *type, struct arena *arena,
-                  struct error *err)
+struct taken_message call_take_message(struct call *call)
+{
+    const struct taken_message message = {call->received, call->claim};
+    call->received = NULL;
+    call->claim.bytes = 0;
+    relay_renew(call->context->relay, header(call, TICKET_HEADER));
+    return message;
+}
+
+void taken_message_drop(struct taken_message *message)
+{
+    grpc_byte_buffer_destroy(message->bytes);
+    message->bytes = NULL;
+    claim_shrink(&message->claim, 0);
+}
+
+void *unpack_message(grpc_byte_buffer *received, size_t most_bytes, const ProtobufCMessageDescriptor *type,
+                     struct arena *arena, struct error *err)
 {
     void *message = NULL;
-    const size_t size = grpc_byte_buffer_length(call->received);
+    const size_t size = grpc_byte_buffer_length(received);
     grpc_byte_buffer_reader reader;
-    const size_t most = call->task ? MAX_REQUEST_BYTES : MAX_INLINE_MESSAGE_BYTES;
-    if (size > most) {
-        error_set(err, ERROR_INVALID, "message: %zu bytes, but the limit is %zu", size, most);
-    } else if (grpc_byte_buffer_reader_init(&reader, call->received)) {
+    if (size > most_bytes) {
+        error_set(err, ERROR_INVALID, "message: %zu bytes, but the limit is %zu", size, most_bytes);
+    } else if (grpc_byte_buffer_reader_init(&reader, received)) {
         grpc_slice bytes = grpc_byte_buffer_reader_readall(&reader);
         message = message_unpack(type, slice_span(&bytes), arena, err);
         grpc_slice_unref(bytes);
@@ -90,6 +105,14 @@ void *call_unpack(struct call *call, const ProtobufCMessageDescriptor *type, str
     } else {
         error_set(err, ERROR_INVALID, "message: cannot be read");
     }
+    return message;
+}
+
+void *call_unpack(struct call *call, const ProtobufCMessageDescriptor *type, struct arena *arena,
+                  struct error *err)
+{
+    const size_t most_bytes = call->task ? MAX_REQUEST_BYTES : MAX_INLINE_MESSAGE_BYTES;
+    void *message = unpack_message(call->received, most_bytes, type, arena, err);
     drop_message(call);
     return message;
 }
@@ -170,12 +193,14 @@ static void refuse(struct call *call, grpc_status_code code, const struct error 
     finish_with_status(call, code, err->message);
 }
 
-/* Ends the call if the meter has refused it. Health checks are answered on a spare connection too. */
+/* Ends the call if the meter has refused it. A spare connection serves for health checks, and for the admin's
+ * short calls, since a pause may be what fills the server. */
 static bool passes_meter(struct call *call, const struct method *method)
 {
     struct error err;
     const enum verdict verdict = relay_verdict(call->context->relay, header(call, TICKET_HEADER), &err);
-    if (verdict == VERDICT_NONE || (verdict == VERDICT_SPARE_CONNECTION && method->needs_no_key)) return true;
+    const bool takes_spare = method->needs_no_key || (method->needs_admin_key && !method->reads_ahead);
+    if (verdict == VERDICT_NONE || (verdict == VERDICT_SPARE_CONNECTION && takes_spare)) return true;
     refuse(call, verdict == VERDICT_TOO_LARGE ? GRPC_STATUS_RESOURCE_EXHAUSTED : GRPC_STATUS_UNAVAILABLE,
            &err);
     return false;
@@ -252,11 +277,11 @@ static void take_message(struct call *call)
 {
     struct error err;
     call->has_message = claim_grow(&call->claim, grpc_byte_buffer_length(call->received), &err);
-    if (call->has_message) {
-        call->method->on_message(call);
-    } else {
+    if (!call->has_message) {
         drop_message(call);
         refuse(call, GRPC_STATUS_UNAVAILABLE, &err);
+    } else if (!call->method->reads_ahead) {
+        call->method->on_message(call);
     }
 }
 
@@ -269,8 +294,9 @@ static void handle_read(struct call *call)
     } else if (call->received) {
         take_message(call);
     } else if (passes_meter(call, call->method)) {
+        call->has_ended = true;
         error_set(&err, ERROR_INVALID, "message: none was sent");
-        call_finish(call, call->method->reads_many ? NULL : &err);
+        if (!call->method->reads_ahead) call_finish(call, call->method->reads_many ? NULL : &err);
     }
 }
 
@@ -308,7 +334,7 @@ static void notify(struct call *call, enum call_event event)
     if (call->closed) {
         if (call->method->on_close && (event == CALL_CLOSED || event == CALL_TASK_DONE))
             call->method->on_close(call);
-    } else if (call->has_message && !call->sending && !call->finished) {
+    } else if ((call->has_message || call->method->reads_ahead) && !call->sending && !call->finished) {
         call->method->on_ready(call);
     }
 }
@@ -334,6 +360,7 @@ void call_handle(struct call_tag *tag, bool succeeded)
         break;
     default: break;
     }
-    if (tag->event != CALL_READ) notify(call, tag->event);
+    if (tag->event != CALL_ARRIVED && (tag->event != CALL_READ || call->method->reads_ahead))
+        notify(call, tag->event);
     if (--call->awaited == 0) destroy(call);
 }

@@ -19,6 +19,8 @@ struct method {
     size_t state_bytes;
     bool needs_no_key, needs_admin_key;
     bool reads_many; /* The client's end of its messages ends the call with OK, not with an error. */
+    /* It may read while its task runs, and has no on_message: on_ready finds has_message or has_ended. */
+    bool reads_ahead;
     void (*on_message)(struct call *);
     /* The call can write, and something has happened: a write or a task is done, or call_wake was called. */
     void (*on_ready)(struct call *);
@@ -37,11 +39,12 @@ struct method_list {
 struct call_context {
     const struct access *access;
     struct engine *engine;
+    struct spool *spool; /* May be NULL. */
     struct task_pool *tasks;
     const struct reflection *reflection;
     struct relay *relay;
     struct budget budget;
-    uint32_t receive_seconds, health_watches;
+    uint32_t receive_seconds, health_watches, uploads;
     TAILQ_HEAD(, call) calls;
     bool stopping;
 };
@@ -85,7 +88,7 @@ struct call {
     struct task pool_task;
     atomic_bool task_done; /* Publishes the task's writes; ThreadSanitizer cannot see gRPC's queue do so. */
     int cancelled;
-    bool has_message, headers_sent, finished, closed;
+    bool has_message, has_ended, headers_sent, finished, closed;
 };
 
 /* ---- For the server */
@@ -112,7 +115,19 @@ void call_read(struct call *call);
 void *call_unpack(struct call *call, const ProtobufCMessageDescriptor *type, struct arena *arena,
                   struct error *err);
 
+/* A message that still counts as arriving. A zeroed one is none. */
+struct taken_message {
+    grpc_byte_buffer *bytes;
+    struct claim claim;
+};
+
+/* Takes the message that was read. The limits on one message then apply to the next afresh. */
+struct taken_message call_take_message(struct call *call);
+
 /* Any thread. */
+void taken_message_drop(struct taken_message *message);
+void *unpack_message(grpc_byte_buffer *bytes, size_t most_bytes, const ProtobufCMessageDescriptor *type,
+                     struct arena *arena, struct error *err);
 grpc_slice pack_message(const ProtobufCMessage *message);
 
 /* Takes over the slice. One write at a time: the next may follow in on_ready. */

@@ -26,6 +26,7 @@ struct frame {
 struct tickets {
     struct budget *budget;
     _Atomic(enum verdict) *verdicts; /* [count] */
+    atomic_bool *renewed;            /* [count] */
     uint32_t *unused;                /* [unused_count] */
     uint32_t count, unused_count, admitted_calls;
 };
@@ -51,6 +52,7 @@ struct tickets *tickets_create(uint32_t most_connections, struct budget *budget)
     tickets->budget = budget;
     tickets->count = MAX_CALLS + most_connections * (ASSURED_CALLS + UNANSWERED_REFUSALS);
     tickets->verdicts = memory_allocate(tickets->count, sizeof *tickets->verdicts);
+    tickets->renewed = NEW_ARRAY(atomic_bool, tickets->count);
     tickets->unused = NEW_ARRAY(uint32_t, tickets->count);
     for (uint32_t i = tickets->count; i-- > 0;) tickets->unused[tickets->unused_count++] = i;
     return tickets;
@@ -59,15 +61,28 @@ struct tickets *tickets_create(uint32_t most_connections, struct budget *budget)
 void tickets_destroy(struct tickets *tickets)
 {
     free(tickets->verdicts);
+    free(tickets->renewed);
     free(tickets->unused);
     free(tickets);
 }
 
-enum verdict tickets_verdict(const struct tickets *tickets, struct span ticket)
+static uint32_t ticket_number(struct span ticket)
 {
     uint32_t number = 0;
     for (size_t i = 0; i < ticket.size; i++) number = number * 10 + (uint32_t)(ticket.data[i] - '0');
+    return number;
+}
+
+enum verdict tickets_verdict(const struct tickets *tickets, struct span ticket)
+{
+    const uint32_t number = ticket_number(ticket);
     return number < tickets->count ? tickets->verdicts[number] : VERDICT_NONE;
+}
+
+void tickets_renew(struct tickets *tickets, struct span ticket)
+{
+    const uint32_t number = ticket_number(ticket);
+    if (number < tickets->count) tickets->renewed[number] = true;
 }
 
 struct meter *meter_create(struct tickets *tickets, bool spare_connection)
@@ -125,6 +140,7 @@ static void open_call(struct meter *meter, struct frame *frame)
     CHECK(tickets->unused_count > 0);
     const uint32_t ticket = tickets->unused[--tickets->unused_count];
     tickets->verdicts[ticket] = verdict;
+    tickets->renewed[ticket] = false;
     tickets->admitted_calls += admitted;
     meter->admitted_calls += admitted;
     RESERVE(meter->calls, meter->capacity, meter->count + 1);
@@ -138,6 +154,7 @@ static void open_call(struct meter *meter, struct frame *frame)
 static void charge_data(struct meter *meter, struct metered_call *call, struct frame *frame)
 {
     struct error err;
+    if (atomic_exchange(&meter->tickets->renewed[call->ticket], false)) claim_shrink(&call->claim, 0);
     const size_t bytes = FRAME_HEAD_BYTES + frame->size;
     const bool too_large = call->claim.bytes + bytes > MAX_TRANSPORT_BYTES;
     if (too_large || !claim_grow(&call->claim, bytes, &err)) {

@@ -39,6 +39,10 @@ void tickets_destroy(struct tickets *tickets);
 /* Any thread. It holds until the call has been answered or cancelled. */
 enum verdict tickets_verdict(const struct tickets *tickets, struct span ticket);
 
+/* Any thread. The call has taken a message, so its bytes are counted from zero again. HTTP/2's window bounds
+ * what has passed of the next. */
+void tickets_renew(struct tickets *tickets, struct span ticket);
+
 struct meter;
 
 struct meter *meter_create(struct tickets *tickets, bool spare_connection);

@@ -346,6 +346,11 @@ enum verdict relay_verdict(const struct relay *relay, struct span ticket, struct
     return verdict;
 }
 
+void relay_renew(struct relay *relay, struct span ticket)
+{
+    tickets_renew(relay->tickets, ticket);
+}
+
 bool relay_is_sending(struct relay *relay)
 {
     event_active(relay->asked_if_sending, 0, 0);

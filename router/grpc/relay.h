@@ -21,6 +21,9 @@ uint16_t relay_port(const struct relay *relay);
  * thread. */
 enum verdict relay_verdict(const struct relay *relay, struct span ticket, struct error *err);
 
+/* See tickets_renew. Any thread. */
+void relay_renew(struct relay *relay, struct span ticket);
+
 /* Whether a reply is still on its way to some client. For one thread, and only before relay_stop. */
 bool relay_is_sending(struct relay *relay);
 

@@ -33,8 +33,8 @@ struct rpc_server {
 
 static const struct method *find_method(grpc_slice path)
 {
-    const struct method_list *services[] = {&inference_methods, &admin_methods, &health_methods,
-                                            &reflection_methods};
+    const struct method_list *services[] = {&inference_methods, &admin_methods, &upload_methods,
+                                            &health_methods, &reflection_methods};
     for (size_t i = 0; i < COUNT_OF(services); i++)
         for (size_t j = 0; j < services[i]->count; j++)
             if (grpc_slice_str_cmp(path, services[i]->methods[j].path) == 0) return &services[i]->methods[j];
@@ -119,7 +119,8 @@ static void destroy(struct rpc_server *server)
 }
 
 struct rpc_server *rpc_server_start(const struct settings *settings, const struct access *access,
-                                    struct engine *engine, struct task_pool *tasks, struct error *err)
+                                    struct engine *engine, struct spool *spool, struct task_pool *tasks,
+                                    struct error *err)
 {
     grpc_init();
     struct rpc_server *server = NEW(struct rpc_server);
@@ -129,6 +130,7 @@ struct rpc_server *rpc_server_start(const struct settings *settings, const struc
     server->context = (struct call_context){
         .access = access,
         .engine = engine,
+        .spool = spool,
         .tasks = tasks,
         .reflection = server->reflection,
         .budget.most_bytes = (size_t)settings->max_arriving_mib << 20,

@@ -7,9 +7,10 @@
 
 struct rpc_server;
 
-/* Listens on settings->grpc_listen. The arguments must outlive the result. */
+/* Listens on settings->grpc_listen. The arguments must outlive the result. `spool` may be NULL. */
 struct rpc_server *rpc_server_start(const struct settings *settings, const struct access *access,
-                                    struct engine *engine, struct task_pool *tasks, struct error *err);
+                                    struct engine *engine, struct spool *spool, struct task_pool *tasks,
+                                    struct error *err);
 
 /* Differs from the settings' if they asked for port 0. */
 uint16_t rpc_server_port(const struct rpc_server *server);

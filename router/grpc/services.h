@@ -3,7 +3,8 @@
 
 #include "router/grpc/call.h"
 
-extern const struct method_list inference_methods, admin_methods, health_methods, reflection_methods;
+extern const struct method_list inference_methods, admin_methods, upload_methods, health_methods,
+    reflection_methods;
 
 /* Wakes the health watches whose answer has changed. */
 void health_update_watches(struct call_context *context);

@@ -81,7 +81,7 @@ bool faulty_model_runner_run(struct model_runner *runner, const struct plan *pla
     return real_model_runner_run(runner, plan, result, err);
 }
 
-struct staging *faulty_staging_start(const struct worker *worker, const char *folder)
+struct staging *faulty_staging_start(struct worker *worker, const char *folder)
 {
     pass("stage");
     return real_staging_start(worker, folder);
