@@ -135,8 +135,7 @@ void adapter_loader_destroy(struct adapter_loader *loader)
     if (!loader) return;
     end_running(loader);
     free_load(&loader->next);
-    for (uint32_t place = 1; loader->pool && place <= loader->pool->size.places; place++)
-        lora_pool_evict(loader->pool, place);
+    lora_pool_empty(loader->pool);
     free(loader);
 }
 
@@ -199,17 +198,6 @@ int adapter_loader_watch(struct adapter_loader *loader)
     return loader->running ? loader->running->errand.ended_bell : -1;
 }
 
-/* Moves at most one adapter. Returns whether the load has its extent. */
-static bool find_extent(struct lora_pool *pool, struct load *load)
-{
-    if (load->extent.bytes) return true;
-    struct byte_range *holes = lora_pool_holes(pool);
-    load->extent = first_fit(holes, load->charge_bytes);
-    free(holes);
-    if (!load->extent.bytes) lora_pool_close_hole(pool);
-    return load->extent.bytes > 0;
-}
-
 /* Returns whether the pool has all factors now. */
 static bool send_slice(const struct adapter_loader *loader, struct load *load)
 {
@@ -227,7 +215,8 @@ bool adapter_loader_take_turn(struct adapter_loader *loader, struct loaded_adapt
     struct load *load = loader->running;
     loaded->is_known = false;
     if (errand_finish(&load->errand, &load->answer.refusal) && !load->given_up) {
-        if (!find_extent(loader->pool, load) || !send_slice(loader, load)) return true;
+        if (!load->extent.bytes) load->extent = lora_pool_make_room(loader->pool, load->charge_bytes);
+        if (!load->extent.bytes || !send_slice(loader, load)) return true;
         lora_pool_admit(loader->pool, load->place, load->extent, &load->layout);
     }
     if (!load->given_up) *loaded = load->answer;

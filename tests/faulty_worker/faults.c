@@ -45,6 +45,7 @@ WRAP(model_runner_run);
 WRAP(staging_start);
 WRAP(staging_apply);
 WRAP(machine_free_bytes);
+WRAP(peft_read);
 
 uint64_t faulty_machine_free_bytes(const char *root)
 {
@@ -91,4 +92,10 @@ bool faulty_staging_apply(const struct staging *staging, struct error *err)
 {
     pass("switch");
     return real_staging_apply(staging, err);
+}
+
+struct peft_adapter *faulty_peft_read(const char *folder, const struct peft_model *model, struct error *err)
+{
+    pass("adapter");
+    return real_peft_read(folder, model, err);
 }

@@ -3,9 +3,10 @@
 #include "common/numbers.h"
 #include "tests/fuzz/fuzz.h"
 #include "tests/unit/worker/paged_runner.h"
+#include "tests/unit/worker/seeded_adapter.h"
 #include "worker/plan_message.h"
 
-enum { MAX_PLANS = 8, BATCH_ROWS = 24 };
+enum { MAX_PLANS = 8, BATCH_ROWS = 24, FILLED_PLACES = 2 };
 
 static void check_result(const struct model_runner *runner, const struct plan *plan,
                          const struct step_result *result)
@@ -71,9 +72,9 @@ static struct model_runner *choose_runner(uint8_t choice)
 {
     static const struct tiny_options options[] = {
         {BATCH_ROWS, .drafter = TINY_NO_DRAFTER},
-        {BATCH_ROWS, .drafter = TINY_SELF_DRAFTER},
+        {BATCH_ROWS, .drafter = TINY_SELF_DRAFTER, .has_adapter_pool = true},
         {BATCH_ROWS, .drafter = TINY_TWIN_DRAFTER, .twin_context = 20},
-        {BATCH_ROWS, .drafter = TINY_TWIN_DRAFTER, .like_a_gpu = true},
+        {BATCH_ROWS, .drafter = TINY_TWIN_DRAFTER, .like_a_gpu = true, .has_adapter_pool = true},
         {.batch_rows = BATCH_ROWS}, /* With sliding pages and routed experts. */
     };
     static struct tiny_worker workers[COUNT_OF(options)];
@@ -81,6 +82,8 @@ static struct model_runner *choose_runner(uint8_t choice)
     if (!workers[choice].device) {
         workers[choice] =
             (choice + 1U < COUNT_OF(options) ? tiny_worker_create : paged_worker_create)(options[choice]);
+        for (uint32_t place = 1; options[choice].has_adapter_pool && place <= FILLED_PLACES; place++)
+            CHECK(seeded_adapter_load(workers[choice], place, (struct seeded_adapter){place, .rank = place}));
         reset_slots(workers[choice].runner);
     }
     return workers[choice].runner;

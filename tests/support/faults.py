@@ -32,7 +32,7 @@ LONG_REQUEST = endless_request(prompt_ids(20), 240, logprobs={"row": True})
 
 
 class Faults:
-    """The points are "start", "stage", "read", "step", "switch", and "draft" for a constrained output."""
+    """The points are "start", "stage", "read", "adapter", "step", "switch", and with a constraint "draft"."""
 
     def __init__(self, bin_dir: Path, folder: Path) -> None:
         self._folder = folder

@@ -107,11 +107,8 @@ static void move_down(struct lora_pool *pool, uint32_t place, size_t distance_by
     send_terms(pool, place);
 }
 
-void lora_pool_close_hole(struct lora_pool *pool)
+static void close_hole(struct lora_pool *pool, struct byte_range hole)
 {
-    struct byte_range *holes = lora_pool_holes(pool);
-    const struct byte_range hole = holes[0];
-    free(holes);
     for (uint32_t i = 0; i < pool->size.places; i++) {
         if (!pool->holds_adapter[i] || pool->tenants[i].extent.first_bytes != hole.first_bytes + hole.bytes)
             continue;
@@ -119,6 +116,16 @@ void lora_pool_close_hole(struct lora_pool *pool)
         return;
     }
     UNREACHABLE();
+}
+
+struct byte_range lora_pool_make_room(struct lora_pool *pool, size_t bytes)
+{
+    CHECK(bytes <= pool->free_bytes);
+    struct byte_range *holes = lora_pool_holes(pool);
+    const struct byte_range found = first_fit(holes, bytes);
+    if (!found.bytes) close_hole(pool, holes[0]);
+    free(holes);
+    return found;
 }
 
 void lora_pool_admit(struct lora_pool *pool, uint32_t place, struct byte_range extent,
@@ -139,6 +146,11 @@ void lora_pool_evict(struct lora_pool *pool, uint32_t place)
     pool->holds_adapter[place - 1] = false;
     pool->free_bytes += pool->tenants[place - 1].extent.bytes;
     lora_layout_free(&pool->tenants[place - 1].layout);
+}
+
+void lora_pool_empty(struct lora_pool *pool)
+{
+    for (uint32_t place = 1; pool && place <= pool->size.places; place++) lora_pool_evict(pool, place);
 }
 
 void lora_pool_mark_matrices(const struct lora_pool *pool, uint32_t place, bool *touched)

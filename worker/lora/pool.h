@@ -43,8 +43,9 @@ struct byte_range *lora_pool_holes(const struct lora_pool *pool);
 /* The start of the first of them that has so many bytes, or all zero. */
 struct byte_range first_fit(const struct byte_range *holes, size_t bytes);
 
-/* Moves the adapter after the first hole to its start. There must be one. Not during a step. */
-void lora_pool_close_hole(struct lora_pool *pool);
+/* A free stretch of so many bytes, which are at most `free_bytes`. If there is none yet, it moves one adapter
+ * towards making one, and gives all zero. Not during a step. */
+struct byte_range lora_pool_make_room(struct lora_pool *pool, size_t bytes);
 
 /* Gives an empty place the adapter whose factors have been written to a free extent of its charge. Takes over
  * the layout. Not during a step. */
@@ -53,6 +54,8 @@ void lora_pool_admit(struct lora_pool *pool, uint32_t place, struct byte_range e
 
 /* Empties a place, which may be empty already. */
 void lora_pool_evict(struct lora_pool *pool, uint32_t place);
+/* Empties all. Takes NULL. */
+void lora_pool_empty(struct lora_pool *pool);
 
 /* Sets `touched`, which has an entry for each matrix, for those that the place's adapter changes. */
 void lora_pool_mark_matrices(const struct lora_pool *pool, uint32_t place, bool *touched);

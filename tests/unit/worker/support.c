@@ -109,6 +109,12 @@ static void noting_accept(struct backend *backend, const struct accept_args *arg
     cpu_ops->accept(backend, args);
 }
 
+static void noting_lora(struct backend *backend, const struct lora_args *args)
+{
+    note((uintptr_t)args->places), note(args->rows), note(args->first_term);
+    cpu_ops->lora(backend, args);
+}
+
 static void checking_replay(struct backend *backend, uint64_t key, void (*work)(void *), void *context)
 {
     (void)backend;
@@ -137,6 +143,7 @@ static void make_like_a_gpu(struct backend *backend)
     gpu_like_ops.attention = noting_attention;
     gpu_like_ops.sample = noting_sample;
     gpu_like_ops.accept = noting_accept;
+    gpu_like_ops.lora = noting_lora;
     gpu_like_ops.replay = checking_replay;
     gpu_like_ops.finish = counting_finish;
     backend->ops = &gpu_like_ops;
@@ -173,6 +180,8 @@ struct tiny_worker tiny_worker_create(struct tiny_options options)
                                         options.batch_rows, &err);
     require(worker.runner, &err);
     model_runner_set_drafter(worker.runner, create_drafter(worker, options));
+    const struct lora_pool_size pool = {TINY_POOL_BYTES, TINY_ADAPTER_PLACES, TINY_ADAPTER_RANK};
+    if (options.has_adapter_pool) require(model_runner_open_adapters(worker.runner, pool, &err), &err);
     require(model_runner_open_cache(worker.runner, TINY_BLOCKS, &err), &err);
     return worker;
 }

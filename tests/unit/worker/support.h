@@ -5,6 +5,7 @@
 #include "worker/step/model_runner.h"
 
 enum { TINY_VOCABULARY = 101, TINY_CONTEXT = 96, TINY_SLOTS = 4, TINY_BLOCKS = 24 };
+enum { TINY_ADAPTER_PLACES = 4, TINY_ADAPTER_RANK = 8, TINY_POOL_BYTES = 128 << 10 };
 
 extern struct model_spec tiny_spec;
 
@@ -20,6 +21,7 @@ struct tiny_options {
     uint32_t twin_context;     /* 0: the target's. */
     /* Has the CPU back end claim memory of its own and recorded work, so that steps take a GPU's path. */
     bool like_a_gpu;
+    bool has_adapter_pool; /* See seeded_adapter.h. */
 };
 
 struct tiny_worker {

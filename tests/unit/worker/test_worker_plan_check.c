@@ -16,7 +16,7 @@ enum { ROWS = 40, LIST_WORDS = 128, TRIALS = 120 };
 struct words {
     uint32_t copy_from, copy_to, slot, other_slot, first, count, reported, draft_limit, draft_usual;
     uint32_t token_count, token, block_count, block, draft_count, draft, bias_id, ending_id, selected_id;
-    uint32_t prompt_tokens, mode, top, top_k, min_tokens, opens, routed_experts, numbers_from;
+    uint32_t prompt_tokens, mode, top, top_k, min_tokens, opens, routed_experts, numbers_from, adapter;
     float bias_value, temperature, top_p, min_p, repetition_penalty, presence_penalty;
 };
 
@@ -57,6 +57,7 @@ static bool run_words(struct tiny_worker worker, const struct words *words, stru
         .mode = words->mode,
         .top = words->top,
         .numbers_from = words->numbers_from,
+        .adapter = words->adapter,
         .routed_experts = words->routed_experts,
     };
     const struct work work[] = {
@@ -119,6 +120,7 @@ static const struct {
     {AT(top), TINY_VOCABULARY + 1, "top:"},
     {AT(routed_experts), 1, "routed_experts: the model has none"},
     {AT(numbers_from), 31, "numbers_from: past the prompt"},
+    {AT(adapter), 1, "adapter: no such place"},
     {AT(temperature), 0, "temperature"},
     {AT(temperature), INFINITY_BITS, "temperature"},
     {AT(top_p), NAN_BITS, "top_p"},

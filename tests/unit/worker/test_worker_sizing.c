@@ -108,8 +108,32 @@ START_TEST(experts_count_by_their_bytes)
     ck_assert(!sizing_wants_self_drafter(&spec, mxfp4, 1, (struct resources){22000000000, true}));
 }
 
+static const struct {
+    bool on_host;
+    uint32_t free_mib, cache_mib, earlier_mib, expected_mib;
+} pools[] = {
+    {true, 8000, 7900, 0, 2000},
+    {true, 1000, 0, 2000, 2000},
+    {true, 2, 0, 0, 1},
+    {false, 60000, 0, 0, 3000},
+    {false, 60000, 52000, 0, 700},     /* The flags leave little... */
+    {false, 60000, 58000, 0, 0},       /* ...or nothing. */
+    {false, 400, 0, 0, 0},             /* Applying adapters would take most of the cache. */
+    {false, 58000, 51000, 3000, 3000}, /* A restart keeps the size, with part of the reserve... */
+    {false, 52000, 51000, 3000, 200},  /* ...but never at the cost of the context. */
+};
+
+START_TEST(the_default_pool_of_adapters_leaves_the_cache_what_it_must_have)
+{
+    const struct resources resources = {(size_t)pools[_i].free_mib << 20, pools[_i].on_host};
+    const struct adapter_rivals rivals = {(size_t)pools[_i].cache_mib << 20, .overhead_bytes = 300 << 20};
+    ck_assert_uint_eq(sizing_adapter_mib(resources, rivals, pools[_i].earlier_mib), pools[_i].expected_mib);
+}
+
 void add_tests(TCase *tests)
 {
+    tcase_add_loop_test(tests, the_default_pool_of_adapters_leaves_the_cache_what_it_must_have, 0,
+                        COUNT_OF(pools));
     tcase_add_test(tests, a_low_bit_copy_must_read_far_less_than_quantised_weights);
     tcase_add_test(tests, experts_count_by_their_bytes);
     tcase_add_loop_test(tests, the_cache_follows_the_flags_or_the_free_memory, 0, COUNT_OF(caches));
