@@ -6,13 +6,22 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import pytest
 
-from support.adapters import HEAD, WEIGHTS, write_adapter
-from support.admin import load, start_load, status_of
+from support.adapters import CONFIG, HEAD, WEIGHTS, write_adapter
+from support.admin import (
+    load,
+    load_adapter,
+    pause,
+    resume,
+    start_load,
+    start_load_adapter,
+    status_of,
+    unload_adapter,
+)
 from support.examples import changed, endless_request, refused
 from support.faults import LONG_REQUEST, begin, kill_workers, steps_held, wait_until_ready
 from support.files import drop_a_merge, edit_json
 from support.http_api import exchange, post
-from support.life_cycle import NEW, OLD, REQUEST, assert_same, call, put, reply_on, start_call, write_versions
+from support.life_cycle import NEW, OLD, REQUEST, assert_same, reply_on, write_versions
 from support.marks import full
 from support.observing import metrics, request_records, wait_for_metric
 from support.reply import gather
@@ -54,15 +63,20 @@ def copy_tokenizer(model_folder, folder):
     return folder
 
 
+def based_on(base, folder):
+    edit_json(folder / CONFIG, base_model_name_or_path=str(base))
+    return folder
+
+
 # ---- Who gets which version
 
 
 @pytest.mark.parametrize("ranks", [full(1), 2])
 def test_loading_and_unloading_wait_for_no_stream(start, calm, versions, ranks):
     server = start(tensor_parallel=ranks, log_format="json")
-    first = put(server, "a", versions[0])
+    first = load_adapter(server, "a", versions[0])
     on_first = begin(server, LONG_ON_A)
-    second = put(server, "a", versions[1])
+    second = load_adapter(server, "a", versions[1])
     on_second = begin(server, LONG_ON_A)
     assert listed(server) == {"a": second}
     assert len({first, second, server.get_model().fingerprint}) == 3
@@ -70,7 +84,7 @@ def test_loading_and_unloading_wait_for_no_stream(start, calm, versions, ranks):
     with refused("fingerprint", Code.FAILED_PRECONDITION):
         server.run(changed(ON_A, fingerprint=first))
 
-    call(server, "UnloadAdapter", name="a")
+    unload_adapter(server, "a")
     assert listed(server) == {}
     with refused("model", Code.NOT_FOUND):
         server.run(ON_A)
@@ -86,14 +100,14 @@ def test_loading_and_unloading_wait_for_no_stream(start, calm, versions, ranks):
 
 def test_each_version_has_its_own_prefixes_and_keeps_them(start, calm, versions):
     server = start()
-    put(server, "a", versions[0])
+    load_adapter(server, "a", versions[0])
     first_turn = endless_request(prompt_ids(20), 40)
     for name in ["", "a"]:
         reply = server.run(changed(first_turn, model=name))
         assert reply.usage.cached_prompt_tokens == 0
-    second_turn = endless_request(prompt_ids(20) + reply.ids, 4)
-    assert put(server, "b", versions[0]) == listed(server)["a"]
-    put(server, "a", versions[1])
+    second_turn = endless_request(prompt_ids(20) + reply.branches[0].ids, 4)
+    assert load_adapter(server, "b", versions[0]) == listed(server)["a"]
+    load_adapter(server, "a", versions[1])
     for name, version, cached in [("a", versions[1], 0), ("b", versions[0], 48), ("", None, 16)]:
         reply = server.run(changed(second_turn, model=name))
         assert_same(reply, reply_on(calm, version, second_turn))
@@ -102,14 +116,14 @@ def test_each_version_has_its_own_prefixes_and_keeps_them(start, calm, versions)
 
 def test_adapters_follow_a_switch_of_the_weights(start, serve, tiny, root, calm, versions):
     server, fresh = start(), serve(tiny(NEW), weights_dir=root, draft="none", no_prefix_cache=True)
-    before = put(server, "a", versions[0])
+    before = load_adapter(server, "a", versions[0])
     running = begin(server, LONG_ON_A)
     switch = start_load(server, tiny(NEW))
     wait_for_metric(server, "loading_weights", 1)
     waiting = server.start(ON_A)
     wait_for_metric(server, "waiting_requests", 1)
-    put(server, "b", versions[1])
-    call(server, "UnloadAdapter", name="a")
+    load_adapter(server, "b", versions[1])
+    unload_adapter(server, "a")
     assert_same(gather(running), reply_on(calm, versions[0], LONG_REQUEST))
     switch.result()
     reply = gather(waiting)
@@ -123,11 +137,11 @@ def test_adapters_follow_a_switch_of_the_weights(start, serve, tiny, root, calm,
 def test_no_batch_mixes_versions_under_load(start, calm, versions):
     body = {"prompt": [prompt_ids(20, seed) for seed in range(24)], "seed": 1, "logprobs": 1, "max_tokens": 1}
     expected = {
-        put(calm, "a", folder): post(calm, "/v1/completions", model="a", **body)["choices"]
+        load_adapter(calm, "a", folder): post(calm, "/v1/completions", model="a", **body)["choices"]
         for folder in versions
     }
     server = start(plan_ahead="always", max_loras=1)
-    put(server, "a", versions[0])
+    load_adapter(server, "a", versions[0])
 
     def ask(_):
         reply = post(server, "/v1/completions", model="a", **body)
@@ -138,46 +152,48 @@ def test_no_batch_mixes_versions_under_load(start, calm, versions):
         replies = [threads.submit(ask, number) for number in range(40)]
         while not replies[-1].done():
             for folder in versions:
-                put(server, "a", folder)
+                load_adapter(server, "a", folder)
     assert len({reply.result() for reply in replies}) > 1
 
 
 # ---- Room
 
 
+def ask_for(server, fingerprint):
+    """Gives a request that waits for a load. Those that overtake the call are refused."""
+    while True:
+        stream = server.start(changed(ON_A, fingerprint=fingerprint))
+        wait_until(lambda now=stream: now.done() or metrics(server.http_url)["waiting_requests"], "a verdict")
+        if not stream.done():
+            return stream
+        assert stream.code() == Code.FAILED_PRECONDITION
+
+
 @pytest.mark.parametrize("flags", [{"max_loras": 1}, full({"lora_memory_mib": 5})], ids=["places", "memory"])
 def test_a_load_waits_for_the_room_of_a_retiring_version(start, calm, tmp_path, flags):
     versions = write_versions(tmp_path, rank=16, modules=[HEAD])  # A little over 2 MiB each.
     server = start(**flags)
-    put(server, "a", versions[0])
+    load_adapter(server, "a", versions[0])
     oldest = begin(server, LONG_ON_A)
-    put(server, "a", versions[1])
+    load_adapter(server, "a", versions[1])
     older = begin(server, LONG_ON_A)
 
-    def load_and_ask():
-        loading = start_call(server, "LoadAdapter", name="a", folder=str(versions[2]))
-        while (asking := server.start(changed(ON_A, fingerprint=coming))) and is_refused(asking):
-            pass
-        assert_same(server.run(REQUEST), reply_on(calm, None))
-        assert not loading.done()
-        return loading, asking
-
-    def is_refused(stream):
-        wait_until(lambda: stream.done() or metrics(server.http_url)["waiting_requests"], "a verdict")
-        return stream.done()
-
     coming = reply_on(calm, versions[2]).fingerprint
-    loading, asking = load_and_ask()
+    loading = start_load_adapter(server, "a", versions[2])
+    asking = ask_for(server, coming)
+    assert_same(server.run(REQUEST), reply_on(calm, None))
     loading.cancel()
     with refused("fingerprint", Code.FAILED_PRECONDITION):
         list(asking)
 
-    loading, asking = load_and_ask()
+    loading = start_load_adapter(server, "a", versions[2])
+    asking = ask_for(server, coming)
+    assert not loading.done()
     assert_same(gather(oldest), reply_on(calm, versions[0], LONG_REQUEST))
     assert loading.result().fingerprint == coming
     assert_same(gather(asking), reply_on(calm, versions[2]))
 
-    put(server, "a", versions[0], drain_seconds=0)
+    load_adapter(server, "a", versions[0], drain_seconds=0)
     code, message = status_of(lambda: list(older))
     assert (code, "adapter was replaced" in message) == (Code.UNAVAILABLE, True)
     assert_same(server.run(ON_A), reply_on(calm, versions[0]))
@@ -186,10 +202,7 @@ def test_a_load_waits_for_the_room_of_a_retiring_version(start, calm, tmp_path, 
 def test_calls_that_wait_together_all_take_effect(start, calm, versions):
     server = start()
     with steps_held(server):
-        calls = [
-            start_call(server, "LoadAdapter", name=f"n{number}", folder=str(versions[number % 3]))
-            for number in range(9)
-        ]
+        calls = [start_load_adapter(server, f"n{number}", versions[number % 3]) for number in range(9)]
     expected = [reply_on(calm, folder).fingerprint for folder in versions] * 3
     assert [each.result().fingerprint for each in calls] == expected == list(listed(server).values())
 
@@ -200,14 +213,17 @@ def test_calls_that_wait_together_all_take_effect(start, calm, versions):
 def test_a_refused_call_changes_nothing(start, tiny, calm, versions, tmp_path):
     server = start(max_loras=2, model_name="base", weights_dir=tmp_path)
     odd_name = 'a "é"/b=c'
-    before = {"a": put(server, "a", versions[0]), odd_name: put(server, odd_name, versions[1].name)}
+    before = {
+        "a": load_adapter(server, "a", versions[0]),
+        odd_name: load_adapter(server, odd_name, versions[1].name),
+    }
     server.run(ON_A)
     for name in ["", "x" * 257, "a\nb", "a\0", "a\x85", "base", "third"]:
         with refused("name"):
-            put(server, name, versions[0])
+            load_adapter(server, name, versions[0])
     for name, code in [("base", Code.INVALID_ARGUMENT), ("", Code.INVALID_ARGUMENT), ("b", Code.NOT_FOUND)]:
         with refused("name", code):
-            call(server, "UnloadAdapter", name=name)
+            unload_adapter(server, name)
 
     drop_a_merge(copy_tokenizer(tiny(OLD), versions[2]))
     (write_adapter(tmp_path / "cut", OLD) / WEIGHTS).write_bytes(bytes(9))
@@ -217,24 +233,24 @@ def test_a_refused_call_changes_nothing(start, tiny, calm, versions, tmp_path):
         (tmp_path / "cut", Code.INVALID_ARGUMENT, WEIGHTS),
         (versions[2], Code.INVALID_ARGUMENT, "its tokenizer differs"),
     ]:
-        answer = status_of(lambda folder=folder: put(server, "a", folder))
+        answer = status_of(lambda folder=folder: load_adapter(server, "a", folder))
         assert (answer[0], answer[1].startswith("folder: "), cause in answer[1]) == (code, True, True)
         assert cause in server.log
     assert listed(server) == before
     reply = server.run(ON_A)
     assert_same(reply, reply_on(calm, versions[0]))
     assert reply.usage.cached_prompt_tokens > 0
-    assert put(server, "a", copy_tokenizer(tiny(OLD), versions[1])) == before[odd_name]
+    assert load_adapter(server, "a", copy_tokenizer(tiny(OLD), versions[1])) == before[odd_name]
 
 
 def test_the_calls_are_off_by_default(plain, versions):
-    for method, fields in [
-        ("LoadAdapter", {"name": "a", "folder": str(versions[0])}),
-        ("UnloadAdapter", {"name": "a"}),
-        ("Pause", {}),
-        ("Resume", {}),
+    for call in [
+        lambda: load_adapter(plain, "a", versions[0]),
+        lambda: unload_adapter(plain, "a"),
+        lambda: pause(plain),
+        lambda: resume(plain),
     ]:
-        assert start_call(plain, method, **fields).code() == Code.UNIMPLEMENTED
+        assert status_of(call)[0] == Code.UNIMPLEMENTED
 
 
 # ---- At the start
@@ -248,31 +264,31 @@ def test_lora_modules_serve_from_the_start(start, calm, versions):
 
 
 def test_a_faulty_adapter_ends_the_start(failed_start, tiny, versions):
-    edit_json(versions[0] / "adapter_config.json", use_dora=True)
+    edit_json(versions[0] / CONFIG, use_dora=True)
     log = failed_start(tiny(OLD), lora_modules=f"a={versions[0]}")
     assert f"--lora-modules: a: {versions[0]}/adapter_config.json: use_dora" in log
     log = failed_start(tiny(OLD), lora_modules=f"base={versions[1]}", model_name="base")
     assert '--lora-modules: name: "base" is the model\'s own' in log
 
 
-def test_an_adapter_may_have_the_models_name(start, tiny, calm, versions):
-    server = start(adapter=versions[0], model_name="tuned")
+def test_an_adapter_may_have_the_models_name(start_server, root, tiny, calm, versions):
+    server = start_server(based_on(tiny(OLD), versions[0]), weights_dir=root, model_name="tuned")
     expected = reply_on(calm, versions[0])
     for name in ["", "tuned"]:
         assert_same(server.run(changed(REQUEST, model=name)), expected)
     assert (server.get_model().fingerprint, listed(server)) == (expected.fingerprint, {})
     with refused("name"):
-        call(server, "UnloadAdapter", name="tuned")
-    assert put(server, "tuned", versions[1]) == server.get_model().fingerprint
+        unload_adapter(server, "tuned")
+    assert load_adapter(server, "tuned", versions[1]) == server.get_model().fingerprint
     assert load(server, tiny(OLD)) == server.get_model().fingerprint
     kill_workers(server)
     wait_until_ready(server)
     assert_same(server.run(REQUEST), reply_on(calm, versions[1]))
 
 
-def test_that_adapters_folder_gives_the_template(start, tiny, versions):
+def test_that_adapters_folder_gives_the_template(start_server, tiny, versions):
     edit_json(copy_tokenizer(tiny(OLD), versions[0]) / "tokenizer_config.json", chat_template="Hi")
-    server = start(adapter=versions[0])
+    server = start_server(based_on(tiny(OLD), versions[0]))
     assert server.detokenize(server.tokenize({"chat": {"messages": [{"role": "user"}]}})) == "Hi"
 
 
@@ -284,7 +300,7 @@ def test_streams_on_every_version_outlive_the_workers(start, calm, versions, ran
     server = start(tensor_parallel=ranks)
     streams = []
     for folder in versions[:2]:
-        put(server, "a", folder)
+        load_adapter(server, "a", folder)
         streams.append(begin(server, LONG_ON_A))
     kill_workers(server)
     for stream, folder in zip(streams, versions, strict=False):
@@ -294,8 +310,8 @@ def test_streams_on_every_version_outlive_the_workers(start, calm, versions, ran
 @pytest.mark.parametrize("remedy", ["load", full("undo")])
 def test_a_changed_folder_loses_only_its_adapter(start, calm, versions, tmp_path, remedy):
     server, folder = start(), shutil.copytree(versions[0], tmp_path / "latest")
-    put(server, "a", folder)
-    put(server, "b", versions[1])
+    load_adapter(server, "a", folder)
+    load_adapter(server, "b", versions[1])
     losing, other = begin(server, LONG_ON_A), begin(server, LONG_ON_B)
     shutil.copy(versions[2] / WEIGHTS, folder)
     kill_workers(server)
@@ -309,7 +325,7 @@ def test_a_changed_folder_loses_only_its_adapter(start, calm, versions, tmp_path
     assert exchange(server, "/health")[0] == 200
 
     if remedy == "load":
-        put(server, "a", folder)
+        load_adapter(server, "a", folder)
     else:
         shutil.copy(versions[0] / WEIGHTS, folder)
     wait_for_metric(server, "lost_adapters", 0)

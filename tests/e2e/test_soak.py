@@ -1,4 +1,4 @@
-"""10,000 random requests, amid cancels, killed workers and new weights, lose and alter nothing."""
+"""10,000 random requests, amid cancels, kills, pauses, new weights and adapters, lose and alter nothing."""
 
 import collections
 import contextlib
@@ -13,7 +13,9 @@ import grpc
 import psutil
 import pytest
 
-from support.api import pb, rpc
+from support.adapters import write_adapter
+from support.admin import load_adapter, pause, resume, start_load, unload_adapter
+from support.examples import changed
 from support.http_api import connect, exchange, post
 from support.observing import metrics
 from support.random_requests import random_request
@@ -26,12 +28,13 @@ REQUESTS, WARM_UP_REQUESTS, CALM_REQUESTS = 10_000, 1500, 2000  # The calm ones 
 DISTINCT_REQUESTS, CLIENTS = 200, 12
 CANCELLED_SHARE, HTTP_SHARE = 0.15, 0.15
 SECONDS_BETWEEN_KILLS = 3.5  # Any fewer, and `serve` would give up.
+MODELS = ["", "", "a", "b"]
 SLACK_BYTES = 4 << 20  # For the allocator. A leak of 420 bytes a request would exceed it.
 
 
 class Soak:
-    def __init__(self, server, folders, plains):
-        self.server, self.folders = server, folders
+    def __init__(self, server, folders, adapters, plains):
+        self.server, self.folders, self.adapters = server, folders, adapters
         self.counts, self.lock = collections.Counter(), threading.Lock()
         draw = random.Random(0)
         self.requests = [random_request(draw) for _ in range(DISTINCT_REQUESTS)]
@@ -39,18 +42,29 @@ class Soak:
             {"prompt": [prompt_ids(n, 1), prompt_ids(n, 2)], "seed": n, "logprobs": 2} for n in range(1, 30)
         ]
         self.replies, self.answers = {}, {}  # By fingerprint.
+        self.bases = {plain.get_model().fingerprint for plain in plains}
         for plain in plains:
-            fingerprint = plain.get_model().fingerprint
-            self.replies[fingerprint] = [plain.run(request) for request in self.requests]
-            self.answers[fingerprint] = [post(plain, "/v1/completions", **body) for body in self.bodies]
+            self.learn(plain, "")
+            for folder in adapters:
+                load_adapter(plain, "a", folder)
+                self.learn(plain, "a")
+        for name in "ab":
+            load_adapter(server, name, adapters[0])
+
+    def learn(self, plain, model):
+        fingerprint = plain.get_model(model=model).fingerprint
+        self.replies[fingerprint] = [plain.run(changed(each, model=model)) for each in self.requests]
+        self.answers[fingerprint] = [
+            post(plain, "/v1/completions", model=model, **each) for each in self.bodies
+        ]
 
     def count(self, event):
         with self.lock:
             self.counts[event] += 1
 
-    def over_grpc(self, draw, cancels):
+    def over_grpc(self, draw, model, cancels):
         number = draw.randrange(len(self.requests))
-        stream, messages = self.server.start(self.requests[number]), []
+        stream, messages = self.server.start(changed(self.requests[number], model=model)), []
         wanted = draw.randrange(4) if cancels else None
         try:
             while len(messages) != wanted and (message := next(stream, None)) is not None:
@@ -62,6 +76,7 @@ class Soak:
         if not cancels:
             reply = gather(messages)
             assert reply == self.replies[reply.fingerprint][number]
+            assert (reply.fingerprint in self.bases) == (not model)
             return True
         time.sleep(draw.random() / 200)
         stream.cancel()
@@ -72,16 +87,15 @@ class Soak:
             )
         return True
 
-    def over_http(self, draw, cancels):
+    def over_http(self, draw, model, cancels):
         number = draw.randrange(len(self.bodies))
+        body = self.bodies[number] | {"model": model}
         if cancels:
             with contextlib.closing(connect(self.server)) as connection:
-                connection.request(
-                    "POST", "/v1/completions", json.dumps(self.bodies[number] | {"stream": True})
-                )
+                connection.request("POST", "/v1/completions", json.dumps(body | {"stream": True}))
                 time.sleep(draw.random() / 100)
             return True
-        status, answer = exchange(self.server, "/v1/completions", self.bodies[number])
+        status, answer = exchange(self.server, "/v1/completions", body)
         if status != http.HTTPStatus.OK:
             assert answer["error"]["message"] == "the server is restarting its workers"
             return False
@@ -92,33 +106,48 @@ class Soak:
         draw = random.Random(seed)
         send = self.over_http if draw.random() < HTTP_SHARE else self.over_grpc
         cancels = draw.random() < CANCELLED_SHARE
-        while not send(draw, cancels):
+        while not send(draw, draw.choice(MODELS), cancels):
             self.count("refused during a restart")
             time.sleep(0.05)
         self.count("cancelled" if cancels else "finished")
 
     def disturb(self, done, kills):
-        draw, admin = random.Random(1), rpc.AdminServiceStub(self.server.channel)
+        draw = random.Random(1)
         while not done.wait(SECONDS_BETWEEN_KILLS):
-            folder = str(draw.choice(self.folders))
-            load = admin.LoadWeights.future(pb.LoadWeightsRequest(folder=folder), timeout=240)
+            if draw.random() < 0.5:
+                pause(self.server)
+            load = start_load(self.server, draw.choice(self.folders))
             time.sleep(draw.expovariate(5))  # So that some kills fall within the call.
             if kills and (workers := self.server.workers):
                 draw.choice(workers).kill()
                 self.count("kills")
             assert load.result().fingerprint in self.replies
+            resume(self.server)
             self.count("loads")
+
+    def reload_adapters(self, done):
+        draw = random.Random(2)
+        while not done.wait(draw.expovariate(20)):
+            name = draw.choice("abc")
+            load_adapter(self.server, name, draw.choice(self.adapters))
+            if name == "c":
+                unload_adapter(self.server, name)
+            self.count("adapters")
 
     def run(self, seeds, kills):
         done = threading.Event()
-        with ThreadPoolExecutor(CLIENTS + 1) as threads:
-            disturbing = threads.submit(self.disturb, done, kills)
+        with ThreadPoolExecutor(CLIENTS + 2) as threads:
+            disturbing = [
+                threads.submit(self.disturb, done, kills),
+                threads.submit(self.reload_adapters, done),
+            ]
             try:
                 list(threads.map(self.ask, seeds))
             finally:
                 done.set()
                 threads.shutdown(cancel_futures=True)
-        disturbing.result()
+        for each in disturbing:
+            each.result()
 
     def footprint(self):
         """Each program's memory and descriptors, once nothing is open."""
@@ -137,9 +166,10 @@ class Soak:
 
 @pytest.mark.full
 @pytest.mark.timeout(3600)
-def test_soak(serve, start_server, tiny, tmp_path_factory):
-    folders = [tiny(), tiny(seed=1)]
-    plains = [serve(folder, draft="none", no_prefix_cache=True) for folder in folders]
+def test_soak(serve, start_server, tiny, tmp_path, tmp_path_factory):
+    folders, root = [tiny(), tiny(seed=1)], tmp_path_factory.getbasetemp()
+    adapters = [write_adapter(tmp_path / str(rank), TinyModel(), rank=rank, seed=rank) for rank in (2, 8)]
+    plains = [serve(folder, draft="none", no_prefix_cache=True, weights_dir=root) for folder in folders]
     limits = {
         "max_sequences": 12,
         "kv_cache_tokens": 1024,
@@ -149,10 +179,11 @@ def test_soak(serve, start_server, tiny, tmp_path_factory):
         folders[0],
         draft=tiny(TinyModel().draft()),
         tensor_parallel=2,
-        weights_dir=tmp_path_factory.getbasetemp(),
+        weights_dir=root,
+        max_loras=3,
         **limits,
     )
-    soak = Soak(server, folders, plains)
+    soak = Soak(server, folders, adapters, plains)
     soak.run(range(REQUESTS, REQUESTS + WARM_UP_REQUESTS), kills=False)
     before = soak.footprint()
     soak.counts.clear()

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from support.adapters import write_adapter
-from support.api import pb, rpc
-from support.client import TIMEOUT_SECONDS, Client
+from support.admin import load_adapter
+from support.client import Client
 from support.examples import changed, endless_request
 from support.faults import WIDE_MODEL
 from support.reply import Reply
@@ -14,21 +14,6 @@ from support.tiny_tokenizer import prompt_ids
 
 OLD, NEW = WIDE_MODEL, replace(WIDE_MODEL, seed=1)
 REQUEST = endless_request(prompt_ids(40), 6)
-
-
-def start_call(client: Client, method: str, **fields: Any) -> Any:
-    """Begins one of AdminService's unary calls."""
-    call = getattr(rpc.AdminServiceStub(client.channel), method)
-    return call.future(getattr(pb, f"{method}Request")(**fields), timeout=TIMEOUT_SECONDS)
-
-
-def call(client: Client, method: str, **fields: Any) -> Any:
-    return start_call(client, method, **fields).result()
-
-
-def put(client: Client, name: str, folder: Path, **fields: Any) -> str:
-    """Loads an adapter, and gives its fingerprint."""
-    return str(call(client, "LoadAdapter", name=name, folder=str(folder), **fields).fingerprint)
 
 
 def assert_same(reply: Reply, expected: Reply) -> None:
@@ -42,5 +27,5 @@ def write_versions(folder: Path, count: int = 3, **options: Any) -> list[Path]:
 def reply_on(calm: Client, folder: Path | None, request: Any = REQUEST) -> Reply:
     """From a server that runs nothing else, with this adapter or none."""
     if folder:
-        put(calm, "reference", folder)
+        load_adapter(calm, "reference", folder)
     return calm.run(changed(request, model="reference" if folder else ""))
