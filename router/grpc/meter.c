@@ -43,7 +43,7 @@ struct meter {
     size_t count, capacity, admitted_calls;
     uint32_t last_stream;
     size_t header_bytes; /* Of the latest block of headers. */
-    bool spare_connection, has_preface, owes_ticket, had_calls;
+    bool spare_connection, has_preface, owes_ticket, had_calls, had_upload;
 };
 
 struct tickets *tickets_create(uint32_t most_connections, struct budget *budget)
@@ -154,7 +154,10 @@ static void open_call(struct meter *meter, struct frame *frame)
 static void charge_data(struct meter *meter, struct metered_call *call, struct frame *frame)
 {
     struct error err;
-    if (atomic_exchange(&meter->tickets->renewed[call->ticket], false)) claim_shrink(&call->claim, 0);
+    if (atomic_exchange(&meter->tickets->renewed[call->ticket], false)) {
+        claim_shrink(&call->claim, 0);
+        meter->had_upload = true;
+    }
     const size_t bytes = FRAME_HEAD_BYTES + frame->size;
     const bool too_large = call->claim.bytes + bytes > MAX_TRANSPORT_BYTES;
     if (too_large || !claim_grow(&call->claim, bytes, &err)) {
@@ -262,6 +265,11 @@ void meter_pass_replies(struct meter *meter, struct evbuffer *from, struct evbuf
 bool meter_has_preface(const struct meter *meter)
 {
     return meter->has_preface;
+}
+
+bool meter_had_upload(const struct meter *meter)
+{
+    return meter->had_upload;
 }
 
 bool meter_has_calls(const struct meter *meter)

@@ -61,6 +61,9 @@ void meter_pass_replies(struct meter *meter, struct evbuffer *from, struct evbuf
 /* Whether the client has begun to speak HTTP/2. */
 bool meter_has_preface(const struct meter *meter);
 
+/* Whether a call has been renewed, as only an upload's is. */
+bool meter_had_upload(const struct meter *meter);
+
 /* A call whose headers are still arriving counts for neither. */
 bool meter_has_calls(const struct meter *meter);
 bool meter_had_calls(const struct meter *meter);

@@ -21,7 +21,12 @@
 #include "router/access/listener.h"
 #include "router/request/request.h"
 
-enum { BACKED_UP_BYTES = 64 << 10, READ_BYTES = 64 << 10, STOP_GRACE_SECONDS = 5 };
+enum {
+    BACKED_UP_BYTES = 64 << 10,
+    READ_BYTES = 64 << 10,
+    UPLOAD_READ_BYTES = 192 << 10,
+    STOP_GRACE_SECONDS = 5
+};
 
 struct relay {
     const struct settings *settings;
@@ -163,6 +168,27 @@ static void on_socket_ready(struct bufferevent *socket, void *context)
     (passage->meter ? pump : linger)(passage);
 }
 
+/* libevent has read 4 KiB. Its next read finds any error or end that this one meets. */
+static void read_more(struct bufferevent *client)
+{
+    struct evbuffer *input = bufferevent_get_input(client);
+    struct evbuffer_iovec room;
+    evbuffer_unfreeze(input, 0);
+    CHECK(evbuffer_reserve_space(input, UPLOAD_READ_BYTES, &room, 1) == 1);
+    const ssize_t size = read(bufferevent_getfd(client), room.iov_base, UPLOAD_READ_BYTES);
+    room.iov_len = size > 0 ? (size_t)size : 0;
+    evbuffer_commit_space(input, &room, 1);
+    evbuffer_freeze(input, 0);
+}
+
+/* Strangers' connections keep their small buffers. */
+static void on_client_readable(struct bufferevent *client, void *context)
+{
+    struct passage *passage = context;
+    if (passage->meter && meter_had_upload(passage->meter) && !passage->relay->tls) read_more(client);
+    on_socket_ready(client, passage);
+}
+
 static void on_client_event(struct bufferevent *socket, short what, void *passage)
 {
     (void)socket;
@@ -234,7 +260,7 @@ static void on_accepted(struct evconnlistener *listener, evutil_socket_t client,
     };
     CHECK(passage->server_readable && passage->from_server && passage->timeout);
     LIST_INSERT_HEAD(&relay->passages, passage, link);
-    bufferevent_setcb(passage->client, on_socket_ready, on_socket_ready, on_client_event, passage);
+    bufferevent_setcb(passage->client, on_client_readable, on_socket_ready, on_client_event, passage);
     /* If gRPC closes its end, reading finds that out, after gRPC's last words. */
     bufferevent_setcb(passage->to_server, NULL, on_socket_ready, NULL, passage);
     set_timeout(passage, spare ? SPARE_SECONDS : relay->settings->receive_seconds);
