@@ -243,7 +243,7 @@ class AsyncClient:
         values. Earlier requests get `drain_seconds` to finish. If any is a DTensor, see `join_push`.
         """
         with contextlib.ExitStack() as files:
-            entries = model_entries(weights, files)
+            entries = model_entries(weights, partial, files)
             response = await upload(self._connection, entries, partial=partial, drain_seconds=drain_seconds)
         return reading.record(Loaded, response)
 

@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import functools
 import logging
 import os
 import random
@@ -15,7 +16,7 @@ from typing import Any
 import grpc
 
 from . import _errors as errors
-from ._loop import Result, in_order, submit
+from ._loop import Result, in_order, submit, until_one_is_done
 from ._schema import METHODS, pb
 
 logger = logging.getLogger("lockstep_client")
@@ -76,7 +77,7 @@ def _authorization(name: str, key: str | None) -> tuple[tuple[str, str], ...]:
 
 
 class Connection:
-    """`run` is for the caller's thread. All else runs on the package's loop."""
+    """`wait` and `run` are for the caller's thread. The other coroutines run on the package's loop."""
 
     def __init__(
         self,
@@ -103,20 +104,24 @@ class Connection:
         self.is_blocking = False
         self.was_reached = False
         self._concurrency, self._slots = concurrency, asyncio.Semaphore(concurrency)
-        self._channel: Any = None
+        self._channels: dict[Any, Any] = {}  # By the API, grpc or grpc.aio.
         self._is_closed = False
         self._warned_at = -float("inf")
+
+    async def wait(self, *futures: concurrent.futures.Future[Any]) -> None:
+        """Until one of them is done."""
+        if self.is_blocking:
+            concurrent.futures.wait(futures, self.timeout, concurrent.futures.FIRST_COMPLETED)
+        else:
+            await until_one_is_done(futures, self.timeout)
+        if not any(future.done() for future in futures):
+            raise errors.Timeout(f"{self.address}: no result within {self.timeout} s")
 
     async def run(self, work: Coroutine[Any, Any, Result]) -> Result:
         """Waits for work on the package's loop. An interrupt or a cancellation cancels it there."""
         future = submit(work)
         try:
-            if self.is_blocking:
-                concurrent.futures.wait([future], self.timeout)
-            else:
-                await _until_done(future, self.timeout)
-            if not future.done():
-                raise errors.Timeout(f"{self.address}: no result within {self.timeout} s")
+            await self.wait(future)
             if future.cancelled():
                 raise errors.LockstepError("the client is closed")
             if isinstance(error := future.exception(), errors.LockstepError):
@@ -127,35 +132,46 @@ class Connection:
 
     async def close(self) -> None:
         self._is_closed = True
-        if self._channel:
-            await self._channel.close()
+        if grpc in self._channels:
+            self._channels[grpc].close()
+        if grpc.aio in self._channels:
+            await self._channels[grpc.aio].close()
 
-    def _open_channel(self) -> Any:
+    def _method(self, api: Any, shape: str, name: str) -> Any:
         if self._is_closed:
             raise errors.LockstepError("the client is closed")
-        if not self._channel:
+        if api not in self._channels:
             options = list(_CHANNEL_OPTIONS.items())
             if self._credentials:
-                self._channel = grpc.aio.secure_channel(self.address, self._credentials, options)
+                self._channels[api] = api.secure_channel(self.address, self._credentials, options)
             else:
-                self._channel = grpc.aio.insecure_channel(self.address, options)
-        return self._channel
+                self._channels[api] = api.insecure_channel(self.address, options)
+        method = METHODS[name]
+        path, response = (
+            f"/{method.containing_service.full_name}/{name}",
+            getattr(pb, method.output_type.name),
+        )
+        return getattr(self._channels[api], shape)(path, response_deserializer=response.FromString)
 
-    def start(self, name: str, *request: Any) -> Any:
-        """Gives gRPC's call. The client's stream of an upload is written as bytes."""
-        method, channel = METHODS[name], self._open_channel()
-        service, response = method.containing_service, getattr(pb, method.output_type.name)
-        shapes = {"Generate": "unary_stream", "Score": "unary_stream", "UploadWeights": "stream_unary"}
-        make = getattr(channel, shapes.get(name, "unary_unary"))
-        callable_ = make(f"/{service.full_name}/{name}", response_deserializer=response.FromString)
-        return callable_(*(each.SerializeToString() for each in request), metadata=self._keys[service.name])
+    def start(self, name: str, request: Any, shape: str = "unary_unary") -> Any:
+        """Gives gRPC's call."""
+        key = self._keys[METHODS[name].containing_service.name]
+        return self._method(grpc.aio, shape, name)(request.SerializeToString(), metadata=key)
+
+    async def uploader(self) -> Callable[[Iterator[bytes]], Any]:
+        """What starts an upload of encoded messages, which a thread of gRPC's takes, and gives its future.
+
+        In grpc.aio, a write that meets the server's refusal replaces that with an internal error.
+        """
+        method = self._method(grpc, "stream_unary", "UploadWeights")
+        return functools.partial(method.future, metadata=self._keys["AdminService"])
 
     @contextlib.contextmanager
     def translating(self, call: Any) -> Iterator[None]:
         """Raises our errors for gRPC's, and cancels the call unless it has ended."""
         try:
             yield
-        except grpc.aio.AioRpcError as failure:
+        except grpc.RpcError as failure:
             raise self._error_of(failure) from None
         finally:
             call.cancel()
@@ -163,7 +179,11 @@ class Connection:
     def _error_of(self, failure: Any) -> errors.LockstepError:
         code, details = failure.code().name, failure.details() or ""
         is_from_server = any(key == "x-request-id" for key, _ in failure.trailing_metadata() or ())
-        self.was_reached |= is_from_server or self._channel.get_state() == grpc.ChannelConnectivity.READY
+        if is_from_server or (
+            isinstance(failure, grpc.aio.AioRpcError)
+            and self._channels[grpc.aio].get_state() == grpc.ChannelConnectivity.READY
+        ):
+            self.was_reached = True
         if code == "FAILED_PRECONDITION" and details.startswith("fingerprint: "):
             return errors.FingerprintChanged(details)
         # A proxy that loses its server resets the stream, or ends it without a status.
@@ -200,23 +220,6 @@ class Connection:
         if time.monotonic() - self._warned_at > seconds:
             self._warned_at = time.monotonic()
             logger.warning("%s: %s; trying again for up to %g s", self.address, error, seconds)
-
-
-async def _until_done(future: concurrent.futures.Future[Any], timeout: float | None) -> None:
-    waiter = asyncio.wrap_future(future)
-    try:
-        await asyncio.wait([waiter], timeout=timeout)
-    finally:
-        if not waiter.done():
-            waiter.add_done_callback(_forget)
-        else:
-            _forget(waiter)
-
-
-def _forget(waiter: asyncio.Future[Any]) -> None:
-    """Keeps asyncio from logging an error that the caller gets from the other future, or no longer wants."""
-    if not waiter.cancelled():
-        waiter.exception()
 
 
 class Patience:

@@ -6,6 +6,7 @@ a client works from any thread and any loop, and a blocking one works inside a n
 
 import asyncio
 import concurrent.futures
+import contextlib
 import os
 import threading
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
@@ -36,6 +37,24 @@ def finish(steps: Awaitable[Result]) -> Result:
         result: Result = end.value
         return result
     raise AssertionError("a blocking call was suspended")
+
+
+async def until_one_is_done(futures: Iterable[concurrent.futures.Future[Any]], timeout: float | None) -> None:
+    """On the caller's loop. Unlike wrap_future, it neither cancels a future nor takes over its exception."""
+    loop, is_done = asyncio.get_running_loop(), asyncio.Event()
+
+    def wake(_: object) -> None:
+        with contextlib.suppress(RuntimeError):  # The caller has given up, and closed its loop.
+            loop.call_soon_threadsafe(is_done.set)
+
+    for future in futures:
+        future.add_done_callback(wake)
+    timer = None if timeout is None else loop.call_later(timeout, is_done.set)
+    try:
+        await is_done.wait()
+    finally:
+        if timer:
+            timer.cancel()
 
 
 async def together(works: Iterable[Awaitable[object]]) -> None:

@@ -45,7 +45,7 @@ class _Reply:
     async def _read(self, method: str, request: Any, patience: Patience, take: Take) -> None:
         """Reads one stream. `take` gets the messages that belong to a choice or an item."""
         request.fingerprint = self._pin.fingerprint
-        call = self._connection.start(method, request)
+        call = self._connection.start(method, request, "unary_stream")
         has_ended = False
         with self._connection.translating(call):
             async for message in call:

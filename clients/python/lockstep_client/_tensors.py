@@ -34,6 +34,7 @@ _DTYPES = {
 
 # What torch.compile, activation checkpointing and FSDP put into names.
 _WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
+_HEAD = "lm_head.weight"
 
 
 class Module(Protocol):
@@ -63,8 +64,27 @@ def is_sharded(tensor: Any) -> bool:
     return hasattr(tensor, "full_tensor")
 
 
+def _state(weights: Any) -> Any:
+    return weights.state_dict() if hasattr(weights, "state_dict") else weights
+
+
+def without_tied_head(weights: Any) -> Any:
+    """As save_pretrained leaves it out. It can be a fifth of a small model."""
+    state = _state(weights)
+    head: Any = state.get(_HEAD) if isinstance(state, dict) else None
+    if not _is_a(head, "torch", "Tensor") or is_sharded(head):
+        return state
+    rest = {name: tensor for name, tensor in state.items() if name != _HEAD}
+    peers = (each for each in rest.values() if type(each) is type(head) and each.shape == head.shape)
+    return (
+        rest
+        if any(each.device == head.device and each.data_ptr() == head.data_ptr() for each in peers)
+        else state
+    )
+
+
 def named_tensors(weights: Any) -> Iterable[tuple[str, Any]]:
-    weights = weights.state_dict() if hasattr(weights, "state_dict") else weights
+    weights = _state(weights)
     if isinstance(weights, str | bytes | Path):
         raise TypeError("expected tensors; load_weights takes a folder on the server")
     pairs: Iterable[tuple[str, Any]] = weights.items() if isinstance(weights, Mapping) else weights
@@ -140,7 +160,7 @@ def tensor_entries(weights: Weights, files: contextlib.ExitStack) -> list[Entry]
     unless it is a model's own parameter or shard.
     """
     with checking("weights"):
-        source: Any = weights.state_dict() if hasattr(weights, "state_dict") else weights
+        source = _state(weights)
         pairs = iter(named_tensors(source))
     if isinstance(source, Mapping):  # It may read each tensor when asked, as an .npz file does.
         return [_tensor_entry(name, functools.partial(source.__getitem__, name)) for name in source]

@@ -1,21 +1,28 @@
 """Sends weights and adapters. Tensors are touched only in the caller's thread, which has their device."""
 
-import asyncio
 import contextlib
 import json
 import os
+import queue
 import sys
 from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
 from ._connection import Connection, Patience
 from ._errors import InvalidRequest, Unavailable, checking
-from ._loop import submit
 from ._schema import pb
-from ._tensors import CHUNK_BYTES, Entry, Weights, file_entries, is_sharded, named_tensors, tensor_entries
-
-QUEUED_MESSAGES = 4
+from ._tensors import (
+    CHUNK_BYTES,
+    Entry,
+    Weights,
+    file_entries,
+    is_sharded,
+    named_tensors,
+    tensor_entries,
+    without_tied_head,
+)
 
 _DATA_TAG = bytes([pb.UploadWeightsRequest.DESCRIPTOR.fields_by_name["data"].number << 3 | 2])
 
@@ -56,12 +63,12 @@ def adapter_entries(adapter: Any, config: Any, files: contextlib.ExitStack) -> t
         return entries, _config_json(own if config is None else config)
 
 
-def model_entries(weights: Weights, files: contextlib.ExitStack) -> list[Entry]:
+def model_entries(weights: Weights, partial: bool, files: contextlib.ExitStack) -> list[Entry]:
     if _is_peft_model(weights):
         raise InvalidRequest(
             "weights: the model has an adapter; use push_adapter, or merge_and_unload() first"
         )
-    return tensor_entries(weights, files)
+    return tensor_entries(weights if partial else without_tied_head(weights), files)
 
 
 def join_push(weights: Weights) -> None:
@@ -95,53 +102,36 @@ def _data_messages(entries: Iterable[Entry]) -> Iterator[bytes]:
         yield b"".join((_DATA_TAG, _varint(len(held)), held))
 
 
-class _Upload:
-    """One attempt, on the package's loop. It sends while the caller prepares the next messages."""
-
-    def __init__(self, connection: Connection) -> None:
-        self._connection = connection
-        self._queue: asyncio.Queue[bytes | None] = asyncio.Queue()
-        self._room = asyncio.Event()
-        self._has_ended = False
-        self.outcome = submit(self._send())
-
-    async def _send(self) -> Any:
-        try:
-            call = self._connection.start("UploadWeights")
-            with self._connection.translating(call):
-                # Only this ends the stream in good order, so a failure of the caller's commits nothing.
-                with contextlib.suppress(asyncio.InvalidStateError):  # The status says why it has ended.
-                    while (message := await self._queue.get()) is not None:
-                        self._room.set()
-                        await call.write(message)
-                    await call.done_writing()
-                return await call
-        finally:
-            self._has_ended = True
-            self._room.set()
-
-    async def put(self, message: bytes) -> None:
-        self._queue.put_nowait(message)
-        while self._queue.qsize() >= QUEUED_MESSAGES and not self._has_ended:
-            self._room.clear()
-            await self._room.wait()
-
-    async def finish(self) -> Any:
-        self._queue.put_nowait(None)
-        return await asyncio.wrap_future(self.outcome)
-
-
 async def _attempt(connection: Connection, header: Any, entries: Iterable[Entry]) -> Any:
-    upload = _Upload(connection)
+    """A thread of gRPC's sends one message while the caller prepares the next."""
+    queued: queue.SimpleQueue[tuple[bytes, Future[None]] | None] = queue.SimpleQueue()
+    ended: Future[None] = Future()
+
+    def take() -> Iterator[bytes]:
+        yield pb.UploadWeightsRequest(header=header).SerializeToString()
+        for message, taken in iter(queued.get, None):
+            taken.set_result(None)
+            yield message
+
+    call = (await connection.run(connection.uploader()))(take())
     try:
-        await connection.run(upload.put(pb.UploadWeightsRequest(header=header).SerializeToString()))
-        for message in _data_messages(entries):
-            if upload.outcome.done():
-                break
-            await connection.run(upload.put(message))
-        return await connection.run(upload.finish())
+        with connection.translating(call):
+            call.add_done_callback(lambda _: ended.set_result(None))
+            for message in _data_messages(entries):
+                taken: Future[None] = Future()
+                queued.put((message, taken))
+                await connection.wait(taken, ended)
+                if ended.done():
+                    break
+            queued.put(None)
+            await connection.wait(ended)
+            response = call.result()
+        connection.was_reached = True
+        return response
     finally:
-        upload.outcome.cancel()
+        queued.put(
+            None
+        )  # Only once the call is cancelled, so that a failure of the caller's commits nothing.
 
 
 async def upload(connection: Connection, entries: list[Entry], **terms: Any) -> Any:
