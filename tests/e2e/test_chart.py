@@ -25,6 +25,8 @@ EVERYTHING = {
     "apiKeysSecret": "keys",
     "tls": {"secret": "server", "clientCaSecret": "clients", "probeSecret": "probe"},
     "newWeights": {"volume": {"persistentVolumeClaim": {"claimName": "steps"}}, "adminKeysSecret": "admin"},
+    "spool": {"enabled": True, "sizeMiB": 2_000_000},
+    "adapters": {"sql: v1": "maker/sql", "own": "/models/own"},
     "drain": {"seconds": 600},
     "service": {"headless": True, "annotations": {"a": "1"}},
     "disruptionBudget": {"maxUnavailable": "25%"},
@@ -127,7 +129,7 @@ def test_only_the_workers_get_gpus_and_only_those_who_need_a_secret_get_it(offli
     assert {"--tensor-parallel=4", "--no-prefix-cache", "--model-name=a: b"} <= set(router["args"])
     assert "--draft-low-bit" not in workers["args"]
     mounted = {mount["mountPath"] for mount in workers["volumeMounts"]}
-    assert mounted == {"/run/lockstep", "/models", "/weights", "/dev/shm"}
+    assert mounted == {"/run/lockstep", "/models", "/weights", "/spool", "/dev/shm"}
     for container in *pod["initContainers"], router, workers:
         names = {variable["name"] for variable in container["env"]}
         assert ("NVIDIA_VISIBLE_DEVICES" in names) == (container is not workers)
@@ -145,6 +147,26 @@ def test_a_trainer_finds_the_pods_that_are_not_ready_too(offline):
     (scraped,) = objects["ServiceMonitor"]["spec"]["endpoints"]
     assert scraped["port"] not in [port["name"] for port in pods["ports"]]
     assert "Pods" not in offline.render({})
+
+
+def test_the_spool_is_asked_for_and_fills_before_the_kubelet_would_evict_the_pod(offline):
+    assert "spool" not in json.dumps(offline.render({}))
+    objects = offline.render({"spool": {"enabled": True, "sizeMiB": 2_000_000}})
+    pod = pod_of(objects)["spec"]
+    router, workers = pod["containers"]
+    assert {"name": "spool", "emptyDir": {"sizeLimit": "2000000Mi"}} in pod["volumes"]
+    assert {"--spool-dir=/spool", "--max-spool-mib=1980000"} <= set(router["args"])
+    assert {"name": "spool", "mountPath": "/spool", "readOnly": True} in workers["volumeMounts"]
+    assert "Pods" in objects
+
+
+def test_only_adapters_of_the_hub_are_downloaded(offline):
+    pod = pod_of(offline.render(EVERYTHING))["spec"]
+    assert {each["args"][-1] for each in pod["initContainers"]} == {"maker/model", "maker/draft", "maker/sql"}
+    for container in pod["containers"]:
+        assert {"--lora-modules=sql: v1=maker/sql", "--lora-modules=own=/models/own"} <= set(
+            container["args"]
+        )
 
 
 def workers_of(objects):
@@ -193,6 +215,9 @@ def test_the_chart_has_the_programs_version(bin_dir):
         ({"flags": {"tensor-parallel": 2}, "workers": {"gpus": 4}}, "flags.tensor-parallel: "),
         ({"tls": {"secret": "a", "clientCaSecret": "b"}}, "tls.clientCaSecret: needs"),
         ({"newWeights": {"volume": CLAIM}, "apiKeysSecret": "a"}, "adminKeysSecret: required"),
+        ({"spool": {"enabled": True}, "apiKeysSecret": "a"}, "adminKeysSecret: required"),
+        ({"flags": {"spool-dir": "/tmp"}}, "spool-dir"),
+        ({"adapters": {"own": "/models/own"}}, "model.volume: required .* adapters.own"),
         ({"autoscaling": {"minReplicas": 5}}, "autoscaling.minReplicas: "),
     ],
 )

@@ -4,9 +4,12 @@ import contextlib
 import shutil
 import signal
 import threading
+from dataclasses import replace
 
 import pytest
 
+from support.adapters import write_adapter
+from support.admin import upload
 from support.api import pb, rpc
 from support.certificates import make_identity
 from support.client import Client
@@ -192,6 +195,36 @@ def test_new_weights_outlive_the_workers_container_but_not_the_routers(
         pod.wait_until_ready()
         with client_of(pod) as client:
             assert client.run(request) == serve(folder).run(request)
+
+
+def test_uploads_outlive_the_workers_container_and_a_new_router_clears_them(
+    make_pod, make_secret, serve, tiny, tmp_path
+):
+    values = {"spool": {"enabled": True}, "newWeights": {"adminKeysSecret": "admin"}}
+    pod = make_pod(values, {"admin": make_secret({"keys": "trainer\n"})})
+    pod.start_all()
+    request, newer = endless_request(prompt_ids(5), 8), replace(WIDE_MODEL, seed=1)
+    with client_of(pod) as client:
+        upload(client, newer.tensors(), metadata=[("authorization", "Bearer trainer")])
+    for name, served, files in [("workers", newer, 1), ("router", WIDE_MODEL, 0)]:
+        kill(pod, name)
+        pod.start(name)
+        pod.wait_until_ready()
+        with client_of(pod) as client:
+            assert client.run(request) == serve(tiny(served)).run(request)
+        assert len(list((tmp_path / "spool").rglob("*.safetensors"))) == files
+
+
+def test_a_pod_downloads_an_adapter_and_serves_it(make_pod, hub, serve, tiny, tmp_path_factory):
+    adapter = write_adapter(
+        tmp_path_factory.mktemp("adapter"), TinyModel(), base_model_name_or_path="maker/model"
+    )
+    values = from_hub(hub, {"maker/model": tiny(), "maker/sql": adapter})
+    pod = make_pod(values | {"adapters": {"sql": "maker/sql"}})
+    pod.start_all()
+    request = endless_request(prompt_ids(5), 8, model="sql")
+    with client_of(pod) as client:
+        assert client.run(request) == serve(tiny(), lora_modules=f"sql={adapter}").run(request)
 
 
 def test_a_pod_whose_weights_have_gone_stays_alive_for_its_rescue(

@@ -19,6 +19,9 @@ model:
   # A Secret with `token`, for gated models. Only the download sees it.
   hubTokenSecret: ""
 
+# LoRA adapters to serve from the start, each a name or folder as above, such as {sql: maker/sql-lora}.
+adapters: {}
+
 # More flags of `lockstep serve`, such as {max-context: 8192, no-prefix-cache: true}.
 flags: {}
 logFormat: json
@@ -54,8 +57,16 @@ newWeights:
   # Mounted at /weights. Setting it lets a trainer load the folders below that, and adds the Service
   # NAME-pods, which lists every pod, ready or not.
   volume: {}
-  # A Secret with `keys`, for the calls that load weights. Required with apiKeysSecret.
+  # A Secret with `keys`, for the calls that load or upload weights and adapters, or pause. Required with
+  # apiKeysSecret if the volume is set or the spool enabled.
   adminKeysSecret: ""
+
+# Lets a trainer upload weights and adapters over gRPC, with no shared disk, and adds the Service NAME-pods too.
+spool:
+  enabled: false
+  # The limit of each pod's emptyDir on its node's disk. It must hold the served upload and the next, in the
+  # trainer's number type: 32768 suits 8 billion weights in bf16. Uploads may take 99% of it.
+  sizeMiB: 32768
 
 drain:
   # A pod that is deleted first takes new requests for this long, while proxies learn that it is leaving.

@@ -10,14 +10,19 @@
 {{- if and (not .model.volume) (or (not .model.download) (hasPrefix "/" .model.name) (hasPrefix "/" .model.draft)) }}
 {{- fail "model.volume: required for a model that is not downloaded" }}
 {{- end }}
+{{- range $name, $path := .adapters }}
+{{- if and (hasPrefix "/" $path) (not $.Values.model.volume) }}
+{{- fail (printf "model.volume: required for the folder of adapters.%s" $name) }}
+{{- end }}
+{{- end }}
 {{- if and .workers.gpus (hasKey .flags "tensor-parallel") }}
 {{- fail "flags.tensor-parallel: workers.gpus sets it" }}
 {{- end }}
-{{- if and .newWeights.volume .apiKeysSecret (not .newWeights.adminKeysSecret) }}
+{{- if and (or .newWeights.volume .spool.enabled) .apiKeysSecret (not .newWeights.adminKeysSecret) }}
 {{- fail "newWeights.adminKeysSecret: required with apiKeysSecret" }}
 {{- end }}
-{{- if and .newWeights.adminKeysSecret (not .newWeights.volume) }}
-{{- fail "newWeights.adminKeysSecret: needs newWeights.volume" }}
+{{- if and .newWeights.adminKeysSecret (not (or .newWeights.volume .spool.enabled)) }}
+{{- fail "newWeights.adminKeysSecret: needs newWeights.volume or spool.enabled" }}
 {{- end }}
 {{- if and .service.headless (ne .service.type "ClusterIP") }}
 {{- fail "service.headless: needs service.type ClusterIP" }}

@@ -37,6 +37,12 @@ env:
 {{- if .newWeights.volume }}
 - --weights-dir=/weights
 {{- end }}
+{{- if .spool.enabled }}
+- --spool-dir=/spool
+{{- end }}
+{{- range $name, $path := .adapters }}
+- {{ printf "--lora-modules=%s=%s" $name $path | quote }}
+{{- end }}
 {{- range $name, $value := .flags }}
 {{- if kindIs "string" $value }}
 - {{ printf "--%s=%s" $name $value | quote }}

@@ -20,6 +20,11 @@
 {{- if and .model.download (not (regexMatch "^(/.*|auto|none|ngram|self)$" .model.draft)) }}
 {{- $_ := set $downloads "draft" (list "pull" "--draft" .model.draft) }}
 {{- end }}
+{{- range $index, $path := values (.adapters | default dict) | uniq | sortAlpha }}
+{{- if and $.Values.model.download (not (hasPrefix "/" $path)) }}
+{{- $_ := set $downloads (printf "adapter-%d" $index) (list "pull" $path) }}
+{{- end }}
+{{- end }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -79,6 +84,10 @@ spec:
             - "--grpc-listen={{ .listen.host }}:{{ int .listen.grpcPort }}"
             - "--http-listen={{ .listen.host }}:{{ int .listen.httpPort }}"
             - --drain-seconds={{ int .drain.seconds }}
+            {{- if .spool.enabled }}
+            {{- /* The kubelet evicts a pod whose emptyDir passes its limit, so the router must refuse first. */}}
+            - --max-spool-mib={{ div (mul (int .spool.sizeMiB) 99) 100 }}
+            {{- end }}
             {{- if .apiKeysSecret }}
             - --api-key-file=/etc/lockstep/api-keys/keys
             {{- end }}
@@ -124,6 +133,9 @@ spec:
           resources: {{ toJson .router.resources }}
           volumeMounts:
             {{- include "lockstep.mounts" $ | nindent 12 }}
+            {{- if .spool.enabled }}
+            - {name: spool, mountPath: /spool}
+            {{- end }}
             {{- range $name, $_ := $secrets }}
             - {name: {{ $name }}, mountPath: /etc/lockstep/{{ $name }}, readOnly: true}
             {{- end }}
@@ -140,12 +152,18 @@ spec:
           resources: {{ merge $gpus .workers.resources | toJson }}
           volumeMounts:
             {{- include "lockstep.mounts" $ | nindent 12 }}
+            {{- if .spool.enabled }}
+            - {name: spool, mountPath: /spool, readOnly: true}
+            {{- end }}
             - {name: shared-memory, mountPath: /dev/shm}
 
       volumes:
         - {name: link, emptyDir: {medium: Memory, sizeLimit: 16Mi}}
         - {name: shared-memory, emptyDir: {medium: Memory, sizeLimit: {{ quote .workers.sharedMemory }}}}
         - {{ merge (dict "name" "models") (.model.volume | default (dict "emptyDir" (dict))) | toJson }}
+        {{- if .spool.enabled }}
+        - {name: spool, emptyDir: {sizeLimit: {{ int .spool.sizeMiB }}Mi}}
+        {{- end }}
         {{- with .newWeights.volume }}
         - {{ merge (dict "name" "weights") . | toJson }}
         {{- end }}

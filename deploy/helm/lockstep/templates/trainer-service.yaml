@@ -1,5 +1,5 @@
 {{- with .Values }}
-{{- if .newWeights.volume }}
+{{- if or .newWeights.volume .spool.enabled }}
 # A pod that cannot load its weights again is unready, and only a call for new weights may mend it.
 apiVersion: v1
 kind: Service
