@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from bench import (
+    adapters,
     constraints,
     experts,
     footprint,
@@ -45,6 +46,8 @@ PARTS: dict[str, Callable[[Bench], None]] = {
     "schema-rate": constraints.schema_rate,
     "schema-gap": constraints.schema_gap,
     "schema-start": constraints.schema_start,
+    "adapter-rate": adapters.adapter_rate,
+    "adapter-load": adapters.adapter_load,
     "scaling": scaling.scaling,
     "health": scaling.health,
     "stalls": stalls.stalls,
