@@ -13,7 +13,6 @@ namespace
 {
 
 constexpr uint32_t TILE_ITEMS = 8, RANK_STEP = 4, SHRINK_THREADS = 256, EXPAND_THREADS = 128;
-constexpr uint32_t MOST_TILED_RANK_BLOCKS = 4;
 
 struct lora_job {
     lora_args args;
@@ -202,6 +201,13 @@ uint32_t rank_stride_for(const backend_demand &demand)
     return ROUND_UP(MAX(demand.lora_rank, 1), RANK_STEP);
 }
 
+/* Most terms have far less than the highest rank, so blocks for all of that would mostly be left over. */
+uint32_t rank_blocks_for(const cuda_device *device, const lora_job &job, uint32_t tiles)
+{
+    constexpr uint32_t USUAL_RANK = 16;
+    return MIN(MAX(2 * device->multiprocessors / tiles, USUAL_RANK / RANK_STEP), job.rank_stride / RANK_STEP);
+}
+
 } // namespace
 
 size_t cuda_lora_scratch_bytes(const backend_demand *demand)
@@ -214,12 +220,13 @@ void cuda_lora(backend *backend, const lora_args *args)
     cuda_device *device = device_of(backend);
     const uint32_t items = lora_items(args);
     CHECK(items <= device->demand.lora_rows && (args->picks.top_k > 0) == (args->experts > 0));
+    if (items == 0) return;
     /* Tiles pay once they fill the card. Until then, neighbours find each other's factors in the cache. */
     const bool tiled = items > 2 * device->multiprocessors;
     const lora_job job = {*args, static_cast<float *>(device->scratch), rank_stride_for(device->demand),
                           tiled ? TILE_ITEMS : 1};
-    const uint32_t tiles = DIVIDE_UP(items, job.tile_items), steps = job.rank_stride / RANK_STEP;
-    const dim3 grid(tiles, args->part_count, tiled ? MIN(steps, MOST_TILED_RANK_BLOCKS) : steps);
+    const uint32_t tiles = DIVIDE_UP(items, job.tile_items);
+    const dim3 grid(tiles, args->part_count, rank_blocks_for(device, job, tiles));
     device_launch(device, "shrinking for adapters", shrink_kernel, {grid, SHRINK_THREADS}, job);
     const uint32_t columns = lora_outputs(args) / (epilogue_is_gated(args->epilogue) ? 2 : 1);
     device_launch(device, "expanding for adapters", expand_kernel,
