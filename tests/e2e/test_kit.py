@@ -124,6 +124,7 @@ def test_the_rehearsal_passes_and_names_what_it_skipped(kit, run, tmp_path):
     assert len(done.checks("bits", "passed")) == 6
     assert len(done.checks("verify", "passed")) == 23
     assert len(done.checks("quantized", "passed")) == 13
+    assert len(done.checks("training", "passed")) == 3
     assert done.checks("formats", "measured")["one stream, --quantize int4"]["ratio"] > 0
     serving = done.checks("serving", "measured")
     assert serving["one stream"]["tokens_per_second"] > 0
@@ -132,6 +133,7 @@ def test_the_rehearsal_passes_and_names_what_it_skipped(kit, run, tmp_path):
     skipped = {(r["stage"], r["note"]) for r in done.results if r["verdict"] == "skipped"}
     assert skipped == {
         ("accuracy", "needs torch and transformers"),
+        ("training", "needs torch and transformers"),
         ("bench", "needs torch"),
         *((stage, "needs a card") for stage in ("bench", "sanitizer", "wgmma", "formats")),
     }
@@ -247,13 +249,14 @@ def test_a_missing_cublaslt_skips_that_comparison_alone(emulated_kit, run):
 @pytest.mark.full
 @pytest.mark.timeout(1800)
 def test_the_servers_stages_pass_on_the_emulator(emulated_kit, run):
-    stages = ["bits", "verify", "accuracy", "quantized"]
+    stages = ["bits", "verify", "accuracy", "quantized", "training"]
     done = run(emulated_kit, "--size=tiny", "--stage-seconds=1200", *stages, torch=True)
     assert done.status == 0
     assert len(done.checks("bits", "passed")) == 6
     assert len(done.checks("verify", "passed")) == 23
     assert len(done.checks("accuracy", "passed")) == 8
     assert len(done.checks("quantized", "passed")) == 13
+    assert len(done.checks("training", "passed")) == 4
 
 
 @pytest.mark.full

@@ -9,7 +9,7 @@ class Stage(NamedTuple):
 
 
 # The most valuable come first. The limits of the first four add up to less than ten minutes, as do those
-# of the next four and of the last two.
+# of the next four and of the two after them.
 STAGES = {
     "kernels": Stage(150, "the start-up self-test and the conformance suite"),
     "bits": Stage(70, "generating and scoring give the same bits across position 4,096 and at 100,000"),
@@ -21,4 +21,5 @@ STAGES = {
     "wgmma": Stage(15, "whether wgmma gives the bits of mma.sync"),
     "quantized": Stage(280, "lockstep verify with --quantize and on quantised folders, beside their twins"),
     "formats": Stage(300, "8-bit and 4-bit weights beside bf16: one stream, and each matmul and batch size"),
+    "training": Stage(180, "the bits and the accuracy of adapters that come and go, and the bits of rewards"),
 }
