@@ -117,6 +117,7 @@ static const char *error_code(const struct error *err, struct span path, struct 
 {
     if (span_starts_with(rest, span_of(": " CONTEXT_EXCEEDED))) return "context_length_exceeded";
     if (err->kind == ERROR_NOT_FOUND && span_is(path, "model")) return "model_not_found";
+    if (err->kind == ERROR_PRECONDITION && span_is(path, "model")) return "other_kind_of_model";
     if (err->kind == ERROR_INVALID && span_is(path, "authorization")) return "invalid_api_key";
     return kinds[err->kind].code;
 }

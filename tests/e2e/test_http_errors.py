@@ -224,3 +224,8 @@ def test_stream_over_http_1_0_ends_by_closing(plain):
     reply = send_bytes(plain, f"POST {COMPLETIONS} HTTP/1.0\r\n{headers}\r\n\r\n{body}")
     assert "Content-Length" not in reply
     assert reply.endswith("data: [DONE]\n\n")
+
+
+def test_a_model_of_the_other_kind_has_its_own_code(plain):
+    status, reply = exchange(plain, "/classify", {"input": "a"})
+    assert (status, reply["error"]["code"]) == (409, "other_kind_of_model")
