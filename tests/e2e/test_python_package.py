@@ -73,6 +73,27 @@ def test_a_script_runs_from_the_checkout_without_a_word_or_torch(bin_dir, tiny, 
     assert not list(temporary.iterdir())
 
 
+def test_a_script_may_fork_and_may_end_with_all_left_open(serve, tiny):
+    script = """
+import os, sys, lockstep_client as lc
+client = lc.Client(sys.argv[1])
+stream = client.stream("the", max_tokens=1000, ignore_eos=True, return_rows=True)
+next(stream)
+if (child := os.fork()) == 0:
+    try:
+        client.model_info()
+    except RuntimeError as error:
+        print(error, flush=True)
+    os._exit(0)
+os.waitpid(child, 0)
+print(len(client.generate("the", max_tokens=2)))
+"""
+    env = os.environ | {"PYTHONPATH": str(PACKAGE)}
+    done = run(sys.executable, "-c", script, serve(tiny()).grpc_address, env=env, timeout=120)
+    assert done.stdout == "gRPC cannot be used after a fork: start processes with the method 'spawn'\n1\n"
+    assert "Traceback" not in done.stderr
+
+
 def test_a_server_has_its_flags_and_ends_with_its_block(bin_dir, tiny, temporary):
     flags = FLAGS | {"max_context": 64, "no_prefix_cache": True, "draft": None, "dtype": "f32"}
     with pytest.raises(ZeroDivisionError), lc.serve(tiny(), program=bin_dir / "lockstep", **flags) as server:  # noqa: PT012

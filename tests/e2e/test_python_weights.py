@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 import lockstep_client as lc
+from lockstep_client import _tensors, _uploads
 from support import ROOT
 from support.adapters import CONFIG, WEIGHTS, read_adapter, write_adapter
 from support.files import read_tensors
@@ -141,7 +142,9 @@ def test_a_push_that_fails_changes_nothing(either):
         assert sample(either) == before
 
 
-def test_a_large_push_holds_one_tensor_at_a_time_and_waits_for_a_restart(start_server, tiny, tmp_path):
+def test_a_large_push_holds_one_tensor_at_a_time_and_waits_for_a_restart(
+    start_server, tiny, tmp_path, monkeypatch
+):
     server = start_server(tiny(LARGE), spool_dir=tmp_path)
     tensors, alive = read_tensors(tiny(LARGE)), []
 
@@ -152,11 +155,16 @@ def test_a_large_push_holds_one_tensor_at_a_time_and_waits_for_a_restart(start_s
     with lc.Client(server.grpc_address) as client:
         fingerprint = client.model_info().fingerprint
         assert client.push_weights(Fetching(tensors, note)).fingerprint == fingerprint
+        for module in (
+            _tensors,
+            _uploads,
+        ):  # So that a tensor is far larger than a message, as real ones are.
+            monkeypatch.setattr(module, "CHUNK_BYTES", 256 << 10)
         tracemalloc.start()
         assert client.push_weights(tensors).fingerprint == fingerprint
         _, peak_bytes = tracemalloc.get_traced_memory()
         tracemalloc.stop()
-        assert peak_bytes < tensors["lm_head.weight"].nbytes
+        assert peak_bytes < tensors["lm_head.weight"].nbytes / 4
 
         server.router.kill()
         server.process.wait()

@@ -59,7 +59,7 @@ class AsyncClient:
     tls: True to trust the public authorities, or the files of a Tls.
     concurrency: the most prompts that all calls together have open at the server. Streams do not count.
     patience: for how many seconds without progress a request bears with a restarting or busy server.
-    timeout: the most seconds to wait for a call's result, a stream's next part or an upload's next megabyte.
+    timeout: the most seconds to wait for a call's result, a stream's next part or an upload's next message.
     """
 
     def __init__(
