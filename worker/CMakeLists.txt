@@ -4,7 +4,7 @@ add_library(lockstep_decoder STATIC
     draft/eagle_drafter.c draft/follower.c draft/proposer.c draft/model_drafter.c draft/self_drafter.c
     eagle/forward.c eagle/head.c
     group/gather.c group/split.c
-    lora/layout.c lora/pool.c lora/targets.c
+    lora/adapters.c lora/layout.c lora/pool.c lora/targets.c
     model/assembly.c model/decoder.c model/destination.c model/kv_cache.c model/loader.c model/model.c
     model/quantization.c model/rope_cache.c model/rope_frequencies.c model/spec.c model/spec_text.c
     model/tensor_names.c

@@ -17,3 +17,8 @@ struct adapters {
      * if it has no adapter. */
     const uint32_t *row_places, *logit_places;
 };
+
+/* These set `touched`: for a record, which must serve any adapters, or for those in the places, of which 0 is
+ * none. */
+void adapters_touch_all(const struct adapters *adapters);
+void adapters_touch_only(const struct adapters *adapters, const uint32_t *places, uint32_t count);

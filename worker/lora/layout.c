@@ -24,9 +24,11 @@ static size_t expert_bytes(const struct lora_targets *targets, struct lora_sourc
     for (const struct lora_part *part = matrix->parts; part < matrix->parts + matrix->part_count; part++) {
         const struct lora_factors factors = source.factors(source.context, part->target, expert);
         if (factors.rank == 0) continue;
-        if (factors.a != last.a || factors.rank != last.rank) bytes += factor_bytes(factors.rank, matrix->inputs);
+        if (factors.a != last.a || factors.rank != last.rank)
+            bytes += factor_bytes(factors.rank, matrix->inputs);
         const bool is_counted = part > matrix->parts && part[-1].target == part->target;
-        bytes += is_counted ? ALIGNMENT_BYTES : factor_bytes(factors.rank, targets->modules[part->target].outputs);
+        bytes +=
+            is_counted ? ALIGNMENT_BYTES : factor_bytes(factors.rank, targets->modules[part->target].outputs);
         last = factors;
     }
     return bytes;
@@ -58,7 +60,8 @@ static size_t add_b(struct lora_layout *layout, char *image, struct lora_factors
     for (size_t first = 0; first < count; first += TRANSPOSED_OUTPUTS) {
         const size_t end = MIN(first + TRANSPOSED_OUTPUTS, count);
         for (size_t row = 0; row < rank; row++)
-            for (size_t output = first; output < end; output++) to[row * count + output] = from[output * rank + row];
+            for (size_t output = first; output < end; output++)
+                to[row * count + output] = from[output * rank + row];
     }
     layout->end_bytes += factor_bytes(factors.rank, taken.count);
     return start;
@@ -67,7 +70,8 @@ static size_t add_b(struct lora_layout *layout, char *image, struct lora_factors
 /* As where the values are the keys. */
 static bool repeats_part(const struct lora_matrix *matrix, const struct lora_part *part)
 {
-    return part > matrix->parts && part[-1].target == part->target && part[-1].taken.first == part->taken.first;
+    return part > matrix->parts && part[-1].target == part->target &&
+           part[-1].taken.first == part->taken.first;
 }
 
 static void add_expert(struct lora_layout *layout, char *image, struct lora_source source,
@@ -79,7 +83,8 @@ static void add_expert(struct lora_layout *layout, char *image, struct lora_sour
     for (const struct lora_part *part = matrix->parts; part < matrix->parts + matrix->part_count; part++) {
         const struct lora_factors factors = source.factors(source.context, part->target, expert);
         if (factors.rank == 0) continue;
-        if (factors.a != last_a || factors.rank != term.rank) term.a_bytes = add_a(layout, image, factors, matrix->inputs);
+        if (factors.rank != term.rank || factors.a != last_a)
+            term.a_bytes = add_a(layout, image, factors, matrix->inputs);
         if (!repeats_part(matrix, part)) term.b_bytes = add_b(layout, image, factors, part->taken);
         last_a = factors.a;
         term.rank = factors.rank;

@@ -20,7 +20,7 @@ struct pass_arrays {
     uint32_t *sampled_rows;
     struct draft_span *spans;
     uint32_t *own_places, *sampled_places, *previous_places; /* Only for a decoder with its own `forward`. */
-    uint32_t *row_adapters, *sample_adapters; /* Only if a row has one. */
+    uint32_t *row_adapters, *sample_adapters;                /* Only if a row has one. */
 };
 
 struct pass {
@@ -171,22 +171,10 @@ static bool finds_adapters(const struct pass *pass)
 static void list_adapters(const struct pass *pass)
 {
     const struct pass_arrays *added = &pass->added;
-    for (uint32_t i = 0; i < pass->sizes.rows; i++) added->row_adapters[i] = adapter_of(pass, added->rows[i].slot);
+    for (uint32_t i = 0; i < pass->sizes.rows; i++)
+        added->row_adapters[i] = adapter_of(pass, added->rows[i].slot);
     for (uint32_t i = 0; i < pass->sizes.samples; i++)
         added->sample_adapters[i] = adapter_of(pass, added->samples[i].slot);
-}
-
-/* A record serves any adapters, so it can skip no matrix. */
-static void mark_touched_matrices(const struct pass *pass, bool is_recorded)
-{
-    const struct adapters *adapters = pass->decoder->model->adapters;
-    memset(adapters->touched, is_recorded, adapters->targets.matrix_count * sizeof *adapters->touched);
-    bool marked[MAX_LORA_PLACES + 1] = {[0] = true};
-    for (uint32_t i = 0; !is_recorded && i < pass->sizes.rows; i++) {
-        const uint32_t place = pass->added.row_adapters[i];
-        if (!marked[place]) lora_pool_mark_matrices(adapters->pool, place, adapters->touched);
-        marked[place] = true;
-    }
 }
 
 /* ---- Running */
@@ -239,7 +227,8 @@ static void send_arrays(struct pass *pass)
     if (pass->has_adapters) {
         list_adapters(pass);
         pass->sent.row_adapters = pack(pass, &used, added->row_adapters, sizes->rows * sizeof(uint32_t));
-        pass->sent.sample_adapters = pack(pass, &used, added->sample_adapters, sizes->samples * sizeof(uint32_t));
+        pass->sent.sample_adapters =
+            pack(pass, &used, added->sample_adapters, sizes->samples * sizeof(uint32_t));
     }
     device_send(pass->decoder->device, pass->device_packed, pass->packed, used);
 }
@@ -329,8 +318,9 @@ static void replay(struct pass *pass, uint32_t rows, enum extent extent)
     const struct device *device = pass->decoder->device;
     pad(pass, padded_sizes(pass, rows));
     send_arrays(pass);
-    if (pass->has_adapters) mark_touched_matrices(pass, true);
-    const uint64_t key = (uint64_t)pass->id << 32 | (uint64_t)extent << 31 | (uint64_t)pass->has_adapters << 30 | rows;
+    if (pass->has_adapters) adapters_touch_all(pass->decoder->model->adapters);
+    const uint64_t key =
+        (uint64_t)pass->id << 32 | (uint64_t)extent << 31 | (uint64_t)pass->has_adapters << 30 | rows;
     device->ops->replay(device->backend, key, LAUNCHES[extent], pass);
 }
 
@@ -343,7 +333,8 @@ static void start(struct pass *pass, const struct sequences *sequences, enum ext
         replay(pass, bucket(pass->sizes.rows, pass->most_replayed_rows), extent);
     } else {
         send_arrays(pass);
-        if (pass->has_adapters) mark_touched_matrices(pass, false);
+        if (pass->has_adapters)
+            adapters_touch_only(pass->decoder->model->adapters, pass->added.row_adapters, pass->sizes.rows);
         LAUNCHES[extent](pass);
     }
 }
