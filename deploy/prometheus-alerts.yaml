@@ -38,6 +38,20 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} fails or turns away {{ $value | humanizePercentage }} of its requests."
 
+      - alert: LockstepAdapterLost
+        expr: lockstep_lost_adapters > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} cannot load {{ $value }} of its adapters again. Its log says why."
+
+      - alert: LockstepPaused
+        expr: lockstep_paused == 1 and lockstep_waiting_requests > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "A pause holds requests on {{ $labels.instance }}. If its trainer has gone, call /resume."
+
       - alert: LockstepKVCacheFull
         expr: lockstep_kv_used_blocks / lockstep_kv_blocks > 0.9 and lockstep_waiting_requests > 0
         for: 10m

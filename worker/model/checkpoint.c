@@ -281,10 +281,10 @@ bool checkpoint_stamp(const struct checkpoint *checkpoint, uint64_t *stamp, stru
 static bool explain_missing(const struct checkpoint *checkpoint, const char *name, struct error *err)
 {
     if (checkpoint->catalog.adapter_tensor)
-        return error_set(
-            err, ERROR_UNSUPPORTED,
-            "%s: %.200s: PEFT adapters are not supported; save the model after merge_and_unload()",
-            checkpoint->shards.listing, checkpoint->catalog.adapter_tensor);
+        return error_set(err, ERROR_UNSUPPORTED,
+                         "%s: %.200s: PEFT adapters load apart from the weights; load it as an adapter, or "
+                         "save the model after merge_and_unload()",
+                         checkpoint->shards.listing, checkpoint->catalog.adapter_tensor);
     const struct stored_tensor *stack = catalog_find_stack(&checkpoint->catalog, checkpoint->prefix, name);
     if (stack)
         return error_set(err, ERROR_INVALID, "%s: %.200s: holds %ju experts, but config.json says more",

@@ -4,7 +4,7 @@
 
 struct overlay {
     struct catalog *catalog;
-    const char *prefix;
+    const struct model_spec *spec;
     const char *embedding_name, *head_name; /* NULL unless they are tied. */
     const struct catalog_item *twin;
 };
@@ -12,7 +12,7 @@ struct overlay {
 static bool is_named(const struct overlay *overlay, const struct catalog_item *item, const char *name)
 {
     const struct catalog alone = {.items = (struct catalog_item *)item, .count = 1};
-    return name && catalog_find(&alone, overlay->prefix, name);
+    return name && catalog_find(&alone, overlay->spec->names.prefix, name);
 }
 
 /* The item that is to be replaced, or NULL. */
@@ -20,9 +20,10 @@ static struct catalog_item *find_place(const struct overlay *overlay, const stru
 {
     const bool is_tied =
         is_named(overlay, item, overlay->embedding_name) || is_named(overlay, item, overlay->head_name);
-    const struct catalog_item *place =
-        catalog_find(overlay->catalog, overlay->prefix, is_tied ? overlay->embedding_name : item->name);
-    if (!place && is_tied) place = catalog_find(overlay->catalog, overlay->prefix, overlay->head_name);
+    const struct catalog_item *place = catalog_find(overlay->catalog, overlay->spec->names.prefix,
+                                                    is_tied ? overlay->embedding_name : item->name);
+    if (!place && is_tied)
+        place = catalog_find(overlay->catalog, overlay->spec->names.prefix, overlay->head_name);
     return (struct catalog_item *)place;
 }
 
@@ -30,7 +31,7 @@ static bool lay_item(struct overlay *overlay, const struct catalog_item *item, s
 {
     struct catalog_item *place = find_place(overlay, item);
     if (!place)
-        return unused_is_harmless(item->name) ||
+        return unused_is_harmless(overlay->catalog, item->name, overlay->spec) ||
                error_set(err, ERROR_INVALID, "%s: %.200s: the served model has no such tensor",
                          item->shard->path, item->stored->name);
     if (item->shard->origin == SHARD_UPLOADED && place->shard == item->shard) {
@@ -63,7 +64,7 @@ bool overlay_apply(struct catalog *catalog, struct shards *shards, const struct 
                    const struct catalog_item **twin, struct error *err)
 {
     const struct tensor_names *names = &spec->names;
-    struct overlay overlay = {.catalog = catalog, .prefix = names->prefix};
+    struct overlay overlay = {.catalog = catalog, .spec = spec};
     if (spec->tied_head) {
         overlay.embedding_name = arena_format(&shards->arena, "%s%s.weight", names->prefix, names->embedding);
         overlay.head_name = arena_format(&shards->arena, "%s.weight", names->head);

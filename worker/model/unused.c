@@ -48,11 +48,6 @@ static bool matches(const char *name, const char *const *patterns)
     return *patterns != NULL;
 }
 
-bool unused_is_harmless(const char *name)
-{
-    return matches(name, harmless);
-}
-
 static bool begins_with_module(const char *name, const char *module)
 {
     return module && span_starts_with(span_of(name), span_of(module)) && name[strlen(module)] == '.';
@@ -87,10 +82,15 @@ static bool is_spare(const struct catalog *catalog, const char *name, const stru
             begins_with_module(rest, names->attention.key_norm));
 }
 
+bool unused_is_harmless(const struct catalog *catalog, const char *name, const struct model_spec *spec)
+{
+    return matches(name, harmless) || is_spare(catalog, name, spec);
+}
+
 static enum unused_verdict verdict_on(const struct catalog *catalog, const struct catalog_item *item,
                                       const struct model_spec *spec)
 {
-    if (unused_is_harmless(item->name) || is_spare(catalog, item->name, spec)) return UNUSED_HARMLESS;
+    if (unused_is_harmless(catalog, item->name, spec)) return UNUSED_HARMLESS;
     /* As of a shared expert of width 0. */
     if (item->stored->bytes == 0 && strstr(item->name, "shared_expert")) return UNUSED_HARMLESS;
     if (spec->quantization.method && matches(item->name, activation_scales)) return UNUSED_ACTIVATION_SCALE;

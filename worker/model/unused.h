@@ -19,8 +19,8 @@ struct unused_tally {
     const struct catalog_item *first[UNUSED_VERDICTS];
 };
 
-/* Whether the name alone says so. */
-bool unused_is_harmless(const char *name);
+/* Whether the name and the spec say so. */
+bool unused_is_harmless(const struct catalog *catalog, const char *name, const struct model_spec *spec);
 
 void unused_count(struct unused_tally *tally, const struct catalog *catalog, const struct catalog_item *item,
                   const struct model_spec *spec);
