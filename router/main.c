@@ -58,13 +58,22 @@ static void pin_model(struct router *router)
     if (realpath(settings->model, router->model_folder)) settings->model = router->model_folder;
 }
 
+static bool open_spool(struct router *router, struct error *err)
+{
+    const struct settings *settings = &router->settings;
+    if (!settings->spool_dir)
+        return !settings->max_spool_mib ||
+               error_set(err, ERROR_INVALID, "--max-spool-mib: needs --spool-dir");
+    router->spool = spool_create(settings, err);
+    return router->spool != NULL;
+}
+
 static bool start(struct router *router, struct error *err)
 {
     pin_model(router);
     raise_descriptor_limit();
     router->access = access_create(&router->settings, err);
-    if (!router->access) return false;
-    if (router->settings.spool_dir && !(router->spool = spool_create(&router->settings, err))) return false;
+    if (!router->access || !open_spool(router, err)) return false;
     router->engine = engine_create(&router->settings, err);
     if (!router->engine) return false;
     router->tasks = task_pool_create();

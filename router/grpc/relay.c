@@ -24,7 +24,7 @@
 enum {
     BACKED_UP_BYTES = 64 << 10,
     READ_BYTES = 64 << 10,
-    UPLOAD_READ_BYTES = 192 << 10,
+    UPLOAD_READ_BYTES = 1 << 20,
     STOP_GRACE_SECONDS = 5
 };
 
@@ -56,7 +56,7 @@ struct passage {
     struct evbuffer *from_server;
     struct meter *meter; /* NULL once gRPC's side has been closed. */
     struct event *timeout;
-    bool spare;
+    bool spare, is_widened;
 };
 
 static void close_server_side(struct passage *passage)
@@ -181,11 +181,20 @@ static void read_more(struct bufferevent *client)
     evbuffer_freeze(input, 0);
 }
 
+/* gRPC then takes a whole window in one turn. */
+static void widen(struct passage *passage)
+{
+    const int bytes = UPLOAD_READ_BYTES;
+    setsockopt(bufferevent_getfd(passage->to_server), SOL_SOCKET, SO_SNDBUF, &bytes, sizeof bytes);
+    passage->is_widened = true;
+}
+
 /* Strangers' connections keep their small buffers. */
 static void on_client_readable(struct bufferevent *client, void *context)
 {
     struct passage *passage = context;
-    if (passage->meter && meter_had_upload(passage->meter) && !passage->relay->tls) read_more(client);
+    if (!passage->is_widened && passage->meter && meter_had_upload(passage->meter)) widen(passage);
+    if (passage->is_widened && passage->meter && !passage->relay->tls) read_more(client);
     on_socket_ready(client, passage);
 }
 

@@ -3,15 +3,18 @@
 import itertools
 import resource
 import time
+from types import SimpleNamespace
 
 import grpc
 import numpy as np
 import psutil
 import pytest
 
-from support.admin import OpenUpload, load, pause, start_upload, status_of, upload, upload_messages
+from support.admin import OpenUpload, load, pause, resume, start_upload, status_of, upload, upload_messages
 from support.api import pb
+from support.certificates import make_identity
 from support.examples import endless_request
+from support.reply import gather
 from support.server import wait_until
 from support.tiny_model import TinyModel
 from support.tiny_tokenizer import prompt_ids
@@ -22,6 +25,7 @@ HEADER, *DATA = upload_messages(TENSORS, piece_bytes=50_000)
 REQUEST = endless_request(prompt_ids(20), 6)
 NORM = "model.norm.weight"
 MIB = 1 << 20
+OWN_CONNECTION = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
 Code = grpc.StatusCode
 
 
@@ -196,6 +200,7 @@ def test_each_flag_allows_its_own_calls(start, plain, failed_start, tiny, tmp_pa
     assert (code, "--spool-dir" in message) == (Code.UNIMPLEMENTED, True)
     assert status_of(lambda: load(start(), tiny(NEW)))[0] == Code.UNIMPLEMENTED
     assert "--spool-dir: " in failed_start(tiny(), spool_dir=tmp_path / "no/such")
+    assert "--max-spool-mib: needs --spool-dir" in failed_start(tiny(), max_spool_mib=1)
 
 
 def test_uploading_and_pausing_take_the_admins_keys(start, failed_start, tiny, spool, tmp_path):
@@ -209,3 +214,24 @@ def test_uploading_and_pausing_take_the_admins_keys(start, failed_start, tiny, s
     for call in (lambda keys: upload(server, TENSORS, keys), lambda keys: pause(server, metadata=keys)):
         assert status_of(lambda call=call: call(user))[0] == Code.UNAUTHENTICATED
         call(admin)
+
+
+def test_a_long_upload_passes_through_tls(start, serve, tiny, tmp_path):
+    identity = make_identity(tmp_path, "server")
+    server = start(tls_cert=identity.certificate, tls_key=identity.key)
+    trust = grpc.ssl_channel_credentials(identity.certificate.read_bytes())
+    with grpc.secure_channel(server.grpc_address, trust, OWN_CONNECTION) as channel:
+        fingerprint = upload(SimpleNamespace(channel=channel), with_spare(10), piece_bytes=4 * MIB)
+    assert fingerprint == serve(tiny(NEW), draft="none").get_model().fingerprint
+
+
+def test_a_full_server_can_be_resumed_but_takes_no_upload(start, plain):
+    server = start(max_connections=1)
+    pause(server)
+    held = server.start(REQUEST)
+    with grpc.insecure_channel(server.grpc_address, OWN_CONNECTION) as channel:
+        code, message = status_of(lambda: upload(SimpleNamespace(channel=channel), TENSORS))
+    assert (code, "connections are open" in message) == (Code.UNAVAILABLE, True)
+    with grpc.insecure_channel(server.grpc_address, OWN_CONNECTION) as channel:
+        resume(SimpleNamespace(channel=channel))
+    assert gather(held) == plain.run(REQUEST)
