@@ -174,7 +174,7 @@ DEVICE_INLINE void finish(const lora_job &job, const uint32_t (&items)[Items], c
                           uint32_t column)
 {
     const lora_args &args = job.args;
-    if (!terms && args.epilogue == EPILOGUE_STORE) return;
+    if (args.epilogue == EPILOGUE_STORE && (!terms || terms[find_output(args, column).part].rank == 0)) return;
     const bool gated = epilogue_is_gated(args.epilogue);
     float y[Items], up[Items] = {};
     expand(y, job, items, terms, gated ? 2 * column : column);
