@@ -3,7 +3,7 @@
 #include "common/memory.h"
 #include "common/numbers.h"
 #include "kernels/math/formats.h"
-#include "worker/model/catalog.h"
+#include "worker/model/overlay.h"
 #include "worker/model/stored_check.h"
 
 enum { PIECE_NUMBERS = 4096 };
@@ -33,16 +33,17 @@ static bool has_same_numbers(struct stored_matrix copy, struct stored_matrix bas
     return same;
 }
 
-static bool folder_has(const char *folder, const struct tensor_names *names, const char *name,
+static bool folder_has(const char *folder, const struct model_spec *spec, const char *name,
                        struct stored_matrix copy)
 {
     struct shards *shards = NEW(struct shards);
     struct catalog catalog = {0};
     struct error ignored = {0};
-    const struct catalog_item *item =
-        shards_open(shards, folder, &ignored) && catalog_list(&catalog, shards, names->aliases, &ignored)
-            ? catalog_find(&catalog, names->prefix, name)
-            : NULL;
+    const struct catalog_item *item = shards_open(shards, folder, &ignored) &&
+                                              catalog_list(&catalog, shards, spec->names.aliases, &ignored) &&
+                                              overlay_apply(&catalog, shards, spec, NULL, &ignored)
+                                          ? catalog_find(&catalog, spec->names.prefix, name)
+                                          : NULL;
     const bool same = item && item->stored->usable && stored_has_shape(item->stored, copy.tensor->shape, 2) &&
                       has_same_numbers(copy, (struct stored_matrix){item->shard, item->stored});
     shards_close(shards);
@@ -70,7 +71,7 @@ bool base_copy_check(const struct peft_model *model, const char *module, struct 
     bool same = false;
     for (size_t i = 0; !same && i < COUNT_OF(model->base_folders); i++)
         same = model->base_folders[i] && copy.tensor->usable && copy.tensor->dimensions == 2 &&
-               folder_has(model->base_folders[i], names, name, copy);
+               folder_has(model->base_folders[i], model->spec, name, copy);
     free(name);
     return same ||
            error_set(err, ERROR_UNSUPPORTED,
