@@ -84,7 +84,7 @@ def test_an_adapter_as_the_model_is_served_on_its_base(server, start_server, fol
 
 
 def test_weights_beside_an_adapter_are_its_base(server, start_server, folders, tmp_path):
-    folder = TinyModel().write(shutil.copytree(folders["a1"], tmp_path / "both"))
+    folder = shutil.copytree(folders["a1"], TinyModel().write(tmp_path), dirs_exist_ok=True)
     edit_json(folder / CONFIG, base_model_name_or_path="./absent")
     assert fingerprint_of(start_server(folder)) == fingerprint_of(server, "a1")
 

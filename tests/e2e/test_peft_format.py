@@ -12,9 +12,7 @@ import families
 from golden import cases, lora
 from support import adapters
 from support.adapters import ATTENTION, EXPERTS, HEAD, make_adapter, save_adapter
-from support.admin import load, status_of
-from support.api import pb, rpc
-from support.client import TIMEOUT_SECONDS
+from support.admin import load, start_load_adapter, status_of
 from support.marks import full
 from support.tiny_model import TinyModel
 
@@ -24,9 +22,8 @@ Q_A, Q_B = f"{Q}.lora_A.weight", f"{Q}.lora_B.weight"
 HEAD_COPY = "base_model.model.lm_head.base_layer.weight"
 
 
-def load_adapter(server, folder):
-    request = pb.LoadAdapterRequest(name="tuned", folder=str(folder))
-    return rpc.AdminServiceStub(server.channel).LoadAdapter(request, timeout=TIMEOUT_SECONDS)
+def loaded(server, folder):
+    return start_load_adapter(server, "tuned", folder).result()
 
 
 def scored(server):
@@ -49,7 +46,7 @@ def fingerprint(server_of, tmp_path):
     folders = (tmp_path / str(number) for number in itertools.count())
 
     def get(config, tensors, model=LLAMA):
-        return load_adapter(server_of(model), save_adapter(next(folders), config, tensors)).fingerprint
+        return loaded(server_of(model), save_adapter(next(folders), config, tensors)).fingerprint
 
     return get
 
@@ -79,7 +76,7 @@ BY_MODEL = sorted(lora.CASES, key=lambda name: lora.CASES[name].model)
 def test_logprobs_are_pefts(server_of, tmp_path, name):
     expected = lora.write(name, tmp_path)
     server = server_of(lora.CASES[name].base())
-    load_adapter(server, tmp_path)
+    loaded(server, tmp_path)
     cases.assert_close(scored(server), expected)
 
 
@@ -119,7 +116,7 @@ def test_equal_numbers_of_any_type_are_one_adapter(fingerprint, dtype):
 def test_doubles_that_are_no_floats_are_counted(server_of, tmp_path):
     config, tensors = make_adapter(LLAMA, dtype="float64")
     tensors[Q_A][0, :3] = 0.1
-    assert load_adapter(server_of(LLAMA), save_adapter(tmp_path, config, tensors)).rounded_values == 3
+    assert loaded(server_of(LLAMA), save_adapter(tmp_path, config, tensors)).rounded_values == 3
 
 
 def test_the_fingerprint_covers_each_number_the_scale_and_the_module(fingerprint):
@@ -134,7 +131,7 @@ def test_the_fingerprint_covers_each_number_the_scale_and_the_module(fingerprint
     )
 
 
-def test_options_that_change_nothing_pass(fingerprint):
+def test_options_that_change_nothing_pass(fingerprint, server_of):
     config, tensors = make_adapter(LLAMA)
     harmless = {
         "lora_dropout": 0.1,
@@ -147,13 +144,14 @@ def test_options_that_change_nothing_pass(fingerprint):
         "target_modules": [*config["target_modules"], "lm_head", "of_another_family"],
     }
     assert fingerprint(config | harmless, tensors) == fingerprint(config, tensors)
+    assert "no tensors for some targeted modules, such as lm_head" in server_of(LLAMA).log
 
 
 def test_a_configuration_saved_on_windows_is_read(server_of, tmp_path):
     path = adapters.write_adapter(tmp_path, LLAMA) / adapters.CONFIG
-    before = load_adapter(server_of(LLAMA), tmp_path).fingerprint
+    before = loaded(server_of(LLAMA), tmp_path).fingerprint
     path.write_text(path.read_text(), encoding="utf-8-sig", newline="\r\n")
-    assert load_adapter(server_of(LLAMA), tmp_path).fingerprint == before
+    assert loaded(server_of(LLAMA), tmp_path).fingerprint == before
 
 
 def test_a_rank_for_each_module_is_taken(fingerprint):
@@ -226,9 +224,9 @@ def test_a_copy_of_the_head_may_be_of_the_new_weights(start_server, tiny, tmp_pa
     folder = save_adapter(
         tmp_path / "adapter", config, tensors | {HEAD_COPY: newer.tensors()["lm_head.weight"]}
     )
-    assert "save_embedding_layers" in status_of(lambda: load_adapter(server, folder))[1]
+    assert "save_embedding_layers" in status_of(lambda: loaded(server, folder))[1]
     load(server, newer.write(tmp_path / "newer"))
-    assert load_adapter(server, folder).fingerprint
+    assert loaded(server, folder).fingerprint
 
 
 # ---- Refusals
@@ -335,7 +333,7 @@ def test_what_is_unclear_about_experts_is_refused(refusal):
 
 def test_missing_and_damaged_files_are_named(server_of, tmp_path):
     def message():
-        return status_of(lambda: load_adapter(server_of(LLAMA), tmp_path))[1]
+        return status_of(lambda: loaded(server_of(LLAMA), tmp_path))[1]
 
     weights = adapters.write_adapter(tmp_path, LLAMA) / adapters.WEIGHTS
     weights.write_bytes(weights.read_bytes()[:-4])
@@ -375,5 +373,5 @@ def test_an_adapter_of_pefts_own_making_agrees(server_of, tiny, tmp_path, name, 
     model = peft.get_peft_model(load_model(tiny(lora.MODELS[name])), config).eval()
     model.save_pretrained(tmp_path, **saving)
     server = server_of(lora.MODELS[name])
-    load_adapter(server, tmp_path)
+    loaded(server, tmp_path)
     cases.assert_close(scored(server), logprobs_of(model, lora.IDS))

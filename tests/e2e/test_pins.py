@@ -79,6 +79,11 @@ def test_a_mode_or_a_quantised_checkpoint_keeps_its_bits(check_pins, case, kerne
     check_pins(case, kernels)
 
 
+@pytest.mark.parametrize(("case", "kernels"), in_turn(pins.ADAPTER_CASES, [BEST, PLAINEST]), ids=str)
+def test_an_adapter_keeps_its_bits(check_pins, case, kernels):
+    check_pins(case, kernels)
+
+
 def test_the_digest_notices_the_last_bit_of_each_number(plain):
     request = pins.requests("llama2")["filtered"]
     request.logprobs.row = True

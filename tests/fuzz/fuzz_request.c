@@ -171,6 +171,7 @@ static const struct entrance {
     {NULL, &lockstep__v1__tokenize_request__descriptor, tokenize},
     {NULL, &lockstep__v1__detokenize_request__descriptor, detokenize},
     {.route = &responses_route},
+    {.route = &tokens_route},
 };
 
 static bool call(const struct entrance *entrance, struct span bytes, struct error *err)

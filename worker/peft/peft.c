@@ -5,6 +5,7 @@
 
 #include "common/check.h"
 #include "common/file.h"
+#include "common/log.h"
 #include "common/memory.h"
 #include "common/numbers.h"
 #include "worker/peft/numbers.h"
@@ -128,16 +129,20 @@ static bool read_factors(struct peft_adapter *adapter, struct reading *reading, 
 /* A targeted module without tensors keeps the factors that PEFT starts it with. */
 static bool check_absent(const struct peft_adapter *adapter, const struct reading *reading, struct error *err)
 {
-    if (!peft_config_starts_random(reading->config)) return true;
-    for (size_t i = 0; i < reading->model->target_count; i++) {
+    const char *absent = NULL, *path = reading->files.listing;
+    for (size_t i = 0; !absent && i < reading->model->target_count; i++) {
         const struct lora_target *target = &reading->model->targets[i];
         if (!adapter->factors[i] && !target->experts &&
             peft_config_targets_module(reading->config, target->module))
-            return error_set(
-                err, ERROR_INVALID,
-                "%s: %s: missing, so PEFT would draw it at random, as init_lora_weights is false",
-                reading->files.listing, target->module);
+            absent = target->module;
     }
+    if (absent && peft_config_starts_random(reading->config))
+        return error_set(err, ERROR_INVALID,
+                         "%s: %s: missing, so PEFT would draw it at random, as init_lora_weights is false",
+                         path, absent);
+    if (absent)
+        log_warning("%s: has no tensors for some targeted modules, such as %s, which stay as they are", path,
+                    absent);
     return peft_config_check(reading->config, err);
 }
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import families
 from golden import cases
-from support import published, quantized
+from support import adapters, published, quantized
 from support.api import pb
 from support.client import Client, generate_request, score_request
 from support.files import read_json
@@ -43,6 +43,8 @@ TINY_MODELS = (*cases.TINY_MODELS, "ragged", *FAMILY_MODELS)
 PUBLISHED_MODELS = (published.SMOL_135M_INSTRUCT, published.SMOL_360M_INSTRUCT, published.GPT2)
 # One for each kind of code, with zero points and an order of inputs among them.
 QUANTIZED_MODELS = ("fp8_block", "ct_int8_zeros", "gptq_desc_act/experts", "mxfp4")
+# Each is served as an adapter of every matrix of the model before the "+".
+ADAPTED_MODELS = ("ragged+adapter", "gpt_oss+adapter", "qwen3_moe+adapter")
 
 
 class Case(NamedTuple):
@@ -69,12 +71,25 @@ MODE_CASES = [
     *(Case(model, "f16", "none+bf16") for model in QUANTIZED_MODELS),
     *(Case(model, "f16", "none+int8") for model in QUANTIZED_MODELS if "fp8" not in model),
 ]
+ADAPTER_CASES = [
+    *(Case(model, "f32") for model in ADAPTED_MODELS),
+    Case(ADAPTED_MODELS[0], "f16", "none+bf16"),
+]
 
 
 def source(model: str, scratch: Path) -> str | Path:
     """What to give --model. A tiny model is written to `scratch`."""
     if model in PUBLISHED_MODELS:
         return model
+    if model in ADAPTED_MODELS:
+        base = Path(source(model.partition("+")[0], scratch / "base"))
+        options: dict[str, Any] = {
+            "rank": 19,
+            "use_rslora": True,
+            "lora_alpha": 5,
+            "rank_pattern": {"k_proj": 3},
+        }
+        return adapters.write_adapter(scratch / "adapter", base, modules=adapters.everything(base), **options)
     if model in QUANTIZED_MODELS:
         return quantized.MODELS[model].write(scratch)
     if model in FAMILY_MODELS:

@@ -43,7 +43,7 @@ def record(bin_dir: Path, release: str, case: pins.Case, *, replace: bool) -> No
 
 
 def main() -> None:
-    cases = [*pins.TINY_CASES, *pins.PUBLISHED_CASES, *pins.MODE_CASES]
+    cases = [*pins.TINY_CASES, *pins.PUBLISHED_CASES, *pins.MODE_CASES, *pins.ADAPTER_CASES]
     parser = argparse.ArgumentParser(description="Adds the pins that pins.json lacks.")
     parser.add_argument("--bin-dir", type=Path, required=True, help="the programs of the release")
     parser.add_argument("--release", required=True, help="its version and commit, for the file")
