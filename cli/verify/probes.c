@@ -142,8 +142,8 @@ struct probe *probes_create(struct connection *connection, struct probe_plan pla
         probes[i < plan.count ? i : i + adapted].request = request;
     }
     for (uint32_t i = 0; i < adapted; i++)
-        probes[plan.count + i].request =
-            for_adapter(probes[i % plan.count].request, plan_adapter(plan, i / PROBES_OF_ADAPTER), arena);
+        probes[plan.count + i].request = for_adapter(probes[i % PROBES_OF_ADAPTER].request,
+                                                     plan_adapter(plan, i / PROBES_OF_ADAPTER), arena);
     return probes;
 }
 

@@ -52,7 +52,7 @@ class Module(NamedTuple):
 def _describe(base: Base) -> tuple[dict[str, Any], Shapes]:
     if isinstance(base, TinyModel):
         return base.config(), {weight.name: weight.shape for weight in base.weights()}
-    shapes = {}
+    shapes: Shapes = {}
     for path in base.glob("model*.safetensors"):
         with safe_open(path, "numpy") as file:
             shapes |= {name: tuple(file.get_slice(name).get_shape()) for name in list(file.keys())}
