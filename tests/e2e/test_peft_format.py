@@ -12,7 +12,7 @@ import families
 from golden import cases, lora
 from support import adapters
 from support.adapters import ATTENTION, EXPERTS, HEAD, make_adapter, save_adapter
-from support.admin import load, start_load_adapter, status_of
+from support.admin import start_load_adapter, status_of, upload
 from support.marks import full
 from support.tiny_model import TinyModel
 
@@ -217,15 +217,15 @@ def test_a_copy_of_the_head_passes_only_if_it_is_the_same(fingerprint, refusal, 
         assert "save_embedding_layers=False" in message
 
 
-def test_a_copy_of_the_head_may_be_of_the_new_weights(start_server, tiny, tmp_path):
-    server = start_server(tiny(), weights_dir=tmp_path)
+def test_a_copy_of_the_head_may_be_of_the_new_weights(start_server, tiny, tmp_path, tmp_path_factory):
+    server = start_server(tiny(), weights_dir=tmp_path, spool_dir=tmp_path_factory.mktemp("spool"))
     newer = TinyModel(seed=1)
     config, tensors = make_adapter(newer, modules=[HEAD])
     folder = save_adapter(
         tmp_path / "adapter", config, tensors | {HEAD_COPY: newer.tensors()["lm_head.weight"]}
     )
     assert "save_embedding_layers" in status_of(lambda: loaded(server, folder))[1]
-    load(server, newer.write(tmp_path / "newer"))
+    upload(server, {"lm_head.weight": newer.tensors()["lm_head.weight"]}, partial=True)
     assert loaded(server, folder).fingerprint
 
 
