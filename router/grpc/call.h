@@ -126,7 +126,7 @@ struct taken_message call_take_message(struct call *call);
 
 /* Any thread. */
 void taken_message_drop(struct taken_message *message);
-void *unpack_message(grpc_byte_buffer *bytes, size_t most_bytes, const ProtobufCMessageDescriptor *type,
+void *unpack_message(grpc_byte_buffer *received, size_t most_bytes, const ProtobufCMessageDescriptor *type,
                      struct arena *arena, struct error *err);
 grpc_slice pack_message(const ProtobufCMessage *message);
 
