@@ -124,7 +124,8 @@ static const struct lora_term *const *upload_adapters(struct trial *trial, const
                 upload_factors(trial, term.b, (size_t)term.rank * args->part_outputs[i % args->part_count]),
                 term.rank, term.scale};
         }
-        const void *uploaded = device_input(trial, terms, bytes);
+        /* An input would be read back, and its addresses would enter the digests that builds compare. */
+        const void *uploaded = device_output(trial, terms, bytes);
         device_write(trial, adapters + PLACES[adapter + 1], &uploaded, sizeof uploaded);
     }
     return adapters;
