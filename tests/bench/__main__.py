@@ -18,6 +18,7 @@ from bench import (
     scaling,
     speculation,
     stalls,
+    uploads,
 )
 from bench.harness import Bench, PeerOptions
 from bench.peer.compare import compare
@@ -48,6 +49,7 @@ PARTS: dict[str, Callable[[Bench], None]] = {
     "schema-start": constraints.schema_start,
     "adapter-rate": adapters.adapter_rate,
     "adapter-load": adapters.adapter_load,
+    "upload": uploads.upload,
     "scaling": scaling.scaling,
     "health": scaling.health,
     "stalls": stalls.stalls,
