@@ -149,14 +149,14 @@ struct update *engine_load_adapter(struct engine *engine, const Lockstep__V1__Lo
     return update;
 }
 
-struct update *engine_unload_adapter(struct engine *engine, struct span given, struct stream_waker waker,
+struct update *engine_unload_adapter(struct engine *engine, struct span name, struct stream_waker waker,
                                      struct error *err)
 {
-    struct adapter_name name;
-    if (!takes_other_calls(engine, err) || !read_name(given, &name, err) ||
-        !is_not_the_models(engine, name.text, err))
+    struct adapter_name read;
+    if (!takes_other_calls(engine, err) || !read_name(name, &read, err) ||
+        !is_not_the_models(engine, read.text, err))
         return NULL;
-    return update_open(engine->updates, (struct change){CHANGE_UNLOAD_ADAPTER, .name = name.text}, waker,
+    return update_open(engine->updates, (struct change){CHANGE_UNLOAD_ADAPTER, .name = read.text}, waker,
                        err);
 }
 

@@ -314,11 +314,11 @@ void engine_report_refusal(struct engine *engine, const struct origin *origin, e
 void engine_write_metrics(struct engine *engine, struct buffer *out)
 {
     struct error why_not;
+    metrics_set(engine->metrics, METRIC_PAUSED, engine->model->paused);
     metrics_set(engine->metrics, METRIC_READY, engine_model(engine, &why_not) != NULL);
     metrics_set(engine->metrics, METRIC_STRANDED, engine->state == ENGINE_STRANDED);
     metrics_set(engine->metrics, METRIC_OPEN_REQUESTS, mailbox_open_count(engine->mailbox));
     metrics_set(engine->metrics, METRIC_LOADING_WEIGHTS, update_queue_count(engine->updates, CHANGE_WEIGHTS));
-    metrics_set(engine->metrics, METRIC_PAUSED, engine->model->paused);
     metrics_set(engine->metrics, METRIC_MEMORY_BUDGET_USED, engine->budget.used_bytes);
     metrics_set(engine->metrics, METRIC_REPLY_BYTES, engine->budget.reply_bytes);
     metrics_write(engine->metrics, out);

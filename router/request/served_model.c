@@ -72,9 +72,12 @@ bool served_model_refuse_name(const struct served_model *model, struct span name
 bool served_model_find(const struct served_model *model, struct span name, struct fingerprint *fingerprint,
                        struct error *err)
 {
+    if (name.size == 0 || span_is(name, model->name)) {
+        *fingerprint = served_model_fingerprint(model);
+        return true;
+    }
     pthread_mutex_lock(&mutex);
-    const struct fingerprint *found =
-        name.size == 0 || span_is(name, model->name) ? &model->fingerprint : NULL;
+    const struct fingerprint *found = NULL;
     for (size_t i = 0; !found && i < model->adapter_count; i++)
         if (span_is(name, model->adapters[i].name)) found = &model->adapters[i].fingerprint;
     if (found) *fingerprint = *found;

@@ -112,13 +112,15 @@ static bool admit(struct gate *gate, struct job *job, struct error *err)
 static void pass_or_hold(struct gate *gate, struct job *job)
 {
     struct error err;
-    if (job->hold != HOLD_WEIGHTS && awaits_adapter(gate, job))
+    const bool has_chosen = job->hold == HOLD_WEIGHTS;
+    if (!has_chosen && awaits_adapter(gate, job)) {
         set_hold(gate, job, HOLD_ADAPTER);
-    else if (job->hold != HOLD_WEIGHTS && !take_adapter(gate, job, &err))
-        refuse(gate, job, &err);
-    else if (gate->weights && gate->weights->opened_seconds < job->asked_seconds)
+        return;
+    }
+    const bool may_run = has_chosen || take_adapter(gate, job, &err);
+    if (may_run && gate->weights && gate->weights->opened_seconds < job->asked_seconds)
         set_hold(gate, job, HOLD_WEIGHTS);
-    else if (!admit(gate, job, &err))
+    else if (!may_run || !admit(gate, job, &err))
         refuse(gate, job, &err);
 }
 

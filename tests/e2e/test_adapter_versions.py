@@ -295,6 +295,28 @@ def test_that_adapters_folder_gives_the_template(start_server, tiny, versions):
 # ---- Lost workers
 
 
+def test_a_load_outlives_a_rank_but_not_three(start, faults, calm, versions):
+    server = start(tensor_parallel=2, **faults.flags)
+    load_adapter(server, "b", versions[0])
+    faults.stop_at("adapter", rank=1)
+    loading = start_load_adapter(server, "b", versions[1])
+    faults.wait_at("adapter", rank=1)
+    waiting = server.start(ON_B)
+    assert_same(server.run(REQUEST), reply_on(calm, None))  # A slow disk holds up no step.
+    wait_for_metric(server, "waiting_requests", 1)
+    kill_workers(server)
+    assert loading.result().fingerprint == reply_on(calm, versions[1]).fingerprint
+    assert_same(gather(waiting), reply_on(calm, versions[1]))
+
+    unload_adapter(server, "b")
+    faults.crash_at("adapter", times=3)
+    with refused("folder", Code.INTERNAL):
+        load_adapter(server, "a", versions[0])
+    wait_until_ready(server)
+    assert listed(server) == {}
+    assert_same(server.run(REQUEST), reply_on(calm, None))
+
+
 @pytest.mark.parametrize("ranks", [1, full(2)])
 def test_streams_on_every_version_outlive_the_workers(start, calm, versions, ranks):
     server = start(tensor_parallel=ranks)

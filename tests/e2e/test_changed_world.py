@@ -17,7 +17,7 @@ from support import published
 from support.admin import load, start_load, status_of
 from support.api import pb
 from support.client import Client
-from support.examples import draft_counts, endless_request
+from support.examples import changed, draft_counts, endless_request
 from support.faults import LONG_REQUEST, NOT_SERVING, WIDE_MODEL, begin, kill_workers, wait_until_ready
 from support.files import edit_json, read_tensors, write_tensors
 from support.http_api import exchange, post
@@ -180,7 +180,7 @@ def test_a_trainer_may_add_the_tokenizer_s_end_id_to_the_configuration(start_ser
     assert load(server, folders[1]) == before.fingerprint
     kill_workers(server)
     wait_until_ready(server)
-    assert server.get_model() == before
+    assert server.get_model() == changed(before, rounded_values=0)
 
 
 def test_a_rescue_outlives_its_workers_and_its_cancellation(start_server, copy, tiny, faults, new, root):
