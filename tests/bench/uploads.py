@@ -2,13 +2,24 @@
 
 import functools
 import re
+import time
+from collections.abc import Callable
 from pathlib import Path
 
 import psutil
 
 from bench.harness import Bench, seconds_of, show
-from lockstep_client import Client
+from lockstep_client import Client, Loaded
 from support.files import read_tensors
+
+# A virtual machine may soon give freed pages back to its host, and they then cost more to touch. So a call
+# that follows another at once and one that follows a training step are measured apart.
+REST_SECONDS = 4
+
+
+def seconds_after(before: Callable[[], object], action: Callable[[], object]) -> float:
+    before()
+    return seconds_of(action)
 
 
 def peak_bytes(process: psutil.Process) -> int:
@@ -25,14 +36,19 @@ def upload(bench: Bench) -> None:
         Client(loading.grpc_address) as loader,
         Client(receiving.grpc_address) as sender,
     ):
-        load = functools.partial(loader.load_weights, bench.model)
-        push = functools.partial(sender.push_weights, tensors)
+        load: Callable[[], Loaded] = functools.partial(loader.load_weights, bench.model)
+        push: Callable[[], Loaded] = functools.partial(sender.push_weights, tensors)
         if load().fingerprint != push().fingerprint:
             raise SystemExit("the uploaded weights have another fingerprint")
-        loaded, pushed = bench.interleave(lambda: seconds_of(load), lambda: seconds_of(push))
-        show("LoadWeights", loaded, "s", 2)
-        show("UploadWeights", pushed, "s", 2)
-        show("uploading, of loading", pushed / loaded, "times", 2)
+        rest: Callable[[], object] = functools.partial(time.sleep, REST_SECONDS)
+        for when, before in [("after a rest", (rest, rest)), ("repeated at once", (load, push))]:
+            loaded, pushed = bench.interleave(
+                functools.partial(seconds_after, before[0], load),
+                functools.partial(seconds_after, before[1], push),
+            )
+            show(f"LoadWeights, {when}", loaded, "s", 2)
+            show(f"UploadWeights, {when}", pushed, "s", 2)
+            show("uploading, of loading", pushed / loaded, "times", 2)
         show("weights", size / 1e6, "MB", 0)
         for name, server in [("loading", loading), ("uploading", receiving)]:
             show(f"router's peak, {name}", peak_bytes(server.router) / 1e6, "MB", 0)
