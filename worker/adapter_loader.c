@@ -4,6 +4,7 @@
 
 #include "common/memory.h"
 #include "common/numbers.h"
+#include "kernels/cpu/pages.h"
 #include "worker/errand.h"
 
 enum { TURN_BYTES = 32 << 20 };
@@ -20,10 +21,12 @@ struct load {
 
     /* The errand's, until it has ended: */
     struct byte_range *holes; /* They can only grow meanwhile. */
+    struct peft_adapter *files;
     struct loaded_adapter answer;
     size_t charge_bytes;
     struct byte_range extent; /* All zero if no hole is large enough yet. */
     struct lora_layout layout;
+    struct page_heap heap;
     char *image; /* NULL if the factors have gone straight into the pool. */
 
     size_t sent_bytes;
@@ -38,9 +41,17 @@ struct adapter_loader {
 
 /* ---- Reading */
 
-static struct lora_factors factors_of(const void *adapter, size_t target, uint32_t expert)
+static struct lora_shape shape_of(void *context, size_t target, uint32_t expert)
 {
-    return peft_factors(adapter, target, expert);
+    const struct load *load = context;
+    return peft_shape(load->files, target, expert);
+}
+
+static bool read_factors(void *context, size_t target, uint32_t expert, struct lora_factors *factors,
+                         struct error *err)
+{
+    const struct load *load = context;
+    return errand_goes_on(&load->errand, err) && peft_read(load->files, target, expert, factors, err);
 }
 
 static bool check_room(struct load *load, struct error *err)
@@ -55,29 +66,32 @@ static bool check_room(struct load *load, struct error *err)
                      (double)pool_bytes / MEBIBYTE, fits_alone ? ", or unload an adapter" : "");
 }
 
-static bool lay_out(struct load *load, const struct peft_adapter *adapter, struct error *err)
+static bool lay_out(struct load *load, struct error *err)
 {
     const struct lora_pool *pool = load->loader->pool;
-    const struct lora_source source = {adapter, factors_of};
+    const struct lora_source source = {load, shape_of, read_factors};
     load->charge_bytes = lora_pool_charge(pool, lora_bytes(pool->targets, source));
-    if (!check_room(load, err) || !errand_goes_on(&load->errand, err)) return false;
+    if (!check_room(load, err)) return false;
     load->extent = first_fit(load->holes, load->charge_bytes);
     /* No step reads a hole, so on the host nothing need be copied. */
-    if (!load->extent.bytes || !load->loader->worker->device->backend->shares_host_memory)
-        load->image = NEW_ARRAY(char, load->charge_bytes);
-    load->layout = lora_lay_out(pool->targets, source,
-                                load->image ? load->image : pool->memory + load->extent.first_bytes);
-    return true;
+    if (!load->extent.bytes || !load->loader->worker->device->backend->shares_host_memory) {
+        load->image = pages_allocate(&load->heap, load->charge_bytes, err);
+        if (!load->image) return false;
+    }
+    char *to = load->image ? load->image : pool->memory + load->extent.first_bytes;
+    return lora_lay_out(pool->targets, source, to, &load->layout, err);
 }
 
-static struct peft_summary summarise(const struct peft_adapter *adapter, const struct backend *backend)
+static bool summarise(struct load *load, struct error *err)
 {
-    struct peft_summary summary = peft_summary(adapter);
-    const uint64_t words[] = {summary.hash_low, summary.hash_high, backend->lora_arithmetic};
+    struct peft_summary *summary = &load->answer.summary;
+    if (!peft_summarise(load->files, summary, err)) return false;
+    const uint64_t words[] = {summary->hash_low, summary->hash_high,
+                              load->loader->worker->device->backend->lora_arithmetic};
     const XXH128_hash_t hash = XXH3_128bits(words, sizeof words);
-    summary.hash_low = hash.low64;
-    summary.hash_high = hash.high64;
-    return summary;
+    summary->hash_low = hash.low64;
+    summary->hash_high = hash.high64;
+    return true;
 }
 
 static bool read_adapter(void *context, struct error *err)
@@ -95,10 +109,9 @@ static bool read_adapter(void *context, struct error *err)
                                      .max_rank = pool->size.max_rank,
                                      .max_bytes = pool->size.bytes,
                                      .base_folders = {load->served_folder, worker->settings->model}};
-    struct peft_adapter *adapter = peft_read(load->folder, &model, err);
-    const bool ok = adapter && lay_out(load, adapter, err);
-    if (ok) load->answer.summary = summarise(adapter, worker->device->backend);
-    peft_destroy(adapter);
+    load->files = peft_open(load->folder, &model, err);
+    const bool ok = load->files && lay_out(load, err) && summarise(load, err);
+    peft_close(load->files);
     return ok;
 }
 
@@ -108,7 +121,7 @@ static void free_load(struct load **load)
 {
     if (!*load) return;
     lora_layout_free(&(*load)->layout);
-    free((*load)->image);
+    pages_release_all(&(*load)->heap);
     free((*load)->holes);
     free((*load)->folder);
     free((*load)->served_folder);

@@ -10,7 +10,7 @@ import pytest
 import families
 from golden import eagle
 from support import quantized
-from support.adapters import EXPERTS, HEAD, everything, write_adapter
+from support.adapters import EXPERTS, HEAD, WEIGHTS, everything, write_adapter
 from support.admin import load, load_adapter, start_load_adapter, status_of, unload_adapter
 from support.client import generate_request, score_request
 from support.examples import GREEDY, SAMPLED, changed, draft_counts, endless_request, predicting
@@ -284,6 +284,16 @@ def test_adapters_fit_whenever_their_sizes_do_and_again_after_a_loss(start, tiny
     kill_workers(server)
     wait_until_ready(server)
     assert server.run_together(requests) == expected
+
+
+def test_an_adapter_is_read_straight_into_its_place(start, tiny, tmp_path):
+    model = TinyModel(layers=8)
+    adapter = write_adapter(tmp_path / "large", model, rank=512)
+    server = start(tiny(model), **ALONE)
+    before = server.peak_resident_bytes()
+    load_adapter(server, adapter.name, adapter)
+    grown_bytes = server.peak_resident_bytes() - before
+    assert server.is_sanitized or grown_bytes < 1.6 * (adapter / WEIGHTS).stat().st_size
 
 
 def test_a_server_that_can_load_none_has_no_pool(plain):

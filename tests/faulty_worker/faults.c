@@ -45,7 +45,7 @@ WRAP(model_runner_run);
 WRAP(staging_start);
 WRAP(staging_apply);
 WRAP(machine_free_bytes);
-WRAP(peft_read);
+WRAP(peft_open);
 
 uint64_t faulty_machine_free_bytes(const char *root)
 {
@@ -94,8 +94,8 @@ bool faulty_staging_apply(const struct staging *staging, struct error *err)
     return real_staging_apply(staging, err);
 }
 
-struct peft_adapter *faulty_peft_read(const char *folder, const struct peft_model *model, struct error *err)
+struct peft_adapter *faulty_peft_open(const char *folder, const struct peft_model *model, struct error *err)
 {
     pass("adapter");
-    return real_peft_read(folder, model, err);
+    return real_peft_open(folder, model, err);
 }

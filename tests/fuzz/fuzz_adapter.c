@@ -100,18 +100,24 @@ static void write_tensors(struct span lines, struct span data)
 }
 
 /* What the worker trusts. */
-static void check_adapter(const struct peft_adapter *adapter)
+static bool check_adapter(struct peft_adapter *adapter, struct error *err)
 {
     uint32_t highest = 0;
     for (size_t i = 0; i < COUNT_OF(targets); i++)
         for (uint32_t expert = 0; expert < MAX(targets[i].experts, 1U); expert++) {
-            const struct lora_factors factors = peft_factors(adapter, i, expert);
-            highest = MAX(highest, factors.rank);
-            CHECK(isfinite(factors.scale));
-            for (uint32_t k = 0; k < factors.rank * targets[i].inputs; k++) CHECK(isfinite(factors.a[k]));
-            for (uint32_t k = 0; k < factors.rank * targets[i].outputs; k++) CHECK(isfinite(factors.b[k]));
+            const struct lora_shape shape = peft_shape(adapter, i, expert);
+            if (shape.rank == 0) continue;
+            struct lora_factors factors;
+            if (!peft_read(adapter, i, expert, &factors, err)) return false;
+            highest = MAX(highest, shape.rank);
+            CHECK(isfinite(shape.scale));
+            for (uint32_t k = 0; k < shape.rank * targets[i].inputs; k++) CHECK(isfinite(factors.a[k]));
+            for (uint32_t k = 0; k < shape.rank * targets[i].outputs; k++) CHECK(isfinite(factors.b[k]));
         }
-    CHECK(highest >= 1 && highest <= MAX_RANK && highest == peft_summary(adapter).rank);
+    struct peft_summary summary;
+    CHECK(peft_summarise(adapter, &summary, err) && highest >= 1 && highest <= MAX_RANK &&
+          highest == summary.rank);
+    return true;
 }
 
 void fuzz_one(struct span input)
@@ -122,10 +128,7 @@ void fuzz_one(struct span input)
     write_tensors(lines, input);
     const struct peft_model model = {&spec, targets, COUNT_OF(targets), MAX_RANK, MAX_BYTES, {folder}};
     struct error err = {0};
-    struct peft_adapter *adapter = peft_read(folder, &model, &err);
-    if (adapter)
-        check_adapter(adapter);
-    else
-        fuzz_check_refusal(&err);
-    peft_destroy(adapter);
+    struct peft_adapter *adapter = peft_open(folder, &model, &err);
+    if (!adapter || !check_adapter(adapter, &err)) fuzz_check_refusal(&err);
+    peft_close(adapter);
 }

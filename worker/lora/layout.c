@@ -20,16 +20,15 @@ static size_t expert_bytes(const struct lora_targets *targets, struct lora_sourc
                            const struct lora_matrix *matrix, uint32_t expert)
 {
     size_t bytes = 0;
-    struct lora_factors last = {0};
+    const void *last_a = NULL;
     for (const struct lora_part *part = matrix->parts; part < matrix->parts + matrix->part_count; part++) {
-        const struct lora_factors factors = source.factors(source.context, part->target, expert);
-        if (factors.rank == 0) continue;
-        if (factors.a != last.a || factors.rank != last.rank)
-            bytes += factor_bytes(factors.rank, matrix->inputs);
+        const struct lora_shape shape = source.shape(source.context, part->target, expert);
+        if (shape.rank == 0) continue;
+        if (shape.a_identity != last_a) bytes += factor_bytes(shape.rank, matrix->inputs);
         const bool is_counted = part > matrix->parts && part[-1].target == part->target;
         bytes +=
-            is_counted ? ALIGNMENT_BYTES : factor_bytes(factors.rank, targets->modules[part->target].outputs);
-        last = factors;
+            is_counted ? ALIGNMENT_BYTES : factor_bytes(shape.rank, targets->modules[part->target].outputs);
+        last_a = shape.a_identity;
     }
     return bytes;
 }
@@ -44,18 +43,19 @@ size_t lora_bytes(const struct lora_targets *targets, struct lora_source source)
 }
 
 /* Returns where it has put them. */
-static size_t add_a(struct lora_layout *layout, char *image, struct lora_factors factors, uint32_t inputs)
+static size_t add_a(struct lora_layout *layout, char *image, const float *a, uint32_t rank, uint32_t inputs)
 {
     const size_t start = layout->end_bytes;
-    memcpy(image + start, factors.a, (size_t)factors.rank * inputs * sizeof(float));
-    layout->end_bytes += factor_bytes(factors.rank, inputs);
+    memcpy(image + start, a, (size_t)rank * inputs * sizeof(float));
+    layout->end_bytes += factor_bytes(rank, inputs);
     return start;
 }
 
-static size_t add_b(struct lora_layout *layout, char *image, struct lora_factors factors, struct share taken)
+static size_t add_b(struct lora_layout *layout, char *image, const float *b, uint32_t rank,
+                    struct share taken)
 {
-    const size_t start = layout->end_bytes, rank = factors.rank, count = taken.count;
-    const float *from = factors.b + taken.first * rank;
+    const size_t start = layout->end_bytes, count = taken.count;
+    const float *from = b + (size_t)taken.first * rank;
     float *to = (float *)(image + start);
     for (size_t first = 0; first < count; first += TRANSPOSED_OUTPUTS) {
         const size_t end = MIN(first + TRANSPOSED_OUTPUTS, count);
@@ -63,7 +63,7 @@ static size_t add_b(struct lora_layout *layout, char *image, struct lora_factors
             for (size_t output = first; output < end; output++)
                 to[row * count + output] = from[output * rank + row];
     }
-    layout->end_bytes += factor_bytes(factors.rank, taken.count);
+    layout->end_bytes += factor_bytes(rank, taken.count);
     return start;
 }
 
@@ -74,36 +74,41 @@ static bool repeats_part(const struct lora_matrix *matrix, const struct lora_par
            part[-1].taken.first == part->taken.first;
 }
 
-static void add_expert(struct lora_layout *layout, char *image, struct lora_source source,
-                       const struct lora_matrix *matrix, uint32_t expert)
+static bool add_expert(struct lora_layout *layout, char *image, struct lora_source source,
+                       const struct lora_matrix *matrix, uint32_t expert, struct error *err)
 {
     struct relative_term *terms = layout->terms + matrix->first_term + (size_t)expert * matrix->part_count;
     struct relative_term term = {0};
-    const float *last_a = NULL;
+    const void *last_a = NULL;
     for (const struct lora_part *part = matrix->parts; part < matrix->parts + matrix->part_count; part++) {
-        const struct lora_factors factors = source.factors(source.context, part->target, expert);
-        if (factors.rank == 0) continue;
-        if (factors.rank != term.rank || factors.a != last_a)
-            term.a_bytes = add_a(layout, image, factors, matrix->inputs);
-        if (!repeats_part(matrix, part)) term.b_bytes = add_b(layout, image, factors, part->taken);
-        last_a = factors.a;
-        term.rank = factors.rank;
-        term.scale = factors.scale;
+        const struct lora_shape shape = source.shape(source.context, part->target, expert);
+        if (shape.rank == 0) continue;
+        struct lora_factors factors;
+        if (!source.read(source.context, part->target, expert, &factors, err)) return false;
+        if (shape.a_identity != last_a)
+            term.a_bytes = add_a(layout, image, factors.a, shape.rank, matrix->inputs);
+        if (!repeats_part(matrix, part))
+            term.b_bytes = add_b(layout, image, factors.b, shape.rank, part->taken);
+        last_a = shape.a_identity;
+        term.rank = shape.rank;
+        term.scale = shape.scale;
         terms[part - matrix->parts] = term;
         layout->touches[matrix->index] = true;
     }
+    return true;
 }
 
-struct lora_layout lora_lay_out(const struct lora_targets *targets, struct lora_source source, char *image)
+bool lora_lay_out(const struct lora_targets *targets, struct lora_source source, char *image,
+                  struct lora_layout *layout, struct error *err)
 {
-    struct lora_layout layout = {.terms = NEW_ARRAY(struct relative_term, targets->term_count),
-                                 .touches = NEW_ARRAY(bool, targets->matrix_count),
-                                 .first_bytes = term_bytes(targets),
-                                 .end_bytes = term_bytes(targets)};
+    *layout = (struct lora_layout){.terms = NEW_ARRAY(struct relative_term, targets->term_count),
+                                   .touches = NEW_ARRAY(bool, targets->matrix_count),
+                                   .first_bytes = term_bytes(targets),
+                                   .end_bytes = term_bytes(targets)};
     for (const struct lora_matrix *matrix = targets->matrices; matrix; matrix = matrix->next)
         for (uint32_t expert = 0; expert < matrix->height; expert++)
-            add_expert(&layout, image, source, matrix, expert);
-    return layout;
+            if (!add_expert(layout, image, source, matrix, expert, err)) return false;
+    return true;
 }
 
 void lora_layout_free(struct lora_layout *layout)

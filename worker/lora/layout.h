@@ -6,8 +6,10 @@
 
 /* Where an adapter's numbers come from: its files, or a generator in a test. */
 struct lora_source {
-    const void *context;
-    struct lora_factors (*factors)(const void *context, size_t target, uint32_t expert);
+    void *context;
+    /* As peft_shape and peft_read. */
+    struct lora_shape (*shape)(void *context, size_t target, uint32_t expert);
+    bool (*read)(void *context, size_t target, uint32_t expert, struct lora_factors *, struct error *);
 };
 
 /* A lora_term that holds wherever the adapter lies. */
@@ -28,7 +30,8 @@ struct lora_layout {
 /* Enough for any rank's share. It is the same on every rank, so that all agree on what fits. */
 size_t lora_bytes(const struct lora_targets *targets, struct lora_source source);
 
-/* Writes the factors into `image`, which is host memory of lora_bytes. */
-struct lora_layout lora_lay_out(const struct lora_targets *targets, struct lora_source source, char *image);
+/* Writes the factors into `image`, which is host memory of lora_bytes. Free `layout` even if it fails. */
+bool lora_lay_out(const struct lora_targets *targets, struct lora_source source, char *image,
+                  struct lora_layout *layout, struct error *err);
 
 void lora_layout_free(struct lora_layout *layout);

@@ -11,6 +11,7 @@ struct factor_pair {
     struct found_module module;
     uint32_t rank;
     float scale;
+    uint64_t rounded_values; /* Known once it has been read. */
 };
 
 struct factor_pairs {

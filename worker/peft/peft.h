@@ -1,4 +1,5 @@
-/* A LoRA adapter in PEFT's format, read whole into host memory and checked against a model. */
+/* A LoRA adapter in PEFT's format, checked against a model. Its numbers are read a module at a time, since
+ * fresh memory for all of them would cost more than the reading. */
 #pragma once
 
 #include "common/error.h"
@@ -12,10 +13,14 @@ struct lora_target {
 };
 
 /* The module's output gains scale * (in * a^T) * b^T. */
-struct lora_factors {
+struct lora_shape {
     uint32_t rank; /* 0 if the adapter leaves the module alone. */
     float scale;
-    const float *a; /* [rank, inputs]. Modules that are stored as one may share it. */
+    const void *a_identity; /* Within an expert, modules that share their `a` have the same. */
+};
+
+struct lora_factors {
+    const float *a; /* [rank, inputs] */
     const float *b; /* [outputs, rank] */
 };
 
@@ -40,13 +45,19 @@ struct peft_summary {
 
 struct peft_adapter;
 
-/* Refuses by name whatever would make PEFT compute something else than these factors. Errors begin with a
- * file's path. Any thread. */
-struct peft_adapter *peft_read(const char *folder, const struct peft_model *model, struct error *err);
+/* Refuses by name whatever would make PEFT compute something else than these factors. `model` must outlive
+ * the result. Errors begin with a file's path. Any one thread. */
+struct peft_adapter *peft_open(const char *folder, const struct peft_model *model, struct error *err);
 /* Takes NULL. */
-void peft_destroy(struct peft_adapter *adapter);
+void peft_close(struct peft_adapter *adapter);
 
-struct peft_summary peft_summary(const struct peft_adapter *adapter);
+/* `expert` is 0 unless the target is a stack. */
+struct lora_shape peft_shape(const struct peft_adapter *adapter, size_t target, uint32_t expert);
 
-/* `expert` is 0 unless the target is a stack. The numbers live as long as the adapter. */
-struct lora_factors peft_factors(const struct peft_adapter *adapter, size_t target, uint32_t expert);
+/* For a module that has a rank. Its numbers are finite, and last until the next call. Ask for a stack's
+ * experts one after another, as they may be stored together. */
+bool peft_read(struct peft_adapter *adapter, size_t target, uint32_t expert, struct lora_factors *factors,
+               struct error *err);
+
+/* Once all have been read. It fails if the file has changed meanwhile. */
+bool peft_summarise(const struct peft_adapter *adapter, struct peft_summary *summary, struct error *err);

@@ -14,17 +14,22 @@ static struct weight_part part_of(const char *module, uint32_t outputs, uint32_t
     return (struct weight_part){module, outputs, {first, count}};
 }
 
-static void assert_laid_out(const char *image, struct relative_term term, struct lora_factors factors,
-                            uint32_t inputs, struct share taken)
+static void assert_laid_out(const char *image, struct relative_term term, struct lora_source source,
+                            const struct lora_matrix *matrix, uint32_t index)
 {
-    ck_assert_uint_eq(term.rank, factors.rank);
+    const struct lora_part part = matrix->parts[index % matrix->part_count];
+    const uint32_t expert = index / matrix->part_count;
+    const struct lora_shape shape = source.shape(source.context, part.target, expert);
+    ck_assert_uint_eq(term.rank, shape.rank);
     if (term.rank == 0) return;
-    ck_assert_float_eq(term.scale, factors.scale);
-    ck_assert_mem_eq(image + term.a_bytes, factors.a, sizeof(float) * factors.rank * inputs);
+    struct lora_factors factors;
+    ck_assert(source.read(source.context, part.target, expert, &factors, NULL));
+    ck_assert_float_eq(term.scale, shape.scale);
+    ck_assert_mem_eq(image + term.a_bytes, factors.a, sizeof(float) * shape.rank * matrix->inputs);
     const float *b = (const float *)(image + term.b_bytes);
-    for (size_t row = 0; row < factors.rank; row++)
-        for (size_t output = 0; output < taken.count; output++)
-            ck_assert_float_eq(*b++, factors.b[(taken.first + output) * factors.rank + row]);
+    for (size_t row = 0; row < shape.rank; row++)
+        for (size_t output = 0; output < part.taken.count; output++)
+            ck_assert_float_eq(*b++, factors.b[(part.taken.first + output) * shape.rank + row]);
 }
 
 /* A rank that holds all, and one with the least: a fused module, values that are the keys, and a stack. */
@@ -55,16 +60,13 @@ START_TEST(a_share_has_its_own_outputs_and_fits_the_size_that_all_ranks_have)
             seeded_source((struct seeded_adapter){1, 3, modules[_i]}, &targets, &arena);
         sizes[small] = lora_bytes(&targets, source);
         char *image = ARENA_ARRAY(&arena, char, sizes[small]);
-        struct lora_layout layout = lora_lay_out(&targets, source, image);
+        struct lora_layout layout;
+        ck_assert(lora_lay_out(&targets, source, image, &layout, &(struct error){0}));
         ck_assert_uint_le(layout.end_bytes, sizes[small]);
         const struct relative_term *term = layout.terms;
         for (const struct lora_matrix *matrix = targets.matrices; matrix; matrix = matrix->next)
-            for (uint32_t i = 0; i < matrix->height * matrix->part_count; i++) {
-                const struct lora_part part = matrix->parts[i % matrix->part_count];
-                assert_laid_out(image, *term++,
-                                source.factors(source.context, part.target, i / matrix->part_count),
-                                matrix->inputs, part.taken);
-            }
+            for (uint32_t i = 0; i < matrix->height * matrix->part_count; i++)
+                assert_laid_out(image, *term++, source, matrix, i);
         lora_layout_free(&layout);
         arena_free(&arena);
     }
