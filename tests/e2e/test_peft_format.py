@@ -161,21 +161,41 @@ def test_a_rank_for_each_module_is_taken(fingerprint):
     assert fingerprint(config | {"rank_pattern": filler | ranks}, tensors) == fingerprint(config, tensors)
 
 
-def test_prime_rls_single_experts_are_the_packed_ones(fingerprint):
-    model = families.model("qwen3_moe")
-    config, packed = make_adapter(model, rank=3, modules=EXPERTS)
+def unpacked(model, packed, rank):
     single = {}
     for layer, (stack, parts) in itertools.product(
         range(model.layers), [("experts.base_layer", ["gate_proj", "up_proj"]), ("experts", ["down_proj"])]
     ):
         a, b = (packed[f"base_model.model.model.layers.{layer}.mlp.{stack}.lora_{x}.weight"] for x in "AB")
-        experts = len(a) // 3
+        experts = len(a) // rank
         for expert, (half, part) in itertools.product(range(experts), enumerate(parts)):
             name = f"model.layers.{layer}.mlp.experts.{expert}.{part}"
-            single[f"{name}.lora_A.weight"] = a[3 * expert : 3 * expert + 3]
+            single[f"{name}.lora_A.weight"] = a[rank * expert : rank * (expert + 1)]
             single[f"{name}.lora_B.weight"] = np.split(b[:, expert::experts], len(parts))[half].copy()
+    return single
+
+
+def test_prime_rls_single_experts_are_the_packed_ones(fingerprint):
+    model = families.model("qwen3_moe")
+    config, packed = make_adapter(model, rank=3, modules=EXPERTS)
     theirs = {"peft_type": "LORA", "r": 3, "lora_alpha": 6.0, "bias": "none", "target_modules": ["experts"]}
-    assert fingerprint(theirs, single, model) == fingerprint(config, packed, model)
+    assert fingerprint(theirs, unpacked(model, packed, 3), model) == fingerprint(config, packed, model)
+
+
+def test_single_experts_keep_the_scale_of_their_training(fingerprint, server_of):
+    model = families.model("qwen3_moe")
+    config, packed = make_adapter(
+        model, rank=3, modules=EXPERTS, use_rslora=True, alpha_pattern={"gate_up_proj": 5}
+    )
+    apart = {
+        "target_modules": ["gate_proj", "up_proj", "down_proj"],
+        "target_parameters": None,
+        "alpha_pattern": {"gate_proj": 5, "up_proj": 5},
+    }
+    assert fingerprint(config | apart, unpacked(model, packed, 3), model) == fingerprint(
+        config, packed, model
+    )
+    assert "PEFT fuses them as it loads them" in server_of(model).log
 
 
 def test_prime_rl_targets_fused_experts_by_their_module(fingerprint):
@@ -322,8 +342,6 @@ def test_a_tensor_is_refused_by_name(refusal, cause, changes):
 def test_what_is_unclear_about_experts_is_refused(refusal):
     model = families.model("qwen3_moe")
     config, single = make_adapter(model, per_expert=True)
-    assert "use_rslora: not supported on single" in refusal(config | {"use_rslora": True}, single, model)
-    assert "alpha_pattern: not" in refusal(config | {"alpha_pattern": {"up_proj": 1}}, single, model)
     assert "no such matrix" in refusal(config, renamed(single, r"experts\.0\.", "experts.99."), model)
     config, packed = make_adapter(model)
     assert "would not apply" in refusal(config | {"target_parameters": None}, packed, model)

@@ -4,6 +4,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
+#include "common/log.h"
 #include "worker/model/stored_check.h"
 #include "worker/peft/base_copy.h"
 #include "worker/peft/saved_name.h"
@@ -93,19 +94,6 @@ static bool locate(const struct pairing *pairing, const struct saved_name *name,
     return is_fused || locate_matrix(pairing, name, key, err);
 }
 
-/* PEFT now fuses single experts as it loads them, and then scales them otherwise than when they were trained.
- */
-static bool check_single_expert(const struct found_module *module, struct peft_scaling scaling,
-                                struct error *err)
-{
-    return !module->is_one_expert || !(scaling.is_stabilised || scaling.has_own_alpha) ||
-           error_set(
-               err, ERROR_UNSUPPORTED,
-               "%s: not supported on single experts, as versions of PEFT disagree on their scale; state "
-               "it by lora_alpha alone",
-               scaling.is_stabilised ? "use_rslora" : "alpha_pattern");
-}
-
 static bool check_factor(const struct stored_tensor *tensor, const char *which, uint64_t rows,
                          uint64_t columns, struct peft_scaling scaling, struct error *err)
 {
@@ -137,11 +125,12 @@ static bool check_pair(const struct pairing *pairing, const struct saved_name *n
                          scaling.rank_setting, scaling.rank, most);
     pair->rank = scaling.rank;
     pair->scale = scaling.scale;
+    pair->is_scaled_otherwise_if_fused =
+        pair->module.is_one_expert && (scaling.is_stabilised || scaling.has_own_alpha);
     const struct lora_target *target = pair->module.targets[0];
     const uint64_t packed = (uint64_t)pair->rank * pair->module.expert_count,
                    outputs = (uint64_t)target->outputs * pair->module.target_count;
-    return check_single_expert(&pair->module, scaling, err) &&
-           check_factor(pair->a, "lora_A", packed, target->inputs, scaling, err) &&
+    return check_factor(pair->a, "lora_A", packed, target->inputs, scaling, err) &&
            check_factor(pair->b, "lora_B", outputs, packed, scaling, err);
 }
 
@@ -191,6 +180,18 @@ static bool check_halves(const struct half *halves, size_t count, struct error *
     return count > 0 || error_set(err, ERROR_INVALID, "holds no lora_A and lora_B for the text model");
 }
 
+/* The trainer's scale counts, since its logprobs are the ones to match. */
+static void warn_of_fusing(const struct shard *file, struct factor_pairs pairs)
+{
+    size_t i = 0;
+    while (i < pairs.count && !pairs.items[i].is_scaled_otherwise_if_fused) i++;
+    if (i < pairs.count)
+        log_warning(
+            "%s: single experts keep the scale that use_rslora and alpha_pattern gave them in training. "
+            "With transformers 5, PEFT fuses them as it loads them, and may scale them otherwise",
+            file->path);
+}
+
 static bool make_pairs(const struct shard *file, const struct pairing *pairing, struct factor_pairs *pairs,
                        struct error *err)
 {
@@ -206,6 +207,7 @@ static bool make_pairs(const struct shard *file, const struct pairing *pairing, 
         if (!check_pair(pairing, &a->name, &pairs->items[i], err))
             return error_prefix(err, "%.150s", a->name.key);
     }
+    warn_of_fusing(file, *pairs);
     return true;
 }
 

@@ -11,6 +11,7 @@ struct factor_pair {
     struct found_module module;
     uint32_t rank;
     float scale;
+    bool is_scaled_otherwise_if_fused;
     uint64_t rounded_values; /* Known once it has been read. */
 };
 
