@@ -105,7 +105,7 @@ static struct update *open_and_check(struct engine *engine, struct change change
     struct update *update = update_open(engine->updates, change, waker, err);
     struct error refusal;
     if (!update) return NULL;
-    if (served_model_check_folder(engine->model, change.folder, &refusal))
+    if (served_model_check_folder(engine->model, change.folder, change.kind == CHANGE_LOAD_ADAPTER, &refusal))
         refusal = (struct error){0};
     else
         error_prefix(&refusal, "folder");

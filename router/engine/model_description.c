@@ -225,7 +225,16 @@ static bool check_markup(const struct served_model *model, const char *folder,
            error_set(err, ERROR_INVALID, "%s: %s; only the weights may change", folder, differ);
 }
 
-bool served_model_check_folder(const struct served_model *model, const char *folder, struct error *err)
+static bool check_template(const struct served_model *model, const char *folder,
+                           const struct tokenizer *tokenizer, const struct chat_template *chat,
+                           struct error *err)
+{
+    return (chat_template_means_the_same(chat, model->chat, err) || differs(folder, "chat template", err)) &&
+           check_markup(model, folder, tokenizer, chat, err);
+}
+
+bool served_model_check_folder(const struct served_model *model, const char *folder, bool is_adapter,
+                               struct error *err)
 {
     if (!tokenizer_exists(folder)) return true;
     struct tokenizer *tokenizer = tokenizer_load(folder, err);
@@ -234,9 +243,9 @@ bool served_model_check_folder(const struct served_model *model, const char *fol
     const bool agrees =
         chat &&
         (tokenizer_means_the_same(tokenizer, model->tokenizer, err) || differs(folder, "tokenizer", err)) &&
-        (chat_template_means_the_same(chat, model->chat, err) || differs(folder, "chat template", err)) &&
-        (check_eos_token(model, tokenizer, chat, err) || differs(folder, "eos_token", err)) &&
-        check_markup(model, folder, tokenizer, chat, err);
+        ((is_adapter && chat_template_source(chat).size == 0) ||
+         check_template(model, folder, tokenizer, chat, err)) &&
+        (check_eos_token(model, tokenizer, chat, err) || differs(folder, "eos_token", err));
     if (chat) chat_template_destroy(chat);
     tokenizer_destroy(tokenizer);
     return agrees;

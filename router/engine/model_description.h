@@ -21,8 +21,9 @@ struct fingerprint served_model_fingerprint_with(const struct served_model *mode
                                                  struct weights_sum weights);
 
 /* Refuses a folder of new weights whose tokenizer or chat template means something else than the
- * served one, which stays in force. It need not have a tokenizer. */
-bool served_model_check_folder(const struct served_model *model, const char *folder, struct error *err);
+ * served one, which stays in force. It need not have a tokenizer, nor an adapter's a template. */
+bool served_model_check_folder(const struct served_model *model, const char *folder, bool is_adapter,
+                               struct error *err);
 
 /* Whether a later group can carry on the streams of the first, if it has these weights. `served` is their
  * fingerprint without an adapter. */

@@ -292,6 +292,16 @@ def test_that_adapters_folder_gives_the_template(start_server, tiny, versions):
     assert server.detokenize(server.tokenize({"chat": {"messages": [{"role": "user"}]}})) == "Hi"
 
 
+def test_an_adapters_tokenizer_need_not_bring_a_template(start_server, tiny, root, versions):
+    edit_json(copy_tokenizer(tiny(OLD), versions[0]) / "tokenizer_config.json", "chat_template")
+    server = start_server(based_on(tiny(OLD), versions[0]), weights_dir=root, model_name="tuned")
+    assert server.tokenize({"chat": {"messages": [{"role": "user", "content": "x"}]}})
+    served = server.get_model().fingerprint
+    assert [load_adapter(server, name, versions[0]) for name in ["tuned", "a"]] == [served, served]
+    edit_json(versions[0] / "tokenizer_config.json", chat_template="Hi")
+    assert "its chat template differs" in status_of(lambda: load_adapter(server, "a", versions[0]))[1]
+
+
 # ---- Lost workers
 
 
