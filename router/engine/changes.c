@@ -33,6 +33,8 @@ static void count_adapters(struct engine *engine)
         lost += adapter->state == ADAPTER_NAMED && adapter->failure.kind != ERROR_NONE;
         retiring += adapter->state == ADAPTER_RETIRING && adapter->job_count > 0;
     }
+    const struct adapter *own = adapter_table_find(engine->adapters, span_of(engine->model->name));
+    engine->model_is_lost = own && own->failure.kind != ERROR_NONE;
     metrics_set(engine->metrics, METRIC_ADAPTERS, named);
     metrics_set(engine->metrics, METRIC_RETIRING_ADAPTERS, retiring);
     metrics_set(engine->metrics, METRIC_LOST_ADAPTERS, lost);

@@ -271,6 +271,9 @@ const struct served_model *engine_model(struct engine *engine, struct error *err
         [ENGINE_FAILED] = "the server has failed",
     };
     const char *reason = engine->draining ? "the server is shutting down" : reasons[apparent_state(engine)];
+    if (!reason && engine->model_is_lost)
+        reason = "the server cannot load the adapter that it serves again, and its log says why. It keeps "
+                 "trying, so undo that change, or give the model's name another with LoadAdapter";
     if (!reason) return engine->model;
     if (engine->draining || !recovery_obstacle(engine, err)) error_set(err, ERROR_UNAVAILABLE, "%s", reason);
     return NULL;

@@ -19,7 +19,7 @@ struct engine *engine_create(const struct settings *settings, struct error *err)
 void engine_destroy(struct engine *engine);
 
 /* The model, which lives as long as the engine. NULL, with ERROR_UNAVAILABLE, whenever new requests
- * cannot be served: while workers start or restart, and after engine_drain. */
+ * cannot be served: while workers start or restart, while --adapter is lost, and after engine_drain. */
 const struct served_model *engine_model(struct engine *engine, struct error *err);
 
 /* Takes ownership of `request`, even if it fails. The caller releases the stream. */

@@ -362,3 +362,16 @@ def test_a_changed_folder_loses_only_its_adapter(start, calm, versions, tmp_path
         shutil.copy(versions[0] / WEIGHTS, folder)
     wait_for_metric(server, "lost_adapters", 0)
     assert_same(server.run(ON_A), reply_on(calm, folder))
+
+
+def test_a_server_that_has_lost_the_adapter_of_its_own_name_is_not_ready(start_server, tiny, root, versions):
+    server = start_server(based_on(tiny(OLD), versions[0]), weights_dir=root, model_name="tuned")
+    (versions[0] / WEIGHTS).unlink()
+    kill_workers(server)
+    wait_for_metric(server, "lost_adapters", 1)
+    status, reply = exchange(server, "/health")
+    assert (status, metrics(server.http_url)["ready"]) == (503, 0)
+    assert "LoadAdapter" in reply["error"]["message"]
+    fingerprint = load_adapter(server, "tuned", versions[1])
+    assert exchange(server, "/health")[0] == 200
+    assert server.run(REQUEST).fingerprint == fingerprint
