@@ -40,6 +40,12 @@ static void time_tokens(const struct progress *progress, double now_seconds)
                         now_seconds - progress->request->origin.arrived_seconds);
 }
 
+/* The token that carries a classifier's row is none to its caller. */
+static uint32_t told_tokens(const struct progress *progress, uint32_t completion_tokens)
+{
+    return progress->request->classifying ? 0 : completion_tokens;
+}
+
 void progress_update(struct progress *progress, struct usage usage, double now_seconds)
 {
     struct metrics *metrics = progress->metrics;
@@ -52,7 +58,8 @@ void progress_update(struct progress *progress, struct usage usage, double now_s
     if (new_tokens == 0) return;
 
     const bool scoring = progress->request->scoring;
-    metrics_add(metrics, scoring ? METRIC_SCORED_TOKENS : METRIC_GENERATED_TOKENS, new_tokens);
+    metrics_add(metrics, scoring ? METRIC_SCORED_TOKENS : METRIC_GENERATED_TOKENS,
+                told_tokens(progress, new_tokens));
     if (!scoring) time_tokens(progress, now_seconds);
     progress->last_token_seconds = now_seconds;
     if (progress->has_tokens) return;
@@ -78,7 +85,7 @@ static void log_end(const struct progress *progress, enum outcome outcome, doubl
         {"adapter", .text = progress->adapter},
         {"prompt_tokens", .number = usage->prompt_tokens},
         {"cached_prompt_tokens", .number = usage->cached_prompt_tokens},
-        {"completion_tokens", .number = usage->completion_tokens},
+        {"completion_tokens", .number = told_tokens(progress, usage->completion_tokens)},
         {"drafted_tokens", .number = usage->drafted_tokens},
         {"accepted_draft_tokens", .number = usage->accepted_draft_tokens},
         optional_number("first_token_ms", progress->has_tokens,

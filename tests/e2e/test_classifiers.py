@@ -268,6 +268,15 @@ def test_a_cancelled_batch_leaves_nothing_and_each_prompt_is_logged(start_server
     assert [record["kind"] for record in request_records(server)] == ["classify"] * (len(CROWD) + 1)
 
 
+def test_classifying_counts_prompt_tokens_and_no_others(start_server, folder):
+    server = start_server(folder, log_format="json")
+    classify(server, prompt_ids(5), prompt_ids(7))
+    now = metrics(server.http_url)
+    assert [now[f"{kind}_tokens_total"] for kind in ["prompt", "scored", "generated"]] == [12, 0, 0]
+    counts = [(record["prompt_tokens"], record["completion_tokens"]) for record in request_records(server)]
+    assert sorted(counts) == [(5, 0), (7, 0)]
+
+
 # ---- HTTP
 
 
