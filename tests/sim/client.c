@@ -5,7 +5,6 @@
 #include "common/message.h"
 #include "common/numbers.h"
 #include "router/request/validate.h"
-#include "tests/sim/fake_worker.h"
 
 const struct served_model *fake_model(void)
 {
@@ -277,6 +276,8 @@ static void receive_chunk(struct client *client, const struct chunk *chunk)
     for (size_t i = 0; chunk->of_prompt && i < chunk->token_count; i++)
         if (chunk->tokens[i].id != client->request->prompt.ids[chunk->tokens[i].position])
             ck_abort_msg("a prompt's row has another token");
+    for (size_t i = 0; !chunk->of_prompt && chunk->index == 0 && i < chunk->token_count; i++)
+        client->output[client->output_count++] = chunk->tokens[i].id;
     for (size_t i = 0; i < chunk->text.size; i++)
         transcript->texts[chunk->index] = mix(transcript->texts[chunk->index], (uint8_t)chunk->text.data[i]);
     if (chunk->ends_branch)

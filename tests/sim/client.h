@@ -4,6 +4,7 @@
 #include "lockstep/v1/inference.pb-c.h"
 #include "router/schedule/gate.h"
 #include "tests/sim/fake_grammar.h"
+#include "tests/sim/fake_worker.h"
 #include "tests/sim/random.h"
 
 enum { MOST_BRANCHES = 6 };
@@ -22,7 +23,8 @@ struct client {
     uint64_t model;    /* That its solo run should have; see fake_worker.h. */
     struct fingerprint fingerprint;
     struct transcript transcript;
-    uint32_t states[MOST_BRANCHES]; /* Of each branch in the request's grammar. */
+    uint32_t states[MOST_BRANCHES];              /* Of each branch in the request's grammar. */
+    uint32_t output[FAKE_CONTEXT], output_count; /* Of the first branch. */
     struct usage usage;
     enum error_kind failure;
     bool complete;

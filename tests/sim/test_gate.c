@@ -246,14 +246,19 @@ static struct call *load(struct world *world, const char *name, uint64_t hash, u
     return call;
 }
 
-static void start(struct world *world, struct client *client, const char *name, uint64_t hash)
+static void submit(struct world *world, struct client *client, struct request *request, const char *name,
+                   uint64_t hash)
 {
-    struct request *request = plain_request(1, 40, 50, 1);
     request->model_name = span_of(name);
     request->origin.arrived_seconds = world_now(world);
     client_start_at_gate(client, request, world->gate, false);
     client->model = hash;
     world_turn(world);
+}
+
+static void start(struct world *world, struct client *client, const char *name, uint64_t hash)
+{
+    submit(world, client, plain_request(1, 40, 50, 1), name, hash);
 }
 
 /* `failure` is what it must end with. Returns its cached prompt tokens. */
@@ -298,6 +303,30 @@ START_TEST(only_equal_adapters_share_a_prefix_and_no_call_drops_one)
 END_TEST
 
 /* The room that lacks is a place, and then memory. */
+/* The first turn's prompt fills no block, or one. */
+START_TEST(an_outputs_blocks_serve_the_next_turn_on_its_own_adapter_alone)
+{
+    enum { OUTPUT_TOKENS = 50 };
+    const uint32_t prompt_tokens = _i % 2 ? 20 : 5, own = (uint32_t)_i / 2;
+    struct world *world = plain_world(2, 100);
+    load(world, NAMES[1], 1, 0);
+    load(world, NAMES[2], 2, 0);
+    struct client first, next;
+    submit(world, &first, plain_request(1, prompt_tokens, OUTPUT_TOKENS, 1), NAMES[own], own);
+    finish(world, &first, ERROR_NONE);
+    ck_assert_uint_eq(first.output_count, OUTPUT_TOKENS);
+    for (uint32_t hash = 0; hash <= 2; hash++) {
+        struct request *request = plain_request(1, prompt_tokens + OUTPUT_TOKENS, 4, 1);
+        memcpy((uint32_t *)request->prompt.ids + prompt_tokens, first.output,
+               sizeof(uint32_t[OUTPUT_TOKENS]));
+        const uint32_t full_blocks = request->prompt.count / TOKENS_PER_BLOCK;
+        submit(world, &next, request, NAMES[hash], hash);
+        ck_assert_uint_eq(finish(world, &next, ERROR_NONE), hash == own ? full_blocks * TOKENS_PER_BLOCK : 0);
+    }
+    world_destroy(world);
+}
+END_TEST
+
 START_TEST(a_load_waits_for_the_room_of_a_retiring_version_until_its_deadline)
 {
     struct world *world = _i ? plain_world(3, 7) : plain_world(1, 100);
@@ -389,6 +418,7 @@ void add_tests(TCase *tests)
     if (sodium_init() < 0) abort();
     tcase_add_loop_test(tests, every_stream_equals_its_solo_run_on_the_versions_of_its_time, 0, SEEDS);
     tcase_add_test(tests, only_equal_adapters_share_a_prefix_and_no_call_drops_one);
+    tcase_add_loop_test(tests, an_outputs_blocks_serve_the_next_turn_on_its_own_adapter_alone, 0, 4);
     tcase_add_loop_test(tests, a_load_waits_for_the_room_of_a_retiring_version_until_its_deadline, 0, 2);
     tcase_add_test(tests, a_load_that_cannot_fit_ends_no_request);
     tcase_add_test(tests, a_changed_folder_loses_only_its_adapter_until_it_is_put_back);
