@@ -9,10 +9,14 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
+import numpy as np
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
+from support.adapters import make_adapter, save_adapter
+from support.admin import load_adapter, pause, resume, unload_adapter, upload, upload_adapter
+from support.classifiers import Classifier, bits_of, classify, classify_request, logits_of
 from support.client import Client, generate_request, score_request
-from support.examples import endless_request
+from support.examples import changed, endless_request
 from support.http_api import connect, exchange
 from support.observing import metrics, wait_for_metric
 from support.random_requests import CONSTRAINTS
@@ -32,6 +36,7 @@ CONSTRAINED = [
 LARGE = endless_request(prompt_ids(20), 200, logprobs={"row": True})  # More than a stream holds back.
 COMPLETION = {"prompt": ["x", "y"], "max_tokens": 12, "seed": 1}
 CHAT = {"messages": [{"role": "user", "content": "x"}], "max_tokens": 12, "seed": 1, "stream": True}
+ADAPTERS = [make_adapter(MODEL, seed=seed) for seed in range(2)]
 ENDLESS = {"prompt": "x", "n": 8, "max_tokens": 1000, "ignore_eos": True, "logprobs": 1024, "stream": True}
 
 
@@ -90,10 +95,10 @@ def leave_http(server):
 
 
 def abandon_uploads(server):
-    with GrpcUploads(server) as calls, HttpUpload(server) as upload:
+    with GrpcUploads(server) as calls, HttpUpload(server) as body:
         calls.send(calls.begin(), message_prefix(1 << 20) + bytes(1 << 17))
-        upload.begin({"Content-Length": 1 << 20})
-        upload.send(bytes(1 << 17))
+        body.begin({"Content-Length": 1 << 20})
+        body.send(bytes(1 << 17))
         assert calls.call(bytes(1 << 17)).code != grpc.StatusCode.OK
 
 
@@ -105,6 +110,23 @@ def observe(server):
     return served(server, "/v1/models")["data"][0]["id"]
 
 
+def replace_an_adapter(server):
+    load_adapter(server, "a", "adapter")
+    running = server.start(changed(LARGE, model="a"))
+    first = next(running)
+    upload_adapter(server, "a", *ADAPTERS[1])
+    later = server.run(changed(GENERATE, model="a"))
+    unload_adapter(server, "a")
+    return gather(itertools.chain([first], running)), later
+
+
+def pause_and_resume(server):
+    pause(server)
+    held = server.start(GENERATE)
+    served(server, "/resume", {})
+    return gather(held)
+
+
 CLIENTS = [
     generate_and_score,
     constrain_and_cancel,
@@ -114,11 +136,14 @@ CLIENTS = [
     leave_http,
     abandon_uploads,
     observe,
+    replace_an_adapter,
+    pause_and_resume,
 ]
 
 
-def test_clients_get_what_they_get_alone_through_a_restart_and_a_drain(start_server, tiny):
-    server = start_server(tiny(MODEL), draft="ngram")
+def test_clients_get_what_they_get_alone_through_a_restart_and_a_drain(start_server, tiny, tmp_path):
+    save_adapter(tmp_path / "adapter", *ADAPTERS[0])
+    server = start_server(tiny(MODEL), draft="ngram", weights_dir=tmp_path, spool_dir=tmp_path / "spool")
     alone = {client: client(server) for client in CLIENTS}
     turns, ended = Counter(), threading.Event()
 
@@ -158,3 +183,52 @@ def test_clients_get_what_they_get_alone_through_a_restart_and_a_drain(start_ser
             each.result()
     assert sum(len(message.tokens) for message in itertools.chain([first], held)) == 4000
     assert server.process.wait(60) == 0
+
+
+def test_a_classified_batch_has_one_version_while_weights_and_adapters_change(start_server, tmp_path):
+    weights = [Classifier(MODEL, seed=seed).tensors() for seed in range(2)]
+    server = start_server(Classifier(MODEL).write(tmp_path / "model"), spool_dir=tmp_path / "spool")
+    prompts = [prompt_ids(20, seed) for seed in range(20)]
+    changes = [
+        lambda: upload(server, weights[1]),
+        lambda: upload_adapter(server, "a", *ADAPTERS[1]),
+        lambda: upload(server, {"score.weight": weights[0]["score.weight"]}, partial=True),
+        lambda: upload_adapter(server, "a", *ADAPTERS[0]),
+    ]
+    alone = {}
+    changes[-1]()
+    for change in changes:
+        change()
+        reply = classify(server, *prompts, model="a")
+        alone[reply.fingerprint] = reply
+    assert len({bits_of(reply)[0] for reply in alone.values()}) == len(changes)
+    ended = threading.Event()
+
+    def over_grpc():
+        server.stub.Classify.future(classify_request(*prompts)).cancel()
+        reply = classify(server, *prompts, model="a")
+        assert bits_of(reply) == bits_of(alone[reply.fingerprint])
+
+    def over_http():
+        reply = served(server, "/classify", {"model": "a", "input": prompts})
+        logits = np.float32([item["logits"] for item in reply["data"]])
+        assert np.array_equal(logits, logits_of(alone[reply["system_fingerprint"]]))
+
+    def keep_calling(client):
+        client()
+        while not ended.is_set():
+            client()
+
+    with ThreadPoolExecutor(2) as threads:
+        running = [threads.submit(keep_calling, client) for client in (over_grpc, over_http)]
+        try:
+            for change in changes:
+                change()
+            for change in changes:
+                pause(server, "wait")
+                change()
+                resume(server)
+        finally:
+            ended.set()
+        for each in running:
+            each.result()
