@@ -5,6 +5,7 @@ import shutil
 import time
 
 import grpc
+import numpy as np
 import pytest
 
 import families
@@ -15,6 +16,7 @@ from support.admin import load, load_adapter, start_load_adapter, status_of, unl
 from support.client import generate_request, score_request
 from support.examples import GREEDY, SAMPLED, changed, draft_counts, endless_request, predicting
 from support.faults import LONG_REQUEST, WIDE_MODEL, begin, kill_workers, steps_held, wait_until_ready
+from support.files import write_tensors
 from support.marks import full
 from support.observing import metrics, wait_for_metric
 from support.reply import gather
@@ -164,6 +166,30 @@ def test_a_quantised_checkpoint_has_the_bits_of_its_twin(start, two_adapters, ti
 def test_on_weights_that_the_server_quantises(compare, two_adapters, tiny, quantize, activations):
     model = TinyModel("smollm2")
     compare(tiny(model), two_adapters(model), *on_ranks(2), quantize=quantize, activations=activations)
+
+
+def on_the_grid(tensor):
+    """Each 32 inputs become whole multiples of a power of two, up to 127 of it, so int8 loses nothing."""
+    if tensor.ndim == 1:
+        return tensor
+    groups = tensor.astype(np.float32).reshape(-1, 32)
+    largest = np.abs(groups).max(axis=1, keepdims=True)
+    codes = np.rint(127 * groups / largest)
+    return (codes * 2 ** np.rint(np.log2(largest / 127))).reshape(tensor.shape).astype(tensor.dtype)
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", full("llama")])
+def test_weights_that_the_server_quantises_without_loss_give_the_same_bits(
+    start, two_adapters, tmp_path, family
+):
+    model = families.model(family)
+    folder = model.write(tmp_path / "base")
+    write_tensors(folder, {name: on_the_grid(each) for name, each in model.tensors().items()})
+    adapter, _ = two_adapters(model)
+    coded, plain = (
+        start(folder, adapter, quantize=each, activations="f32", **ALONE) for each in ("int8", None)
+    )
+    assert coded.run(under(adapter)) == plain.run(under(adapter)) != plain.run(GENERATING)
 
 
 @pytest.mark.parametrize("name", ["llama", full("gpt_oss"), full("gemma4_text")])

@@ -9,10 +9,11 @@ import numpy as np
 import pytest
 
 import families
-from golden import cases, lora
+from golden import cases, classifier_cases, lora
 from support import adapters
 from support.adapters import ATTENTION, EXPERTS, HEAD, make_adapter, save_adapter
 from support.admin import start_load_adapter, status_of, upload
+from support.classifiers import classify, logits_of
 from support.marks import full
 from support.tiny_model import TinyModel
 
@@ -393,3 +394,26 @@ def test_an_adapter_of_pefts_own_making_agrees(server_of, tiny, tmp_path, name, 
     server = server_of(lora.MODELS[name])
     loaded(server, tmp_path)
     cases.assert_close(scored(server), logprobs_of(model, lora.IDS))
+
+
+@pytest.mark.full
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(("name", "modules"), [("reward", ["o_proj", "score"]), ("qwen3_moe", "all-linear")])
+def test_an_adapter_on_a_classifier_agrees(server_of, tmp_path, name, modules):
+    import peft
+    import torch
+
+    from golden import make_classifiers
+
+    torch.manual_seed(0)
+    base = classifier_cases.MODELS[name].write(tmp_path / "base")
+    config = peft.LoraConfig(r=3, lora_alpha=2, init_lora_weights=False, target_modules=modules)
+    model = peft.get_peft_model(make_classifiers.load(base), config).eval()
+    model.save_pretrained(tmp_path / "adapter")
+    expected = make_classifiers.logits_of(model, classifier_cases.PROMPTS)
+    server = server_of(base)
+    loaded(server, tmp_path / "adapter")
+    adapted, bare = (
+        logits_of(classify(server, *classifier_cases.PROMPTS, model=each)) for each in ("tuned", "")
+    )
+    assert np.abs(adapted - expected).max() < cases.TOLERANCE_NATS < np.abs(bare - expected).max()
