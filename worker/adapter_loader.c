@@ -16,7 +16,7 @@ struct load {
     uint32_t place;
     char *folder, *served_folder;
     size_t room_bytes, leaving_bytes; /* As of the order, so that no rank's timing has a say in what fits. */
-    bool given_up;
+    bool again, given_up;
     struct errand errand;
 
     /* The errand's, until it has ended: */
@@ -108,7 +108,8 @@ static bool read_adapter(void *context, struct error *err)
                                      .target_count = pool->targets->module_count,
                                      .max_rank = pool->size.max_rank,
                                      .max_bytes = pool->size.bytes,
-                                     .base_folders = {load->served_folder, worker->settings->model}};
+                                     .base_folders = {load->served_folder, worker->settings->model},
+                                     .passed_before = load->again};
     load->files = peft_open(load->folder, &model, err);
     const bool ok = load->files && lay_out(load, err) && summarise(load, err);
     peft_close(load->files);
@@ -179,6 +180,7 @@ bool adapter_loader_load(struct adapter_loader *loader, const struct adapter_ord
                                   .place = place,
                                   .folder = string_format("%s", order->folder),
                                   .served_folder = string_format("%s", order->served_folder),
+                                  .again = order->again,
                                   .room_bytes = pool ? pool->free_bytes : 0,
                                   .leaving_bytes = bytes_in(pool, order->leaving),
                                   .answer = {.is_known = true, .number = order->number}};

@@ -16,6 +16,7 @@ struct adapter_order {
     const char *folder;
     const char *served_folder; /* Of the model's weights. */
     struct word_list leaving;
+    bool again; /* An earlier group of workers has served it. */
 };
 
 /* The orders, which may come during a step. They fail only if they make no sense. */
@@ -38,4 +39,5 @@ struct loaded_adapter {
 };
 
 /* It fails only if the device does. */
-bool adapter_loader_take_turn(struct adapter_loader *loader, struct loaded_adapter *loaded, struct error *err);
+bool adapter_loader_take_turn(struct adapter_loader *loader, struct loaded_adapter *loaded,
+                              struct error *err);

@@ -191,7 +191,8 @@ static bool load_adapter(struct link *link, const Lockstep__Worker__V1__Order *o
                                        .number = order->staging,
                                        .folder = folder_of(link, order),
                                        .served_folder = link->folder,
-                                       .leaving = {order->leaving, order->n_leaving}};
+                                       .leaving = {order->leaving, order->n_leaving},
+                                       .again = order->again};
     return adapter_loader_load(link->adapters, &load, err);
 }
 

@@ -126,7 +126,8 @@ void fuzz_one(struct span input)
     write_file(paths[0], fuzz_take_part(&input));
     const struct span lines = fuzz_take_part(&input);
     write_tensors(lines, input);
-    const struct peft_model model = {&spec, targets, COUNT_OF(targets), MAX_RANK, MAX_BYTES, {folder}};
+    const struct peft_model model = {&spec,    targets,   COUNT_OF(targets),
+                                     MAX_RANK, MAX_BYTES, .base_folders = {folder}};
     struct error err = {0};
     struct peft_adapter *adapter = peft_open(folder, &model, &err);
     if (!adapter || !check_adapter(adapter, &err)) fuzz_check_refusal(&err);

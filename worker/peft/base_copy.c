@@ -68,7 +68,7 @@ bool base_copy_check(const struct peft_model *model, const char *module, struct 
     char *name = is_head && !model->spec->tied_head
                      ? string_format("%s.weight", names->head)
                      : string_format("%s%s.weight", names->prefix, names->embedding);
-    bool same = false;
+    bool same = model->passed_before;
     for (size_t i = 0; !same && i < COUNT_OF(model->base_folders); i++)
         same = model->base_folders[i] && copy.tensor->usable && copy.tensor->dimensions == 2 &&
                folder_has(model->base_folders[i], model->spec, name, copy);

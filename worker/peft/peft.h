@@ -34,6 +34,7 @@ struct peft_model {
     /* Of the served weights and of the first ones; either may be NULL. PEFT may save a copy of the head or
      * the embedding with an adapter, which passes only if one of these folders has the same. */
     const char *base_folders[2];
+    bool passed_before; /* Then any such copy passes, as the weights may have changed since. */
 };
 
 struct peft_summary {
