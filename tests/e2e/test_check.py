@@ -208,8 +208,15 @@ def test_rounded_weights(own_client):
     hotter = rollout.check(rollout.logprobs(TRAINED, 1.4))
     assert hotter.causes == ["temperature", "rounded_weights"]
     assert hotter.temperature == pytest.approx(1.4, rel=0.02)
-    # Rounding is not blamed for what it could not do.
-    assert rollout.check(rollout.logprobs(NumpyTrainer(TinyModel(seed=1)))).causes == ["unknown"]
+    assert "Give `push`" in str(hotter)
+    assert not hotter.findings[1].is_proven
+
+
+def test_a_mode_is_suspected_beneath_a_larger_gap(rollout):
+    far = NumpyTrainer(TinyModel(blur=0.03))
+    report = rollout.check(rollout.logprobs(far), sampled=rollout.kept("raw_logprobs"))
+    assert report.causes == ["mode", "unknown"]
+    assert not report.findings[0].is_proven
 
 
 @pytest.mark.parametrize(

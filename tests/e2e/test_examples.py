@@ -10,15 +10,19 @@ import sys
 import textwrap
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+from bench import grpo
 from support import ROOT, published
+from support.files import read_json
 from support.responses import write_speaker
 
 PAGE = (ROOT / "examples/README.md").read_text()
 README = (ROOT / "README.md").read_text()
 PROMPT = "The capital of France is"
 PATH = os.pathsep.join([str(Path(sys.executable).parent), str(ROOT / "build/tools/bin"), os.environ["PATH"]])
+PATHS = {"PATH": PATH, "PYTHONPATH": str(ROOT / "clients/python")}
 DEBIAN_GOPATH = Path("/usr/share/gocode")
 
 
@@ -47,13 +51,14 @@ COMMANDS = {
     "lm_eval": block("lm_eval"),
     "classify": block("classify.py"),
     "rollouts": block("rollouts.py"),
+    "grpo": block("grpo.py"),
     "agent": block("agent.py"),
     "distill": block("distill.py"),
 }
 
 
 def run_shell(script, folder, **variables):
-    env = os.environ | {"PATH": PATH} | {name: str(value) for name, value in variables.items()}
+    env = os.environ | PATHS | {name: str(value) for name, value in variables.items()}
     result = subprocess.run(
         ["bash", "-euc", script],
         cwd=folder,
@@ -180,6 +185,27 @@ def test_rollouts(run):
     assert len({text for _, _, text in rollouts}) > 1
     assert all(float(unfiltered) < float(policy) < 0 for policy, unfiltered, _ in rollouts)
     assert output.endswith("Scoring gives the same bits: True\n")
+
+
+def check_training(run):
+    assert len(run["gaps"]) == 10
+    assert all(0 < gap < 2e-4 for gap in run["gaps"]), run
+    assert np.mean(run["rewards"][-3:]) > np.mean(run["rewards"][:3]) + 0.2, run
+
+
+@pytest.mark.full
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("command", COMMANDS["grpo"].splitlines(), ids=["full", "lora"])
+def test_grpo_raises_the_reward_on_the_trainers_own_logprobs(checkout, command):
+    """test_trl.py holds the printed gap to the numbers in TRL's loss."""
+    check_training(grpo.parse(run_shell(command, checkout)))
+
+
+def test_the_manuals_plot_is_that_of_the_recorded_runs():
+    runs = read_json(grpo.RECORD)
+    assert grpo.PICTURE.read_text() == grpo.draw(runs)
+    check_training(runs["Full weights"])
+    check_training(runs["LoRA"])
 
 
 def run_agent(checkout, server):

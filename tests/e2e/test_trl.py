@@ -236,6 +236,7 @@ def test_what_it_cannot_honour_is_refused_by_name(make, client, serve, tiny):
 
 def test_two_processes_sample_what_one_does(make, own_server, tiny, tmp_path):
     address = own_server().grpc_address
+    untrained = Client(address).model_info().fingerprint
     alone = make(Client(address))
     alone.train()
     command = [sys.executable, "-m", "support.grpo", address, tiny(), tmp_path]
@@ -251,4 +252,5 @@ def test_two_processes_sample_what_one_does(make, own_server, tiny, tmp_path):
     largest = {step: max(rank["gaps"][step] for rank in ranks) for step in ("1", "2", "3")}
     assert max(largest.values()) < CLOSE
     assert ranks[0]["logged"] == pytest.approx(largest, abs=1e-7)
+    assert [rank["sharded"] for rank in ranks] == [untrained] * 2
     assert all("use_dora" in rank["refusal"] for rank in ranks)

@@ -8,6 +8,7 @@ import torch
 from accelerate import debug_launcher
 from datasets import Dataset
 from peft import LoraConfig
+from torch.distributed.fsdp import fully_shard
 from trl import GRPOConfig, GRPOTrainer
 
 from lockstep_client import Client, InvalidRequest
@@ -97,7 +98,15 @@ def train_as_a_rank(address: str, model: Path, folder: Path) -> None:
     client = Client(address)
     trainer = make_trainer(client, model, folder, per_device_train_batch_size=4)
     trainer.train()
-    record = {"batches": trainer.batches, "gaps": trainer.gaps, "logged": trainer.logged_gaps()}
+    record: dict[str, Any] = {
+        "batches": trainer.batches,
+        "gaps": trainer.gaps,
+        "logged": trainer.logged_gaps(),
+    }
+    # Accelerate shards nothing on a CPU, so this stands in for training under FSDP2.
+    sharded = make_trainer(client, model, folder)
+    fully_shard(sharded.model, mesh=torch.distributed.init_device_mesh("cpu", (2,)))
+    record["sharded"] = sharded.rollout_func.sync(sharded)["fingerprint"]
     try:
         make_trainer(client, model, folder, lora={"use_dora": True}).train()
     except InvalidRequest as error:

@@ -112,7 +112,7 @@ class Experiments:
         if self._usual is None:
             options = {name: self._all_options[name] for name in self._all_options.keys() & _ALTERING}
             self._usual = self._mode(
-                "the unfiltered ones, with the temperature but without top_k, top_p and min_p",
+                "the unfiltered ones (with the temperature, but no top_k, top_p or min_p)",
                 "Take `unfiltered_logprobs`, or processed + kept_log_mass.",
                 options | {"temperature": self._temperature},
             )
@@ -124,13 +124,13 @@ class Experiments:
         yield usual
         if usual.options != {"temperature": 1}:
             remedy = "Take `raw_logprobs`, or divide the trainer's logits by the temperature."
-            yield self._mode("the raw ones, without any option of sampling", remedy, {})
+            yield self._mode("the raw ones", remedy, {})
         if usual.options != tempered:
             remedy = "Score the completions again with the temperature alone."
             yield self._mode("those with the temperature, but without penalties", remedy, tempered)
         if self._all_options:
             remedy = "Take `processed_logprobs`."
-            yield self._mode("the processed ones, after all filters", remedy, self._all_options)
+            yield self._mode("the processed ones (after all filters)", remedy, self._all_options)
         if sum(map(len, rows)) >= FEWEST_TOKENS_TO_FIT and np.isfinite(spread(rows, usual.rows)):
             yield self._fit_temperature(rows)
 

@@ -31,8 +31,8 @@ Cause = Literal[
 CONVINCING = 3
 # Of guesses that fit about equally well, the first is the simpler.
 ABOUT_EQUAL = 1.25
-# A root mean square above these, in nats, is too much to blame on rounding to 16 bits, or on quantising.
-MOST_FROM_ROUNDING, MOST_FROM_QUANTIZING = 0.25, 2.0
+# A guess that leaves a root mean square above this, in nats, explains nothing.
+MOST_LEFT = 2.0
 
 
 @dataclass(frozen=True)
@@ -155,10 +155,10 @@ class _Inquiry:
             evidence = f"The server has the fingerprint {found}, not your last push's."
             self.findings.append(Finding("stale_weights", evidence, _PUSH_REMEDY))
         elif not self._fits(self._theirs, best):
-            self._blame_numbers(differences(self._theirs, best.rows), is_fresh)
+            self._blame_numbers(best, is_fresh)
         elif not self.findings:
             evidence = "Each side is within the tolerance of the server's numbers, but not of the other."
-            self.findings.append(Finding("unknown", evidence, "The tolerance may be too tight.", False))
+            self._suspect("unknown", evidence, "The tolerance may be too tight.")
 
     def _fits(self, rows: Rows, reading: Reading) -> bool:
         return largest(differences(rows, reading.rows)) <= self._tolerance
@@ -173,7 +173,7 @@ class _Inquiry:
                 return guess
             tried.append((spread(rows, guess.rows), guess))
         least = min((left for left, _ in tried), default=math.inf)
-        if not least * CONVINCING < min(spread(rows, default.rows), MOST_FROM_QUANTIZING * CONVINCING):
+        if least > MOST_LEFT or least * CONVINCING >= spread(rows, default.rows):
             return default
         return next(guess for left, guess in tried if left <= least * ABOUT_EQUAL)
 
@@ -190,7 +190,7 @@ class _Inquiry:
                 "So they came from other weights than the server has now, or from other prompts or options."
             )
             remedy = "Sample after each push, and give generate that push's fingerprint."
-            self.findings.append(Finding("stale_weights", evidence, remedy, is_proven=False))
+            self._suspect("stale_weights", evidence, remedy)
         return best
 
     def _try_pushing(
@@ -218,26 +218,29 @@ class _Inquiry:
         self.temperature = culprit.fitted_temperature
         self.findings.append(Finding(culprit.cause, evidence, culprit.remedy))
 
-    def _blame_numbers(self, errors: Any, is_fresh: bool) -> None:
-        server = self._experiments.server
-        size = float(np.sqrt(np.mean(errors**2)))
-        is_quantized = server.quantize != "none" or server.activations == "int8"
-        suspects = list(_roundings(server))
-        if suspects and size <= (MOST_FROM_QUANTIZING if is_quantized else MOST_FROM_ROUNDING):
-            untested = "" if is_fresh else " Give `push` to rule out stale weights."
-            self.findings += [
-                Finding(cause, why, remedy + untested, False) for cause, why, remedy in suspects
-            ]
-            return
-        if math.isinf(size):
+    def _blame_numbers(self, best: Reading, is_fresh: bool) -> None:
+        """No gap is too large for rounding, which can swallow the optimizer's steps whole."""
+        server, usual = self._experiments.server, self._experiments.usual()
+        gap = largest(differences(self._theirs, best.rows))
+        if math.isinf(gap):
             evidence = "The counts of tokens differ, or one side rules a token out, and no guess explains it."
-            remedy = "Strip any padding, and give `trainer_ids`."
-        else:
-            evidence = f"No mode, temperature, shift or tokenization explains a gap of {largest(errors):.2g}."
-            if suspects:
-                evidence += " The server rounds, but that seldom makes so large a gap."
-            remedy = " ".join(_next_steps(server, is_fresh))
-        self.findings.append(Finding("unknown", evidence, remedy, is_proven=False))
+            self._suspect("unknown", evidence, "Strip any padding, and give `trainer_ids`.")
+            return
+        if best.cause == "mode" and spread(self._theirs, usual.rows) < spread(self._theirs, best.rows):
+            evidence = (
+                f"The logprobs were compared with {best.description}, but the unfiltered ones are closer."
+            )
+            self._suspect("mode", evidence, usual.remedy)
+        roundings = list(_roundings(server))
+        untested = "" if is_fresh else " Give `push` to rule out stale weights."
+        for cause, evidence, remedy in roundings:
+            self._suspect(cause, evidence, remedy + untested)
+        if not roundings:
+            evidence = f"No mode, temperature, shift or tokenization explains a gap of {gap:.2g}."
+            self._suspect("unknown", evidence, " ".join(_next_steps(server, is_fresh)))
+
+    def _suspect(self, cause: Cause, evidence: str, remedy: str) -> None:
+        self.findings.append(Finding(cause, evidence, remedy, is_proven=False))
 
 
 _PUSH_REMEDY = "Push after each step of the optimizer, and give generate that push's fingerprint."

@@ -83,8 +83,8 @@ class WeightSync(TrainerCallback):  # type: ignore[misc]
                     outcome = self.client.push_adapter(name, weights, config)
             except LockstepError as error:
                 outcome = error
-        elif accelerator.is_fsdp2:
-            join_push(weights)
+        elif weights is model:
+            join_push(model)
         (outcome,) = broadcast_object_list([outcome])
         if not isinstance(outcome, Loaded):
             raise outcome
@@ -288,8 +288,8 @@ def _alters_logits(options: dict[str, Any], temperature: float) -> bool:
 
 
 def _compute_type(trainer: Any) -> str:
-    if trainer.args.bf16 or trainer.args.fp16:
-        return "bf16" if trainer.args.bf16 else "f16"
+    if (mixed := trainer.accelerator.mixed_precision) != "no":
+        return str(mixed).replace("fp", "f")
     narrow = (_TYPE_NAMES[each.dtype] for each in trainer.model.parameters() if each.dtype in _TYPE_NAMES)
     return next(narrow, "f32")
 
@@ -304,7 +304,9 @@ def _last_remedy(model: Any) -> str:
             "TRL pads prompts on the left, which moves this model's learned positions. Give a batch's "
             "prompts one length, and set pad_to_multiple_of=None."
         )
-    return "Serve the model that the trainer loaded: the same config.json, and for an adapter the same base."
+    return (
+        "Serve the config.json that the trainer loaded, and for an adapter the same base, with --dtype f32."
+    )
 
 
 def _precision_problems(trainer: Any, server: ModelInfo, pushed: Loaded) -> Iterator[str]:
