@@ -112,7 +112,10 @@ static void follow(struct engine *engine, struct adapter_event event)
 {
     const struct adapter *adapter = event.adapter;
     switch (event.kind) {
-    case ADAPTER_TO_LOAD: link_load_adapter(engine->link, event.place, adapter->folder, event.leaving); break;
+    case ADAPTER_TO_LOAD:
+        link_load_adapter(engine->link, event.place, adapter->folder, adapter->state != ADAPTER_COMING,
+                          event.leaving);
+        break;
     case ADAPTER_TO_DROP: link_drop_adapter(engine->link, event.place); break;
     case ADAPTER_EVICTED:
         log_warning("ending the requests on a former version of the adapter \"%s\", for its room",

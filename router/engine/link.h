@@ -57,8 +57,8 @@ void link_discard(struct link *link);
 void link_switch(struct link *link);
 
 /* Has the group load an adapter, beside its steps. Unless it is lost or told to drop that place, or another
- * load is ordered, LINK_ADAPTER_REPORT follows. */
-void link_load_adapter(struct link *link, uint32_t place, const char *folder, struct ids leaving);
+ * load is ordered, LINK_ADAPTER_REPORT follows. See Order for the last two. */
+void link_load_adapter(struct link *link, uint32_t place, const char *folder, bool again, struct ids leaving);
 void link_drop_adapter(struct link *link, uint32_t place);
 
 enum link_event_kind {

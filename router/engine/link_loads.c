@@ -45,13 +45,14 @@ enum link_event_kind take_staged(struct link *link, const Lockstep__Worker__V1__
     return LINK_NOT_STAGED;
 }
 
-void link_load_adapter(struct link *link, uint32_t place, const char *folder, struct ids leaving)
+void link_load_adapter(struct link *link, uint32_t place, const char *folder, bool again, struct ids leaving)
 {
     link->adapter_load =
         (struct adapter_load){.number = link->adapter_load.number + 1, .awaited_count = link->rank_count};
     Lockstep__Worker__V1__Order order = order_of(ORDER_KIND(LOAD_ADAPTER), folder);
     order.staging = link->adapter_load.number;
     order.adapter = place;
+    order.again = again;
     order.n_leaving = leaving.count;
     order.leaving = (uint32_t *)leaving.ids;
     order_group(link, order);
