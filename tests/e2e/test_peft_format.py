@@ -12,8 +12,9 @@ import families
 from golden import cases, classifier_cases, lora
 from support import adapters
 from support.adapters import ATTENTION, EXPERTS, HEAD, make_adapter, save_adapter
-from support.admin import start_load_adapter, status_of, upload
+from support.admin import load, start_load_adapter, status_of, upload
 from support.classifiers import classify, logits_of
+from support.faults import kill_workers, wait_until_ready
 from support.marks import full
 from support.tiny_model import TinyModel
 
@@ -248,6 +249,22 @@ def test_a_copy_of_the_head_may_be_of_the_new_weights(start_server, tiny, tmp_pa
     assert "save_embedding_layers" in status_of(lambda: loaded(server, folder))[1]
     upload(server, {"lm_head.weight": newer.tensors()["lm_head.weight"]}, partial=True)
     assert loaded(server, folder).fingerprint
+
+
+def test_a_copy_that_has_passed_does_so_after_new_weights_and_a_restart(start_server, tiny, tmp_path):
+    server = start_server(tiny(), weights_dir=tmp_path)
+    second, third = TinyModel(seed=1), TinyModel(seed=2)
+    config, tensors = make_adapter(second, modules=[HEAD])
+    load(server, second.write(tmp_path / "second"))
+    loaded(
+        server,
+        save_adapter(tmp_path / "adapter", config, tensors | {HEAD_COPY: second.tensors()["lm_head.weight"]}),
+    )
+    load(server, third.write(tmp_path / "third"))
+    before = scored(server)
+    kill_workers(server)
+    wait_until_ready(server)
+    assert scored(server) == before
 
 
 # ---- Refusals
