@@ -219,6 +219,15 @@ def test_the_later_of_two_spellings_wins(start, cold, tiny):
         assert upload(server, spell(sent), partial=True) == cold(EXPERTS, served).get_model().fingerprint
 
 
+def test_a_shard_of_a_stack_is_not_taken_for_the_first_experts(start, tiny):
+    server, stacks = start(tiny(EXPERTS)), fused(EXPERTS.sized(seed=1).tensors())
+    before = server.get_model().fingerprint
+    for name in (f"model.layers.1.mlp.experts.{part}_proj" for part in ("gate_up", "down")):
+        code, message = status_of(lambda name=name: upload(server, {name: stacks[name][2:]}, partial=True))
+        assert (code, f"tensors: {name}: holds 2 experts" in message) == (Code.INVALID_ARGUMENT, True)
+    assert server.get_model().fingerprint == before
+
+
 @pytest.mark.parametrize("stored", [[EMBEDDING], [EMBEDDING, HEAD], full([HEAD])])
 def test_a_tied_head_follows_its_embedding(start, cold, tmp_path, stored):
     model = replace(OLD, tied=True)

@@ -259,15 +259,23 @@ const struct catalog_item *catalog_find(const struct catalog *catalog, const cha
     return item;
 }
 
-const struct stored_tensor *catalog_find_stack(const struct catalog *catalog, const char *prefix,
-                                               const char *name)
+const struct catalog_item *catalog_find_for_expert(const struct catalog *catalog, const char *prefix,
+                                                   const char *name, uint32_t expert)
 {
     static const char experts[] = ".experts.";
     const char *number = strstr(name, experts);
     if (!number) return NULL;
     number += strlen(experts);
-    char *first = string_format("%.*s0%s", (int)(number - name), name, number + strspn(number, "0123456789"));
-    const struct catalog_item *item = catalog_find(catalog, prefix, first);
-    free(first);
+    char *other =
+        string_format("%.*s%u%s", (int)(number - name), name, expert, number + strspn(number, "0123456789"));
+    const struct catalog_item *item = catalog_find(catalog, prefix, other);
+    free(other);
+    return item;
+}
+
+const struct stored_tensor *catalog_find_stack(const struct catalog *catalog, const char *prefix,
+                                               const char *name)
+{
+    const struct catalog_item *item = catalog_find_for_expert(catalog, prefix, name, 0);
     return item ? item->aliased : NULL;
 }

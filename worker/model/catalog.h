@@ -36,3 +36,7 @@ const struct catalog_item *catalog_find(const struct catalog *catalog, const cha
 /* For an expert's tensor that is absent: the stack that the first expert's lies in, or NULL. */
 const struct stored_tensor *catalog_find_stack(const struct catalog *catalog, const char *prefix,
                                                const char *name);
+
+/* The tensor that `expert` has where another expert has `name`, or NULL. */
+const struct catalog_item *catalog_find_for_expert(const struct catalog *catalog, const char *prefix,
+                                                   const char *name, uint32_t expert);

@@ -27,8 +27,21 @@ static struct catalog_item *find_place(const struct overlay *overlay, const stru
     return (struct catalog_item *)place;
 }
 
+/* A short stack does not say which experts it holds. It may be any rank's shard. */
+static bool check_stack(const struct overlay *overlay, const struct catalog_item *item, struct error *err)
+{
+    const struct stored_tensor *stack = item->aliased;
+    if (!stack || stack == item->stored) return true;
+    const uint32_t count = (uint32_t)stack->shape[0];
+    return !catalog_find_for_expert(overlay->catalog, overlay->spec->names.prefix, item->name, count) ||
+           error_set(err, ERROR_INVALID,
+                     "%s: %.200s: holds %u experts, but the served model has more; send all of them",
+                     item->shard->path, stack->name, count);
+}
+
 static bool lay_item(struct overlay *overlay, const struct catalog_item *item, struct error *err)
 {
+    if (!check_stack(overlay, item, err)) return false;
     struct catalog_item *place = find_place(overlay, item);
     if (!place)
         return unused_is_harmless(overlay->catalog, item->name, overlay->spec) ||
