@@ -78,7 +78,7 @@ struct taken_message call_take_message(struct call *call)
     const struct taken_message message = {call->received, call->claim};
     call->received = NULL;
     call->claim.bytes = 0;
-    relay_renew(call->context->relay, header(call, TICKET_HEADER));
+    tickets_renew(relay_tickets(call->context->relay), header(call, TICKET_HEADER));
     return message;
 }
 
@@ -194,7 +194,7 @@ static void refuse(struct call *call, grpc_status_code code, const struct error 
 }
 
 /* Ends the call if the meter has refused it. A spare connection serves for health checks, and for the admin's
- * short calls, since a pause may be what fills the server. */
+ * calls of one message, since a pause may be what fills the server. */
 static bool passes_meter(struct call *call, const struct method *method)
 {
     struct error err;
@@ -281,6 +281,9 @@ static void take_message(struct call *call)
         drop_message(call);
         refuse(call, GRPC_STATUS_UNAVAILABLE, &err);
     } else if (!call->method->reads_ahead) {
+        /* The admin's call may wait for a drain, which outlasts a spare connection's time. */
+        if (call->method->needs_admin_key)
+            tickets_clear(relay_tickets(call->context->relay), header(call, TICKET_HEADER));
         call->method->on_message(call);
     }
 }

@@ -85,6 +85,14 @@ void tickets_renew(struct tickets *tickets, struct span ticket)
     if (number < tickets->count) tickets->renewed[number] = true;
 }
 
+void tickets_clear(struct tickets *tickets, struct span ticket)
+{
+    const uint32_t number = ticket_number(ticket);
+    enum verdict spare = VERDICT_SPARE_CONNECTION;
+    if (number < tickets->count)
+        atomic_compare_exchange_strong(&tickets->verdicts[number], &spare, VERDICT_NONE);
+}
+
 struct meter *meter_create(struct tickets *tickets, bool spare_connection)
 {
     struct meter *meter = NEW(struct meter);
@@ -275,6 +283,13 @@ bool meter_had_upload(const struct meter *meter)
 bool meter_has_calls(const struct meter *meter)
 {
     return meter->count > meter->owes_ticket;
+}
+
+bool meter_has_cleared_call(const struct meter *meter)
+{
+    for (size_t i = 0; i < meter->count; i++)
+        if (meter->tickets->verdicts[meter->calls[i].ticket] == VERDICT_NONE) return true;
+    return false;
 }
 
 bool meter_had_calls(const struct meter *meter)

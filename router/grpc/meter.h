@@ -43,6 +43,9 @@ enum verdict tickets_verdict(const struct tickets *tickets, struct span ticket);
  * what has passed of the next. */
 void tickets_renew(struct tickets *tickets, struct span ticket);
 
+/* Any thread. Turns VERDICT_SPARE_CONNECTION into VERDICT_NONE, so that the call may take its time. */
+void tickets_clear(struct tickets *tickets, struct span ticket);
+
 struct meter;
 
 struct meter *meter_create(struct tickets *tickets, bool spare_connection);
@@ -67,6 +70,9 @@ bool meter_had_upload(const struct meter *meter);
 /* A call whose headers are still arriving counts for neither. */
 bool meter_has_calls(const struct meter *meter);
 bool meter_had_calls(const struct meter *meter);
+
+/* Whether an open call has VERDICT_NONE. */
+bool meter_has_cleared_call(const struct meter *meter);
 
 /* Tells the client that no call after those already passed was seen, so that it may send them again. */
 void meter_write_goaway(const struct meter *meter, struct evbuffer *to);

@@ -223,7 +223,10 @@ static void on_timeout(evutil_socket_t none, short what, void *context)
     (void)none;
     (void)what;
     struct passage *passage = context;
-    (passage->meter && meter_has_preface(passage->meter) ? send_away : destroy_passage)(passage);
+    if (passage->spare && passage->meter && meter_has_cleared_call(passage->meter))
+        set_timeout(passage, SPARE_SECONDS);
+    else
+        (passage->meter && meter_has_preface(passage->meter) ? send_away : destroy_passage)(passage);
 }
 
 /* Returns our end of a new connection to gRPC, or -1. */
@@ -381,9 +384,9 @@ enum verdict relay_verdict(const struct relay *relay, struct span ticket, struct
     return verdict;
 }
 
-void relay_renew(struct relay *relay, struct span ticket)
+struct tickets *relay_tickets(const struct relay *relay)
 {
-    tickets_renew(relay->tickets, ticket);
+    return relay->tickets;
 }
 
 bool relay_is_sending(struct relay *relay)

@@ -21,8 +21,8 @@ uint16_t relay_port(const struct relay *relay);
  * thread. */
 enum verdict relay_verdict(const struct relay *relay, struct span ticket, struct error *err);
 
-/* See tickets_renew. Any thread. */
-void relay_renew(struct relay *relay, struct span ticket);
+/* For tickets_renew and tickets_clear. Any thread. */
+struct tickets *relay_tickets(const struct relay *relay);
 
 /* Whether a reply is still on its way to some client. For one thread, and only before relay_stop. */
 bool relay_is_sending(struct relay *relay);

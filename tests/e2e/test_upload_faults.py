@@ -10,10 +10,23 @@ import numpy as np
 import psutil
 import pytest
 
-from support.admin import OpenUpload, load, pause, resume, start_upload, status_of, upload, upload_messages
+from support.admin import (
+    OpenUpload,
+    load,
+    pause,
+    resume,
+    start_pause,
+    start_upload,
+    status_of,
+    upload,
+    upload_messages,
+)
 from support.api import pb
 from support.certificates import make_identity
+from support.client import TIMEOUT_SECONDS
 from support.examples import endless_request
+from support.faults import WIDE_MODEL, begin
+from support.observing import wait_for_metric
 from support.reply import gather
 from support.server import wait_until
 from support.tiny_model import TinyModel
@@ -235,3 +248,19 @@ def test_a_full_server_can_be_resumed_but_takes_no_upload(start, plain):
     with grpc.insecure_channel(server.grpc_address, OWN_CONNECTION) as channel:
         resume(SimpleNamespace(channel=channel))
     assert gather(held) == plain.run(REQUEST)
+
+
+def test_the_admins_call_outlasts_the_time_of_a_spare_connection(start_server, tiny, spool):
+    server = start_server(tiny(WIDE_MODEL), spool_dir=spool, draft="none", max_connections=1)
+    unread = begin(server)
+    with (
+        grpc.insecure_channel(server.grpc_address, OWN_CONNECTION) as admin,
+        grpc.insecure_channel(server.grpc_address, OWN_CONNECTION) as stranger,
+    ):
+        pausing = start_pause(SimpleNamespace(channel=admin), "wait")
+        wait_for_metric(server, "paused", 1)
+        watch = stranger.unary_stream("/grpc.health.v1.Health/Watch")(b"", timeout=TIMEOUT_SECONDS)
+        assert status_of(lambda: list(watch))[0] == Code.UNAVAILABLE
+        assert not pausing.done()
+        gather(unread)
+        pausing.result()
