@@ -33,6 +33,7 @@ add_fuzz_target(safetensors lockstep_worker)
 add_fuzz_target(schema lockstep_schema)
 add_fuzz_target(text lockstep_text PkgConfig::utf8proc)
 add_fuzz_target(tokenizer lockstep_text)
+add_fuzz_target(upload lockstep_spool lockstep_worker)
 target_link_options(fuzz_request PRIVATE LINKER:--wrap=engine_submit,--defsym=__wrap_engine_submit=refuse_submission
     LINKER:--wrap=engine_begin_batch,--defsym=__wrap_engine_begin_batch=ignore_batch
     LINKER:--wrap=engine_end_batch,--defsym=__wrap_engine_end_batch=ignore_batch)
