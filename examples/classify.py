@@ -3,8 +3,7 @@
 import math
 import sys
 
-from lockstep.v1 import inference_pb2 as pb
-from pinned import PinnedClient
+from lockstep_client import Client
 
 # All prompts begin alike, so the prefix cache spares most of the work.
 PROMPT = """\
@@ -24,29 +23,21 @@ Review: {review}
 Positive?"""
 
 
-def token_id(client: PinnedClient, label: str) -> int:
-    ids: list[int] = client.tokenize(pb.TokenizeRequest(prompt=pb.Prompt(text=label), bare=True)).token_ids
+def token_id(client: Client, label: str) -> int:
+    (ids,) = client.tokenize(label, bare=True)
     if len(ids) != 1:
         raise ValueError(f"{label!r} is not one token; score the labels as multiple_choice.py does")
-    return ids[0]
-
-
-def probability_of_yes(client: PinnedClient, prompt: str, yes_id: int, no_id: int) -> float:
-    request = pb.GenerateRequest(
-        prompt=pb.Prompt(text=prompt, parse_special_tokens=False),
-        stopping=pb.Stopping(max_tokens=1),
-        logprobs=pb.LogprobOptions(selected_ids=[yes_id, no_id]),
-    )
-    (token,) = [token for reply in client.generate(request) for token in reply.tokens]
-    yes, no = token.logprobs.selected.values
-    return 1 / (1 + math.exp(no - yes))
+    return int(ids[0])
 
 
 def main(address: str, reviews: list[str]) -> None:
-    with PinnedClient(address) as client:
-        yes_id, no_id = token_id(client, " Yes"), token_id(client, " No")
-        for review in reviews:
-            print(f"{probability_of_yes(client, PROMPT.format(review=review), yes_id, no_id):.3f} {review}")
+    prompts = [PROMPT.format(review=review) for review in reviews]
+    with Client(address) as client:
+        labels = [token_id(client, " Yes"), token_id(client, " No")]
+        answers = client.generate(prompts, max_tokens=1, logprob_token_ids=labels, parse_special_tokens=False)
+    for review, answer in zip(reviews, answers, strict=True):
+        yes, no = answer.selected_values[0]
+        print(f"{1 / (1 + math.exp(no - yes)):.3f} {review}")
 
 
 if __name__ == "__main__":

@@ -6,28 +6,9 @@ The two models must share a tokenizer.
 import math
 import sys
 
-import grpc
-from lockstep.v1 import inference_pb2 as pb
-from lockstep.v1.inference_pb2_grpc import InferenceServiceStub
+from lockstep_client import Client
 
-PROMPT = pb.Prompt(text="The best way to learn a language is")
-
-
-def sample(student: InferenceServiceStub) -> list[pb.Token]:
-    request = pb.GenerateRequest(
-        prompt=PROMPT, stopping=pb.Stopping(max_tokens=6), logprobs=pb.LogprobOptions(top=16), seed=1
-    )
-    return [token for reply in student.Generate(request) for token in reply.tokens]
-
-
-def grade(teacher: InferenceServiceStub, tokens: list[pb.Token]) -> list[pb.Token]:
-    """At each position, `selected` holds the teacher's logprobs of the student's top tokens."""
-    item = pb.ScoreItem(
-        continuation=pb.Continuation(token_ids=pb.TokenIds(ids=[token.id for token in tokens])),
-        selected_ids=[pb.TokenIds(ids=token.logprobs.top.ids) for token in tokens],
-    )
-    request = pb.ScoreRequest(prompt=PROMPT, items=[item])
-    return [token for reply in teacher.Score(request) for token in reply.tokens]
+PROMPT = "The best way to learn a language is"
 
 
 def renormalise(logprobs: list[float]) -> list[float]:
@@ -42,12 +23,11 @@ def reverse_kl(student: list[float], teacher: list[float]) -> float:
 
 
 def main(teacher_address: str, student_address: str) -> None:
-    with grpc.insecure_channel(teacher_address) as teacher, grpc.insecure_channel(student_address) as student:
-        tokens = sample(InferenceServiceStub(student))
-        grades = grade(InferenceServiceStub(teacher), tokens)
-    for token, graded in zip(tokens, grades, strict=True):
-        divergence = reverse_kl(token.logprobs.top.values, graded.logprobs.selected.values)
-        print(f"{divergence:.4g} {token.piece.decode(errors='replace')!r}")
+    with Client(teacher_address) as teacher, Client(student_address) as student:
+        (sample,) = student.generate(PROMPT, max_tokens=6, top_logprobs=16, seed=1)
+        (grades,) = teacher.score(PROMPT, [sample.token_ids], selected_ids=[sample.top_ids])
+    for piece, own, target in zip(sample.pieces, sample.top_values, grades.selected_values, strict=True):
+        print(f"{reverse_kl(own.tolist(), target.tolist()):.4g} {piece.decode(errors='replace')!r}")
 
 
 if __name__ == "__main__":

@@ -1,16 +1,13 @@
-"""Commands and recipes of many requests keep to one fingerprint, and ride out a restart."""
+"""Commands of many requests keep to one fingerprint, and ride out a restart."""
 
 import json
-import os
 import socket
 import subprocess
-import sys
 import threading
 
 import grpc
 import pytest
 
-from support import ROOT
 from support.command import Command, finish
 from support.mock_http import MockServer
 from support.relay import Relay
@@ -206,30 +203,3 @@ def test_bench_over_http_does_the_same(lockstep):
         result = lockstep(*arguments, server.url)
     assert (result.status, result.out) == (1, "")
     assert CHANGED in result.err
-
-
-@pytest.fixture(scope="module")
-def recipe(tmp_path_factory):
-    stubs = tmp_path_factory.mktemp("stubs")
-    protoc = ["-m", "grpc_tools.protoc", "-Iproto", f"--python_out={stubs}", f"--grpc_python_out={stubs}"]
-    subprocess.run([sys.executable, *protoc, "lockstep/v1/inference.proto"], cwd=ROOT, check=True)
-    env = os.environ | {"PYTHONPATH": str(stubs)}
-
-    def run(name, address):
-        command = [sys.executable, "-B", f"{name}.py", address, "questions.jsonl"]
-        return subprocess.run(command, cwd=ROOT / "examples", env=env, capture_output=True, text=True)
-
-    return run
-
-
-@pytest.mark.parametrize("name", ["multiple_choice", "rollouts"])
-def test_a_recipe_waits_for_its_server_and_keeps_to_its_model(recipe, plain, other, name):
-    with losing(plain, 1, 3) as relay:
-        result = recipe(name, relay.address)
-    assert (result.returncode, result.stdout) == (0, recipe(name, plain.grpc_address).stdout), result.stderr
-    with switching(plain, other, after=1) as relay:
-        result = recipe(name, relay.address)
-    assert result.returncode == 1
-    assert "two models" in result.stderr
-    assert " right" not in result.stdout
-    assert "same bits" not in result.stdout

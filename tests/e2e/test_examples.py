@@ -10,12 +10,14 @@ import sys
 import textwrap
 from pathlib import Path
 
+import grpc
 import numpy as np
 import pytest
 
 from bench import grpo
 from support import ROOT, published
 from support.files import read_json
+from support.relay import Relay
 from support.responses import write_speaker
 
 PAGE = (ROOT / "examples/README.md").read_text()
@@ -185,6 +187,31 @@ def test_rollouts(run):
     assert len({text for _, _, text in rollouts}) > 1
     assert all(float(unfiltered) < float(policy) < 0 for policy, unfiltered, _ in rollouts)
     assert output.endswith("Scoring gives the same bits: True\n")
+
+
+@pytest.mark.parametrize("name", ["multiple_choice", "rollouts"])
+def test_a_recipe_waits_for_its_server_and_keeps_to_its_model(checkout, plain, serve, tiny, name):
+    other = serve(tiny(family="gpt2"))
+
+    def run_at(address):
+        return run_shell(COMMANDS[name].replace("127.0.0.1:50051", address), checkout)
+
+    def lose_the_first(request, responses, context):
+        if len(relay.requests) == 1:
+            first = next(responses)
+            first.ClearField("usage")
+            yield first
+            context.abort(grpc.StatusCode.UNAVAILABLE, "the workers were restarted")
+        yield from responses
+
+    def switch_weights(request, responses, context):
+        relay.upstream = other
+        return responses
+
+    with Relay(plain, lose_the_first) as relay:
+        assert run_at(relay.address) == run_at(plain.grpc_address)
+    with Relay(plain, switch_weights) as relay, pytest.raises(AssertionError, match="FingerprintChanged"):
+        run_at(relay.address)
 
 
 def check_training(run):
