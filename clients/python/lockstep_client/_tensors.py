@@ -15,7 +15,7 @@ import numpy as np
 
 from ._errors import InvalidRequest, checking
 
-CHUNK_BYTES = 4 << 20  # Each message costs round trips of HTTP/2's window.
+CHUNK_BYTES = 2 << 20  # Smaller messages cost more round trips, and larger ones more page faults.
 MAX_HEADER_BYTES = 100_000_000  # As in the safetensors library.
 
 # By the name in torch, NumPy and ml_dtypes: safetensors' name, and the size of a value.
