@@ -300,6 +300,23 @@ def test_classifying(either, serve, tmp_path):
         either.classify(IDS)
 
 
+def test_a_classified_chat_may_have_tools_and_a_generation_prompt(serve, tmp_path):
+    folder = Classifier().write(tmp_path)
+    (folder / "chat_template.jinja").write_text(
+        "{{ strftime_now('%Y') }}{{ tools | tojson }}{{ messages[-1].content }}"
+        "{% if add_generation_prompt %} So:{% endif %}"
+    )
+    tools = [{"name": "weather", "parameters": {"type": "object"}}]
+    with lc.Client(serve(folder).grpc_address) as client:
+        results = []
+        for options in {}, {"bare": False}, {"tools": tools}, {"time_unix_seconds": 0}:
+            results.append(result := client.classify(CHAT, **options))
+            again = {"bare": True, "time_unix_seconds": result.time_unix_seconds} | options
+            assert result == client.classify(client.tokenize(CHAT, **again))
+        assert len({result.logits.tobytes() for result in results}) == 4
+        assert results[-1].time_unix_seconds == 0
+
+
 def test_tokenizing_and_the_models_description(either, plain):
     assert [ids.tolist() for ids in either.tokenize(PROMPTS)] == [plain.tokenize(p) for p in STUB_PROMPTS]
     assert either.tokenize(CHAT, bare=True)[0].tolist() == plain.tokenize(STUB_PROMPTS[2], bare=True)

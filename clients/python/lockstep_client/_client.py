@@ -176,8 +176,13 @@ class AsyncClient:
 
         return await self._batch(template, len(messages), mixed_fingerprints, run)
 
-    async def classify(self, prompts: Prompts, **options: Unpack[ClassifyOptions]) -> Classification:
-        """Gives the outputs of a reward model or a classifier for each prompt, all from the same weights."""
+    async def classify(
+        self, prompts: Prompts, *, bare: bool | None = None, **options: Unpack[ClassifyOptions]
+    ) -> Classification:
+        """Gives the outputs of a reward model or a classifier for each prompt, all from the same weights.
+
+        `bare` is as for `tokenize`. By default a chat is bare, as reward models are trained, and text is not.
+        """
         template = Template(pb.ScoreRequest, ClassifyOptions, options)  # Which has these fields too.
         messages, shared = prompt_messages(prompts), template.shared
         pin = Pin(shared.fingerprint)
@@ -188,6 +193,8 @@ class AsyncClient:
                 fingerprint=pin.fingerprint,
                 prompts=[template.request(messages[index]).prompt],
                 cache_salt=shared.cache_salt,
+                bare=bare,
+                tools=shared.tools if shared.HasField("tools") else None,
             )
             try:
                 response = await self._connection.call("Classify", request)
@@ -203,6 +210,7 @@ class AsyncClient:
             probabilities=np.array([each.probabilities[:] for each in results], np.float32).reshape(shape),
             prompt_tokens=np.array([each.prompt_tokens for each in results], np.int64),
             fingerprint=pin.fingerprint,
+            time_unix_seconds=template.time_unix_seconds,
         )
 
     async def tokenize(

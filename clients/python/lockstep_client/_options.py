@@ -15,7 +15,7 @@ from ._schema import enum_number, pb
 SEED_BITS = 53  # As the server picks them, so that JSON carries them exactly.
 
 
-class PromptOptions(TypedDict, total=False):
+class TokenizeOptions(TypedDict, total=False):
     """What shapes a prompt's ids. Here and below, None is the same as leaving an option out."""
 
     model: str | None
@@ -26,21 +26,18 @@ class PromptOptions(TypedDict, total=False):
     chat_template_kwargs: Mapping[str, Any] | None
     reasoning_effort: str | None
     time_unix_seconds: int | None
-
-
-class TokenizeOptions(PromptOptions, total=False):
     tools: Sequence[Mapping[str, Any]] | None
     tool_choice: Literal["auto", "none", "required"] | Mapping[str, Any] | None
     parallel_tool_calls: bool | None
     allowed_tools: Sequence[str] | None
 
 
-class ClassifyOptions(PromptOptions, total=False):
+class ClassifyOptions(TokenizeOptions, total=False):
     fingerprint: str | None
     cache_salt: str | None
 
 
-class ScoreOptions(TokenizeOptions, ClassifyOptions, total=False):
+class ScoreOptions(ClassifyOptions, total=False):
     temperature: float | None
     top_k: int | None
     top_p: float | None

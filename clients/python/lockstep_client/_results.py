@@ -199,6 +199,8 @@ class Classification(_Exact):
     probabilities: Floats
     prompt_tokens: Integers
     fingerprint: str
+    time_unix_seconds: int = field(compare=False, repr=False)
+    """As in a Batch."""
 
 
 @dataclass(frozen=True)
