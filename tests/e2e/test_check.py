@@ -84,6 +84,13 @@ def test_a_right_set_up_gets_no_blame(rollout):
     assert rollout.check(rollout.logprobs(temperature=1), sampled=rollout.kept("raw_logprobs")).ok
 
 
+def test_prompts_are_cut_as_they_were_for_the_rollouts(client):
+    prompt, options = prompt_ids(MODEL.context), {"truncate_prompt_tokens": -1, "max_tokens": 8}
+    (result,) = client.generate(prompt, seed=1, ignore_eos=True, **options)
+    logprobs = TRAINER.logprobs(prompt[8:], result.token_ids.tolist(), 1)
+    assert check(client, prompt, [result.token_ids], [logprobs], **options).ok
+
+
 def test_greedy_rollouts_are_compared_raw(client):
     rollout = Rollout(client, temperature=0)
     assert rollout.check(rollout.logprobs(temperature=1)).ok

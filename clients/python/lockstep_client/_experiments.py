@@ -72,6 +72,8 @@ class Experiments:
         self.server = client.model_info(self._model)
 
         shaping = {name: given[name] for name in given.keys() & TokenizeOptions.__annotations__.keys()}
+        if shaping.get("truncate_prompt_tokens") == -1:  # Tokenize knows of no output to leave room for.
+            shaping["truncate_prompt_tokens"] = self.server.limits.context_tokens - given.get("max_tokens", 1)
         ids = [each.tolist() for each in client.tokenize(prompts, **shaping)]
         if not ids or len(completions) % len(ids):
             raise InvalidRequest(f"completions: {len(completions)} cannot be shared by {len(ids)} prompts")
