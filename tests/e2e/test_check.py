@@ -9,6 +9,7 @@ import pytest
 from lockstep_client import Client, InvalidRequest
 from lockstep_client.check import check
 from support import ROOT, sampler
+from support.adapters import write_adapter
 from support.numpy_trainer import NumpyTrainer, log_softmax
 from support.tiny_model import TinyModel
 from support.tiny_tokenizer import BOS_ID, prompt_ids
@@ -194,6 +195,19 @@ def test_stale_weights(own_client):
     assert rollout.check(logprobs, sampled=rollout.kept("unfiltered_logprobs")).causes == ["stale_weights"]
     # Another client has pushed over this trainer's weights.
     assert_proven(rollout.check(rollout.logprobs(), fingerprint=rollout.batch.fingerprint), "stale_weights")
+
+
+def test_an_adapter_that_was_pushed_but_not_asked_for(own_client, tmp_path):
+    client = own_client()
+    pushed = client.push_adapter("policy", write_adapter(tmp_path / "adapter", MODEL))
+    rollout = Rollout(client, model="policy")
+    logprobs = rollout.kept("unfiltered_logprobs")
+    assert rollout.check(logprobs, fingerprint=pushed.fingerprint).ok
+    report = rollout.check(logprobs, model=None, fingerprint=pushed.fingerprint)
+    assert_proven(report, "stale_weights")
+    assert "model='policy'" in report.findings[0].remedy
+    assert "give its name as `model`" in str(rollout.check(logprobs, model=None))
+    assert "`model`" not in str(rollout.check(rollout.logprobs()))
 
 
 def test_rounded_weights(own_client):

@@ -68,8 +68,8 @@ class Experiments:
         for name in options.keys() - ScoreOptions.__annotations__.keys():
             raise TypeError(f"unexpected keyword argument {name!r}")
         given = {name: value for name, value in options.items() if value is not None}
-        self._client, self._model, self._completions = client, given.get("model"), completions
-        self.server = client.model_info(self._model)
+        self._client, self.model, self._completions = client, given.get("model"), completions
+        self.server = client.model_info(self.model)
 
         shaping = {name: given[name] for name in given.keys() & TokenizeOptions.__annotations__.keys()}
         if shaping.get("truncate_prompt_tokens") == -1:  # Tokenize knows of no output to leave room for.
@@ -87,7 +87,7 @@ class Experiments:
 
     def refresh(self) -> bool:
         """Moves to the weights that the server has now. Returns whether they are others."""
-        before, self.server, self._usual = self.server, self._client.model_info(self._model), None
+        before, self.server, self._usual = self.server, self._client.model_info(self.model), None
         return before.fingerprint != self.server.fingerprint
 
     def adopt(self, trainer_ids: Iterable[Ids], theirs: Rows) -> str | None:
@@ -144,7 +144,7 @@ class Experiments:
         yield self._unshifted_labels(ours.options)
 
     def _scores(self, options: Mapping[str, Any], prompts: IdRows, completions: IdRows, **more: Any) -> Any:
-        pinned = {"model": self._model, "fingerprint": self.server.fingerprint}
+        pinned = {"model": self.model, "fingerprint": self.server.fingerprint}
         return self._client.score(prompts, completions, **{**options, **pinned, **more})
 
     def _score(

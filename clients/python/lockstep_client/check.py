@@ -143,8 +143,7 @@ class _Inquiry:
             ours = self._experiments.repeat(ours)
         best = self._best(self._theirs, ours, self._experiments.guesses(self._theirs, ours))
 
-        found = self._experiments.server.fingerprint
-        is_replaced = bool(last_push) and last_push != found
+        is_replaced = bool(last_push) and last_push != self._experiments.server.fingerprint
         is_fresh = False
         if push and not self._fits(self._theirs, best):
             ours, best = self._try_pushing(push, ours, best)
@@ -152,8 +151,7 @@ class _Inquiry:
         if best is not ours:
             self._name_difference(ours, best)
         if not self._fits(self._theirs, best) and is_replaced and not is_fresh:
-            evidence = f"The server has the fingerprint {found}, not your last push's."
-            self.findings.append(Finding("stale_weights", evidence, _PUSH_REMEDY))
+            self.findings.append(_other_weights(self._experiments.server, last_push))
         elif not self._fits(self._theirs, best):
             self._blame_numbers(best, is_fresh)
         elif not self.findings:
@@ -237,13 +235,24 @@ class _Inquiry:
             self._suspect(cause, evidence, remedy + untested)
         if not roundings:
             evidence = f"No mode, temperature, shift or tokenization explains a gap of {gap:.2g}."
-            self._suspect("unknown", evidence, " ".join(_next_steps(server, is_fresh)))
+            self._suspect(
+                "unknown", evidence, " ".join(_next_steps(server, self._experiments.model, is_fresh))
+            )
 
     def _suspect(self, cause: Cause, evidence: str, remedy: str) -> None:
         self.findings.append(Finding(cause, evidence, remedy, is_proven=False))
 
 
 _PUSH_REMEDY = "Push after each step of the optimizer, and give generate that push's fingerprint."
+
+
+def _other_weights(server: ModelInfo, last_push: str | None) -> Finding:
+    for adapter in server.adapters:
+        if adapter.fingerprint == last_push:
+            evidence = "Your last push is an adapter that was not asked for."
+            return Finding("stale_weights", evidence, f"Give generate and check model={adapter.name!r}.")
+    evidence = f"The server has the fingerprint {server.fingerprint}, not your last push's."
+    return Finding("stale_weights", evidence, _PUSH_REMEDY)
 
 
 def _roundings(server: ModelInfo) -> Iterator[tuple[Cause, str, str]]:
@@ -261,7 +270,9 @@ def _roundings(server: ModelInfo) -> Iterator[tuple[Cause, str, str]]:
         yield "precision", evidence, "Only a CPU with --activations f32 --kv-cache-type f32 is closer."
 
 
-def _next_steps(server: ModelInfo, is_fresh: bool) -> Iterator[str]:
+def _next_steps(server: ModelInfo, model: str | None, is_fresh: bool) -> Iterator[str]:
+    if server.adapters and not model:
+        yield "If you train one of the server's adapters, give its name as `model`, to generate too."
     if is_fresh:
         yield "The server has the weights that were just pushed."
     elif server.rounded_values is None and server.dtype != "f32":
