@@ -167,6 +167,13 @@ def test_a_batch_is_padded_on_either_side(client):
             assert (padded[~mask] == -7).all()
 
 
+def test_asking_for_plain_logprobs_tells_which_kind_to_take(client):
+    batch = client.generate(IDS, max_tokens=1)
+    with pytest.raises(AttributeError, match="most trainers compute unfiltered_logprobs"):
+        batch.padded("logprobs")
+    assert not hasattr(batch[0], "logprobs")
+
+
 def test_unfiltered_logprobs_are_a_softmax_of_the_tempered_logits(client):
     options = {"temperature": 0.7, "top_k": 5, "regex": "[a-z ]*", "logprobs_mode": "raw_logits"}
     (result,) = client.generate(IDS, seed=1, max_tokens=12, return_rows=True, **options)

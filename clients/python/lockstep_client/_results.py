@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any, Literal, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -63,6 +63,15 @@ class Tokens(_Exact):
     def unfiltered_logprobs(self) -> Floats:
         """With temperature and penalties, but no filter or constraint: what most trainers compute."""
         return self.processed_logprobs + self.kept_log_mass + self.allowed_log_mass
+
+    if not TYPE_CHECKING:  # Which should go on reporting that there is none.
+
+        @property
+        def logprobs(self):
+            raise AttributeError(
+                "logprobs: pick a kind. raw_logprobs ignore the temperature, processed_logprobs come after "
+                "top_k and top_p, and most trainers compute unfiltered_logprobs"
+            )
 
 
 @dataclass(frozen=True)
