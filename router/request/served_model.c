@@ -65,8 +65,12 @@ const struct served_adapter *served_model_list_adapters(const struct served_mode
 
 bool served_model_refuse_name(const struct served_model *model, struct span name, struct error *err)
 {
-    return error_set(err, ERROR_NOT_FOUND, "model: \"%.*s\" is not served here; this server has \"%s\"",
-                     SPAN_EXCERPT(name), model->name);
+    pthread_mutex_lock(&mutex);
+    const bool has_adapters = model->adapter_count > 0;
+    pthread_mutex_unlock(&mutex);
+    return error_set(err, ERROR_NOT_FOUND, "model: \"%.*s\" is not served here; this server has \"%s\"%s",
+                     SPAN_EXCERPT(name), model->name,
+                     has_adapters ? ", and the adapters that /v1/models and GetModel list" : "");
 }
 
 bool served_model_find(const struct served_model *model, struct span name, struct fingerprint *fingerprint,

@@ -84,6 +84,7 @@ def test_loading_and_unloading_wait_for_no_stream(start, calm, versions, ranks):
     with refused("fingerprint", Code.FAILED_PRECONDITION):
         server.run(changed(ON_A, fingerprint=first))
 
+    assert "and the adapters that" in status_of(lambda: server.run(ON_B))[1]
     unload_adapter(server, "a")
     assert listed(server) == {}
     with refused("model", Code.NOT_FOUND):
