@@ -6,6 +6,7 @@ import json
 import subprocess
 import sys
 import tracemalloc
+import types
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -226,6 +227,13 @@ def test_an_adapter_that_cannot_be_pushed_is_refused_by_name(client, tmp_path):
         client.push_adapter("", tensors, config)
     with pytest.raises(lc.LockstepError, match="use_dora"):
         client.push_adapter("a", tensors, config | {"use_dora": True})
+    wrapped = {name.replace("lora_A", "base_layer"): each for name, each in tensors.items()}
+    with pytest.raises(lc.InvalidRequest, match="pass the PeftModel"):
+        client.push_adapter("a", tensors | wrapped, config)
+    with pytest.raises(lc.InvalidRequest, match=r"pick one of \['default'\]"):
+        client.push_adapter("a", tensors, {"default": types.SimpleNamespace(**config)})
+    with pytest.raises(lc.InvalidRequest, match=CONFIG):
+        client.push_adapter("a", tmp_path / "absent")
     whole = (tmp_path / WEIGHTS).read_bytes()
     for content in (whole[:-1], whole[:100], b"", b"version https://git-lfs.github.com/spec/v1\n"):
         (tmp_path / WEIGHTS).write_bytes(content)

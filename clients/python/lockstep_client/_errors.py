@@ -50,11 +50,11 @@ class StartError(LockstepError):
 
 
 @contextlib.contextmanager
-def checking(argument: str) -> Iterator[None]:
+def checking(argument: str, *also: type[Exception]) -> Iterator[None]:
     """Names the argument whose conversion fails, which protobuf's own errors do not."""
     try:
         yield
     except KeyError as error:
         raise InvalidRequest(f"{argument}: lacks {error}") from error
-    except (AttributeError, OverflowError, TypeError, ValueError) as error:
+    except (AttributeError, OverflowError, TypeError, ValueError, *also) as error:
         raise InvalidRequest(f"{argument}: {error}") from error

@@ -179,10 +179,10 @@ def tensor_entries(weights: Weights, files: contextlib.ExitStack) -> list[Entry]
 
 
 def file_entries(path: Path, files: contextlib.ExitStack) -> list[Entry]:
-    file = files.enter_context(path.open("rb"))
-    header_bytes, file_bytes = int.from_bytes(file.read(8), "little"), path.stat().st_size
     entries = []
-    with checking(str(path)):
+    with checking(str(path), OSError):
+        file = files.enter_context(path.open("rb"))
+        header_bytes, file_bytes = int.from_bytes(file.read(8), "little"), path.stat().st_size
         if header_bytes > min(MAX_HEADER_BYTES, file_bytes - 8):
             raise ValueError("is not a safetensors file")
         for name, tensor in json.loads(file.read(header_bytes)).items():

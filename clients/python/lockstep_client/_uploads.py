@@ -46,19 +46,25 @@ def _config_json(config: Any) -> str:
     if isinstance(config, str):
         return config
     members = config.to_dict() if hasattr(config, "to_dict") else dict(config)
+    if any(hasattr(each, "peft_type") for each in members.values()):
+        raise ValueError(f"is a model's peft_config; pick one of {list(members)}")
     return json.dumps(members, default=sorted)  # PEFT keeps target_modules as a set.
 
 
 def adapter_entries(adapter: Any, config: Any, files: contextlib.ExitStack) -> tuple[list[Entry], str]:
     """The tensors, and the text of adapter_config.json."""
     if isinstance(adapter, str | os.PathLike):
-        own = Path(adapter, "adapter_config.json").read_text("utf-8-sig") if config is None else None
+        with checking(str(path := Path(adapter, "adapter_config.json")), OSError):
+            own = json.dumps(json.loads(path.read_bytes())) if config is None else None
         entries = file_entries(Path(adapter, "adapter_model.safetensors"), files)
     else:
         tensors, own = _active_adapter(adapter) if _is_peft_model(adapter) else (adapter, None)
         if config is None and own is None:
             raise InvalidRequest("config: an adapter's tensors need their LoraConfig, or that as a dict")
         entries = tensor_entries(tensors, files)
+    # PEFT itself saves at most the embedding's and the head's.
+    if sum(entry.name.endswith(".base_layer.weight") for entry in entries) > 2:
+        raise InvalidRequest("adapter: has the base's weights too; pass the PeftModel, not its state_dict()")
     with checking("config"):
         return entries, _config_json(own if config is None else config)
 
