@@ -229,6 +229,15 @@ def test_one_call_has_one_fingerprint_or_says_so(plain, serve, tiny):
         client.generate([IDS] * 2, seed=[1, 2], max_tokens=2)
 
 
+@pytest.fixture
+def interruptible():
+    """A shell starts a job in the background with SIGINT ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.usefixtures("interruptible")
 def test_a_call_that_is_given_up_leaves_no_request_open(start_server, tiny):
     server = start_server(tiny(), draft="none")
     outcome = 'requests_total{outcome="cancelled"}'
