@@ -69,6 +69,7 @@ bool weights_loader_end_reading(struct weights_loader *loader, struct read_weigh
     }
     *read = (struct read_weights){.number = loader->number};
     loader->reading = false;
-    if (!staging_finish(loader->staging, &read->weights, &read->refusal) || loader->number == 0) drop_staging(loader);
+    if (!staging_finish(loader->staging, &read->weights, &read->refusal) || loader->number == 0)
+        drop_staging(loader);
     return loader->number != 0;
 }

@@ -1,5 +1,5 @@
-/* Adapters, in floats and in two kernels. One shrinks each item's inputs to its terms' ranks, into the scratch
- * memory. The other expands that into the sums, and applies the epilogue.
+/* Adapters, in floats and in two kernels. One shrinks each item's inputs to its terms' ranks, into the
+ * scratch memory. The other expands that into the sums, and applies the epilogue.
  *
  * A block takes a tile of neighbouring items, or of picks in the order of their experts. If they all have the
  * same terms it reads each factor once for them, and otherwise it takes them one by one, with the same
@@ -36,7 +36,8 @@ template <class Visit> DEVICE_INLINE void walk_tile(const lora_job &job, Visit v
 {
     const lora_args &args = job.args;
     const uint32_t first = blockIdx.x * job.tile_items;
-    const uint32_t end = min(first + job.tile_items, args.picks.top_k ? args.picks.starts[args.experts] : args.rows);
+    const uint32_t end =
+        min(first + job.tile_items, args.picks.top_k ? args.picks.starts[args.experts] : args.rows);
     if (first + TILE_ITEMS == end) {
         uint32_t items[TILE_ITEMS];
 #pragma unroll
@@ -62,8 +63,8 @@ struct thread_sums {
 
 /* Each of a thread's sums is a chain over every SHRINK_THREADS-th input. */
 template <uint32_t Items>
-DEVICE_INLINE void sum_own_inputs(const lora_args &args, const uint32_t (&items)[Items], const lora_term &term,
-                                  uint32_t first_rank)
+DEVICE_INLINE void sum_own_inputs(const lora_args &args, const uint32_t (&items)[Items],
+                                  const lora_term &term, uint32_t first_rank)
 {
     const uint16_t *in[Items];
     const float *a[RANK_STEP];
@@ -71,7 +72,8 @@ DEVICE_INLINE void sum_own_inputs(const lora_args &args, const uint32_t (&items)
     for (uint32_t i = 0; i < Items; i++)
         in[i] = static_cast<const uint16_t *>(args.in) + size_t{lora_in_row(&args, items[i])} * args.inputs;
 #pragma unroll
-    for (uint32_t j = 0; j < RANK_STEP; j++) a[j] = term.a + size_t{min(first_rank + j, term.rank - 1)} * args.inputs;
+    for (uint32_t j = 0; j < RANK_STEP; j++)
+        a[j] = term.a + size_t{min(first_rank + j, term.rank - 1)} * args.inputs;
     float sums[Items * RANK_STEP] = {};
 #pragma unroll 4
     for (uint32_t input = threadIdx.x; input < args.inputs; input += SHRINK_THREADS) {
@@ -80,7 +82,8 @@ DEVICE_INLINE void sum_own_inputs(const lora_args &args, const uint32_t (&items)
             sums[i] = fmaf(unpack_bf16(in[i / RANK_STEP][input], 0), a[i % RANK_STEP][input], sums[i]);
     }
 #pragma unroll
-    for (uint32_t i = 0; i < Items * RANK_STEP; i++) static_shared<thread_sums>().of[i][threadIdx.x] = sums[i];
+    for (uint32_t i = 0; i < Items * RANK_STEP; i++)
+        static_shared<thread_sums>().of[i][threadIdx.x] = sums[i];
 }
 
 /* By a whole warp: each lane adds its threads' sums in ascending order, and then the lanes add theirs. */
@@ -105,7 +108,8 @@ DEVICE_INLINE void shrink(const lora_job &job, const uint32_t (&items)[Items], c
             if (i % (SHRINK_THREADS / WARP_LANES / RANK_STEP) != this_warp() / RANK_STEP) continue;
             const float total = total_of(static_shared<thread_sums>().of[i * RANK_STEP + j]);
             if (this_lane() == 0)
-                shrunk_of(job, items[i], blockIdx.y)[first + j] = first + j < term.rank ? total * term.scale : 0.0F;
+                shrunk_of(job, items[i], blockIdx.y)[first + j] =
+                    first + j < term.rank ? total * term.scale : 0.0F;
         }
         __syncthreads();
     }
@@ -140,7 +144,8 @@ DEVICE_INLINE void expand(float (&sums)[Items], const lora_job &job, const uint3
                           const lora_term *terms, uint32_t column)
 {
 #pragma unroll
-    for (uint32_t i = 0; i < Items; i++) sums[i] = job.args.sums[size_t{items[i]} * job.args.sums_stride + column];
+    for (uint32_t i = 0; i < Items; i++)
+        sums[i] = job.args.sums[size_t{items[i]} * job.args.sums_stride + column];
     const part_output at = find_output(job.args, column);
     if (!terms || terms[at.part].rank == 0) return;
     const lora_term term = terms[at.part];
@@ -174,7 +179,8 @@ DEVICE_INLINE void finish(const lora_job &job, const uint32_t (&items)[Items], c
                           uint32_t column)
 {
     const lora_args &args = job.args;
-    if (args.epilogue == EPILOGUE_STORE && (!terms || terms[find_output(args, column).part].rank == 0)) return;
+    if (args.epilogue == EPILOGUE_STORE && (!terms || terms[find_output(args, column).part].rank == 0))
+        return;
     const bool gated = epilogue_is_gated(args.epilogue);
     float y[Items], up[Items] = {};
     expand(y, job, items, terms, gated ? 2 * column : column);

@@ -172,7 +172,8 @@ void decoder_open_adapters(const struct decoder *decoder, struct lora_pool_size 
 {
     struct device *device = decoder->device;
     struct adapters *adapters = decoder->model->adapters;
-    device_reserve(device, (struct backend_demand){.lora_rows = most_lora_rows(decoder), .lora_rank = size.max_rank});
+    device_reserve(device,
+                   (struct backend_demand){.lora_rows = most_lora_rows(decoder), .lora_rank = size.max_rank});
     adapters->sums = device_allocate(device, decoder->rows, adapters->most_sums * sizeof(float));
     adapters->touched = ARENA_ARRAY(&device->arena, bool, adapters->targets.matrix_count);
     adapters->pool = lora_pool_create(device, &adapters->targets, size);

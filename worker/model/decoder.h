@@ -44,8 +44,8 @@ struct decoder {
 struct decoder *decoder_create(struct device *device, const struct model *model, enum precision precision,
                                const struct kv_cache *cache, uint32_t rows);
 
-/* Gives its model memory for adapters. No other decoder of that model may have more rows. The device keeps any
- * failure. */
+/* Gives its model memory for adapters. No other decoder of that model may have more rows. The device keeps
+ * any failure. */
 void decoder_open_adapters(const struct decoder *decoder, struct lora_pool_size size);
 /* About what that takes beside the pool. */
 size_t decoder_adapter_overhead_bytes(const struct decoder *decoder, uint32_t max_rank);

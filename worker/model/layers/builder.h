@@ -10,7 +10,7 @@ enum precision { PRECISION_EXACT, PRECISION_LOW_BIT, PRECISIONS };
 struct linear {
     struct matrix *weights[PRECISIONS]; /* NULL for one that was not loaded. */
     const float *bias;                  /* May be NULL. */
-    const struct lora_matrix *lora; /* NULL unless a builder has loaded it. */
+    const struct lora_matrix *lora;     /* NULL unless a builder has loaded it. */
 };
 
 /* Of kind NORM_NONE where the model has none. */

@@ -52,8 +52,8 @@ static void multiply(const struct flow *flow, const struct linear *linear, struc
     device->ops->matmul(device->backend, &args);
 }
 
-static void multiply_with_adapters(const struct flow *flow, const struct linear *linear, struct product product,
-                                   void *to, uint32_t stride)
+static void multiply_with_adapters(const struct flow *flow, const struct linear *linear,
+                                   struct product product, void *to, uint32_t stride)
 {
     const struct lora_matrix *matrix = linear->lora;
     const bool stores = product.epilogue == EPILOGUE_STORE;
