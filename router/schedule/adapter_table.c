@@ -258,7 +258,7 @@ static struct adapter_event tend(struct adapter_table *table, struct adapter *ad
     else if (adapter->place_state == PLACE_SPOILT)
         adapter->place_state = PLACE_EMPTY;
     else
-        return (struct adapter_event){ADAPTER_QUIET};
+        return (struct adapter_event){.kind = ADAPTER_QUIET};
     return drop;
 }
 
@@ -281,7 +281,7 @@ static struct adapter_event evict(struct adapter_table *table)
     struct adapter *adapter, *oldest = NULL;
     TAILQ_FOREACH(adapter, &table->versions, link) {
         if (adapter->state != ADAPTER_RETIRING) continue;
-        if (adapter->evicted || adapter->job_count == 0) return (struct adapter_event){ADAPTER_QUIET};
+        if (adapter->evicted || adapter->job_count == 0) return (struct adapter_event){.kind = ADAPTER_QUIET};
         if (!oldest) oldest = adapter;
     }
     CHECK(oldest);
@@ -295,7 +295,8 @@ static struct adapter_event bring(struct adapter_table *table, double now_second
     if (!adapter->place && table->free_places.count > 0)
         adapter->place = table->free_places.ids[--table->free_places.count];
     if (!adapter->place || (table->lacked_room && !table->room_has_come))
-        return now_seconds >= table->evict_seconds ? evict(table) : (struct adapter_event){ADAPTER_QUIET};
+        return now_seconds >= table->evict_seconds ? evict(table)
+                                                   : (struct adapter_event){.kind = ADAPTER_QUIET};
     table->lacked_room = table->room_has_come = false;
     return load(table, adapter, now_seconds);
 }
@@ -312,7 +313,7 @@ static struct adapter_event next_load(struct adapter_table *table, double now_se
     TAILQ_FOREACH(adapter, &table->versions, link)
         if (adapter->state == ADAPTER_NAMED && has_failed(adapter) && now_seconds >= adapter->retry_seconds)
             return load(table, adapter, now_seconds);
-    return (struct adapter_event){ADAPTER_QUIET};
+    return (struct adapter_event){.kind = ADAPTER_QUIET};
 }
 
 struct adapter_event adapter_table_next_event(struct adapter_table *table, bool has_workers,
@@ -329,5 +330,5 @@ struct adapter_event adapter_table_next_event(struct adapter_table *table, bool 
         if (event.kind != ADAPTER_QUIET) return event;
     }
     return has_workers && !table->reading ? next_load(table, now_seconds)
-                                          : (struct adapter_event){ADAPTER_QUIET};
+                                          : (struct adapter_event){.kind = ADAPTER_QUIET};
 }
