@@ -52,9 +52,10 @@ class StartError(LockstepError):
 @contextlib.contextmanager
 def checking(argument: str, *also: type[Exception]) -> Iterator[None]:
     """Names the argument whose conversion fails, which protobuf's own errors do not."""
+    faults: tuple[type[Exception], ...] = (AttributeError, OverflowError, TypeError, ValueError, *also)
     try:
         yield
     except KeyError as error:
         raise InvalidRequest(f"{argument}: lacks {error}") from error
-    except (AttributeError, OverflowError, TypeError, ValueError, *also) as error:
+    except faults as error:
         raise InvalidRequest(f"{argument}: {error}") from error
