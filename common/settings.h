@@ -62,7 +62,7 @@ struct settings {
     const char *output_format; /* auto, none, a format's name or a file. */
     bool split_reasoning;
 
-    uint32_t max_context, max_sequences, max_batch_tokens, kv_cache_tokens;
+    uint32_t max_context, max_sequences, max_batch_tokens, kv_cache_tokens, state_memory_mib;
     uint32_t promised_context; /* No flag: what the router tells a restarted worker that clients count on. */
     uint32_t kv_cache_type;    /* enum kv_cache_type */
     bool no_prefix_cache;

@@ -93,6 +93,8 @@ struct backend_ops {
     void (*matrix_destroy)(struct backend *, struct matrix *);
     /* The bytes of one block of one layer; 0, with an error, for heads that the kernels lack. */
     size_t (*kv_block_bytes)(struct backend *, struct head_shape, struct error *);
+    /* The floats of one layer's matrices in one state; 0, with an error, for heads that the kernels lack. */
+    size_t (*delta_state_floats)(struct backend *, struct delta_shape, struct error *);
 
     void (*embed)(struct backend *, const struct embed_args *);
     void (*norm)(struct backend *, const struct norm_args *);
@@ -104,6 +106,8 @@ struct backend_ops {
     void (*lora)(struct backend *, const struct lora_args *);
     void (*store_kv)(struct backend *, const struct store_kv_args *);
     void (*attention)(struct backend *, const struct attention_args *);
+    void (*convolve)(struct backend *, const struct convolve_args *);
+    void (*delta_rule)(struct backend *, const struct delta_rule_args *);
     void (*sample)(struct backend *, const struct sample_args *);
     void (*accept)(struct backend *, const struct accept_args *);
     void (*update)(struct backend *, const struct update_args *);

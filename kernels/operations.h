@@ -126,6 +126,8 @@ enum pointwise_kind {
     POINTWISE_SOFTCAP,  /* out = tanh(a / factor) * factor. What is not finite gives NaN. */
     POINTWISE_SWIGLU,   /* Operands: out = silu(a) * b */
     POINTWISE_GEGLU,    /* Operands: out = gelu(a) * b */
+    POINTWISE_GATE,     /* Operands, in place: out = out * sigmoid(a) */
+    POINTWISE_GATE_ROW, /* out = a * sigmoid(b), where `b` has one number for each row. */
 };
 
 struct pointwise_args {
@@ -280,6 +282,92 @@ struct attention_args {
     uint32_t window;
     uint32_t first_key; /* No row sees a position before this one, or lies before it. */
     struct batch batch;
+};
+
+/* ---- Recurrent layers
+ *
+ * A state stands for a sequence's positions up to some point, and moves on one position at a time. Positions
+ * that may yet be taken back, as a draft's, leave it alone. Their inputs go into the slot's journal instead,
+ * and a later batch replays those that were kept. A "step" is a replayed position or a row of the batch. */
+
+#define STATE_NONE UINT32_MAX
+
+enum { JOURNAL_STEPS = 15, MAX_CONVOLUTION_TAPS = 8 };
+
+/* All the steps of one sequence in a batch: `replayed` from the start of its journal, and then its rows. */
+struct state_span {
+    uint32_t slot;                 /* SLOT_NONE for padding, of which nothing else counts. */
+    uint32_t state;                /* Where it starts from, and is stored. */
+    uint32_t fresh;                /* If not 0, it starts from zeros, whatever `state` holds. */
+    uint32_t first_row, row_count; /* At least 1. */
+    uint32_t replayed;
+    uint32_t first_step; /* Among all steps of the batch. */
+    /* The state is stored as it is after so many steps, which are at least `replayed`; or 0 leaves it alone.
+     * The journal then starts with the steps after those, of which there are at most JOURNAL_STEPS. */
+    uint32_t settled;
+};
+
+/* No two spans or snapshots name the same state. All of it may change between the replays of a record. */
+struct state_batch {
+    const struct state_span *spans;
+    const uint32_t *snapshots; /* [rows]: STATE_NONE, or one that gets the state as it is after this row. */
+    uint32_t span_count, row_count;
+};
+
+/* What one layer keeps of each state or slot. A part that no span has written may hold anything, NaN too. */
+struct state_memory {
+    float *first;  /* Aligned to 256 bytes. */
+    size_t stride; /* From one to the next. A multiple of 64. */
+};
+
+/* A causal convolution of each channel by itself: out = silu(the sum of weights[i] * in[i + 1 - taps steps
+ * later]), as one chain of fused multiply-adds from 0 with i ascending. Steps before the first hold zeros. */
+struct convolve_args {
+    float *out;          /* [steps, channels + carried], without gaps. */
+    const float *in;     /* [rows, channels]; aligned to its elements and no more, as `passed` is. */
+    const float *passed; /* [rows, carried]: further inputs of the recurrence, which are only copied. */
+    uint32_t in_stride, passed_stride;
+    const float *weights;             /* [taps, channels] */
+    uint32_t channels, carried, taps; /* From 2 to MAX_CONVOLUTION_TAPS taps. */
+    struct state_memory windows;      /* By state: [taps - 1, channels], the inputs of the last steps. */
+    struct state_memory journals;     /* By slot: [JOURNAL_STEPS, channels + carried] */
+    struct state_batch batch;
+};
+
+/* This rank's share. Each key head serves value_heads / key_heads neighbouring value heads. */
+struct delta_shape {
+    uint32_t key_heads, value_heads, key_size, value_size;
+};
+
+/* The queries, keys and values of a step. */
+static inline uint32_t delta_channels(struct delta_shape shape)
+{
+    return 2 * shape.key_heads * shape.key_size + shape.value_heads * shape.value_size;
+}
+
+/* With `b` and then `a` of each value head. */
+static inline uint32_t delta_step_width(struct delta_shape shape)
+{
+    return delta_channels(shape) + 2 * shape.value_heads;
+}
+
+#define DELTA_NORM_EPSILON 1e-6F
+
+/* The gated delta rule, in floats. Each value head has a matrix S of [key_size, value_size], and a step does:
+ *
+ *     k = key / sqrt(sum(key^2) + DELTA_NORM_EPSILON), and q likewise, also divided by sqrt(key_size)
+ *     S = S * exp(-exp(log_rate) * softplus(a + rate_bias))
+ *     S = S + k (sigmoid(b) * (value - k^T S))
+ *     out = q^T S
+ *
+ * The bits of S and `out` depend on the steps alone, and not on how spans divide them. */
+struct delta_rule_args {
+    float *out;   /* [rows, value_heads * value_size], without gaps. Padding's rows are left alone. */
+    float *steps; /* [steps, delta_step_width], as `convolve` left them. They may be changed. */
+    const float *log_rates, *rate_biases; /* [value_heads] */
+    struct delta_shape shape;
+    struct state_memory matrices; /* By state: those of all value heads, in a layout of the back end's own. */
+    struct state_batch batch;
 };
 
 /* ---- Sampling */

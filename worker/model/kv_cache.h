@@ -3,11 +3,15 @@
 #pragma once
 
 #include "worker/device.h"
+#include "worker/model/state_cache.h"
 
 /* What one layer of a model keeps. */
 struct cache_layer {
     struct head_shape heads; /* This rank's. With no key heads, it keeps nothing. */
     uint32_t window;         /* No row reads further back, as in attention_args. */
+    struct delta_shape
+        delta;     /* This rank's, for a recurrent layer. With no value heads, it keeps no state. */
+    uint32_t taps; /* Of its convolution. */
 };
 
 /* A layer's part of each block. */
@@ -28,7 +32,8 @@ struct cache_pages {
 };
 
 struct kv_cache {
-    struct cache_part *parts; /* One for each layer. */
+    struct state_cache *states; /* NULL for a model without recurrent layers. */
+    struct cache_part *parts;   /* One for each layer. */
     uint32_t part_count;
     struct cache_pages pages; /* All zero until the cache is opened. */
 };
