@@ -7,6 +7,7 @@
 #include "common/check.h"
 #include "common/memory.h"
 #include "kernels/cpu/bookkeeping.h"
+#include "kernels/cpu/delta_layout.h"
 #include "kernels/cpu/kernels.h"
 #include "kernels/cpu/kv_layout.h"
 #include "kernels/cpu/machine.h"
@@ -131,6 +132,17 @@ static size_t kv_block_bytes(struct backend *backend, struct head_shape heads, s
     return 0;
 }
 
+static size_t delta_state_floats(struct backend *backend, struct delta_shape shape, struct error *err)
+{
+    (void)backend;
+    if (MIN(shape.key_size, shape.value_size) > 0 && MAX(shape.key_size, shape.value_size) <= MAX_HEAD_SIZE)
+        return shape.value_heads * delta_head_floats(shape);
+    error_set(err, ERROR_UNSUPPORTED,
+              "recurrent head sizes: %u for keys and %u for values, but the CPU kernels take from 1 to %d",
+              shape.key_size, shape.value_size, MAX_HEAD_SIZE);
+    return 0;
+}
+
 #define FORWARD(kernel)                                                           \
     static void kernel(struct backend *backend, const struct kernel##_args *args) \
     {                                                                             \
@@ -147,6 +159,8 @@ FORWARD(combine)
 FORWARD(lora)
 FORWARD(store_kv)
 FORWARD(attention)
+FORWARD(convolve)
+FORWARD(delta_rule)
 FORWARD(sample)
 
 static const struct backend_ops cpu_ops = {
@@ -165,6 +179,7 @@ static const struct backend_ops cpu_ops = {
     .matrix_reorder = matrix_reorder,
     .matrix_destroy = matrix_destroy,
     .kv_block_bytes = kv_block_bytes,
+    .delta_state_floats = delta_state_floats,
     .embed = embed,
     .norm = norm,
     .matmul = matmul,
@@ -175,6 +190,8 @@ static const struct backend_ops cpu_ops = {
     .lora = lora,
     .store_kv = store_kv,
     .attention = attention,
+    .convolve = convolve,
+    .delta_rule = delta_rule,
     .sample = sample,
     .accept = cpu_accept,
     .update = cpu_update,

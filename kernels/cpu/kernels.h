@@ -20,6 +20,8 @@ struct cpu_kernels {
     void (*lora)(const struct cpu_context *, const struct lora_args *);
     void (*store_kv)(const struct cpu_context *, const struct store_kv_args *);
     void (*attention)(const struct cpu_context *, const struct attention_args *);
+    void (*convolve)(const struct cpu_context *, const struct convolve_args *);
+    void (*delta_rule)(const struct cpu_context *, const struct delta_rule_args *);
     void (*sample)(const struct cpu_context *, const struct sample_args *);
 };
 

@@ -32,6 +32,11 @@ INLINE struct floats floats_silu(struct floats x)
     return floats_divide(x, floats_add(floats_splat(1), floats_exp(floats_scale(x, -1))));
 }
 
+INLINE struct floats floats_sigmoid(struct floats x)
+{
+    return floats_divide(floats_splat(1), floats_add(floats_splat(1), floats_exp(floats_scale(x, -1))));
+}
+
 INLINE struct floats floats_gelu(struct floats x)
 {
     const struct floats slope =

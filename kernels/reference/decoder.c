@@ -82,7 +82,8 @@ static double clamped_swiglu(double gate, double up)
     return g / (1 + exp(-GLU_SLOPE * g)) * (u + 1);
 }
 
-static double pointwise_result(const struct pointwise_args *args, size_t row, uint32_t column)
+static double pointwise_result(const struct pointwise_args *args, enum number_type type, size_t row,
+                               uint32_t column)
 {
     const double a = args->a[row * args->a_stride + column];
     const size_t b = row * args->b_stride + column;
@@ -93,17 +94,21 @@ static double pointwise_result(const struct pointwise_args *args, size_t row, ui
     case POINTWISE_SOFTCAP: return isfinite(a) ? tanh(a / args->factor) * args->factor : NAN;
     case POINTWISE_SWIGLU: return silu(a) * args->b[b];
     case POINTWISE_GEGLU: return gelu(a) * args->b[b];
+    case POINTWISE_GATE: return number_read(args->out, type, row * args->out_stride + column) * sigmoid(a);
+    case POINTWISE_GATE_ROW: return a * sigmoid(args->b[row * args->b_stride]);
     }
     UNREACHABLE();
 }
 
 void reference_pointwise(struct backend *backend, const struct pointwise_args *args)
 {
-    const bool operands = args->kind == POINTWISE_SWIGLU || args->kind == POINTWISE_GEGLU;
+    const bool operands =
+        args->kind == POINTWISE_SWIGLU || args->kind == POINTWISE_GEGLU || args->kind == POINTWISE_GATE;
+    const enum number_type type = operands ? backend->operand_type : NUMBER_F32;
     for (size_t row = 0; row < args->rows; row++)
         for (uint32_t i = 0; i < args->width; i++)
-            number_write(args->out, operands ? backend->operand_type : NUMBER_F32, row * args->out_stride + i,
-                         (float)pointwise_result(args, row, i));
+            number_write(args->out, type, row * args->out_stride + i,
+                         (float)pointwise_result(args, type, row, i));
 }
 
 /* ---- Matrix products */

@@ -5,11 +5,6 @@
 
 /* ---- Routing */
 
-static double sigmoid(double x)
-{
-    return 1 / (1 + exp(-x));
-}
-
 /* The lowest of the best that are open, which it closes. NaN is worse than any number. */
 static uint32_t take_best(const float *merits, bool *open, uint32_t count)
 {

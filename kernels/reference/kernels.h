@@ -12,6 +12,8 @@ struct plain_matrix {
 
 /* A block holds operands of [TOKENS_PER_BLOCK, 2, heads.keys, heads.size]: keys, then values. */
 size_t reference_kv_block_bytes(struct backend *backend, struct head_shape heads, struct error *err);
+/* A state holds [value_heads, value_size, key_size]. */
+size_t reference_delta_state_floats(struct backend *backend, struct delta_shape shape, struct error *err);
 
 void reference_embed(struct backend *backend, const struct embed_args *args);
 void reference_norm(struct backend *backend, const struct norm_args *args);
@@ -23,6 +25,8 @@ void reference_combine(struct backend *backend, const struct combine_args *args)
 void reference_lora(struct backend *backend, const struct lora_args *args);
 void reference_store_kv(struct backend *backend, const struct store_kv_args *args);
 void reference_attention(struct backend *backend, const struct attention_args *args);
+void reference_convolve(struct backend *backend, const struct convolve_args *args);
+void reference_delta_rule(struct backend *backend, const struct delta_rule_args *args);
 void reference_sample(struct backend *backend, const struct sample_args *args);
 void reference_accept(struct backend *backend, const struct accept_args *args);
 void reference_update(struct backend *backend, const struct update_args *args);

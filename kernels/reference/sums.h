@@ -10,6 +10,11 @@ static inline double dot(const void *a, const void *b, enum number_type type, ui
     return sum;
 }
 
+static inline double sigmoid(double x)
+{
+    return 1 / (1 + exp(-x));
+}
+
 /* As with strchr, the result may be written through if `numbers` may. */
 static inline void *number_at(const void *numbers, enum number_type type, size_t index)
 {

@@ -15,11 +15,14 @@ void ISA(cpu_combine)(const struct cpu_context *cpu, const struct combine_args *
 void ISA(cpu_lora)(const struct cpu_context *cpu, const struct lora_args *args);
 void ISA(cpu_store_kv)(const struct cpu_context *cpu, const struct store_kv_args *args);
 void ISA(cpu_attention)(const struct cpu_context *cpu, const struct attention_args *args);
+void ISA(cpu_convolve)(const struct cpu_context *cpu, const struct convolve_args *args);
+void ISA(cpu_delta_rule)(const struct cpu_context *cpu, const struct delta_rule_args *args);
 
 size_t ISA(cpu_matmul_scratch_bytes)(const struct backend_demand *demand);
 size_t ISA(cpu_grouped_matmul_scratch_bytes)(const struct backend_demand *demand, uint32_t threads);
 size_t ISA(cpu_lora_scratch_bytes)(const struct backend_demand *demand);
 size_t ISA(cpu_attention_scratch_bytes)(uint32_t threads);
+size_t ISA(cpu_delta_rule_scratch_bytes)(uint32_t threads);
 
 /* `out` may equal `in`. */
 void ISA(cpu_rms_norm_row)(float *out, const float *in, const float *weight, uint32_t width, float epsilon);

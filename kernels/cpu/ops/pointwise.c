@@ -23,6 +23,12 @@ INLINE struct floats apply(const struct pointwise_args *args, size_t row, uint32
     case POINTWISE_SOFTCAP: return floats_softcap(a, args->factor);
     case POINTWISE_SWIGLU: return floats_multiply(floats_silu(a), second_operand(args, row, column, count));
     case POINTWISE_GEGLU: return floats_multiply(floats_gelu(a), second_operand(args, row, column, count));
+    case POINTWISE_GATE:
+        return floats_multiply(
+            floats_load_first((float *)args->out + row * args->out_stride + column, count, 0),
+            floats_sigmoid(a));
+    case POINTWISE_GATE_ROW:
+        return floats_multiply(a, floats_sigmoid(floats_splat(args->b[row * args->b_stride])));
     }
     UNREACHABLE();
 }

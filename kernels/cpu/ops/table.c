@@ -10,8 +10,9 @@ static size_t scratch_bytes(const struct backend_demand *demand, uint32_t thread
     const size_t grouped = ISA(cpu_grouped_matmul_scratch_bytes)(demand, threads);
     const size_t lora = ISA(cpu_lora_scratch_bytes)(demand);
     const size_t attention = ISA(cpu_attention_scratch_bytes)(threads);
+    const size_t delta_rule = ISA(cpu_delta_rule_scratch_bytes)(threads);
     const size_t sample = ISA(cpu_sample_scratch_bytes)(demand, threads);
-    return MAX(MAX(MAX(matmul, grouped), lora), MAX(attention, sample));
+    return MAX(MAX(MAX(matmul, grouped), lora), MAX(MAX(attention, delta_rule), sample));
 }
 
 const struct cpu_kernels ISA(cpu_kernels) = {
@@ -29,5 +30,7 @@ const struct cpu_kernels ISA(cpu_kernels) = {
     .lora = ISA(cpu_lora),
     .store_kv = ISA(cpu_store_kv),
     .attention = ISA(cpu_attention),
+    .convolve = ISA(cpu_convolve),
+    .delta_rule = ISA(cpu_delta_rule),
     .sample = ISA(cpu_sample),
 };
