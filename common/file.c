@@ -5,12 +5,21 @@
 #include <stdio.h>
 #include <sys/stat.h>
 
+#include "common/memory.h"
 #include "common/utf8.h"
 
 bool file_exists(const char *path)
 {
     struct stat status;
     return stat(path, &status) == 0 && !S_ISDIR(status.st_mode);
+}
+
+bool folder_has_file(const char *folder, const char *name)
+{
+    char *path = string_format("%s/%s", folder, name);
+    const bool exists = file_exists(path);
+    free(path);
+    return exists;
 }
 
 bool folder_exists(const char *path)

@@ -6,6 +6,7 @@
 
 bool file_exists(const char *path);
 bool folder_exists(const char *path);
+bool folder_has_file(const char *folder, const char *name);
 
 /* Appends the file's bytes to `out`. Pipes work too. */
 bool file_read(const char *path, size_t max_bytes, struct buffer *out, struct error *err);

@@ -50,10 +50,7 @@ static bool check_longrope(const struct settings *settings, const struct model_s
 /* Some trainers write new weights with nothing beside them. */
 static bool lacks_config(const char *folder)
 {
-    char *path = string_format("%s/config.json", folder);
-    const bool lacks = folder_exists(folder) && !file_exists(path);
-    free(path);
-    return lacks;
+    return folder_exists(folder) && !folder_has_file(folder, "config.json");
 }
 
 static bool read_config(struct worker *worker, const struct assignment *assignment, struct error *err)

@@ -6,23 +6,15 @@
 #include "common/json.h"
 #include "common/memory.h"
 
-static bool holds(const char *folder, const char *name)
-{
-    char *path = string_format("%s/%s", folder, name);
-    const bool exists = file_exists(path);
-    free(path);
-    return exists;
-}
-
 static bool holds_any(const char *folder, const char *const *names)
 {
-    while (*names && !holds(folder, *names)) names++;
+    while (*names && !folder_has_file(folder, *names)) names++;
     return *names != NULL;
 }
 
 bool folder_holds_adapter(const char *folder)
 {
-    return holds(folder, "adapter_config.json") && holds_any(folder, adapter_weight_files);
+    return folder_has_file(folder, "adapter_config.json") && holds_any(folder, adapter_weight_files);
 }
 
 static bool holds_model(const char *folder)
@@ -30,7 +22,8 @@ static bool holds_model(const char *folder)
     struct error ignored;
     struct json_object *config = json_read_object(folder, "config.json", &ignored);
     const struct span named = json_span(json_member(config, "transformers_weights"));
-    const bool found = named.size ? holds(folder, named.data) : holds_any(folder, model_weight_files);
+    const bool found =
+        named.size ? folder_has_file(folder, named.data) : holds_any(folder, model_weight_files);
     json_object_put(config);
     return found;
 }

@@ -9,18 +9,10 @@
 #include "common/message.h"
 #include "common/numbers.h"
 
-static bool has_file(const char *folder, const char *name)
-{
-    char *path = string_format("%s/%s", folder, name);
-    const bool has_one = file_exists(path);
-    free(path);
-    return has_one;
-}
-
 /* A drafter that has no tokenizer of its own, as an EAGLE head has none, uses the model's. */
 static bool check_draft_tokenizer(const struct tokenizer *tokenizer, const char *folder, struct error *err)
 {
-    if (!has_file(folder, "tokenizer.json")) return true;
+    if (!folder_has_file(folder, "tokenizer.json")) return true;
     struct tokenizer *other = tokenizer_load(folder, err);
     if (!other) return false;
     const bool agrees = tokenizer_agrees_with(tokenizer, other, err) ||
@@ -69,7 +61,7 @@ static bool load_text_files(struct served_model *model, const struct settings *s
 {
     const char *adapter = settings->adapter;
     const char *folder = adapter && tokenizer_exists(adapter) ? adapter : settings->model;
-    if (adapter && folder != adapter && has_file(adapter, "chat_template.jinja"))
+    if (adapter && folder != adapter && folder_has_file(adapter, "chat_template.jinja"))
         log_warning("%s/chat_template.jinja is not used, since the folder has no tokenizer", adapter);
     model->tokenizer = tokenizer_load(folder, err);
     if (model->tokenizer) model->chat = chat_template_load(folder, model->tokenizer, err);

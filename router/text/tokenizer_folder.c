@@ -23,18 +23,10 @@ static const char how_to_convert[] =
     "To write it, run AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER) in transformers, with "
     "sentencepiece, protobuf and tiktoken installed";
 
-static bool has_file(const char *folder, const char *name)
-{
-    char *path = string_format("%s/%s", folder, name);
-    const bool exists = file_exists(path);
-    free(path);
-    return exists;
-}
-
 bool tokenizer_exists(const char *folder)
 {
-    return has_file(folder, "tokenizer.json") ||
-           (has_file(folder, "vocab.json") && has_file(folder, "merges.txt"));
+    return folder_has_file(folder, "tokenizer.json") ||
+           (folder_has_file(folder, "vocab.json") && folder_has_file(folder, "merges.txt"));
 }
 
 static struct error *next_warning(const struct reading *reading)
@@ -285,14 +277,14 @@ static bool choose_format(const char *folder, struct format *format, struct erro
 {
     static const char *const others[] = {"tekken.json", "tiktoken.model"};
     *format = (struct format){"tokenizer.json", read_whole_file};
-    if (has_file(folder, "tokenizer.json")) return true;
+    if (folder_has_file(folder, "tokenizer.json")) return true;
     if (tokenizer_exists(folder))
         *format = (struct format){"vocab.json and merges.txt", read_vocabulary_and_merges};
-    else if (has_file(folder, "tokenizer.model"))
+    else if (folder_has_file(folder, "tokenizer.model"))
         *format = (struct format){"tokenizer.model", read_sentencepiece};
     else
         for (size_t i = 0; i < COUNT_OF(others); i++)
-            if (has_file(folder, others[i]))
+            if (folder_has_file(folder, others[i]))
                 return error_set(err, ERROR_UNSUPPORTED,
                                  "%s/tokenizer.json: missing, and Lockstep does not read %s. %s", folder,
                                  others[i], how_to_convert);

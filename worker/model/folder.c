@@ -39,18 +39,10 @@ bool folder_read_config(const char *folder, struct config_file *file, struct err
     return file->json != NULL;
 }
 
-static bool holds(const char *folder, const char *name)
-{
-    char *path = string_format("%s/%s", folder, name);
-    const bool exists = file_exists(path);
-    free(path);
-    return exists;
-}
-
 bool folder_check_no_adapter(const char *folder, struct error *err)
 {
-    if (!holds(folder, "adapter_config.json")) return true;
-    if (holds(folder, "adapter_model.safetensors") || holds(folder, "adapter_model.bin"))
+    if (!folder_has_file(folder, "adapter_config.json")) return true;
+    if (folder_has_file(folder, "adapter_model.safetensors") || folder_has_file(folder, "adapter_model.bin"))
         return error_set(
             err, ERROR_UNSUPPORTED,
             "%s/adapter_config.json: a PEFT adapter, not a model's weights; load it with LoadAdapter, "
