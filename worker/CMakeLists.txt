@@ -10,6 +10,7 @@ add_library(lockstep_decoder STATIC
     model/tensor_names.c
     model/layers/attention.c model/layers/builder.c model/layers/experts.c model/layers/feed_forward.c
     model/layers/flow.c model/layers/fused.c model/layers/layer_inputs.c model/layers/mlp.c
+    model/state_cache.c
     step/masking.c step/model_runner.c step/paging.c step/pass.c step/plan_check.c step/routed.c
     step/sequences.c)
 target_link_libraries(lockstep_decoder PUBLIC lockstep_base)

@@ -11,7 +11,7 @@ bool kv_cache_init(struct kv_cache *cache, struct device *device, const struct c
         if (bytes == 0) return false;
         cache->parts[layer] = (struct cache_part){.bytes = bytes, .window = layers[layer].window};
     }
-    return true;
+    return state_cache_create(device, layers, count, &cache->states, err);
 }
 
 struct kv_layer kv_cache_layer(const struct kv_cache *cache, uint32_t layer)

@@ -7,11 +7,10 @@
 
 /* What one layer of a model keeps. */
 struct cache_layer {
-    struct head_shape heads; /* This rank's. With no key heads, it keeps nothing. */
-    uint32_t window;         /* No row reads further back, as in attention_args. */
-    struct delta_shape
-        delta;     /* This rank's, for a recurrent layer. With no value heads, it keeps no state. */
-    uint32_t taps; /* Of its convolution. */
+    struct head_shape heads;  /* This rank's. With no key heads, it keeps nothing. */
+    uint32_t window;          /* No row reads further back, as in attention_args. */
+    struct delta_shape delta; /* This rank's. With no value heads, it keeps no state. */
+    uint32_t taps;            /* Of its convolution. */
 };
 
 /* A layer's part of each block. */
@@ -38,7 +37,7 @@ struct kv_cache {
     struct cache_pages pages; /* All zero until the cache is opened. */
 };
 
-/* Works out the parts' sizes, and allocates no page. */
+/* Works out the parts' sizes, and allocates no page or state. */
 bool kv_cache_init(struct kv_cache *cache, struct device *device, const struct cache_layer *layers,
                    uint32_t count, struct error *err);
 
