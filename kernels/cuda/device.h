@@ -60,6 +60,8 @@ void cuda_combine(struct backend *backend, const struct combine_args *args);
 void cuda_lora(struct backend *backend, const struct lora_args *args);
 void cuda_store_kv(struct backend *backend, const struct store_kv_args *args);
 void cuda_attention(struct backend *backend, const struct attention_args *args);
+void cuda_convolve(struct backend *backend, const struct convolve_args *args);
+void cuda_delta_rule(struct backend *backend, const struct delta_rule_args *args);
 void cuda_sample(struct backend *backend, const struct sample_args *args);
 void cuda_accept(struct backend *backend, const struct accept_args *args);
 void cuda_update(struct backend *backend, const struct update_args *args);
@@ -79,6 +81,7 @@ void cuda_matrix_reorder(struct backend *backend, struct matrix *weights, uint32
                          const uint32_t *order);
 void cuda_matrix_destroy(struct backend *backend, struct matrix *weights);
 size_t cuda_kv_block_bytes(struct backend *backend, struct head_shape heads, struct error *err);
+size_t cuda_delta_state_floats(struct backend *backend, struct delta_shape shape, struct error *err);
 
 #ifdef __cplusplus
 }

@@ -29,6 +29,10 @@ __global__ void pointwise_kernel(pointwise_args args)
     case POINTWISE_SOFTCAP: floats[place] = math_softcap(a, args.factor); break;
     case POINTWISE_SWIGLU: operands[place] = to_operand(math_silu(a) * b()); break;
     case POINTWISE_GEGLU: operands[place] = to_operand(math_gelu(a) * b()); break;
+    case POINTWISE_GATE:
+        operands[place] = to_operand(bf16_to_float(operands[place]) * math_sigmoid(a));
+        break;
+    case POINTWISE_GATE_ROW: floats[place] = a * math_sigmoid(args.b[row * args.b_stride]); break;
     }
 }
 

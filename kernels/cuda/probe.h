@@ -53,6 +53,8 @@ struct probe_plan probe_dense_plan(void);
 struct probe_plan probe_coded_plan(void);
 struct probe_plan probe_experts_plan(void);
 struct probe_plan probe_lora_plan(void);
+/* It takes only the batches that probe_recurrent.c lists, in that order. */
+struct probe_plan probe_recurrent_plan(void);
 /* `heads` must outlive the result. */
 struct probe_plan probe_attention_plan(const struct probe_heads *heads);
 

@@ -18,6 +18,10 @@ static const struct probe_trial LORA_TRIALS[] = {
     {35, 20, 1, false}, {5, 1, 1, false}, {124, 4, 1000, true}, {124, 4, 1000, true}, {0},
 };
 
+static const struct probe_trial RECURRENT_TRIALS[] = {
+    {30, 40, 1, false}, {68, 1, 1, false}, {69, 1, 1, false}, {100, 4, 1, true}, {100, 4, 1, true}, {0},
+};
+
 static const struct probe_heads HEADS[] = {
     {64, .has_sinks = true}, {80, .rotary_size = 32},     {96, .rotary_size = 72, .has_sinks = true},
     {.size = 128},           {256, .norms_values = true}, {512, .rotary_size = 128, .norms_values = true},
@@ -30,6 +34,8 @@ static bool check_probes(struct backend *backend, struct backend *reference, str
         if (!self_test_probe(backend, reference, &plans[i], MATMUL_TRIALS, err)) return false;
     const struct probe_plan lora = probe_lora_plan();
     if (!self_test_probe(backend, reference, &lora, LORA_TRIALS, err)) return false;
+    const struct probe_plan recurrent = probe_recurrent_plan();
+    if (!self_test_probe(backend, reference, &recurrent, RECURRENT_TRIALS, err)) return false;
     for (const struct probe_heads *heads = HEADS; heads < HEADS + COUNT_OF(HEADS); heads++) {
         const struct probe_plan attention = probe_attention_plan(heads);
         if (!self_test_probe(backend, reference, &attention, ATTENTION_TRIALS, err))

@@ -82,6 +82,27 @@ static void lora_with_the_first_expert_alone(struct backend *backend, const stru
     cuda_lora(backend, &wrong);
 }
 
+static void convolve_with_fewer_taps(struct backend *backend, const struct convolve_args *args)
+{
+    struct convolve_args wrong = *args;
+    wrong.taps--;
+    cuda_convolve(backend, &wrong);
+}
+
+static void convolve_with_a_lost_journal(struct backend *backend, const struct convolve_args *args)
+{
+    struct convolve_args wrong = *args;
+    if (args->batch.row_count == 1) wrong.journals.first += 64;
+    cuda_convolve(backend, &wrong);
+}
+
+static void delta_rule_with_one_state(struct backend *backend, const struct delta_rule_args *args)
+{
+    struct delta_rule_args wrong = *args;
+    wrong.matrices.stride = 0;
+    cuda_delta_rule(backend, &wrong);
+}
+
 static void accept_nothing(struct backend *backend, const struct accept_args *args)
 {
     (void)backend, (void)args;
@@ -119,6 +140,9 @@ static const struct {
     {{.matrix_reorder = reorder_like_the_first_expert}, "grouped matmul of reordered int8: row"},
     {{.matrix_create = create_fp8_as_int8}, "matmul of FP8: row 0 differs"},
     {{.attention = attention_that_drifts_alone}, "has other bits in a batch of 1 than in a batch of 144"},
+    {{.convolve = convolve_with_fewer_taps}, "convolution: row 0 differs"},
+    {{.convolve = convolve_with_a_lost_journal}, "convolution: row 68 has other bits in a batch of 1"},
+    {{.delta_rule = delta_rule_with_one_state}, "delta rule: row 30 has other bits in a batch of 40"},
     {{.replay = replay_only_once}, "replayed from a graph"},
     {{.sample = sample_from_fewer_ids}, "sample: row 0's report differs"},
     {{.accept = accept_nothing}, "accept: the tokens differ"},
@@ -132,6 +156,8 @@ static void plant(struct backend_ops *operations, const struct backend_ops *plan
     if (planted->route) operations->route = planted->route;
     if (planted->grouped_matmul) operations->grouped_matmul = planted->grouped_matmul;
     if (planted->lora) operations->lora = planted->lora;
+    if (planted->convolve) operations->convolve = planted->convolve;
+    if (planted->delta_rule) operations->delta_rule = planted->delta_rule;
     if (planted->matmul) operations->matmul = planted->matmul;
     if (planted->matrix_create) operations->matrix_create = planted->matrix_create;
     if (planted->matrix_reorder) operations->matrix_reorder = planted->matrix_reorder;
