@@ -7,6 +7,10 @@
 
 static const char qwen2_pattern[] = "(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\\r\\n\\p{L}\\p{N}]?\\p{L}+|\\p{N}|"
                                     " ?[^\\s\\p{L}\\p{N}]+[\\r\\n]*|\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+";
+/* A combining mark belongs to its word. */
+static const char qwen3_5_pattern[] =
+    "(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\\r\\n\\p{L}\\p{N}]?[\\p{L}\\p{M}]+|\\p{N}|"
+    " ?[^\\s\\p{L}\\p{M}\\p{N}]+[\\r\\n]*|\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+";
 
 static const struct tokenizer_class classes[] = {
     {"GemmaTokenizer", "<bos>", "<eos>", "<unk>", "<pad>", "<mask>", .steps = STEPS_GEMMA},
@@ -16,6 +20,8 @@ static const struct tokenizer_class classes[] = {
     {"LlamaTokenizer", "<s>", "</s>", "<unk>", .steps = STEPS_LLAMA},
     {"Qwen2Tokenizer", NULL, END_OF_TEXT, END_OF_TEXT, END_OF_TEXT, .steps = STEPS_BYTE_LEVEL,
      .composes = true, .pattern = qwen2_pattern, .resets_special_tokens = true},
+    {"Qwen3_5Tokenizer", NULL, END_OF_TEXT, END_OF_TEXT, END_OF_TEXT, .steps = STEPS_BYTE_LEVEL,
+     .composes = true, .pattern = qwen3_5_pattern},
 };
 
 /* Version 4 had a slow and a fast class of each name. */
@@ -44,14 +50,26 @@ struct span tokenizer_class_choose(struct span model_type, struct span named)
         const char *model_type, *class;
         bool overrules; /* Many published folders of this type name a wrong class. */
     } usual[] = {
-        {"gemma3", "GemmaTokenizer", false},       {"gemma3_text", "GemmaTokenizer", false},
-        {"glm4_moe", "TokenizersBackend", true},   {"gpt2", "GPT2Tokenizer", false},
-        {"granitemoe", "TokenizersBackend", true}, {"llava", "TokenizersBackend", true},
-        {"ministral", "TokenizersBackend", true},  {"mistral", "TokenizersBackend", true},
-        {"mistral3", "TokenizersBackend", true},   {"mixtral", "TokenizersBackend", true},
-        {"olmo2", "TokenizersBackend", true},      {"phi3", "TokenizersBackend", true},
-        {"qwen2", "Qwen2Tokenizer", true},         {"qwen3", "Qwen2Tokenizer", false},
+        {"gemma3", "GemmaTokenizer", false},
+        {"gemma3_text", "GemmaTokenizer", false},
+        {"glm4_moe", "TokenizersBackend", true},
+        {"gpt2", "GPT2Tokenizer", false},
+        {"granitemoe", "TokenizersBackend", true},
+        {"llava", "TokenizersBackend", true},
+        {"ministral", "TokenizersBackend", true},
+        {"mistral", "TokenizersBackend", true},
+        {"mistral3", "TokenizersBackend", true},
+        {"mixtral", "TokenizersBackend", true},
+        {"olmo2", "TokenizersBackend", true},
+        {"phi3", "TokenizersBackend", true},
+        {"qwen2", "Qwen2Tokenizer", true},
+        {"qwen3", "Qwen2Tokenizer", false},
+        {"qwen3_5", "Qwen3_5Tokenizer", true},
+        {"qwen3_5_moe", "Qwen3_5Tokenizer", true},
+        {"qwen3_5_moe_text", "Qwen3_5Tokenizer", true},
+        {"qwen3_5_text", "Qwen3_5Tokenizer", false},
         {"qwen3_moe", "Qwen2Tokenizer", false},
+        {"qwen3_next", "Qwen2Tokenizer", false},
     };
     for (size_t i = 0; i < COUNT_OF(usual); i++)
         if (span_is(model_type, usual[i].model_type) && (usual[i].overrules || named.size == 0))

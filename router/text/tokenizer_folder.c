@@ -99,7 +99,8 @@ static struct json_object *read_vocabulary_and_merges(struct reading *reading)
         error_set(
             reading->err, ERROR_UNSUPPORTED,
             "%s: vocab.json and merges.txt do not say how text is split. Add tokenizer.json, or set "
-            "tokenizer_class in tokenizer_config.json to GPT2Tokenizer, GPTNeoXTokenizer or Qwen2Tokenizer",
+            "tokenizer_class in tokenizer_config.json to GPT2Tokenizer, GPTNeoXTokenizer, Qwen2Tokenizer or "
+            "Qwen3_5Tokenizer",
             reading->folder);
         return NULL;
     }

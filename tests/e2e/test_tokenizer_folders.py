@@ -14,13 +14,14 @@ from support.api import pb, rpc
 from support.chat_reference import turns
 from support.family_tokenizers import family_json
 from support.files import damage, drop_a_merge, edit_json, read_json, write_json
-from support.sample_texts import PROSE
+from support.sample_texts import PROSE, SCRIPTS
 from support.text_driver import EncodeError, LoadError
 from support.tiny_model import TinyModel
 from support.tiny_tokenizer import EOS_ID, VOCABULARY, tokenizer_json
 
 SPELLINGS = "<a> <b> <c>x<|endoftext|> <|im_end|> <|padding|> <think> the <unk> <s> </s> <mask>\t<eos>"
 TEXTS = ["a</s>b", " a", "x\n\n1. a 1234 e\u0301", SPELLINGS, SPELLINGS.replace(" ", ""), PROSE]
+TEXTS += SCRIPTS[3:5]  # With combining marks.
 TEMPLATE = (
     "{{ [bos_token, eos_token, unk_token, pad_token, mask_token, image_token, mine]"
     " | map('string') | join('/') }}\r\n"
@@ -66,7 +67,7 @@ def case(family, name, model_type="llama", *, files=None, split=False, **setting
 
 
 PLAIN, GPT2, LLAMA, QWEN = "PreTrainedTokenizerFast", "GPT2Tokenizer", "LlamaTokenizer", "Qwen2Tokenizer"
-GEMMA = "GemmaTokenizer"
+GEMMA, QWEN3_5 = "GemmaTokenizer", "Qwen3_5Tokenizer"
 NEW_TOKENS = [token("<a>", special=True, lstrip=True), token("<b>", normalized=True), token("the")]
 OLD_FILES = {
     "added_tokens.json": {"<c>": VOCABULARY + 2, "<a>": VOCABULARY, "<b>": VOCABULARY + 1},
@@ -120,6 +121,24 @@ AGREEING = {
     "no class on Qwen 3": case("qwen", None, "qwen3"),
     "no class on Llama": case("llama3", None),
     "no class on Qwen 3's experts": case("qwen", None, "qwen3_moe"),
+    "no class on Qwen3-Next": case("qwen", None, "qwen3_next"),
+    **{
+        f"{name} on {kind}": case("qwen3_5", name, kind, added_tokens_decoder=listed("qwen3_5"))
+        for kind in ("qwen3_5", "qwen3_5_moe", "qwen3_5_text", "qwen3_5_moe_text")
+        for name in (None, QWEN, QWEN3_5, "TokenizersBackend")
+        if (name, kind) != (QWEN, "qwen3_5_text")
+    },
+    "Qwen3.5 with names for other media": case(
+        "qwen3_5",
+        QWEN,
+        "qwen3_5",
+        added_tokens_decoder=listed("qwen3_5", token("<a>", special=True), token("<b>", special=True)),
+        additional_special_tokens=["<|im_start|>", "<|im_end|>"],
+        extra_special_tokens={"image_token": "<b>"},
+        add_prefix_space=False,
+        eos_token="<|im_end|>",
+        unk_token=None,
+    ),
     "gpt-oss": case("gpt_oss", PLAIN, "gpt_oss"),
     **{f"no class on {kind}": case("gemma", None, kind) for kind in ("gemma3", "gemma3_text", "gemma4")},
     **{
@@ -141,6 +160,8 @@ AGREEING = {
         f"{name}: named, but not special": case("qwen", name, "qwen3", eos_token="<think>")
         for name in (PLAIN, QWEN)
     },
+    "Qwen3.5: named, but not special": case("qwen3_5", QWEN3_5, eos_token="<think>"),
+    "Qwen3.5: additional, but not special": case("qwen3_5", QWEN3_5, additional_special_tokens=["<think>"]),
     "Qwen: additional, but not special": case("qwen", QWEN, additional_special_tokens=["<think>"]),
 }
 
@@ -157,6 +178,7 @@ WARNED = {
     "pre_tokenizer of tokenizer.json with LlamaTokenizer's": case("mistral", LLAMA, legacy=True),
     "normalizer of tokenizer.json with Qwen2Tokenizer's": case("tiny", PLAIN, "qwen2"),
     "normalizer of tokenizer.json with GemmaTokenizer's": case("mistral", GEMMA, "gemma3"),
+    "pre_tokenizer of tokenizer.json with Qwen2Tokenizer's": case("qwen3_5", QWEN, "qwen3_5_text"),
     "post_processor of tokenizer.json": neox_with_a_bos,
     "forgets the added tokens": case("qwen", QWEN, added_tokens_decoder={}),
     "tokenizer_class CodeLlamaTokenizer": case("llama2", "CodeLlamaTokenizer"),
@@ -185,7 +207,7 @@ def test_where_the_class_overrules_the_file_we_follow_the_file_and_warn(driver, 
     assert "PreTrainedTokenizerFast.from_pretrained" in only
     automatic, plain = AutoTokenizer.from_pretrained(folder), chat_reference.load(folder)
     assert any(automatic.encode(text) != plain.encode(text) for text in TEXTS)
-    for text in ("x\n\n1. a 1234 e\u0301<think>", PROSE):
+    for text in ("x\n\n1. a 1234 e\u0301<think>", PROSE, SCRIPTS[4]):
         assert driver.encode(folder, text=text).ids == plain.encode(text)
 
 

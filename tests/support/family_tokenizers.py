@@ -27,20 +27,22 @@ _O200K_PATTERN = "|".join(
 )
 
 
-def _split_pattern(digits: str) -> Regex:
+def _split_pattern(digits: str, marks: str = "") -> Regex:
+    word = rf"[\p{{L}}{marks}]" if marks else r"\p{L}"
     return Regex(
-        r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
-        + digits
-        + r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+        rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?{word}+|{digits}"
+        rf"| ?[^\s\p{{L}}{marks}\p{{N}}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
     )
 
 
-def _train(splitter: Any, alphabet: list[str]) -> tuple[list[str], list[tuple[str, str]]]:
+def _train(
+    splitter: Any, alphabet: list[str], corpus: list[str] = _CORPUS
+) -> tuple[list[str], list[tuple[str, str]]]:
     """Returns the tokens in order, and the merges."""
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = splitter
     trainer = trainers.BpeTrainer(vocab_size=700, initial_alphabet=alphabet, show_progress=False)
-    tokenizer.train_from_iterator(_CORPUS, trainer)
+    tokenizer.train_from_iterator(corpus, trainer)
     model = json.loads(tokenizer.to_str())["model"]
     return list(model["vocab"]), [(left, right) for left, right in model["merges"]]
 
@@ -55,9 +57,9 @@ def _bos_processor(tokenizer: Tokenizer, bos: str) -> Any:
     return processors.TemplateProcessing(f"{bos} $A", special_tokens=[(bos, tokenizer.token_to_id(bos))])
 
 
-def _byte_level(split: Any, unmerged: list[str]) -> Tokenizer:
+def _byte_level(split: Any, unmerged: list[str], corpus: list[str] = _CORPUS) -> Tokenizer:
     splitter = splitters.Sequence([split, splitters.ByteLevel(add_prefix_space=False, use_regex=False)])
-    tokens, merges = _train(splitter, splitters.ByteLevel.alphabet())
+    tokens, merges = _train(splitter, splitters.ByteLevel.alphabet(), corpus)
     tokenizer = _model(tokens + unmerged, merges, ignore_merges=bool(unmerged))
     tokenizer.pre_tokenizer = splitter
     tokenizer.decoder = decoders.ByteLevel()
@@ -88,13 +90,18 @@ def _llama3() -> Tokenizer:
     return tokenizer
 
 
-def _qwen() -> Tokenizer:
-    tokenizer = _byte_level(splitters.Split(_split_pattern(r"\p{N}"), "isolated"), unmerged=[])
+def _qwen(pattern: Regex | None = None, corpus: list[str] = _CORPUS) -> Tokenizer:
+    tokenizer = _byte_level(splitters.Split(pattern or _split_pattern(r"\p{N}"), "isolated"), [], corpus)
     tokenizer.normalizer = normalizers.NFC()
     tokenizer.post_processor = processors.ByteLevel()
     tokenizer.add_special_tokens(["<|endoftext|>", "<|im_start|>", "<|im_end|>"])
     tokenizer.add_tokens([AddedToken(each, normalized=False) for each in ("<think>", "</think>")])
     return tokenizer
+
+
+def _qwen3_5() -> Tokenizer:
+    """Combining marks count as letters, and the corpus has words whose merges reach across them."""
+    return _qwen(_split_pattern(r"\p{N}", marks=r"\p{M}"), _CORPUS + SCRIPTS[3:5] * 4)
 
 
 def _llama2(normalized: bool = False) -> Tokenizer:
@@ -153,6 +160,7 @@ def _olmo2() -> Tokenizer:
 FAMILIES: dict[str, Callable[[], Tokenizer]] = {
     "llama3": _llama3,
     "qwen": _qwen,
+    "qwen3_5": _qwen3_5,
     "llama2": _llama2,
     "llama2-normalized": functools.partial(_llama2, normalized=True),
     "mistral": _mistral,
