@@ -10,7 +10,8 @@ add_library(lockstep_cli STATIC
     score/results.c score/score.c
     serve/child.c serve/link_folder.c serve/lora_modules.c serve/restarts.c serve/serve.c serve/supervisor.c
     terminal/painter.c terminal/progress.c terminal/style.c
-    verify/classifier.c verify/compare.c verify/probes.c verify/trial.c verify/verify.c)
+    verify/classifier.c verify/compare.c verify/probes.c verify/sequel.c verify/trial.c
+    verify/verify.c)
 target_link_libraries(lockstep_cli PUBLIC
     lockstep_common lockstep_credentials lockstep_proto PkgConfig::curl PkgConfig::grpc PkgConfig::sodium)
 

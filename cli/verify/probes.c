@@ -173,20 +173,26 @@ static void start_scoring(struct probe *probe, const ApiGenerateRequest *like, s
     reply_start_score(reply, connection, request);
 }
 
-void probe_start(struct probe *probe, const struct way *way, struct connection *connection,
-                 struct reply *reply, size_t *skipped_tokens)
+ApiGenerateRequest probe_request(struct probe *probe, const struct way *way, struct arena *arena)
 {
     ApiGenerateRequest request = *probe->request;
-    if (!way->cached) request.cache_salt = fresh_salt(&reply->arena);
+    if (!way->cached) request.cache_salt = fresh_salt(arena);
     if (way->drafting != DRAFT_NOTHING)
         request.max_draft_tokens_presence_case =
             LOCKSTEP__V1__GENERATE_REQUEST__MAX_DRAFT_TOKENS_PRESENCE__NOT_SET;
     if (way->drafting == DRAFT_RIGHT || way->drafting == DRAFT_PARTLY_WRONG)
-        request.prediction = predict(&probe->alone, way->drafting, &reply->arena);
+        request.prediction = predict(&probe->alone, way->drafting, arena);
     if (way->resumed) {
         request.resume_token_ids = reply_ids(&probe->alone);
         request.n_resume_token_ids = 1 + request.seed % (probe->alone.token_count - 1);
     }
+    return request;
+}
+
+void probe_start(struct probe *probe, const struct way *way, struct connection *connection,
+                 struct reply *reply, size_t *skipped_tokens)
+{
+    const ApiGenerateRequest request = probe_request(probe, way, &reply->arena);
     *skipped_tokens = request.n_resume_token_ids;
     if (way->scored)
         start_scoring(probe, &request, connection, reply);

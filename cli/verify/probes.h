@@ -10,13 +10,22 @@ struct probe {
 
 enum drafting { DRAFT_NOTHING, DRAFT_BY_SERVER, DRAFT_RIGHT, DRAFT_PARTLY_WRONG };
 
+/* What a way that sends the sequel, and no other probe, does before that. */
+enum prelude {
+    PRELUDE_NONE,
+    PRELUDE_FIRST_TURN, /* Runs the probe whose prompt and output it begins with. */
+    PRELUDE_SIBLINGS,   /* Runs two prompts that part from its own in the middle. */
+    PRELUDE_NEIGHBOUR,  /* Starts a long stream, beside which a server cuts a prompt into chunks. */
+};
+
 struct way {
     const char *name;
     bool together; /* All probes at once, and not in turn. */
-    bool cached;   /* With the salt of the first run. */
+    bool cached;   /* With the salt of the first run, or of the prelude. */
     bool resumed;  /* From a token in the middle. */
     bool scored;   /* Score for the tokens of the first run. */
     enum drafting drafting;
+    enum prelude prelude;
 };
 
 struct probe_plan {
@@ -48,6 +57,9 @@ ProtobufCBinaryData fresh_salt(struct arena *arena);
  * may end sooner. */
 struct probe *probes_create(struct connection *connection, struct probe_plan plan, struct arena *arena,
                             struct error *err);
+
+/* The probe's request as a way sends it, with what it adds in `arena`. */
+ApiGenerateRequest probe_request(struct probe *probe, const struct way *way, struct arena *arena);
 
 /* Starts the probe in a way that leads to the tokens of `alone` from `*skipped_tokens` on. */
 void probe_start(struct probe *probe, const struct way *way, struct connection *connection,

@@ -71,42 +71,42 @@ bool trial_run_constrained(struct connection *connection, struct probe probes[CO
     return true;
 }
 
-static bool compare_text(const struct reply *expected, const struct run *run, struct error *err)
+static bool compare_text(const struct reply *expected, const struct reply *reply, size_t skipped_tokens,
+                         struct error *err)
 {
     struct span text = buffer_span(&expected->text);
-    if (run->skipped_tokens) text = span_from(text, text.size - MIN(text.size, run->reply.text.size));
-    if (!span_equal(text, buffer_span(&run->reply.text)))
+    if (skipped_tokens) text = span_from(text, text.size - MIN(text.size, reply->text.size));
+    if (!span_equal(text, buffer_span(&reply->text)))
         return error_set(err, ERROR_INTERNAL, "the text differs");
-    return expected->finish_reason == run->reply.finish_reason ||
+    return expected->finish_reason == reply->finish_reason ||
            error_set(err, ERROR_INTERNAL, "the finish reason differs");
 }
 
 /* A resumed run has only those of its own tokens. */
-static bool compare_routing(struct trial *trial, const struct reply *expected, const struct run *run,
-                            struct error *err)
+static bool compare_routing(struct trial *trial, const struct reply *expected, const struct reply *reply,
+                            size_t skipped_tokens, struct error *err)
 {
     if (expected->routed_count == 0) return true;
-    const size_t wanted = run->skipped_tokens ? run->reply.token_count : expected->routed_count;
-    if (!check_routed_count(&run->reply, wanted, err)) return false;
+    const size_t wanted = skipped_tokens ? reply->token_count : expected->routed_count;
+    if (!check_routed_count(reply, wanted, err)) return false;
     const ApiToken *const *tokens = expected->routed + expected->routed_count - wanted;
     for (size_t i = 0; i < wanted; i++)
-        if (!compare_experts(tokens[i], run->reply.routed[i], &trial->numbers, err))
+        if (!compare_experts(tokens[i], reply->routed[i], &trial->numbers, err))
             return error_prefix(err, "position %u", tokens[i]->position - 1);
     return true;
 }
 
-static bool compare_run(struct trial *trial, const struct reply *expected, const struct run *run,
-                        struct error *err)
+static bool compare_run(struct trial *trial, const struct reply *expected, const struct reply *reply,
+                        size_t skipped_tokens, struct error *err)
 {
-    const size_t wanted = expected->token_count - run->skipped_tokens;
-    if (run->reply.token_count != wanted)
-        return error_set(err, ERROR_INTERNAL, "%zu tokens, not %zu", run->reply.token_count, wanted);
+    const size_t wanted = expected->token_count - skipped_tokens;
+    if (reply->token_count != wanted)
+        return error_set(err, ERROR_INTERNAL, "%zu tokens, not %zu", reply->token_count, wanted);
     for (size_t i = 0; i < wanted; i++, trial->tokens++)
-        if (!compare_tokens(expected->tokens[run->skipped_tokens + i], run->reply.tokens[i], &trial->numbers,
-                            err))
-            return error_prefix(err, "token %zu", run->skipped_tokens + i + 1);
-    return compare_routing(trial, expected, run, err) &&
-           (trial->way->scored || compare_text(expected, run, err));
+        if (!compare_tokens(expected->tokens[skipped_tokens + i], reply->tokens[i], &trial->numbers, err))
+            return error_prefix(err, "token %zu", skipped_tokens + i + 1);
+    return compare_routing(trial, expected, reply, skipped_tokens, err) &&
+           (trial->way->scored || compare_text(expected, reply, skipped_tokens, err));
 }
 
 void trial_note_difference(struct trial *trial, const struct probe *probe, uint32_t index, const char *kind,
@@ -120,14 +120,15 @@ void trial_note_difference(struct trial *trial, const struct probe *probe, uint3
     trial->difference = difference;
 }
 
-static void judge_run(struct trial *trial, const struct probe *probe, uint32_t index, const struct run *run)
+void trial_judge(struct trial *trial, const struct probe *probe, uint32_t index, const struct reply *reply,
+                 size_t skipped_tokens)
 {
-    trial->cached_tokens += run->reply.usage.cached_prompt_tokens;
-    trial->drafted_tokens += run->reply.usage.drafted_tokens;
-    trial->accepted_tokens += run->reply.usage.accepted_draft_tokens;
-    trial->masked_tokens += masked_tokens(&run->reply);
+    trial->cached_tokens += reply->usage.cached_prompt_tokens;
+    trial->drafted_tokens += reply->usage.drafted_tokens;
+    trial->accepted_tokens += reply->usage.accepted_draft_tokens;
+    trial->masked_tokens += masked_tokens(reply);
     struct error difference;
-    if (!compare_run(trial, &probe->alone, run, &difference))
+    if (!compare_run(trial, &probe->alone, reply, skipped_tokens, &difference))
         trial_note_difference(trial, probe, index,
                               probe->request->sampling->temperature > 0 ? "sampled" : "greedy", difference);
 }
@@ -161,7 +162,7 @@ static bool run_group(struct trial *trial, struct connection *connection, struct
     const bool ok = wait_for_runs(trial, connection, count, err);
     connection_cancel_calls(connection);
     for (uint32_t i = 0; i < count; i++) {
-        if (ok) judge_run(trial, &probes[first + i], first + i, &runs[i]);
+        if (ok) trial_judge(trial, &probes[first + i], first + i, &runs[i].reply, runs[i].skipped_tokens);
         reply_free(&runs[i].reply);
     }
     free(runs);
@@ -181,9 +182,22 @@ bool trial_run(struct trial *trial, struct connection *connection, struct probe 
     return true;
 }
 
+static bool drafted_as_meant(const struct trial *trial)
+{
+    switch (trial->way->drafting) {
+    case DRAFT_NOTHING: break;
+    case DRAFT_BY_SERVER: return trial->drafted_tokens > 0;
+    case DRAFT_RIGHT: return trial->accepted_tokens > 0;
+    case DRAFT_PARTLY_WRONG:
+        return trial->accepted_tokens > 0 && trial->accepted_tokens < trial->drafted_tokens;
+    }
+    return true;
+}
+
 bool trial_was_exercised(const struct trial *trial)
 {
     const struct way *way = trial->way;
-    return (!way->together || trial->most_at_once > 1) && (!way->cached || trial->cached_tokens > 0) &&
-           (way->drafting == DRAFT_NOTHING || trial->drafted_tokens > 0);
+    return (!way->together || trial->most_at_once > 1) &&
+           (!way->cached || trial->cached_tokens > trial->shallow_hit_tokens) &&
+           (way->prelude != PRELUDE_NEIGHBOUR || trial->prompt_chunks > 1) && drafted_as_meant(trial);
 }

@@ -4,6 +4,7 @@
 #include "cli/client/options.h"
 #include "cli/client/show.h"
 #include "cli/verify/classifier.h"
+#include "cli/verify/sequel.h"
 #include "common/json.h"
 #include "common/numbers.h"
 
@@ -17,6 +18,9 @@ static const struct way ways[] = {
     {"resumed", .resumed = true},
     {"scored", .scored = true},
     {"combined", .together = true, .cached = true, .drafting = DRAFT_PARTLY_WRONG},
+    {"continued", .cached = true, .prelude = PRELUDE_FIRST_TURN},
+    {"branched", .cached = true, .prelude = PRELUDE_SIBLINGS},
+    {"chunked", .prelude = PRELUDE_NEIGHBOUR},
 };
 
 static const struct way classifier_ways[] = {
@@ -102,6 +106,7 @@ static void print_evidence(const struct trial *trial)
     if (way->drafting != DRAFT_NOTHING)
         buffer_printf(&facts, ", %" PRIu64 " of %" PRIu64 " drafts accepted", trial->accepted_tokens,
                       trial->drafted_tokens);
+    if (way->prelude == PRELUDE_NEIGHBOUR) buffer_printf(&facts, ", chunks seen: %u", trial->prompt_chunks);
     if (trial->masked_tokens) buffer_printf(&facts, ", %" PRIu64 " masked", trial->masked_tokens);
     if (facts.size) printf(" %s", facts.data + 1);
     buffer_free(&facts);
@@ -130,6 +135,7 @@ static void print_json(const struct trial *trial, struct probe_plan plan)
                   MAX(1, trial->most_at_once), trial->cached_tokens, trial->drafted_tokens,
                   trial->accepted_tokens, trial->masked_tokens, plan.seed);
     json_write_string(&json, message_span(plan.model->fingerprint));
+    if (trial->prompt_chunks) buffer_printf(&json, ",\"prompt_chunks\":%u", trial->prompt_chunks);
     if (plan.adapters) buffer_printf(&json, ",\"adapters\":%u", plan.adapters);
     if (verdict_of(trial) == VERDICT_DIFFERENT) {
         buffer_append_string(&json, ",\"difference\":");
@@ -157,13 +163,29 @@ static bool conclude(const uint32_t counts[VERDICT_COUNT], size_t runs, bool jso
     if (json) return true;
     puts("\nNo bit differed.");
     if (counts[VERDICT_UNTESTED])
-        puts("An untested run shows nothing about its feature: the server did not batch, cache or draft in "
-             "it.");
+        puts("An untested run shows nothing about its feature: the server did not batch, cache, draft or "
+             "cut a prompt in it.");
     return true;
 }
 
+static bool run_ways(struct connection *connection, struct probe *probes, uint32_t probe_count,
+                     struct sequel *sequel, struct probe_plan plan, const struct client_options *options,
+                     struct error *err)
+{
+    const uint32_t seconds = options->resume_seconds;
+    uint32_t counts[VERDICT_COUNT] = {0};
+    for (size_t i = 0; i < COUNT_OF(ways); i++) {
+        struct trial trial = {.way = &ways[i]};
+        if (!(ways[i].prelude ? sequel_run(&trial, connection, sequel, seconds, err)
+                              : trial_run(&trial, connection, probes, probe_count, seconds, err)))
+            return false;
+        report(&trial, plan, options->json, counts);
+    }
+    return conclude(counts, COUNT_OF(ways), options->json, err);
+}
+
 static bool run_trials(struct connection *connection, struct probe *probes, struct probe_plan plan,
-                       const struct client_options *options, struct error *err)
+                       const struct client_options *options, struct arena *arena, struct error *err)
 {
     const uint32_t free_count = plan_free_probes(plan);
     bool constrained;
@@ -174,13 +196,13 @@ static bool run_trials(struct connection *connection, struct probe *probes, stru
         print_columns(constrained ? "Two more have a constraint: a regex and a JSON schema.\n"
                                   : "Constraints are untested: the server applied none.\n");
     const uint32_t probe_count = free_count + (constrained ? CONSTRAINED_PROBES : 0);
-    uint32_t counts[VERDICT_COUNT] = {0};
-    for (size_t i = 0; i < COUNT_OF(ways); i++) {
-        struct trial trial = {.way = &ways[i]};
-        if (!trial_run(&trial, connection, probes, probe_count, options->resume_seconds, err)) return false;
-        report(&trial, plan, options->json, counts);
-    }
-    return conclude(counts, COUNT_OF(ways), options->json, err);
+    /* Like a sampled one, which does not ask for the whole vocabulary. */
+    struct sequel sequel =
+        sequel_create(probes, probes[constrained ? probe_count - 1 : 1].request, plan, arena);
+    const bool ok = trial_run_first(connection, &sequel.probe, 1, options->resume_seconds, err) &&
+                    run_ways(connection, probes, probe_count, &sequel, plan, options, err);
+    reply_free(&sequel.probe.alone);
+    return ok;
 }
 
 static bool run_classifier_trials(struct connection *connection, const struct probe *probes,
@@ -216,7 +238,7 @@ static bool verify_model(const struct invocation *invocation, struct connection 
     if (!options->json) print_heading(plan);
     const bool ok = model->n_labels
                         ? run_classifier_trials(connection, probes, plan, options->json, arena, err)
-                        : run_trials(connection, probes, plan, options, err);
+                        : run_trials(connection, probes, plan, options, arena, err);
     for (uint32_t i = 0; i < plan_free_probes(plan) + CONSTRAINED_PROBES; i++) reply_free(&probes[i].alone);
     return ok;
 }
@@ -239,8 +261,8 @@ const struct command verify_command = {
     .details =
         "Sends the same requests alone, cached, batched, speculated, resumed and scored, and compares every\n"
         "token, number and routed expert. Two more requests have a constraint, and without --model two are\n"
-        "for each of up to 8 adapters. A classifier's prompts go alone, cached and batched. One differing "
-        "bit\n"
+        "for each of up to 8 adapters. A long prompt goes after an earlier turn, after others that share\n"
+        "half of it, and in chunks. A classifier's prompts go alone, cached and batched. One differing bit\n"
         "gives exit status 1.",
     .examples = "  lockstep verify\n"
                 "  lockstep verify --server gpu-node:50051 --requests 64 --tokens 128\n",

@@ -13,6 +13,7 @@ from support.files import edit_json
 from support.relay import Relay
 
 RUNS = ["cached", "batched", "speculated", "predicted", "mispredicted", "resumed", "scored", "combined"]
+RUNS += ["continued", "branched", "chunked"]
 
 
 @pytest.fixture
@@ -31,7 +32,8 @@ def test_a_true_server_passes_with_its_features_at_work(verify, speculating):
     assert list(rows) == RUNS
     for run, row in rows.items():
         missed_each_other = run in {"batched", "combined"} and row["most_at_once"] == 1  # A matter of timing.
-        assert row["bits"] == ("untested" if missed_each_other else "same"), row
+        was_whole = row.get("prompt_chunks") == 1  # So is this.
+        assert row["bits"] == ("untested" if missed_each_other or was_whole else "same"), row
         assert row["masked_tokens"] > 0
     assert 6 * 32 < rows["scored"]["tokens"] == rows["cached"]["tokens"] <= (6 + 2) * 32
     assert 0 < rows["resumed"]["tokens"] < rows["scored"]["tokens"]
@@ -47,7 +49,26 @@ def test_features_that_are_off_are_reported_as_untested(verify, plain):
         "untested",
         "same",
     )
+    assert (verdicts["continued"], verdicts["branched"]) == ("untested", "untested")
     assert "An untested run shows nothing" in result.out
+
+
+def test_a_hit_within_the_first_turns_prompt_does_not_test_its_output(verify, speculating):
+    def hide_deep_hits(request, responses, context):
+        for response in responses:
+            if response.HasField("usage"):
+                response.usage.cached_prompt_tokens = min(response.usage.cached_prompt_tokens, 16)
+            yield response
+
+    with Relay(speculating, hide_deep_hits) as relay:
+        rows = rows_of(verify(relay.address, "--json", "--requests", 2))
+    assert [rows[run]["bits"] for run in ("cached", "continued", "branched")] == ["same", "untested", "same"]
+
+
+def test_a_prompt_that_came_in_one_chunk_is_untested(verify, serve, tiny):
+    server = serve(tiny(), draft="none", max_sequences=1)
+    row = rows_of(verify(server.grpc_address, "--json", "--requests", 2, "--tokens", 4))["chunked"]
+    assert (row["bits"], row["prompt_chunks"]) == ("untested", 1)
 
 
 def test_a_model_that_names_no_ending_id_passes_under_constraints(verify, start_server, tiny, tmp_path):
@@ -113,8 +134,14 @@ def spoil_row(logprobs):
             spoil_allowed,
             "allowed_log_mass",
         ),
+        (
+            "chunked",
+            lambda request: isinstance(request, pb.GenerateRequest) and request.logprobs.prompt_from,
+            spoil_raw,
+            "raw",
+        ),
     ],
-    ids=["raw", "top", "row", "allowed"],
+    ids=["raw", "top", "row", "allowed", "sequel"],
 )
 def test_one_flipped_bit_fails(verify, speculating, run, is_victim, spoil, field):
     def flip_once(request, responses, context):
@@ -127,5 +154,5 @@ def test_one_flipped_bit_fails(verify, speculating, run, is_victim, spoil, field
     with Relay(speculating, flip_once) as relay:
         result = verify(relay.address, "--json", "--tokens", 8)
     assert result.status == 1
-    assert "1 of 8 runs gave other bits" in result.err
+    assert "1 of 11 runs gave other bits" in result.err
     assert f": {field}" in rows_of(result)[run]["difference"]

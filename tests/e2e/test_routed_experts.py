@@ -390,5 +390,5 @@ def test_verify_finds_one_other_expert(drafting, command, member):
     with Relay(drafting, spoil) as relay:
         result = command("verify", "--server", relay.address, "--tokens", 8)
     assert result.status == 1
-    assert "1 of 8 runs gave other bits" in result.err
+    assert "1 of 11 runs gave other bits" in result.err
     assert ": routed_experts[0] is " in result.out
