@@ -142,7 +142,7 @@ DEVICE_INLINE uint32_t span_of_chunk(const convolve_args &args, uint32_t row)
 }
 
 /* blockIdx.x counts the spans, and then the chunks but the first, which no span leaves to others. */
-__global__ void __launch_bounds__(THREADS) convolve_kernel(convolve_args args)
+__global__ void __launch_bounds__(THREADS, 8) convolve_kernel(convolve_args args)
 {
     take_turn();
     const bool leads = blockIdx.x < args.batch.span_count;
