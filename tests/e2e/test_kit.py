@@ -224,6 +224,8 @@ def test_the_timings_run_on_the_emulator(emulated_kit, run):
     assert done.checks("bench", "measured")["attention 1x40x40"]["us"] > 0
     assert done.checks("bench", "measured")["experts of a tiny model, 1 rows"]["picked"] == 2
     assert done.checks("bench", "measured")["a layer's adapters of rank 16, 48 rows"]["four_us"] > 0
+    assert done.checks("bench", "measured")["convolution of 2 heads, 2x4 rows"]["memory_share"] > 0
+    assert done.checks("bench", "measured")["delta rule of 2 heads, 1x48 rows"]["fma_share"] > 0
     assert done.checks("serving", "measured")["prompt"]["share_of_limit"] > 0
 
 

@@ -1,5 +1,6 @@
 # tests/cuda compiles the same files for its emulator.
-set(sources adapters.c attention.c cublaslt.c experts.c limits.cu main.c matmuls.c model.c sampler.c support.c)
+set(sources adapters.c attention.c cublaslt.c experts.c limits.cu main.c matmuls.c model.c recurrent.c sampler.c
+    support.c)
 list(TRANSFORM sources PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
 set(GPU_BENCH_SOURCES ${sources} CACHE INTERNAL "The C and CUDA files of the GPU benchmark.")
 

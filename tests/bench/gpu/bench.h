@@ -15,11 +15,13 @@ struct bench_size {
     uint32_t multiply_rounds;
     uint32_t row_counts[20]; /* Ends with 0. */
     uint32_t prompt_tokens, output_tokens, streams;
+    struct delta_shape recurrent_shapes[4]; /* Ends with zeros. */
     uint32_t trials;
 };
 
 struct card_limits {
     double bytes_per_second, flops_per_second;
+    double fmas_per_second; /* In fp32, without tensor cores. */
 };
 
 struct bench {
@@ -62,6 +64,7 @@ void bench_experts(const struct bench *bench, const struct weight_format *format
 /* The model's matmuls in each format beside bf16, and then the mixtures. */
 void bench_formats(const struct bench *bench);
 void bench_adapters(const struct bench *bench);
+void bench_recurrent(const struct bench *bench);
 void bench_sampler(const struct bench *bench);
 
 /* ---- Support. A benchmark cannot go on after a failure, so these stop the process. */

@@ -6,7 +6,7 @@
 namespace
 {
 constexpr uint32_t THREADS = 256, LOADS = 8, CHAINS = 8, BLOCKS_PER_MULTIPROCESSOR = 4;
-constexpr uint32_t READ_PASSES = 4;
+constexpr uint32_t READ_PASSES = 4, ROUND_FMAS = 16; /* Of a chain. */
 
 struct probe {
     cuda_device *device;
@@ -43,6 +43,24 @@ __global__ void __launch_bounds__(THREADS) multiply_kernel(uint4 *memory, uint32
     if (total < 0) memory->x = 1;
 }
 
+__global__ void __launch_bounds__(THREADS) fma_kernel(uint4 *memory, uint32_t rounds)
+{
+    take_turn();
+    const auto addend = static_cast<float>(threadIdx.x);
+    float sums[CHAINS];
+#pragma unroll
+    for (uint32_t chain = 0; chain < CHAINS; chain++) sums[chain] = static_cast<float>(chain);
+    for (uint32_t round = 0; round < rounds; round++) {
+#pragma unroll
+        for (uint32_t i = 0; i < ROUND_FMAS * CHAINS; i++)
+            sums[i % CHAINS] = fmaf(sums[i % CHAINS], 0.7F, addend);
+    }
+    float total = 0;
+#pragma unroll
+    for (const float sum : sums) total += sum;
+    if (total < 0) memory->x = 1;
+}
+
 void read_all(void *context)
 {
     const probe &job = *static_cast<probe *>(context);
@@ -54,6 +72,13 @@ void multiply(void *context)
 {
     const probe &job = *static_cast<probe *>(context);
     device_launch(job.device, "multiplying", multiply_kernel, {job.multiply_blocks, THREADS}, job.memory,
+                  job.multiply_rounds);
+}
+
+void multiply_floats(void *context)
+{
+    const probe &job = *static_cast<probe *>(context);
+    device_launch(job.device, "multiplying floats", fma_kernel, {job.multiply_blocks, THREADS}, job.memory,
                   job.multiply_rounds);
 }
 } // namespace
@@ -68,9 +93,11 @@ card_limits measure_limits(const bench *bench)
 
     const double bytes = static_cast<double>(READ_PASSES * BLOCK_BYTES) * read_blocks;
     constexpr uint32_t BLOCK_ROUND_FLOPS = THREADS / WARP_LANES * CHAINS * 2 * 16 * 8 * 16;
-    const double flops = static_cast<double>(job.multiply_blocks) * job.multiply_rounds * BLOCK_ROUND_FLOPS;
+    const double rounds = static_cast<double>(job.multiply_blocks) * job.multiply_rounds;
+    const double flops = rounds * BLOCK_ROUND_FLOPS, fmas = rounds * THREADS * CHAINS * ROUND_FMAS;
     const card_limits limits = {bytes / best_seconds(bench, read_all, &job),
-                                flops / best_seconds(bench, multiply, &job)};
+                                flops / best_seconds(bench, multiply, &job),
+                                fmas / best_seconds(bench, multiply_floats, &job)};
     bench->backend->ops->release(bench->backend, job.memory);
     return limits;
 }

@@ -34,6 +34,7 @@ static const struct bench_size sizes[] = {
      .prompt_tokens = 2048,
      .output_tokens = 64,
      .streams = 32,
+     .recurrent_shapes = {{16, 16, 128, 128}, {16, 32, 128, 128}, {16, 64, 128, 128}}, /* Of Qwen3.5. */
      .trials = 5},
     {.model = &tiny_model,
      .uncached_bytes = 1 << 15,
@@ -42,6 +43,7 @@ static const struct bench_size sizes[] = {
      .prompt_tokens = 48,
      .output_tokens = 4,
      .streams = 2,
+     .recurrent_shapes = {{1, 2, 32, 32}},
      .trials = 1},
 };
 
@@ -52,6 +54,7 @@ enum part {
     PART_FORMATS,
     PART_ADAPTERS,
     PART_ATTENTION,
+    PART_RECURRENT,
     PART_SAMPLER,
     PART_MODEL
 };
@@ -67,7 +70,7 @@ static const struct flag flags[] = {
      .help =
          "Full is Llama-3.1-8B's shape, which needs about 20 GB. Tiny only shows that the benchmark runs."},
     {"part", FLAG_CHOICE, offsetof(struct options, part),
-     "all|limits|matmuls|formats|adapters|attention|sampler|model", "all",
+     "all|limits|matmuls|formats|adapters|attention|recurrent|sampler|model", "all",
      .help = "What to time. Each part measures the card's limits first."},
     {"load", FLAG_TEXTS, offsetof(struct options, loads), "SEQUENCESxROWSxKEYS[+...]",
      .help = "A batch for attention, such as 128x1x256+1x1x32768. Repeatable."},
@@ -85,8 +88,9 @@ static bool run_parts(struct bench *bench, const struct options *options)
 {
     bench->limits = measure_limits(bench);
     printf("{\"check\": \"limits\", \"note\": \"%s\", \"read_bytes_per_second\": %.4g, \"flops_per_second\": "
-           "%.4g}\n",
-           bench->backend->description, bench->limits.bytes_per_second, bench->limits.flops_per_second);
+           "%.4g, \"fmas_per_second\": %.4g}\n",
+           bench->backend->description, bench->limits.bytes_per_second, bench->limits.flops_per_second,
+           bench->limits.fmas_per_second);
     bool right = !wants(options, PART_MATMULS) || bench_matmuls(bench);
     if (wants(options, PART_FORMATS)) bench_formats(bench);
     if (wants(options, PART_ADAPTERS)) bench_adapters(bench);
@@ -96,6 +100,7 @@ static bool run_parts(struct bench *bench, const struct options *options)
         fprintf(stderr, "%s\n", err.message);
         right = false;
     }
+    if (wants(options, PART_RECURRENT)) bench_recurrent(bench);
     if (wants(options, PART_SAMPLER)) bench_sampler(bench);
     if (wants(options, PART_MODEL)) return bench_model(bench) && right;
     bench->backend->ops->destroy(bench->backend);

@@ -16,7 +16,7 @@ STAGES = {
     "verify": Stage(230, "lockstep verify with each drafter, graphs on and off, and a worker killed midway"),
     "accuracy": Stage(130, "the error against transformers in fp32, beside that of transformers in bf16"),
     "serving": Stage(240, "Llama-3.1-8B's shape through gRPC, beside the card's measured limits"),
-    "bench": Stage(150, "each matmul beside cuBLASLt, experts, adapters, and attention beside PyTorch's"),
+    "bench": Stage(150, "each kind of kernel: matmuls beside cuBLASLt, attention beside PyTorch's"),
     "sanitizer": Stage(175, "compute-sanitizer's memcheck, racecheck and synccheck"),
     "wgmma": Stage(15, "whether wgmma gives the bits of mma.sync"),
     "quantized": Stage(280, "lockstep verify with --quantize and on quantised folders, beside their twins"),

@@ -100,7 +100,7 @@ def time_attention(host: Host) -> None:
 
 
 def run(host: Host) -> None:
-    for part in ("matmuls", "adapters"):
+    for part in ("matmuls", "adapters", "recurrent"):
         with host.results.guard(part):
             host.need_card()
             for record in host.records("bench_gpu", f"--size={host.size}", f"--part={part}"):
