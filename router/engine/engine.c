@@ -24,6 +24,10 @@ void report_load(struct engine *engine)
     metrics_set(engine->metrics, METRIC_KV_BLOCKS, blocks.total);
     metrics_set(engine->metrics, METRIC_KV_USED_BLOCKS, blocks.referenced);
     metrics_set(engine->metrics, METRIC_KV_CACHED_BLOCKS, blocks.cached);
+    const struct cache_census states = scheduler_count_states(engine->scheduler);
+    metrics_set(engine->metrics, METRIC_STATES, states.total);
+    metrics_set(engine->metrics, METRIC_USED_STATES, states.referenced);
+    metrics_set(engine->metrics, METRIC_CACHED_STATES, states.cached);
 }
 
 static bool step_is_open(const struct engine *engine)
@@ -74,10 +78,15 @@ void engine_fail(struct engine *engine, const struct error *cause)
 static struct capacity capacity_of(const Lockstep__Worker__V1__Hello *hello)
 {
     return (struct capacity){
-        hello->kv_blocks,       hello->slots,
-        hello->batch_rows,      hello->report_words,
-        hello->vocabulary_size, {hello->full_pages, hello->sliding_pages, hello->window_blocks},
-        hello->mask_places};
+        .kv_blocks = hello->kv_blocks,
+        .slots = hello->slots,
+        .batch_rows = hello->batch_rows,
+        .report_words = hello->report_words,
+        .vocabulary_size = hello->vocabulary_size,
+        .cache = {hello->full_pages, hello->sliding_pages, hello->window_blocks},
+        .mask_places = hello->mask_places,
+        .states = hello->states,
+    };
 }
 
 void engine_fit_to_workers(struct engine *engine, const Lockstep__Worker__V1__Hello *hello)

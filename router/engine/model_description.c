@@ -271,6 +271,7 @@ void served_model_complete(struct served_model *model, const Lockstep__Worker__V
     copy_text(model->kv_cache_type, sizeof model->kv_cache_type, message_span(hello->kv_cache_type));
     model->vocabulary_size = hello->vocabulary_size;
     model->context_tokens = hello->context_tokens;
+    model->has_states = hello->states > 0;
     if (hello->sparsity.len == sizeof model->sparsity)
         memcpy(&model->sparsity, hello->sparsity.data, sizeof model->sparsity);
     if (hello->classifier.len == sizeof model->classifier)

@@ -65,6 +65,28 @@ static bool blame_chat(struct error *err)
     return error_prefix(err, "prompt.chat");
 }
 
+/* Measured on one short message, so that a long chat is not rendered twice. */
+static uint32_t count_generation_prompt(const struct served_model *model, const struct conversation *chat)
+{
+    struct conversation brief = {
+        .messages = &(struct chat_message){.role = span_of("user"), .content = span_of("a")},
+        .message_count = 1,
+        .arguments_json = chat->arguments_json,
+        .reasoning_effort = chat->reasoning_effort,
+    };
+    struct id_list without = {0}, with = {0};
+    struct error ignored;
+    bool ok = chat_template_encode(model->chat, &brief, &without, &ignored);
+    brief.add_generation_prompt = true;
+    ok = ok && chat_template_encode(model->chat, &brief, &with, &ignored);
+    size_t same = 0;
+    while (same < MIN(with.count, without.count) && with.ids[same] == without.ids[same]) same++;
+    const uint32_t count = ok ? (uint32_t)(with.count - same) : 0;
+    id_list_free(&without);
+    id_list_free(&with);
+    return count;
+}
+
 bool read_chat(const struct served_model *model, const Lockstep__V1__Chat *chat,
                struct encode_options options, struct span tools_json, struct tokenized *out,
                struct error *err)
@@ -98,6 +120,8 @@ bool read_chat(const struct served_model *model, const Lockstep__V1__Chat *chat,
                     check_ids(model, chat->prefix_token_ids, chat->n_prefix_token_ids,
                               "prompt.chat.prefix_token_ids", err) &&
                     (chat_template_encode(model->chat, &conversation, &out->ids, err) || blame_chat(err));
+    if (ok && model->has_states && conversation.add_generation_prompt)
+        out->generation_prompt_tokens = count_generation_prompt(model, &conversation);
     out->is_agentic = conversation_is_agentic(&conversation);
     arena_free(&arena);
     return ok;

@@ -95,7 +95,8 @@ struct request {
     bool classifying; /* A kind of scoring; see classify.h. */
     struct ids prompt;
     bool prompt_was_cut;
-    bool prompt_is_agentic; /* See conversation_is_agentic. */
+    bool prompt_is_agentic;            /* See conversation_is_agentic. */
+    uint32_t generation_prompt_tokens; /* The last of a chat's. Counted only for a model that has states. */
     struct chat_time chat_time;
     struct span model_name; /* The adapter's, or else the served model's. A reply repeats it. */
     struct span cache_salt;

@@ -52,6 +52,7 @@ struct served_model {
 
     uint32_t vocabulary_size, context_tokens;
     struct sparsity sparsity;
+    bool has_states; /* Of recurrent layers. */
     struct classifier classifier;
     struct json_object *label_names; /* config.json's id2label, or NULL. */
     bool has_bos;

@@ -51,6 +51,7 @@ bool read_fitting_prompt(const struct served_model *model, const Lockstep__V1__P
     request->chat_time = tokens.chat_time;
     request->prompt_was_cut = tokens.was_cut;
     request->prompt_is_agentic = tokens.is_agentic;
+    request->generation_prompt_tokens = tokens.generation_prompt_tokens;
     id_list_free(&tokens.ids);
     return ok;
 }

@@ -29,7 +29,8 @@ struct tokenized {
     struct id_list ids;
     struct chat_time chat_time;
     bool was_cut;
-    bool is_agentic; /* See conversation_is_agentic. */
+    bool is_agentic;                   /* See conversation_is_agentic. */
+    uint32_t generation_prompt_tokens; /* As in a request. */
 };
 
 /* These two check and answer at once, in `out`, which is zeroed. The caller frees what it holds. */

@@ -1,4 +1,4 @@
-/* Who holds slots and blocks.
+/* Who holds slots, blocks and states.
  *
  * A sequence is admitted when those of its known tokens that it shares with nobody would fit, and takes
  * blocks as it comes to them. Of sliding pages it needs only a window's.
@@ -36,6 +36,7 @@ static void stop_running(struct scheduler *scheduler, struct sequence *sequence)
     TAILQ_REMOVE(&scheduler->running, sequence, link);
     publish_blocks(scheduler, sequence);
     prefix_release(&sequence->prefix, scheduler->pool);
+    block_pool_release(scheduler->states, sequence->state);
     stop_watching(scheduler, sequence);
     id_list_push(&scheduler->free_slots, sequence->slot);
     sequence->job->running_count--;
@@ -78,7 +79,7 @@ static bool drop_stem(struct scheduler *scheduler, bool any, double seconds)
     struct job *job;
     TAILQ_FOREACH_REVERSE(job, &scheduler->jobs, job_list, link) {
         if (job->stem.blocks.count == 0 || !(any || paused_since(job, seconds))) continue;
-        prefix_release(&job->stem, scheduler->pool);
+        release_stem(scheduler, job);
         return true;
     }
     return false;
@@ -201,16 +202,26 @@ static struct prefix share_prompt(struct scheduler *scheduler, const struct job 
     return shared;
 }
 
-void leave_stem(struct scheduler *scheduler, struct sequence *sequence)
+void leave_stem(struct scheduler *scheduler, struct sequence *sequence, uint32_t state)
 {
     struct job *job = sequence->job;
-    const bool branches_wait = job->started_count < job->sequence_count || !TAILQ_EMPTY(&job->preempted);
     const uint32_t length = job_stem_length(job);
-    if (!branches_wait || job->stem.computed == length || sequence->prefix.computed < length) return;
-    if (sequence->prefix.passed_blocks <= cache_passed_blocks(scheduler->capacity.cache, length))
-        job->stem = share_prompt(scheduler, job, &sequence->prefix, length);
-    else
+    if (!job_lacks_stem(job) || sequence->prefix.computed < length) return;
+    if (sequence->prefix.passed_blocks > cache_passed_blocks(scheduler->capacity.cache, length) ||
+        (scheduler->states && state == BLOCK_NONE)) {
         set_may_leave_stem(sequence, false);
+        return;
+    }
+    job->stem = share_prompt(scheduler, job, &sequence->prefix, length);
+    job->stem_state = state;
+    block_pool_retain(scheduler->states, state);
+}
+
+void release_stem(struct scheduler *scheduler, struct job *job)
+{
+    prefix_release(&job->stem, scheduler->pool);
+    block_pool_release(scheduler->states, job->stem_state);
+    job->stem_state = BLOCK_NONE;
 }
 
 /* Starts from the job's stem. Its last block, if not full, is copied, as each branch goes on in it. */
@@ -237,7 +248,8 @@ static bool try_admit(struct scheduler *scheduler, struct job *job)
         TAILQ_INSERT_HEAD(&job->preempted, started, link);
     }
     struct sequence *sequence = TAILQ_FIRST(&job->preempted);
-    if (pages_to_start(scheduler, sequence) > spare_pages(scheduler)) return false;
+    if (pages_to_start(scheduler, sequence) > spare_pages(scheduler) || !make_room_for_state(scheduler))
+        return false;
 
     TAILQ_REMOVE(&job->preempted, sequence, link);
     TAILQ_INSERT_TAIL(&scheduler->running, sequence, link);
@@ -249,8 +261,8 @@ static bool try_admit(struct scheduler *scheduler, struct job *job)
     set_may_leave_stem(sequence, true);
     /* At once, or it would count on blocks that it will never take. */
     skip_cached(scheduler, sequence, SEARCH_FAR);
-    if (job->started_count == job->sequence_count && TAILQ_EMPTY(&job->preempted))
-        prefix_release(&job->stem, scheduler->pool);
+    if (scheduler->states) start_state(scheduler, sequence);
+    if (!job_has_waiting_branches(job)) release_stem(scheduler, job);
     return true;
 }
 
@@ -262,7 +274,7 @@ void admit_sequences(struct scheduler *scheduler, double now_seconds)
         if (try_admit(scheduler, job) || preempt_paused(scheduler, long_ago) ||
             preempt_for_newcomer(scheduler, job))
             continue;
-        const bool lacks_blocks = scheduler->free_slots.count > 0;
-        if (!lacks_blocks || !drop_stem(scheduler, TAILQ_EMPTY(&scheduler->running), long_ago)) return;
+        const bool lacks_room = scheduler->free_slots.count > 0;
+        if (!lacks_room || !drop_stem(scheduler, TAILQ_EMPTY(&scheduler->running), long_ago)) return;
     }
 }

@@ -22,6 +22,7 @@ TAILQ_HEAD(page_list, page);
 
 struct block_pool {
     struct cache_shape shape;
+    bool renews;
     struct page *pages;
     struct page **buckets;            /* As many as there are pages. */
     struct page_list cached, watched; /* The cached blocks, without watchers and with. */
@@ -32,12 +33,13 @@ struct block_pool {
     struct cache_census census;
 };
 
-struct block_pool *block_pool_create(uint32_t block_count, struct cache_shape shape)
+struct block_pool *block_pool_create(uint32_t block_count, struct cache_shape shape, bool renews)
 {
     const uint32_t page_count = block_count * cache_block_pages(shape);
     CHECK(page_count > 0);
     struct block_pool *pool = NEW(struct block_pool);
     pool->shape = shape;
+    pool->renews = renews;
     pool->pages = NEW_ARRAY(struct page, page_count);
     pool->buckets = NEW_ARRAY(struct page *, page_count);
     TAILQ_INIT(&pool->cached);
@@ -63,6 +65,11 @@ struct cache_shape block_pool_shape(const struct block_pool *pool)
 uint32_t block_pool_room(const struct block_pool *pool)
 {
     return pool->census.free + pool->census.cached;
+}
+
+bool block_pool_has_unwatched_room(const struct block_pool *pool)
+{
+    return pool->census.free > 0 || !TAILQ_EMPTY(&pool->cached);
 }
 
 static uint32_t pages_of(const struct block_pool *pool, enum block_kind kind)
@@ -165,9 +172,7 @@ void block_pool_publish(struct block_pool *pool, uint32_t block, const struct bl
     struct page *published = &pool->pages[block];
     CHECK(published->references > 0 && !published->published);
     struct page *other = look_up(pool, published->kind, key);
-    /* A prefix whose window has gone runs again beside its old full blocks. Those would be the next to go,
-     * and take the prefix with them. */
-    if (other && (other->references > 0 || pool->shape.sliding_pages == 0)) return;
+    if (other && (other->references > 0 || !pool->renews)) return;
     if (other) {
         published->watchers = other->watchers;
         evict(pool, other);
@@ -190,13 +195,20 @@ uint32_t block_pool_find(struct block_pool *pool, enum block_kind kind, const st
     return (uint32_t)(block - pool->pages);
 }
 
-void block_pool_watch(struct block_pool *pool, const struct block_key *key, bool watches)
+void block_pool_watch(struct block_pool *pool, enum block_kind kind, const struct block_key *key,
+                      bool watches)
 {
-    struct page *block = look_up(pool, BLOCK_SLIDING, key);
+    struct page *block = look_up(pool, kind, key);
     if (!block || (!watches && block->watchers == 0)) return;
     if (block->references == 0) TAILQ_REMOVE(list_of(pool, block), block, link);
     block->watchers = watches ? block->watchers + 1 : block->watchers - 1;
     if (block->references == 0) TAILQ_INSERT_TAIL(list_of(pool, block), block, link);
+}
+
+void block_pool_forget(struct block_pool *pool, enum block_kind kind, const struct block_key *key)
+{
+    struct page *block = look_up(pool, kind, key);
+    if (block && block->references == 0 && block->watchers == 0) evict(pool, block);
 }
 
 enum block_state block_pool_peek(struct block_pool *pool, enum block_kind kind, const struct block_key *key)

@@ -2,7 +2,9 @@
  * referenced but still findable by its key, until its room is needed.
  *
  * The full and the sliding pages of the same positions come and go apart, so here each kind is a block of its
- * own. Its id is its first page's. See common/cache_shape.h. */
+ * own. Its id is its first page's. See common/cache_shape.h.
+ *
+ * The states of recurrent layers have a pool too, in which each is a full block of one page. */
 #pragma once
 
 #include <stdbool.h>
@@ -23,14 +25,17 @@ struct block_key {
 
 struct block_pool;
 
-/* It has the pages for so many blocks of each kind, which either kind may take. */
-struct block_pool *block_pool_create(uint32_t block_count, struct cache_shape shape);
+/* It has the pages for so many blocks of each kind, which either kind may take. With `renews`, a block that
+ * is published takes the key from a cached one. */
+struct block_pool *block_pool_create(uint32_t block_count, struct cache_shape shape, bool renews);
 void block_pool_destroy(struct block_pool *pool);
 
 struct cache_shape block_pool_shape(const struct block_pool *pool);
 
 /* The pages that can be taken. */
 uint32_t block_pool_room(const struct block_pool *pool);
+/* Whether the next page could be taken and no watched block be lost. */
+bool block_pool_has_unwatched_room(const struct block_pool *pool);
 
 /* A block with one reference, for which there must be room. It takes free pages, or else those of the blocks
  * cached longest. */
@@ -47,9 +52,13 @@ void block_pool_publish(struct block_pool *pool, uint32_t block, const struct bl
 /* The block with this key and one more reference, or BLOCK_NONE. */
 uint32_t block_pool_find(struct block_pool *pool, enum block_kind kind, const struct block_key *key);
 
-/* Adds a watcher to the sliding block with this key, if there is one, or takes one away. A cached block that
+/* Adds a watcher to the block with this key, if there is one, or takes one away. A cached block that
  * has any still counts as room, but goes only after all those that have none. */
-void block_pool_watch(struct block_pool *pool, const struct block_key *key, bool watches);
+void block_pool_watch(struct block_pool *pool, enum block_kind kind, const struct block_key *key,
+                      bool watches);
+
+/* Frees the cached block with this key, if there is one and nobody watches it. */
+void block_pool_forget(struct block_pool *pool, enum block_kind kind, const struct block_key *key);
 
 enum block_state { BLOCK_ABSENT, BLOCK_CACHED, BLOCK_REFERENCED };
 

@@ -84,7 +84,7 @@ static void share_blocks(struct scheduler *scheduler, const struct planned *work
     /* The next plan may look for a prompt's blocks, but nobody has seen this output yet. */
     if (work->count > 1 || !work->draws || work->first < job->request->prompt.count)
         publish_blocks(scheduler, sequence);
-    leave_stem(scheduler, sequence);
+    leave_stem(scheduler, sequence, keep_snapshots(scheduler, work));
     slide_window(scheduler, sequence);
 }
 

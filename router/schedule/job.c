@@ -18,6 +18,7 @@ struct job *job_create(const struct request *request, const struct served_model 
     job->salt = salt_key(request->cache_salt);
     job->prompt_keys = prompt_keys_create(job->salt, request->prompt);
     job->sequence_count = reply_needs_output(job->reply) ? request->branch_count : 1;
+    job->stem_state = BLOCK_NONE;
     TAILQ_INIT(&job->preempted);
     guess_sources_init(&job->guess_sources, request,
                        look_up && generates(job) && request->max_draft_tokens > 0);
@@ -42,6 +43,7 @@ void job_destroy(struct job *job)
     cursor_destroy(job->first_cursor);
     reply_destroy(job->reply);
     free(job->prompt_keys.keys);
+    free(job->partings);
     free(job);
 }
 
@@ -50,6 +52,7 @@ struct sequence *job_start_sequence(struct job *job)
     const struct request *request = job->request;
     struct sequence *sequence = NEW(struct sequence);
     sequence->job = job;
+    sequence->state = BLOCK_NONE;
     sequence->draws = generates(job);
     sequence->number = job->started_count++;
     id_list_append(&sequence->tokens, request->prompt.ids, request->prompt.count);

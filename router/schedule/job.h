@@ -21,18 +21,23 @@ struct sequence {
     struct acceptance acceptance;
     struct cursor *cursor; /* NULL without a grammar. */
     struct acceptance forced_acceptance;
+    bool has_passing_key; /* See `passing_key`. */
 
     /* While it runs: */
     uint32_t slot;
+    uint32_t state; /* BLOCK_NONE for a model without recurrent layers. */
     struct prefix prefix;
     uint32_t sent_tokens, sent_blocks; /* What the workers know of it. */
     uint32_t open_rows, open_draws;    /* What open steps run and draw, drafts aside. */
-    uint32_t hit_end, prompt_end;      /* In blocks, or 0: the windows that it watches. See sharing.c. */
-    uint64_t planned_step;             /* The last step that it had work in. */
-    uint32_t follower_rows;            /* The least that a job which waits for its blocks has left to run. */
-    uint64_t followed_round;           /* The round of admission that this holds for. */
-    bool counts_cached;                /* It is the job's first try at the prompt, which usage describes. */
-    bool may_leave_stem;               /* It is not known to have passed the window of its job's stem. */
+    uint32_t hit_end,
+        prompt_end;          /* In blocks, or 0: the windows or snapshots that it watches. See sharing.c. */
+    uint64_t planned_step;   /* The last step that it had work in. */
+    uint32_t follower_rows;  /* The least that a job which waits for its blocks has left to run. */
+    uint64_t followed_round; /* The round of admission that this holds for. */
+    bool counts_cached;      /* It is the job's first try at the prompt, which usage describes. */
+    bool may_leave_stem;     /* It is not known to have passed the window of its job's stem. */
+
+    struct block_key passing_key; /* Of the snapshot that it gives up when it takes the next. */
 };
 
 TAILQ_HEAD(sequence_list, sequence);
@@ -65,6 +70,7 @@ struct job {
     struct prompt_keys prompt_keys;
     uint64_t following_round; /* The last round of admission in which it waited for another's blocks. */
     uint32_t found_blocks;    /* See count_found_blocks. */
+    bool *partings; /* NULL, or for each count of the prompt's blocks: whether another prompt parts there. */
     double arrived_seconds;
     struct party *party;     /* While it is scheduled. */
     uint32_t sequence_count; /* One for each branch, or one that only runs the prompt. */
@@ -73,6 +79,7 @@ struct job {
     /* All of the prompt but its last token, kept while branches wait to start from it. Each branch runs
      * that token itself, since its row is the branch's own. */
     struct prefix stem;
+    uint32_t stem_state;  /* Its snapshot, with a reference; or BLOCK_NONE. */
     uint32_t stem_makers; /* The running sequences that may leave one. */
 
     bool scheduled, changed;
@@ -105,6 +112,16 @@ static inline bool job_ended(const struct job *job)
 static inline uint32_t job_stem_length(const struct job *job)
 {
     return job->request->prompt.count - 1;
+}
+
+static inline bool job_has_waiting_branches(const struct job *job)
+{
+    return job->started_count < job->sequence_count || !TAILQ_EMPTY(&job->preempted);
+}
+
+static inline bool job_lacks_stem(const struct job *job)
+{
+    return job_has_waiting_branches(job) && job->stem.computed != job_stem_length(job);
 }
 
 /* The next branch's sequence, which the caller owns. */

@@ -51,7 +51,8 @@ static void add_work(struct scheduler *scheduler, struct sequence *sequence, uin
 
 static void add_chunk(struct scheduler *scheduler, struct sequence *sequence, struct step_budget *budget)
 {
-    skip_cached(scheduler, sequence, SEARCH_NEAR);
+    /* A state is restored only as its sequence is admitted. */
+    if (!scheduler->states) skip_cached(scheduler, sequence, SEARCH_NEAR);
     uint32_t end = MIN(sequence_run_end(sequence), sequence_run_start(sequence) + budget->rows);
     /* A chunk that ends with a block can go on through blocks that a neighbour has cached meanwhile. */
     if (end < sequence_run_end(sequence) && budget->rows >= 4 * TOKENS_PER_BLOCK)
@@ -200,8 +201,10 @@ const Lockstep__Worker__V1__Plan *scheduler_plan(struct scheduler *scheduler, do
     mask_grants_begin_step(&scheduler->masking.grants, scheduler->pace.usual_seconds);
     do choose_work(scheduler);
     while (next_step(scheduler)->planned_count == 0 && mask_grants_forgive(&scheduler->masking.grants));
+    plan_snapshots(scheduler);
     describe_work(scheduler);
-    if (next_step(scheduler)->planned_count + scheduler->plan.n_copies == 0) return NULL;
+    if (next_step(scheduler)->planned_count + scheduler->plan.n_copies + scheduler->plan.n_state_copies == 0)
+        return NULL;
     open_step(scheduler);
     return &scheduler->plan;
 }

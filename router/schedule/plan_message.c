@@ -1,8 +1,18 @@
 /* Spells the next step as a Plan. It carries only what the workers do not know yet. */
+#include "common/check.h"
 #include "common/message.h"
 #include "common/numbers.h"
 #include "router/schedule/adapter_table.h"
 #include "router/schedule/state.h"
+
+static Lockstep__Worker__V1__BlockCopy *describe_copy(uint32_t from, uint32_t to, struct arena *arena)
+{
+    Lockstep__Worker__V1__BlockCopy *copy =
+        message_create(&lockstep__worker__v1__block_copy__descriptor, arena);
+    copy->from = from;
+    copy->to = to;
+    return copy;
+}
 
 void add_block_copy(struct scheduler *scheduler, uint32_t from, uint32_t to)
 {
@@ -11,13 +21,33 @@ void add_block_copy(struct scheduler *scheduler, uint32_t from, uint32_t to)
     const size_t most = (size_t)scheduler->capacity.slots * cache_block_pages(scheduler->capacity.cache);
     if (!plan->copies) plan->copies = ARENA_ARRAY(&scheduler->arena, Lockstep__Worker__V1__BlockCopy *, most);
     while (from != BLOCK_NONE) {
-        Lockstep__Worker__V1__BlockCopy *copy =
-            message_create(&lockstep__worker__v1__block_copy__descriptor, &scheduler->arena);
-        copy->from = from;
-        copy->to = to;
-        plan->copies[plan->n_copies++] = copy;
+        plan->copies[plan->n_copies++] = describe_copy(from, to, &scheduler->arena);
         from = block_pool_next_page(scheduler->pool, from);
         to = block_pool_next_page(scheduler->pool, to);
+    }
+}
+
+void add_state_copy(struct scheduler *scheduler, uint32_t from, uint32_t to)
+{
+    Lockstep__Worker__V1__Plan *plan = &scheduler->plan;
+    if (!plan->state_copies)
+        plan->state_copies =
+            ARENA_ARRAY(&scheduler->arena, Lockstep__Worker__V1__BlockCopy *, scheduler->capacity.slots);
+    CHECK(plan->n_state_copies < scheduler->capacity.slots);
+    plan->state_copies[plan->n_state_copies++] = describe_copy(from, to, &scheduler->arena);
+}
+
+static void describe_snapshots(struct scheduler *scheduler, const struct step *step)
+{
+    Lockstep__Worker__V1__Plan *plan = &scheduler->plan;
+    plan->snapshots = ARENA_ARRAY(&scheduler->arena, Lockstep__Worker__V1__Snapshot *, step->snapshot_count);
+    for (const struct snapshot *given = step->snapshots; plan->n_snapshots < step->snapshot_count; given++) {
+        Lockstep__Worker__V1__Snapshot *snapshot =
+            message_create(&lockstep__worker__v1__snapshot__descriptor, &scheduler->arena);
+        snapshot->slot = given->slot;
+        snapshot->positions = given->positions;
+        snapshot->state = given->state;
+        plan->snapshots[plan->n_snapshots++] = snapshot;
     }
 }
 
@@ -46,6 +76,7 @@ static Lockstep__Worker__V1__Sequence *describe_sequence(const struct sequence *
     open->routed_experts = request->logprobs.shape.routed > 0;
     open->numbers_from = request->logprobs.numbers_from;
     open->adapter = sequence->job->adapter ? sequence->job->adapter->place : 0;
+    open->state = sequence->state == BLOCK_NONE ? 0 : sequence->state;
     return open;
 }
 
@@ -151,4 +182,5 @@ void describe_work(struct scheduler *scheduler)
         message_bytes((struct span){(const char *)rows, step->planned_count * sizeof *rows});
     scheduler->plan.ids = scheduler->ids.ids;
     scheduler->plan.n_ids = scheduler->ids.count;
+    if (step->snapshot_count > 0) describe_snapshots(scheduler, step);
 }

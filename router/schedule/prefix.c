@@ -99,7 +99,8 @@ void prefix_slide(struct prefix *prefix, struct block_pool *pool)
 }
 
 struct found_prefix prefix_search(const struct prefix *prefix, struct block_pool *pool,
-                                  struct keyed_tokens tokens, uint32_t limit, enum search search)
+                                  struct block_pool *states, struct keyed_tokens tokens, uint32_t limit,
+                                  enum search search)
 {
     const struct cache_shape shape = block_pool_shape(pool);
     struct found_prefix found = {.blocks = prefix->keyed_blocks};
@@ -111,8 +112,10 @@ struct found_prefix prefix_search(const struct prefix *prefix, struct block_pool
         if (shape.full_pages && state == BLOCK_ABSENT) break;
         referenced += state == BLOCK_REFERENCED;
         if (block_pool_lacks(pool, BLOCK_SLIDING, &key)) unbroken_from = block + 1;
-        if (unbroken_from <= cache_passed_blocks(shape, (block + 1) * TOKENS_PER_BLOCK))
-            found = (struct found_prefix){block + 1, referenced};
+        found.matched_blocks = block + 1;
+        if (unbroken_from <= cache_passed_blocks(shape, (block + 1) * TOKENS_PER_BLOCK) &&
+            !(states && block_pool_lacks(states, BLOCK_FULL, &key)))
+            found = (struct found_prefix){block + 1, referenced, block + 1};
         else if (search == SEARCH_NEAR)
             break;
     }
@@ -120,10 +123,9 @@ struct found_prefix prefix_search(const struct prefix *prefix, struct block_pool
 }
 
 uint32_t prefix_skip_cached(struct prefix *prefix, struct block_pool *pool, struct keyed_tokens tokens,
-                            uint32_t limit, enum search search)
+                            uint32_t end)
 {
-    if (prefix->keyed_blocks < prefix->blocks.count) return 0;
-    const uint32_t start = prefix->computed, end = prefix_search(prefix, pool, tokens, limit, search).blocks;
+    const uint32_t start = prefix->computed;
     const uint32_t passed = cache_passed_blocks(block_pool_shape(pool), end * TOKENS_PER_BLOCK);
     for (; prefix->keyed_blocks < end; prefix->keyed_blocks++) {
         prefix->key = key_of(prefix->keyed_blocks, &prefix->key, tokens);

@@ -58,23 +58,26 @@ bool prefix_grow(struct prefix *prefix, struct block_pool *pool, uint32_t positi
 /* Gives up the sliding blocks that no row from `computed` on reads. */
 void prefix_slide(struct prefix *prefix, struct block_pool *pool);
 
-/* A prefix can go on from where the cache has all full blocks before, and the sliding ones of one window. A
- * far search looks past missing sliding blocks for such a place, and so takes time even if it finds none. */
+/* A prefix can go on from where the cache has all full blocks before, and the sliding ones of one window. If
+ * there is a pool of `states`, that must have a snapshot there too. A far search looks past what is missing
+ * of those two for such a place, and so takes time even if it finds none. */
 enum search { SEARCH_NEAR, SEARCH_FAR };
 
 struct found_prefix {
     uint32_t blocks;            /* With the prefix's own. */
     uint32_t referenced_blocks; /* The full ones that were found and that others hold. */
+    uint32_t matched_blocks;    /* How far the full ones reach. */
 };
 
-/* How far prefix_skip_cached would go, for a prefix whose blocks are all keyed. It changes nothing. */
+/* How far a prefix whose blocks are all keyed could go on, but not past `limit` positions. It changes
+ * nothing. */
 struct found_prefix prefix_search(const struct prefix *prefix, struct block_pool *pool,
-                                  struct keyed_tokens tokens, uint32_t limit, enum search search);
+                                  struct block_pool *states, struct keyed_tokens tokens, uint32_t limit,
+                                  enum search search);
 
-/* Goes on through cached blocks, but not past `limit` positions. It does nothing once the prefix has a
- * block of its own that is not full. Returns the positions gained. */
+/* Goes on through the blocks that a search has just found, to `end` of them. Returns the positions gained. */
 uint32_t prefix_skip_cached(struct prefix *prefix, struct block_pool *pool, struct keyed_tokens tokens,
-                            uint32_t limit, enum search search);
+                            uint32_t end);
 
 /* Offers the cache the blocks that have become full. */
 void prefix_publish(struct prefix *prefix, struct block_pool *pool, struct keyed_tokens tokens);

@@ -3,13 +3,24 @@
 #include "common/memory.h"
 #include "router/schedule/state.h"
 
+static void free_step(struct step *step)
+{
+    free(step->planned);
+    free(step->snapshots);
+}
+
 static void take_capacity(struct scheduler *scheduler, struct capacity capacity)
 {
     scheduler->capacity = capacity;
     block_pool_destroy(scheduler->pool);
-    scheduler->pool = block_pool_create(capacity.kv_blocks, capacity.cache);
+    block_pool_destroy(scheduler->states);
+    /* A prefix whose window or snapshot has gone runs again beside its old full blocks. Those would be the
+     * next to go, and take the prefix with them. */
+    const bool renews = capacity.cache.sliding_pages > 0 || capacity.states > 0;
+    scheduler->pool = block_pool_create(capacity.kv_blocks, capacity.cache, renews);
+    scheduler->states = capacity.states ? block_pool_create(capacity.states, FLAT_CACHE, true) : NULL;
     for (size_t i = 0; i < MAX_OPEN_STEPS; i++) {
-        free(scheduler->steps[i].planned);
+        free_step(&scheduler->steps[i]);
         scheduler->steps[i] = (struct step){.planned = NEW_ARRAY(struct planned, capacity.slots)};
     }
     free(scheduler->choices);
@@ -50,6 +61,7 @@ void scheduler_destroy(struct scheduler *scheduler)
     if (!scheduler) return;
     CHECK(TAILQ_EMPTY(&scheduler->jobs) && block_pool_census(scheduler->pool).referenced == 0);
     block_pool_destroy(scheduler->pool);
+    block_pool_destroy(scheduler->states);
     id_list_free(&scheduler->free_slots);
     free(scheduler->choices);
     free(scheduler->work);
@@ -57,7 +69,7 @@ void scheduler_destroy(struct scheduler *scheduler)
     free_masks(scheduler);
     buffer_free(&scheduler->rows);
     arena_free(&scheduler->arena);
-    for (size_t i = 0; i < MAX_OPEN_STEPS; i++) free(scheduler->steps[i].planned);
+    for (size_t i = 0; i < MAX_OPEN_STEPS; i++) free_step(&scheduler->steps[i]);
     free(scheduler);
 }
 
@@ -112,7 +124,7 @@ void end_job(struct scheduler *scheduler, struct job *job)
         sequence_destroy(sequence);
     }
     TAILQ_INIT(&job->preempted);
-    prefix_release(&job->stem, scheduler->pool);
+    release_stem(scheduler, job);
     TAILQ_REMOVE(&scheduler->jobs, job, link);
     if (--job->party->job_count == 0) free(job->party);
     job->party = NULL;
@@ -151,7 +163,11 @@ uint64_t scheduler_next_step_number(const struct scheduler *scheduler)
 void close_oldest_step(struct scheduler *scheduler)
 {
     CHECK(scheduler->open_steps > 0);
-    const struct step emptied = {.planned = scheduler->steps[0].planned};
+    struct step *oldest = &scheduler->steps[0];
+    release_snapshots(scheduler, oldest);
+    const struct step emptied = {.planned = oldest->planned,
+                                 .snapshots = oldest->snapshots,
+                                 .snapshot_capacity = oldest->snapshot_capacity};
     for (size_t i = 1; i < MAX_OPEN_STEPS; i++) scheduler->steps[i - 1] = scheduler->steps[i];
     scheduler->steps[MAX_OPEN_STEPS - 1] = emptied;
     scheduler->open_steps--;
@@ -216,7 +232,7 @@ void scheduler_restart(struct scheduler *scheduler, struct capacity capacity)
     while (!TAILQ_EMPTY(&scheduler->running))
         preempt_sequence(scheduler, TAILQ_LAST(&scheduler->running, sequence_list));
     struct job *job;
-    TAILQ_FOREACH(job, &scheduler->jobs, link) prefix_release(&job->stem, scheduler->pool);
+    TAILQ_FOREACH(job, &scheduler->jobs, link) release_stem(scheduler, job);
     take_capacity(scheduler, capacity);
 }
 
@@ -241,6 +257,11 @@ struct cache_census scheduler_count_blocks(const struct scheduler *scheduler)
                                   .total = pages.total / each};
     blocks.free = blocks.total - blocks.referenced - blocks.cached;
     return blocks;
+}
+
+struct cache_census scheduler_count_states(const struct scheduler *scheduler)
+{
+    return scheduler->states ? block_pool_census(scheduler->states) : (struct cache_census){0};
 }
 
 struct scheduler_load scheduler_count_load(const struct scheduler *scheduler)

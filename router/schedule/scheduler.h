@@ -17,6 +17,7 @@ struct capacity {
     uint32_t vocabulary_size;
     struct cache_shape cache;
     uint32_t mask_places;
+    uint32_t states;
 };
 
 struct scheduler_options {
@@ -106,6 +107,9 @@ struct cache_census scheduler_count_pages(const struct scheduler *scheduler);
 
 /* The same in whole blocks' worth of pages, with the referenced ones rounded up. */
 struct cache_census scheduler_count_blocks(const struct scheduler *scheduler);
+
+/* All zero for a model without recurrent layers. */
+struct cache_census scheduler_count_states(const struct scheduler *scheduler);
 
 struct scheduler_load {
     uint32_t waiting_jobs; /* Those that are not paused, and have no running sequence. */

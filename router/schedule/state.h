@@ -29,6 +29,13 @@ struct planned {
      * there, unless that mask was only put off: the sequence is then preempted, and runs the row again. */
     uint32_t barred_token;
     bool put_off;
+    uint32_t first_snapshot, snapshot_count; /* Among its step's. */
+};
+
+/* One that a step writes. The step holds a reference to its state, which is BLOCK_NONE if it was taken back.
+ */
+struct snapshot {
+    uint32_t slot, positions, state;
 };
 
 enum mask_state { MASKS_NONE_OWED, MASKS_AWAIT_DRAFTS, MASKS_OWED };
@@ -36,6 +43,8 @@ enum mask_state { MASKS_NONE_OWED, MASKS_AWAIT_DRAFTS, MASKS_OWED };
 struct step {
     struct planned *planned; /* [slots] */
     uint32_t planned_count;
+    struct snapshot *snapshots;
+    size_t snapshot_count, snapshot_capacity;
     enum mask_state masks;
     bool awaited; /* The next step is not planned before this one's result. */
     bool paced;   /* Its prompts were held back for its streams' sake. */
@@ -59,6 +68,7 @@ struct scheduler {
     bool prefix_cache, forced_drafts;
     enum plan_ahead plan_ahead;
     struct block_pool *pool;
+    struct block_pool *states; /* NULL for a model without recurrent layers. */
     struct id_list free_slots;
     struct draft_policy drafts;
     struct pace pace;
@@ -82,7 +92,7 @@ struct scheduler {
     struct draft_choice *choices; /* [slots] */
     struct work_row *work;        /* [slots] */
     struct id_list ids;
-    struct arena arena; /* What few plans have: copies, new sequences and selected ids. */
+    struct arena arena; /* What few plans have: copies, snapshots, new sequences and selected ids. */
     Lockstep__Worker__V1__Plan plan;
 };
 
@@ -113,8 +123,10 @@ bool secure_blocks(struct scheduler *scheduler, struct sequence *sequence, uint3
  * so a chunk takes only those that are to spare. */
 uint32_t chunk_limit(const struct scheduler *scheduler, const struct sequence *sequence);
 
-/* Keeps the stem for the job's waiting branches, if it lacks one and this sequence has it. */
-void leave_stem(struct scheduler *scheduler, struct sequence *sequence);
+/* Keeps the stem for the job's waiting branches, if it lacks one and this sequence has it. With recurrent
+ * layers that takes a snapshot of the stem, and `state` is BLOCK_NONE if there is none. */
+void leave_stem(struct scheduler *scheduler, struct sequence *sequence, uint32_t state);
+void release_stem(struct scheduler *scheduler, struct job *job);
 
 void preempt_sequence(struct scheduler *scheduler, struct sequence *sequence);
 
@@ -126,8 +138,8 @@ void retire_sequence(struct scheduler *scheduler, struct sequence *sequence);
 /* The blocks that a sequence which starts from nothing would find in use by others. They cost it nothing. */
 struct block_counts count_shared_blocks(const struct scheduler *scheduler, const struct sequence *sequence);
 
-/* How far a new job's prompt is cached, if the cache has sliding pages. It need not wait for another to
- * compute a block before that. */
+/* How far a new job's prompt is cached, if a hit needs sliding pages or a snapshot. It need not wait for
+ * another to compute a block before that. */
 uint32_t count_found_blocks(const struct scheduler *scheduler, const struct job *job);
 
 /* Whether a job that has nothing running should wait this step, because a running sequence is about to
@@ -143,9 +155,35 @@ void publish_blocks(struct scheduler *scheduler, struct sequence *sequence);
 /* Gives up the sliding pages that a running sequence has passed, which the cache may keep. */
 void slide_window(struct scheduler *scheduler, struct sequence *sequence);
 
+/* Makes the cache prefer what a hit needs after `new_end` blocks of the job's prompt, and no longer after
+ * `*end`.
+ */
+void move_watch(struct scheduler *scheduler, const struct job *job, uint32_t *end, uint32_t new_end);
+
 /* For a sequence that stops running: the windows that the cache preferred for its sake now age as others do.
  */
 void stop_watching(struct scheduler *scheduler, struct sequence *sequence);
+
+/* ---- snapshots.c */
+
+/* Whether a further sequence can have a state, if it needs one. */
+bool make_room_for_state(struct scheduler *scheduler);
+
+/* Gives a sequence that has just been admitted its state, which stands for the positions that it has skipped.
+ */
+void start_state(struct scheduler *scheduler, struct sequence *sequence);
+
+/* Asks for a snapshot after so many blocks of the job's prompt. */
+void mark_parting(struct job *job, uint32_t blocks);
+
+/* For the next step's work, once that has its drafts. */
+void plan_snapshots(struct scheduler *scheduler);
+
+/* Offers the cache those of the oldest step's work that stand for accepted positions. Returns the state of
+ * the stem if it is among them, or else BLOCK_NONE. */
+uint32_t keep_snapshots(struct scheduler *scheduler, const struct planned *work);
+
+void release_snapshots(struct scheduler *scheduler, struct step *step);
 
 /* ---- commit.c */
 
@@ -195,6 +233,7 @@ bool plans_ahead(struct scheduler *scheduler);
 
 /* Of all their pages. Both are of one kind. */
 void add_block_copy(struct scheduler *scheduler, uint32_t from, uint32_t to);
+void add_state_copy(struct scheduler *scheduler, uint32_t from, uint32_t to);
 
 /* Fills the plan's work from the next step. */
 void describe_work(struct scheduler *scheduler);
