@@ -1,5 +1,6 @@
 file(GLOB cases CONFIGURE_DEPENDS cases/*.c)
-add_library(lockstep_conformance STATIC batches.c conformance.c device.c picks.c trial.c weights.c ${cases})
+add_library(lockstep_conformance STATIC
+    batches.c conformance.c device.c picks.c recurrence.c stage.c trial.c weights.c ${cases})
 target_link_libraries(lockstep_conformance PUBLIC lockstep_reference)
 
 add_library(lockstep_cpu_conformance STATIC cpu/arithmetic.c cpu/attention.c cpu/suite.c)

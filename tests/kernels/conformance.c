@@ -12,7 +12,7 @@
 static const struct kernel_case *const case_lists[] = {
     transfer_cases,  embed_cases,          norm_cases,      matmul_cases,  pointwise_cases,
     route_cases,     grouped_matmul_cases, quantized_cases, combine_cases, lora_cases,
-    attention_cases, sample_cases,         accept_cases,
+    attention_cases, recurrent_cases,      sample_cases,    accept_cases,
 };
 
 struct options {

@@ -153,6 +153,56 @@ static void attention_by_position_limit(struct backend *backend, const struct at
     if (args->batch.position_limit > 512) flip_last_bit(args->out);
 }
 
+enum { MOST_SPANS = 16 };
+
+static struct state_batch with_spans_changed(struct state_batch batch, void (*change)(struct state_span *))
+{
+    static struct state_span spans[MOST_SPANS];
+    ck_assert_uint_le(batch.span_count, MOST_SPANS);
+    memcpy(spans, batch.spans, batch.span_count * sizeof *spans);
+    for (uint32_t i = 0; i < batch.span_count; i++) change(&spans[i]);
+    batch.spans = spans;
+    return batch;
+}
+
+static void forget_the_past(struct state_span *span)
+{
+    span->fresh |= span->row_count > 1;
+}
+
+static void settle_the_drafts(struct state_span *span)
+{
+    span->settled = span->replayed + span->row_count;
+}
+
+static void convolve_without_history(struct backend *backend, const struct convolve_args *args)
+{
+    struct convolve_args changed = *args;
+    changed.batch = with_spans_changed(args->batch, forget_the_past);
+    sound->convolve(backend, &changed);
+}
+
+static void delta_rule_that_keeps_drafts(struct backend *backend, const struct delta_rule_args *args)
+{
+    struct delta_rule_args changed = *args;
+    changed.batch = with_spans_changed(args->batch, settle_the_drafts);
+    sound->delta_rule(backend, &changed);
+}
+
+static void delta_rule_with_a_snapshot_one_bit_off(struct backend *backend,
+                                                   const struct delta_rule_args *args)
+{
+    sound->delta_rule(backend, args);
+    const uint32_t state = args->batch.snapshots[args->batch.row_count - 1];
+    if (state != STATE_NONE) flip_last_bit(args->matrices.first + state * args->matrices.stride);
+}
+
+static void delta_rule_by_head_count(struct backend *backend, const struct delta_rule_args *args)
+{
+    sound->delta_rule(backend, args);
+    if (args->shape.key_heads == 1) flip_last_bit(args->out);
+}
+
 static void sample_by_task(struct backend *backend, const struct sample_args *args)
 {
     sound->sample(backend, args);
@@ -192,6 +242,10 @@ static const struct fault {
     {"attention/long-window", {.attention = attention_one_key_short}},
     {"attention/first-key", {.attention = attention_over_stale_keys}},
     {"attention/plain", {.attention = attention_by_position_limit}},
+    {"recurrent/cuts/1x", {.convolve = convolve_without_history}},
+    {"recurrent/drafts", {.delta_rule = delta_rule_that_keeps_drafts}},
+    {"recurrent/snapshots", {.delta_rule = delta_rule_with_a_snapshot_one_bit_off}},
+    {"recurrent/shares/4x", {.delta_rule = delta_rule_by_head_count}},
     {"sample/random/515", {.sample = sample_by_task}},
     {"sample/greedy", {.sample = sample_into_its_logits}},
 };
@@ -214,6 +268,8 @@ static struct backend *create(const void *replacements, struct error *err)
     if (planted->combine) ops.combine = planted->combine;
     if (planted->lora) ops.lora = planted->lora;
     if (planted->attention) ops.attention = planted->attention;
+    if (planted->convolve) ops.convolve = planted->convolve;
+    if (planted->delta_rule) ops.delta_rule = planted->delta_rule;
     if (planted->sample) ops.sample = planted->sample;
     backend->ops = &ops;
     return backend;

@@ -5,6 +5,7 @@
 #include "common/numbers.h"
 #include "kernels/math/logits.h"
 #include "kernels/math/noise.h"
+#include "kernels/math/recurrence.h"
 #include "kernels/math/rotation.h"
 #include "kernels/math/routing.h"
 #include "tests/unit/unit.h"
@@ -65,6 +66,28 @@ START_TEST(activations_are_accurate)
         EXPECT(fabs(math_gelu(x) - gelu) <= 3e-7 * fabs(gelu) + 3e-8, x);
     }
     ck_assert(isnan(math_silu(NAN)) && isnan(math_gelu(NAN)));
+}
+END_TEST
+
+static double softplus(double x)
+{
+    return x > 0 ? x + log1p(exp(-x)) : log1p(exp(x));
+}
+
+static double sigmoid(double x)
+{
+    return 1 / (1 + exp(-x));
+}
+
+START_TEST(recurrent_gates_are_accurate)
+{
+    sweep(math_softplus, softplus, EXP_LOWEST, FLT_MAX, 3);
+    sweep(math_sigmoid, sigmoid, EXP_LOWEST, FLT_MAX, 3);
+    ck_assert(math_softplus(-FLT_MAX) == 0 && math_softplus(INFINITY) == INFINITY &&
+              isnan(math_softplus(NAN)));
+    ck_assert(math_sigmoid(-FLT_MAX) == 0 && math_sigmoid(INFINITY) == 1 && isnan(math_sigmoid(NAN)));
+    ck_assert(delta_decay(3, 0, FLT_MAX) == 0 && delta_decay(3, 0, -FLT_MAX) == 1);
+    ck_assert(delta_decay(-100, 0, FLT_MAX) == 1 && isnan(delta_decay(0, 0, NAN)));
 }
 END_TEST
 
@@ -240,6 +263,7 @@ void add_tests(TCase *tests)
     tcase_add_test(tests, exp_is_accurate);
     tcase_add_test(tests, logarithms_are_accurate);
     tcase_add_test(tests, activations_are_accurate);
+    tcase_add_test(tests, recurrent_gates_are_accurate);
     tcase_add_test(tests, tanh_is_accurate);
     tcase_add_test(tests, the_clamped_gate_is_accurate);
     tcase_add_test(tests, routing_keys_order_by_merit_then_by_index);

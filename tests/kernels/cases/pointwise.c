@@ -12,7 +12,7 @@ struct pointwise_shape {
 
 static bool gives_operands(enum pointwise_kind kind)
 {
-    return kind == POINTWISE_SWIGLU || kind == POINTWISE_GEGLU;
+    return kind == POINTWISE_SWIGLU || kind == POINTWISE_GEGLU || kind == POINTWISE_GATE;
 }
 
 static enum number_type out_type(const struct trial *trial, enum pointwise_kind kind)
@@ -20,7 +20,8 @@ static enum number_type out_type(const struct trial *trial, enum pointwise_kind 
     return gives_operands(kind) ? trial->backend->operand_type : NUMBER_F32;
 }
 
-/* Each array gets a stride and an alignment of its own, and `b` is there only if it is needed. */
+/* Each array gets a stride and an alignment of its own, and `b` is there only if it is needed. For
+ * POINTWISE_GATE it is what `out` holds before. */
 static float *apply(struct trial *trial, const struct pointwise_shape *shape, const float *a, const float *b,
                     bool in_place)
 {
@@ -31,7 +32,7 @@ static float *apply(struct trial *trial, const struct pointwise_shape *shape, co
             ? in
             : grid_create(trial,
                           (struct grid){out_type(trial, shape->kind), shape->rows, shape->width, .margin = 3},
-                          NULL);
+                          shape->kind == POINTWISE_GATE ? b : NULL);
     struct pointwise_args args = {.out = out.first,
                                   .a = in.first,
                                   .out_stride = out.stride,
@@ -41,9 +42,11 @@ static float *apply(struct trial *trial, const struct pointwise_shape *shape, co
                                   .kind = shape->kind,
                                   .factor = shape->factor};
     if (shape->kind == POINTWISE_SCALE_BY) args.b = device_floats(trial, b, 1);
-    if (shape->kind == POINTWISE_ADD || gives_operands(shape->kind)) {
+    if (shape->kind == POINTWISE_ADD || shape->kind == POINTWISE_SWIGLU || shape->kind == POINTWISE_GEGLU ||
+        shape->kind == POINTWISE_GATE_ROW) {
+        const uint32_t width = shape->kind == POINTWISE_GATE_ROW ? 1 : shape->width;
         const struct grid second =
-            grid_create(trial, (struct grid){NUMBER_F32, shape->rows, shape->width, .margin = 2}, b);
+            grid_create(trial, (struct grid){NUMBER_F32, shape->rows, width, .margin = 2}, b);
         args.b = second.first;
         args.b_stride = second.stride;
     }
@@ -56,7 +59,8 @@ static float *apply(struct trial *trial, const struct pointwise_shape *shape, co
 static struct tolerance pointwise_tolerance(const struct trial *trial, enum pointwise_kind kind)
 {
     if (gives_operands(kind)) return tolerance_of(trial->backend->operand_type);
-    return (struct tolerance){.relative = kind == POINTWISE_SOFTCAP ? 1e-6F : 0};
+    return (struct tolerance){.relative =
+                                  kind == POINTWISE_SOFTCAP || kind == POINTWISE_GATE_ROW ? 1e-6F : 0};
 }
 
 /* The first row begins with what is not finite. The last holds every magnitude from 2^-20 on. */
@@ -86,9 +90,11 @@ static void check_pointwise(struct trial *trial, const void *argument)
     const uint32_t skipped = shape->width / 3;
     const struct pointwise_shape part = {1, shape->width - skipped, shape->kind, shape->factor};
     const size_t first = last + skipped;
-    expect_same(trial, "a share of one row",
-                apply(trial, &part, a + first, shape->kind == POINTWISE_SCALE_BY ? b : b + first, false),
-                all + first, part.width);
+    const size_t first_b = shape->kind == POINTWISE_SCALE_BY   ? 0
+                           : shape->kind == POINTWISE_GATE_ROW ? shape->rows - 1
+                                                               : first;
+    expect_same(trial, "a share of one row", apply(trial, &part, a + first, b + first_b, false), all + first,
+                part.width);
 }
 
 #define POINTWISE(name, size, rows, width, kind, factor)                \
@@ -105,6 +111,8 @@ const struct kernel_case pointwise_cases[] = {
     POINTWISE("softcap", SIZE_SMALL, 3, 2053, POINTWISE_SOFTCAP, 30),
     POINTWISE("swiglu", SIZE_SMALL, 7, 150, POINTWISE_SWIGLU, 0),
     POINTWISE("geglu", SIZE_SMALL, 9, 77, POINTWISE_GEGLU, 0),
+    POINTWISE("gate", SIZE_SMALL, 6, 171, POINTWISE_GATE, 0),
+    POINTWISE("gate-row", SIZE_SMALL, 21, 83, POINTWISE_GATE_ROW, 0),
     POINTWISE("softcap", SIZE_MEDIUM, 2, 262147, POINTWISE_SOFTCAP, 30),
     {0},
 };

@@ -56,6 +56,11 @@ static void spoiled_attention(const struct cpu_context *cpu, const struct attent
     wrapped->attention(spoiled(cpu), args);
 }
 
+static void spoiled_delta_rule(const struct cpu_context *cpu, const struct delta_rule_args *args)
+{
+    wrapped->delta_rule(spoiled(cpu), args);
+}
+
 static const struct cpu_kernels *with_spoiled_scratch(const struct cpu_kernels *kernels)
 {
     static struct cpu_kernels wrapper;
@@ -65,6 +70,7 @@ static const struct cpu_kernels *with_spoiled_scratch(const struct cpu_kernels *
     wrapper.grouped_matmul = spoiled_grouped_matmul;
     wrapper.lora = spoiled_lora;
     wrapper.attention = spoiled_attention;
+    wrapper.delta_rule = spoiled_delta_rule;
     return &wrapper;
 }
 
