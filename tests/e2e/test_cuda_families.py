@@ -38,7 +38,9 @@ def start(start_server, emulated_dir, tiny):
     return go
 
 
-@pytest.mark.parametrize("family", quick_only(["gemma4_text", "glm4_moe", "gpt_oss"], BF16))
+@pytest.mark.parametrize(
+    "family", quick_only(["gemma4_text", "glm4_moe", "gpt_oss", "qwen3_5_text", "qwen3_5_moe_text"], BF16)
+)
 def test_the_median_error_and_the_flips_are_within_those_of_transformers_in_bf16(start, family):
     fp32, bf16 = family_cases.expected(family), BF16[family]
     assert bf16["digest"] == fp32["digest"], "the model changed: run golden.cuda_errors"

@@ -121,8 +121,8 @@ def test_the_rehearsal_passes_and_names_what_it_skipped(kit, run, tmp_path):
     assert done.status == 0
     assert {"accept", "attention/long"} <= done.checks("kernels", "passed").keys()
     assert "scored across position 100000" in done.checks("bits", "passed")
-    assert len(done.checks("bits", "passed")) == 6
-    assert len(done.checks("verify", "passed")) == 23
+    assert len(done.checks("bits", "passed")) == 8
+    assert len(done.checks("verify", "passed")) == 26
     assert len(done.checks("quantized", "passed")) == 13
     assert len(done.checks("training", "passed")) == 3
     assert done.checks("formats", "measured")["one stream, --quantize int4"]["ratio"] > 0
@@ -254,9 +254,9 @@ def test_the_servers_stages_pass_on_the_emulator(emulated_kit, run):
     stages = ["bits", "verify", "accuracy", "quantized", "training"]
     done = run(emulated_kit, "--size=tiny", "--stage-seconds=1200", *stages, torch=True)
     assert done.status == 0
-    assert len(done.checks("bits", "passed")) == 6
-    assert len(done.checks("verify", "passed")) == 23
-    assert len(done.checks("accuracy", "passed")) == 8
+    assert len(done.checks("bits", "passed")) == 8
+    assert len(done.checks("verify", "passed")) == 26
+    assert len(done.checks("accuracy", "passed")) == 10
     assert len(done.checks("quantized", "passed")) == 13
     assert len(done.checks("training", "passed")) == 4
 

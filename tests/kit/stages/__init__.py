@@ -12,7 +12,7 @@ class Stage(NamedTuple):
 # of the next four and of the two after them.
 STAGES = {
     "kernels": Stage(150, "the start-up self-test and the conformance suite"),
-    "bits": Stage(70, "generating and scoring give the same bits across position 4,096 and at 100,000"),
+    "bits": Stage(80, "generating and scoring give the same bits across position 4,096 and at 100,000"),
     "verify": Stage(230, "lockstep verify with each drafter, graphs on and off, and a worker killed midway"),
     "accuracy": Stage(130, "the error against transformers in fp32, beside that of transformers in bf16"),
     "serving": Stage(240, "Llama-3.1-8B's shape through gRPC, beside the card's measured limits"),

@@ -7,7 +7,7 @@ from typing import Any
 
 from golden.routing import score_with_routing
 from kit.host import KIT, Host
-from kit.models import SMALL_MODELS, SeededModel, context_of, folder_of, mixtures
+from kit.models import SMALL_MODELS, SeededModel, context_of, folder_of, models_of
 from kit.results import Skipped, require
 from kit.servers import serve
 from support.files import read_json
@@ -46,6 +46,6 @@ def run(host: Host) -> None:
     if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
         raise Skipped("needs torch and transformers")
     dense = models_for(host.size)[: 1 if host.model else None]
-    for model in *dense, *mixtures(host, "gpt_oss", "gemma4_text", "qwen3_moe"):
+    for model in *dense, *models_of(host, "gpt_oss", "gemma4_text", "qwen3_moe", "qwen3_5_text", "qwen3_5_moe_text"):
         with host.results.check(host.model.name if host.model else model.family) as figures:
             figures |= compare(host, folder_of(host, model))

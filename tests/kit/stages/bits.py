@@ -4,7 +4,7 @@ from pathlib import Path
 
 from bench.harness import some_ids
 from kit.host import Host
-from kit.models import SMALL_MODELS, SeededModel, folder_of, mixtures, need_context
+from kit.models import SMALL_MODELS, SeededModel, folder_of, models_of, need_context
 from kit.results import require
 from kit.servers import TOP_FIVE, require_same, seeded_request, serve
 from support.server import Server
@@ -52,5 +52,5 @@ def check_position(host: Host, folder: Path, position: int, prefix: str = "") ->
 def run(host: Host) -> None:
     for position in POSITIONS:
         check_position(host, folder_of(host, MODELS[host.size]), position)
-    for model in mixtures(host, "gpt_oss"):
+    for model in models_of(host, "gpt_oss", "qwen3_5_text"):
         check_position(host, folder_of(host, model), POSITIONS[0], f"{model.family}: ")

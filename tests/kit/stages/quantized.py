@@ -1,7 +1,7 @@
 """`lockstep verify` passes with --quantize and on quantised folders, which give the bits of their twins."""
 
 from kit.host import Host
-from kit.models import SMALL_MODELS, folder_of, mixtures
+from kit.models import SMALL_MODELS, folder_of, models_of
 from kit.results import require
 from kit.servers import require_same
 from kit.stages.verify import SIZES, Trials
@@ -35,7 +35,7 @@ def run(host: Host) -> None:
     for quantize in ("int8", "int4"):
         trials = Trials(host, folder_of(host, SMALL_MODELS[host.size]), size)
         check_servers(trials, f"--quantize {quantize}", quantize=quantize)
-    for model in mixtures(host, "qwen3_moe"):
+    for model in models_of(host, "qwen3_moe"):
         trials = Trials(host, folder_of(host, model), size)
         check_servers(trials, f"{model.family}, --quantize int4", quantize="int4")
     for name in [] if host.model else FOLDERS[host.size]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from bench.harness import some_ids
 from kit.host import Host
-from kit.models import MIXTURES, SMALL_MODELS, SeededModel, folder_of
+from kit.models import FAMILIES, SMALL_MODELS, SeededModel, folder_of
 from kit.results import Skipped, require
 from kit.servers import TOP_FIVE, require_same, seeded_request, serve
 from kit.stages.accuracy import PASSAGE, TOKENS
@@ -112,7 +112,7 @@ def run(host: Host) -> None:
     if host.model:
         raise Skipped("takes only the seeded models")
     dense = replace(SMALL_MODELS[host.size], layers=2)
-    for model in dense, MIXTURES[host.size]["qwen3_moe"]:
+    for model in dense, FAMILIES[host.size]["qwen3_moe"]:
         with host.results.check(f"{model.family}: the bits of adapters"):
             check_bits(host, model)
     with host.results.check("an adapter's accuracy") as figures:

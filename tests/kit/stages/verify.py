@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from bench.harness import some_ids
 from kit.host import Host
-from kit.models import SMALL_MODELS, folder_of, mixtures
+from kit.models import SMALL_MODELS, folder_of, models_of
 from kit.results import Skipped, require
 from kit.servers import judge, require_same, seeded_request, serve, verify_rows
 from support.examples import REPETITIVE
@@ -138,8 +138,8 @@ def run(host: Host) -> None:
         trials.check(f"drafter {drafter}, graphs off", drafter, no_cuda_graphs=True)
     trials.check("two ranks, graphs on", "model", tensor_parallel=2)
     trials.check("two ranks, graphs off", "model", tensor_parallel=2, no_cuda_graphs=True)
-    for model in mixtures(host, "gpt_oss", "gemma4_text"):
+    for model in models_of(host, "gpt_oss", "gemma4_text", "qwen3_5_moe_text"):
         trials = Trials(host, folder_of(host, model), SIZES[host.size])
         trials.check(f"{model.family}: no drafter, graphs off", "none", no_cuda_graphs=True)
-        trials.check(f"{model.family}: drafter self, graphs on", "self")
+        trials.check(f"{model.family}: drafter self, graphs on", "self", max_batch_tokens=64)
         trials.check(f"{model.family}: two ranks, graphs on", "self", tensor_parallel=2)
