@@ -214,7 +214,7 @@ DEVICE_INLINE void run_tile(const delta_rule_args &args, const strip &own, matri
 
 /* blockIdx.x counts the strips of all heads. blockIdx.y counts the spans from the last: prompts come last in
  * a batch, and take longest. */
-__global__ void __launch_bounds__(THREADS, 4) delta_rule_kernel(delta_rule_args args)
+__global__ void __launch_bounds__(THREADS, 3) delta_rule_kernel(delta_rule_args args)
 {
     take_turn();
     const state_span span = args.batch.spans[gridDim.y - 1 - blockIdx.y];
