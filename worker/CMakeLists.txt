@@ -9,6 +9,7 @@ add_library(lockstep_decoder STATIC
     model/quantization.c model/rope_cache.c model/rope_frequencies.c model/spec.c model/spec_text.c
     model/tensor_names.c
     model/layers/attention.c model/layers/builder.c model/layers/experts.c model/layers/feed_forward.c
+    model/layers/delta_net.c
     model/layers/flow.c model/layers/fused.c model/layers/layer_inputs.c model/layers/mlp.c
     model/state_cache.c
     step/masking.c step/model_runner.c step/paging.c step/pass.c step/plan_check.c step/routed.c
@@ -35,6 +36,7 @@ add_library(lockstep_worker STATIC
     model/shards.c model/stored_check.c model/stored_file.c model/strided.c model/unused.c
     model/config/config.c model/config/family.c model/config/match.c model/config/reader.c model/config/rope.c
     model/config/classifier.c model/config/usual.c model/config/window.c model/config/wrapper.c
+    model/config/hybrid.c
     model/quantized/awq.c model/quantized/compressed_tensors.c model/quantized/gptq.c model/quantized/module.c
     model/quantized/scheme.c model/quantized/unpack.c
     ${family_sources}

@@ -36,6 +36,15 @@ static void count_mlp(struct census *census, const struct mlp_spec *mlp, const s
     count_module(census, names->down, NULL, mlp->width);
 }
 
+static void count_delta_net(struct census *census, struct delta_shape shape)
+{
+    const struct tensor_names *names = &census->spec->names;
+    const double values = (double)shape.value_heads * shape.value_size;
+    count_module(census, names->delta_net.qkv, NULL, delta_channels(shape));
+    count_module(census, names->delta_net.z, names->delta_net.qkv, values);
+    count_module(census, names->delta_net.output, NULL, values);
+}
+
 static void count_dense(struct census *census, const struct layer_spec *layer)
 {
     const struct tensor_names *names = &census->spec->names;
@@ -43,7 +52,8 @@ static void count_dense(struct census *census, const struct layer_spec *layer)
     const double queries = (double)heads.queries * heads.size;
     const double keys = layer->attention.kv_layers_back ? 0 : (double)heads.keys * heads.size;
     const char *query = names->attention.query, *key = names->attention.key;
-    count_module(census, query, NULL, queries);
+    count_delta_net(census, layer->delta_net.shape);
+    count_module(census, query, NULL, layer->attention.gated ? 2 * queries : queries);
     count_module(census, key, query, keys);
     count_module(census, key && !layer->attention.values_are_keys ? names->attention.value : key, query,
                  keys);

@@ -75,6 +75,32 @@ struct head_split split_heads(struct head_shape heads, struct rank rank)
     return split;
 }
 
+struct delta_split split_delta(struct delta_shape shape, struct rank rank)
+{
+    const uint32_t size = shape.value_size;
+    const struct head_split split =
+        split_heads((struct head_shape){shape.value_heads, shape.key_heads, size}, rank);
+    return (struct delta_split){
+        .shape = {split.heads.keys, split.heads.queries, shape.key_size, size},
+        .keys = times((struct share){split.keys.first / size, split.heads.keys}, shape.key_size),
+        .values = split.queries,
+        .value_heads = {split.queries.own.first / size, split.heads.queries}};
+}
+
+static uint32_t mixer_heads(const struct layer_spec *layer)
+{
+    return layer_is_recurrent(layer) ? layer->delta_net.shape.value_heads : layer->attention.heads.queries;
+}
+
+/* The layer whose mixer has the fewest heads to share out. */
+static const struct layer_spec *narrowest_layer(const struct model_spec *spec)
+{
+    const struct layer_spec *narrowest = spec->layers;
+    for (const struct layer_spec *layer = spec->layers; layer < spec->layers + spec->layer_count; layer++)
+        if (mixer_heads(layer) < mixer_heads(narrowest)) narrowest = layer;
+    return narrowest;
+}
+
 /* Each rank must get at least one column of every matrix. */
 static uint32_t most_ranks(const struct model_spec *spec)
 {
@@ -82,7 +108,7 @@ static uint32_t most_ranks(const struct model_spec *spec)
     if (spec->layer_inputs.width) most = MIN(most, spec->layer_inputs.width * spec->layer_count);
     for (const struct layer_spec *layer = spec->layers; layer < spec->layers + spec->layer_count; layer++) {
         const struct feed_forward_spec *block = &layer->feed_forward;
-        most = MIN(most, layer->attention.heads.queries);
+        most = MIN(most, mixer_heads(layer));
         if (block->dense.width) most = MIN(most, block->dense.width);
         if (block->experts.routing.experts) most = MIN(most, block->experts.each.width);
     }
@@ -91,10 +117,11 @@ static uint32_t most_ranks(const struct model_spec *spec)
 
 bool split_check_ranks(const struct model_spec *spec, uint32_t ranks, struct error *err)
 {
+    const struct layer_spec *layer = narrowest_layer(spec);
     return ranks <= most_ranks(spec) ||
-           error_set(
-               err, ERROR_INVALID,
-               "--tensor-parallel: %u ranks cannot share this model, which has %u query heads; the sizes "
-               "that work are 1 to %u",
-               ranks, spec->layers[0].attention.heads.queries, most_ranks(spec));
+           error_set(err, ERROR_INVALID,
+                     "--tensor-parallel: %u ranks cannot share this model, which has %u %s heads; the sizes "
+                     "that work are 1 to %u",
+                     ranks, mixer_heads(layer), layer_is_recurrent(layer) ? "linear value" : "query",
+                     most_ranks(spec));
 }

@@ -39,3 +39,13 @@ struct head_split {
 };
 
 struct head_split split_heads(struct head_shape heads, struct rank rank);
+
+/* A recurrent layer is split likewise, with its value heads in the place of queries. */
+struct delta_split {
+    struct delta_shape shape; /* This rank's. */
+    struct share keys;        /* In columns, as is the next. Its queries have the same. */
+    struct split values;
+    struct share value_heads;
+};
+
+struct delta_split split_delta(struct delta_shape shape, struct rank rank);

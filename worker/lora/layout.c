@@ -51,19 +51,23 @@ static size_t add_a(struct lora_layout *layout, char *image, const float *a, uin
     return start;
 }
 
-static size_t add_b(struct lora_layout *layout, char *image, const float *b, uint32_t rank,
-                    struct share taken)
+static size_t stored_output(const struct lora_part *part, size_t output)
 {
-    const size_t start = layout->end_bytes, count = taken.count;
-    const float *from = b + (size_t)taken.first * rank;
+    return part->picked ? part->picked[output] : part->taken.first + output;
+}
+
+static size_t add_b(struct lora_layout *layout, char *image, const float *b, uint32_t rank,
+                    const struct lora_part *part)
+{
+    const size_t start = layout->end_bytes, count = part->taken.count;
     float *to = (float *)(image + start);
     for (size_t first = 0; first < count; first += TRANSPOSED_OUTPUTS) {
         const size_t end = MIN(first + TRANSPOSED_OUTPUTS, count);
         for (size_t row = 0; row < rank; row++)
             for (size_t output = first; output < end; output++)
-                to[row * count + output] = from[output * rank + row];
+                to[row * count + output] = b[stored_output(part, output) * rank + row];
     }
-    layout->end_bytes += factor_bytes(rank, taken.count);
+    layout->end_bytes += factor_bytes(rank, part->taken.count);
     return start;
 }
 
@@ -87,8 +91,7 @@ static bool add_expert(struct lora_layout *layout, char *image, struct lora_sour
         if (!source.read(source.context, part->target, expert, &factors, err)) return false;
         if (shape.a_identity != last_a)
             term.a_bytes = add_a(layout, image, factors.a, shape.rank, matrix->inputs);
-        if (!repeats_part(matrix, part))
-            term.b_bytes = add_b(layout, image, factors.b, shape.rank, part->taken);
+        if (!repeats_part(matrix, part)) term.b_bytes = add_b(layout, image, factors.b, shape.rank, part);
         last_a = shape.a_identity;
         term.rank = shape.rank;
         term.scale = shape.scale;

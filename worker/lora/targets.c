@@ -32,7 +32,8 @@ const struct lora_matrix *lora_targets_add(struct lora_targets *targets, const s
     for (uint32_t i = 0; i < mapping->part_count; i++) {
         const struct weight_part *part = &mapping->parts[i];
         const struct lora_target module = {part->module, part->outputs, mapping->inputs, mapping->experts};
-        matrix->parts[i] = (struct lora_part){add_module(targets, module, arena), part->taken};
+        matrix->parts[i] = (struct lora_part){add_module(targets, module, arena), part->taken,
+                                              i == 0 ? mapping->picked : NULL};
     }
     targets->term_count += matrix->height * matrix->part_count;
     *(targets->matrices ? &targets->last_matrix->next : &targets->matrices) = matrix;

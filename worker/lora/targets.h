@@ -17,6 +17,7 @@ struct lora_matrix {
     struct lora_part {
         uint32_t target;
         struct share taken;
+        const uint32_t *picked; /* See weight_mapping. */
     } parts[MAX_PARTS];
 };
 

@@ -63,7 +63,7 @@ bool assembly_find_expert(struct loader *loader, struct assembly *assembly, uint
         const struct weight_part *part = &mapping->parts[i];
         assembly->codes[i] = find_codes(loader, mapping, part, expert);
         struct tensor *tensor = &assembly->tensors[i];
-        *tensor = (struct tensor){.type = NUMBER_F32};
+        *tensor = (struct tensor){.taps = mapping->taps, .type = NUMBER_F32};
         if (assembly->codes[i].handle || loader_has_failed(loader)) continue;
         tensor->shape = mapping->transposed ? (struct tensor_shape){mapping->inputs, part->outputs}
                                             : (struct tensor_shape){part->outputs, mapping->inputs};
@@ -237,6 +237,31 @@ static void read_part(struct loader *loader, const struct assembly *assembly, ui
         read_outputs(loader, &assembly->mapping, &assembly->tensors[part], outputs, grid);
 }
 
+/* A vector is small, and its picks may have no neighbours, so it is read whole. */
+static void pick_numbers(struct loader *loader, const struct tensor *tensor, const uint32_t *picked,
+                         uint32_t count, float *to, size_t step)
+{
+    char *stored = buffer_at_least(&loader->stored, number_bytes(tensor->type) * tensor->shape.rows);
+    read_rectangle(loader, tensor, (struct share){0, tensor->shape.rows}, (struct share){0, 1}, stored);
+    for (uint32_t i = 0; i < count && !loader_has_failed(loader); i++)
+        to[i * step] = number_read(stored, tensor->type, picked[i]);
+}
+
+/* As read_part, for those of the first part. */
+static void read_picked(struct loader *loader, const struct assembly *assembly, const uint32_t *picked,
+                        uint32_t count, char *to, size_t step)
+{
+    if (assembly->mapping.inputs == 0) {
+        pick_numbers(loader, &assembly->tensors[0], picked, count, (float *)to, step);
+        return;
+    }
+    for (uint32_t first = 0, end = 1; first < count; first = end++) {
+        while (end < count && picked[end] == picked[end - 1] + 1) end++;
+        read_part(loader, assembly, 0, (struct share){picked[first], end - first},
+                  to + first * step * matrix_output_bytes(&assembly->shape), step);
+    }
+}
+
 /* How many of a part's outputs come before `output` of the matrix. They lie `step` apart from `start`. */
 static uint32_t outputs_before(const struct weight_part *part, uint32_t start, uint32_t step, uint32_t output)
 {
@@ -252,9 +277,14 @@ void assembly_read(struct loader *loader, const struct assembly *assembly, struc
         const struct weight_part *part = &mapping->parts[i];
         const uint32_t first = outputs_before(part, start, step, piece.first);
         const uint32_t end = outputs_before(part, start, step, piece.first + piece.count);
-        if (first < end)
-            read_part(loader, assembly, i, (struct share){part->taken.first + first, end - first},
-                      to + (start + first * step - piece.first) * row_bytes, step);
+        if (first < end) {
+            char *place = to + (start + first * step - piece.first) * row_bytes;
+            if (i == 0 && mapping->picked)
+                read_picked(loader, assembly, mapping->picked + first, end - first, place, step);
+            else
+                read_part(loader, assembly, i, (struct share){part->taken.first + first, end - first}, place,
+                          step);
+        }
         start += mapping->interleaved ? 1 : part->taken.count;
     }
     float *vector = (float *)to;

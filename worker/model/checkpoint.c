@@ -328,7 +328,7 @@ static bool find_tensor(struct tensor_source *source, const char *name, struct t
     if (!entry) return explain_missing(checkpoint, name, err);
     const bool by_token = checkpoint->head_name && (strcmp(name, checkpoint->head_name) == 0 ||
                                                     strcmp(name, checkpoint->embedding_name) == 0);
-    if (!stored_check_weights(entry->stored, tensor->shape, by_token, err))
+    if (!stored_check_weights(entry->stored, tensor, by_token, err))
         return error_prefix(err, "%s: %s", entry->shard->path, entry->stored->name);
     if (!entry->found) {
         entry->type = served_types_take(&checkpoint->types, entry->stored->type, stays_f32(checkpoint, name));

@@ -22,7 +22,10 @@ void decoder_embed(struct flow *flow, const struct model *model)
 
 void decoder_finish_layer(struct flow *flow, const struct layer *layer, struct share wanted)
 {
-    attention_run(flow, &layer->attention, wanted);
+    if (layer->delta_net)
+        delta_net_run(flow, layer->delta_net, wanted);
+    else
+        attention_run(flow, &layer->attention, wanted);
     if (wanted.count == 0) return;
     add_to_residual(flow, &layer->after_mixer);
 

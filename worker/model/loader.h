@@ -20,6 +20,9 @@ struct weight_part {
 struct weight_mapping {
     struct weight_part parts[MAX_PARTS];
     uint32_t part_count;
+    /* If not NULL, the outputs that the first part takes, in place of those from its `taken.first` on. It
+     * must live as long as the device. */
+    const uint32_t *picked;
     bool interleaved; /* The parts, which are equally long, take turns. Otherwise they follow one another. */
     bool stops_short; /* One more part follows those counted, which cannot share their matrix. */
     bool is_table;    /* `embed` will read it. */
@@ -30,6 +33,7 @@ struct weight_mapping {
     enum matrix_format format; /* What the exact matrix makes of numbers: plain, INT8 or INT4. */
     uint32_t experts;          /* 0 unless it is a stack. */
     float factor, addend;      /* Unless `factor` is 0, a vector is stored * factor + addend. */
+    uint32_t taps;             /* See struct tensor. */
 };
 
 /* All of one module. A vector has no inputs. */

@@ -13,9 +13,12 @@ static void load_layer(struct builder *builder, struct model *model, uint32_t in
     builder_enter_layer(builder, index);
 
     layer->before_mixer = load_optional_norm(builder, spec->norms.before_mixer, names->before_mixer);
-    attention_load(builder, index, model->ropes, &layer->attention);
+    if (layer_is_recurrent(spec))
+        layer->delta_net = delta_net_load(builder, index);
+    else
+        attention_load(builder, index, model->ropes, &layer->attention);
     layer->after_mixer = load_optional_norm(builder, spec->norms.after_mixer, names->after_mixer);
-    model->cache_layers[index] = layer->attention.kept;
+    model->cache_layers[index] = layer->delta_net ? layer->delta_net->kept : layer->attention.kept;
 
     layer->before_feed_forward =
         load_optional_norm(builder, spec->norms.before_feed_forward, names->before_feed_forward);
@@ -86,10 +89,14 @@ static void declare_stream(struct builder *builder, struct stream_columns *strea
 static bool check_heads(struct device *device, const struct model_spec *spec, struct rank rank,
                         struct error *err)
 {
-    for (uint32_t layer = 0; layer < spec->layer_count; layer++)
-        if (!device->ops->kv_block_bytes(device->backend,
-                                         split_heads(spec->layers[layer].attention.heads, rank).heads, err))
-            return false;
+    for (const struct layer_spec *layer = spec->layers; layer < spec->layers + spec->layer_count; layer++) {
+        const size_t kept = layer_is_recurrent(layer)
+                                ? device->ops->delta_state_floats(
+                                      device->backend, split_delta(layer->delta_net.shape, rank).shape, err)
+                                : device->ops->kv_block_bytes(
+                                      device->backend, split_heads(layer->attention.heads, rank).heads, err);
+        if (!kept) return false;
+    }
     return true;
 }
 

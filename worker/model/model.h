@@ -2,12 +2,14 @@
 #pragma once
 
 #include "worker/model/layers/attention.h"
+#include "worker/model/layers/delta_net.h"
 #include "worker/model/layers/feed_forward.h"
 #include "worker/model/layers/layer_inputs.h"
 
 struct layer {
     struct norm before_mixer, after_mixer, before_feed_forward, after_feed_forward;
-    struct attention attention;
+    struct attention attention; /* Unless it has the next. */
+    const struct delta_net *delta_net;
     struct feed_forward feed_forward;
     struct input_gate input_gate;
     const float *scalar; /* May be NULL. */

@@ -50,14 +50,23 @@ static uint64_t mlp_columns(const struct mlp_spec *mlp)
     return (mlp_is_gated(mlp) ? 3 : 2) * (uint64_t)mlp->width;
 }
 
+static uint64_t mixer_columns(const struct layer_spec *layer)
+{
+    const struct attention_spec *attention = &layer->attention;
+    const struct delta_shape delta = layer->delta_net.shape;
+    if (layer_is_recurrent(layer))
+        return delta_step_width(delta) + 2 * (uint64_t)delta.value_heads * delta.value_size;
+    const uint64_t queries = attention->heads.queries,
+                   keys = attention->kv_layers_back ? 0 : attention->heads.keys;
+    return ((attention->gated ? 3 : 2) * queries + 2 * keys) * attention->heads.size;
+}
+
 /* Of the matrices that every token passes through. */
 static uint64_t common_weights(const struct model_spec *spec)
 {
     uint64_t columns = spec_logits(spec);
     for (const struct layer_spec *layer = spec->layers; layer < spec->layers + spec->layer_count; layer++) {
-        const struct head_shape heads = layer->attention.heads;
-        columns +=
-            2 * (uint64_t)(heads.queries + (layer->attention.kv_layers_back ? 0 : heads.keys)) * heads.size;
+        columns += mixer_columns(layer) + layer->feed_forward.gates_shared;
         columns += mlp_columns(&layer->feed_forward.dense) + layer->feed_forward.experts.routing.experts;
         columns += 3 * (uint64_t)spec->layer_inputs.width;
     }

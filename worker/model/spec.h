@@ -50,7 +50,15 @@ struct attention_spec {
     bool norms_values;    /* An RMS norm without a weight, on each head. */
     bool values_are_keys; /* Before the norms and RoPE. */
     bool sinks;
+    bool gated; /* Each head of the query's module has as many outputs again, whose sigmoids scale its result.
+                 */
     uint32_t kv_layers_back; /* If not 0, it attends to the keys and values of the layer so far before it. */
+};
+
+/* A gated delta net. With no value heads, there is none. */
+struct delta_net_spec {
+    struct delta_shape shape; /* Of the whole model. */
+    uint32_t taps;            /* Of its convolution. */
 };
 
 /* down(activation(up(x))). A width of 0 is none. */
@@ -74,10 +82,13 @@ struct feed_forward_spec {
     /* Of both: the router and the experts each norm the residual stream for themselves, and either branch is
      * normed before the sum. */
     bool separate_norms;
+    bool gates_shared; /* The sigmoid of one more projection scales the shared expert. */
 };
 
 struct layer_spec {
-    struct attention_spec attention; /* The mixer. */
+    /* One of these two is the mixer, and the other is all zero. */
+    struct attention_spec attention;
+    struct delta_net_spec delta_net;
     struct feed_forward_spec feed_forward;
     struct {
         bool before_mixer, after_mixer, before_feed_forward, after_feed_forward;
@@ -129,6 +140,11 @@ void spec_repeat_layer(struct model_spec *spec, struct layer_spec layer);
 static inline uint32_t spec_logits(const struct model_spec *spec)
 {
     return spec->classifier.labels ? spec->classifier.labels : spec->vocabulary;
+}
+
+static inline bool layer_is_recurrent(const struct layer_spec *layer)
+{
+    return layer->delta_net.shape.value_heads > 0;
 }
 
 static inline bool mlp_is_gated(const struct mlp_spec *mlp)

@@ -38,6 +38,12 @@ static void add_layer(struct buffer *out, const struct layer_spec *layer)
     buffer_printf(out, " norms=%d%d%d%d%d scalar=%d", layer->norms.before_mixer, layer->norms.after_mixer,
                   layer->norms.before_feed_forward, layer->norms.after_feed_forward,
                   layer->feed_forward.separate_norms, layer->scalar);
+    const struct delta_shape delta = layer->delta_net.shape;
+    if (layer_is_recurrent(layer))
+        buffer_printf(out, " delta_net=%u/%u/%u/%u/%u", delta.key_heads, delta.value_heads, delta.key_size,
+                      delta.value_size, layer->delta_net.taps);
+    if (attention->gated || layer->feed_forward.gates_shared)
+        buffer_printf(out, " gates=%d%d", attention->gated, layer->feed_forward.gates_shared);
 }
 
 static void add_rope(struct buffer *out, const struct rope_spec *rope)

@@ -27,11 +27,11 @@ void stored_contrast_shape(const struct stored_tensor *stored, const uint64_t *s
     buffer_append_byte(out, ']');
 }
 
-bool stored_check_shape(const struct stored_tensor *stored, struct tensor_shape shape, bool by_token,
-                        struct error *err)
+static bool check_shape(const struct stored_tensor *stored, struct tensor_shape shape, uint32_t taps,
+                        bool by_token, struct error *err)
 {
-    const uint64_t wanted[] = {shape.rows, shape.columns};
-    const uint32_t dimensions = shape.columns ? 2 : 1;
+    const uint64_t wanted[] = {taps ? shape.rows / taps : shape.rows, taps ? 1 : shape.columns, taps};
+    const uint32_t dimensions = taps ? 3 : shape.columns ? 2 : 1;
     if (stored_has_shape(stored, wanted, dimensions)) return true;
     struct buffer message = {0};
     stored_contrast_shape(stored, wanted, dimensions, &message);
@@ -40,10 +40,16 @@ bool stored_check_shape(const struct stored_tensor *stored, struct tensor_shape 
     return false;
 }
 
-bool stored_check_weights(const struct stored_tensor *stored, struct tensor_shape shape, bool by_token,
+bool stored_check_shape(const struct stored_tensor *stored, struct tensor_shape shape, bool by_token,
+                        struct error *err)
+{
+    return check_shape(stored, shape, 0, by_token, err);
+}
+
+bool stored_check_weights(const struct stored_tensor *stored, const struct tensor *wanted, bool by_token,
                           struct error *err)
 {
-    if (stored->usable) return stored_check_shape(stored, shape, by_token, err);
+    if (stored->usable) return check_shape(stored, wanted->shape, wanted->taps, by_token, err);
     return error_set(err, ERROR_UNSUPPORTED,
                      "dtype: %.40s is not supported, only BF16, F16, F32 and F64, "
                      "or a matrix's codes as quantization_config describes them",

@@ -16,5 +16,5 @@ bool stored_check_shape(const struct stored_tensor *stored, struct tensor_shape 
                         struct error *err);
 
 /* The same, and that its numbers are of a type that weights can have. */
-bool stored_check_weights(const struct stored_tensor *stored, struct tensor_shape shape, bool by_token,
+bool stored_check_weights(const struct stored_tensor *stored, const struct tensor *wanted, bool by_token,
                           struct error *err);

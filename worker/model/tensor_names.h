@@ -34,7 +34,16 @@ struct tensor_names {
         bool transposed;
     } attention;
 
+    struct {
+        /* Without `z`, `qkv` holds it too, and without `a`, `b` does. Their outputs are then ordered by key
+         * head. */
+        const char *qkv, *z, *b, *a;
+        const char *convolution, *norm, *output;
+        const char *log_rates, *rate_biases; /* Tensors. */
+    } delta_net;
+
     struct mlp_names mlp, shared_expert, expert;
+    const char *shared_expert_gate;
     struct {
         const char *scores;
         const char *choice_bias, *expert_scales; /* Tensors. */

@@ -9,6 +9,7 @@ struct tensor_shape {
 
 struct tensor {
     struct tensor_shape shape;
+    uint32_t taps; /* If not 0, it is a vector that is stored as a convolution's [rows / taps, 1, taps]. */
     enum number_type type;
     void *handle; /* The source's own. */
 };

@@ -12,6 +12,9 @@ static const char *const harmless[] = {
     "*rotary_emb.*", "*.attn.bias", "*.attn.masked_bias",
     /* The rest of a multimodal model. */
     "*vision_tower.*", "*audio_tower.*", "*multi_modal_projector.*", "*embed_vision.*", "*embed_audio.*",
+    "visual.*", "*.visual.*",
+    /* Qwen's head for multi-token prediction. */
+    "mtp.*", "model.mtp.*",
     /* TRL's value head. */
     "v_head.*", NULL};
 

@@ -25,6 +25,7 @@ static const struct kind {
     {"*multi_modal_projector.*", .role = SAVED_ELSEWHERE},
     {"*embed_vision.*", .role = SAVED_ELSEWHERE},
     {"*embed_audio.*", .role = SAVED_ELSEWHERE},
+    {"*.visual.*", .role = SAVED_ELSEWHERE},
     {"*.lora_embedding_*", .refusal = "an adapter on the embedding is not supported"},
     {"*.lora_magnitude_vector*", .refusal = "use_dora: DoRA is not supported"},
     {"*.lora_B.*bias", .refusal = "lora_bias: a bias on lora_B is not supported"},

@@ -72,3 +72,18 @@ struct experts_spec read_experts(struct config_reader *reader, struct mlp_spec e
     return (struct experts_spec){each,
                                  .routing = {count, top_k, SCORING_SOFTMAX, .normalises = true, .scale = 1}};
 }
+
+void read_sparse_layers(struct config_reader *reader, struct feed_forward_spec sparse)
+{
+    struct model_spec *spec = reader->spec;
+    const struct feed_forward_spec dense = spec->layers[0].feed_forward;
+    const uint32_t step = read_size(reader, "decoder_sparse_step", 1);
+    for (uint32_t layer = step - 1; layer < spec->layer_count; layer += step)
+        spec->layers[layer].feed_forward = sparse;
+
+    const struct json_object *listed = read_list(reader, "mlp_only_layers", 0);
+    for (size_t i = 0; listed && i < json_object_array_length(listed); i++) {
+        const int64_t layer = read_entry(reader, "mlp_only_layers", i);
+        if (layer >= 0 && layer < spec->layer_count) spec->layers[layer].feed_forward = dense;
+    }
+}

@@ -27,5 +27,8 @@ void read_attention_bias(struct config_reader *reader, struct layer_spec *layer,
 struct experts_spec read_experts(struct config_reader *reader, struct mlp_spec each, const char *count_key,
                                  uint32_t count, const char *top_k_key, uint32_t top_k);
 
+/* Qwen's: gives `sparse` to the last of every decoder_sparse_step layers, but for the mlp_only_layers. */
+void read_sparse_layers(struct config_reader *reader, struct feed_forward_spec sparse);
+
 /* Whether transformers means the tanh form of GELU by that name. */
 bool is_tanh_gelu(struct span name);

@@ -17,13 +17,19 @@ static bool slides(struct config_reader *reader, const struct json_object *types
     return span_is(type, "sliding_attention");
 }
 
+const struct json_object *read_layer_list(struct config_reader *reader)
+{
+    const struct json_object *types = json_member(reader->json, "layer_types");
+    if (types && (!json_object_is_type(types, json_type_array) ||
+                  json_object_array_length(types) != reader->spec->layer_count))
+        REFUSE(reader, ERROR_INVALID, "layer_types: must have one entry for each layer");
+    return types;
+}
+
 void read_layer_types(struct config_reader *reader, uint32_t window)
 {
     struct model_spec *spec = reader->spec;
-    const struct json_object *types = json_member(reader->json, "layer_types");
-    if (types && (!json_object_is_type(types, json_type_array) ||
-                  json_object_array_length(types) != spec->layer_count))
-        REFUSE(reader, ERROR_INVALID, "layer_types: must have one entry for each layer");
+    const struct json_object *types = read_layer_list(reader);
     for (uint32_t layer = 0; layer < spec->layer_count && !reader_has_failed(reader); layer++) {
         uint32_t *own = &spec->layers[layer].attention.window;
         const bool is_sliding = types ? slides(reader, types, layer) : *own > 0;

@@ -10,6 +10,9 @@
 /* sliding_window, or 0 for none, as when it is null. */
 uint32_t read_window(struct config_reader *reader, uint32_t fallback);
 
+/* layer_types, or NULL. Unless the reader has failed, it is a list with an entry for each layer. */
+const struct json_object *read_layer_list(struct config_reader *reader);
+
 /* Gives the window to each layer that layer_types calls sliding, and none to the others. Without that list,
  * those slide that have any window already. Refuses a sliding layer if `window` is 0. */
 void read_layer_types(struct config_reader *reader, uint32_t window);

@@ -7,6 +7,7 @@
 
 struct wrapper {
     const char *model_type, *class, *text_type;
+    const char *text_class;   /* As which transformers also loads such a folder; or NULL. */
     bool takes_any_text_type; /* Otherwise text_config's own model_type is not read. */
     bool ties_head;           /* By default. One that does not still ties it if its text part does. */
     bool adjusts_logits;      /* As its text part would. Otherwise its head is a bare matrix. */
@@ -18,6 +19,9 @@ static const struct wrapper wrappers[] = {
     {"mistral3", "Mistral3ForConditionalGeneration", "mistral", .takes_any_text_type = true,
      .ties_head = true},
     {"llava", "LlavaForConditionalGeneration", "llama", .takes_any_text_type = true},
+    {"qwen3_5", "Qwen3_5ForConditionalGeneration", "qwen3_5_text", .text_class = "Qwen3_5ForCausalLM"},
+    {"qwen3_5_moe", "Qwen3_5MoeForConditionalGeneration", "qwen3_5_moe_text",
+     .text_class = "Qwen3_5MoeForCausalLM"},
 };
 
 const struct wrapper *wrapper_find(struct span model_type)
@@ -33,7 +37,9 @@ bool wrapper_check(const struct wrapper *wrapper, const struct json_object *conf
     /* As for a family, a trainer's name for it passes, but not a class with code of its own. */
     const bool is_renamed = fnmatch("*ForConditionalGeneration", class.size ? class.data : "", 0) == 0 &&
                             !json_member(config, "auto_map");
-    if (class.size && !span_is(class, wrapper->class) && !is_renamed && !is_classifier(config))
+    const bool is_own =
+        span_is(class, wrapper->class) || (wrapper->text_class && span_is(class, wrapper->text_class));
+    if (class.size && !is_own && !is_renamed && !is_classifier(config))
         return error_set(err, ERROR_UNSUPPORTED, "architectures: \"%.*s\" is not supported, only %s",
                          SPAN_EXCERPT(class), wrapper->class);
     return json_object_is_type(json_member(config, "text_config"), json_type_object) ||

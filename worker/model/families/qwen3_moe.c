@@ -13,21 +13,12 @@ static const struct usual_defaults defaults = {
 
 static void make_sparse(struct config_reader *reader, struct feed_forward_spec dense, const char *count_key)
 {
-    struct model_spec *spec = reader->spec;
     struct mlp_spec each = dense.dense;
     each.width = read_size(reader, "moe_intermediate_size", 768);
     struct feed_forward_spec sparse = {
         .experts = read_experts(reader, each, count_key, 128, "num_experts_per_tok", 8)};
     sparse.experts.routing.normalises = read_switch(reader, "norm_topk_prob", false);
-    const uint32_t step = read_size(reader, "decoder_sparse_step", 1);
-    for (uint32_t layer = step - 1; layer < spec->layer_count; layer += step)
-        spec->layers[layer].feed_forward = sparse;
-
-    const struct json_object *listed = read_list(reader, "mlp_only_layers", 0);
-    for (size_t i = 0; listed && i < json_object_array_length(listed); i++) {
-        const int64_t layer = read_entry(reader, "mlp_only_layers", i);
-        if (layer >= 0 && layer < spec->layer_count) spec->layers[layer].feed_forward = dense;
-    }
+    read_sparse_layers(reader, sparse);
 }
 
 static void read_config(struct config_reader *reader)

@@ -9,15 +9,30 @@ static struct share shifted(struct share share, uint32_t offset)
 
 /* ---- Loading */
 
+/* The first or the second half of each of this rank's heads, in the query's module of a gated layer. */
+static struct weight_mapping half_of_heads(struct builder *builder, const struct attention *attention,
+                                           uint32_t half)
+{
+    const struct split *queries = &attention->split.queries;
+    const uint32_t size = attention->spec->heads.size;
+    const struct output_runs runs = {half * size, size, 2 * size, queries->own};
+    struct weight_mapping mapping = builder_pick(builder, builder->spec->names.attention.query,
+                                                 2 * queries->total, builder->spec->hidden, &runs, 1);
+    mapping.whole_outputs = queries->total;
+    return mapping;
+}
+
 static struct weight_mapping qkv_mapping(struct builder *builder, const struct attention *attention)
 {
     const struct model_spec *model = builder->spec;
     const struct head_split *split = &attention->split;
     const uint32_t queries = split->queries.total, keys = split->key_sources.total;
     const char *key = model->names.attention.key, *value = model->names.attention.value;
+    const uint32_t inputs = model->joined_attention_input ? 2 * model->hidden : model->hidden;
     struct weight_mapping mapping =
-        builder_split(builder, model->names.attention.query, &split->queries,
-                      model->joined_attention_input ? 2 * model->hidden : model->hidden);
+        attention->spec->gated
+            ? half_of_heads(builder, attention, 0)
+            : builder_split(builder, model->names.attention.query, &split->queries, inputs);
     mapping.transposed = model->names.attention.transposed;
     if (attention->spec->kv_layers_back) return mapping;
     mapping.part_count = 3;
@@ -40,6 +55,8 @@ static void load_weights(struct builder *builder, struct attention *attention)
     const struct attention_spec *spec = attention->spec;
     const struct tensor_names *names = &builder->spec->names;
     const struct head_split *split = &attention->split;
+    if (spec->gated)
+        attention->gate = load_linear(builder, half_of_heads(builder, attention, 1), spec->qkv_bias);
     attention->qkv = load_fused(builder, qkv_mapping(builder, attention), spec->qkv_bias);
     if (spec->qk_norm) {
         const bool spans = spec->qk_norm == QK_NORM_ALL_HEADS;
@@ -66,6 +83,8 @@ static void declare_activations(struct builder *builder, struct attention *atten
     attention->projected =
         declare_own(builder, (heads.queries + 2 * heads.keys) * heads.size, sizeof(float), 1);
     attention->queries = declare_own(builder, split->queries.own.count, operand, 1);
+    if (attention->spec->gated)
+        attention->gates = declare_own(builder, split->queries.own.count, sizeof(float), 1);
     attention->attended = declare_columns(builder, split->queries, operand, 1);
     if (attention->spec->qk_norm == QK_NORM_ALL_HEADS && builder->rank.count > 1) {
         attention->all_queries = declare_columns(builder, split->queries, sizeof(float), 1);
@@ -159,6 +178,20 @@ static void store_keys_and_values(const struct flow *flow, const struct attentio
     flow->device->ops->store_kv(flow->device->backend, &args);
 }
 
+static void gate_attended(const struct flow *flow, const struct attention *attention)
+{
+    const struct split *queries = &attention->split.queries;
+    flow_project(flow, &attention->gate, flow->input, EPILOGUE_STORE, &attention->gates);
+    const struct pointwise_args args = {.out = flow_own_memory(flow, &attention->attended),
+                                        .a = flow_memory(flow, &attention->gates),
+                                        .out_stride = queries->total,
+                                        .a_stride = queries->own.count,
+                                        .rows = flow->rows.count,
+                                        .width = queries->own.count,
+                                        .kind = POINTWISE_GATE};
+    flow->device->ops->pointwise(flow->device->backend, &args);
+}
+
 /* From `queries` and the cache to `attended`. */
 static void attend(const struct flow *flow, const struct attention *attention)
 {
@@ -175,6 +208,7 @@ static void attend(const struct flow *flow, const struct attention *attention)
         .batch = batch_for(flow, attention),
     };
     flow->device->ops->attention(flow->device->backend, &args);
+    if (attention->spec->gated) gate_attended(flow, attention);
     flow_gather(flow, &attention->attended);
 }
 

@@ -15,11 +15,11 @@ struct attention {
     uint32_t rotary_size;
 
     struct fused qkv;
-    struct linear output;
+    struct linear gate, output; /* The first only if the spec has one. */
     struct norm query_norm, key_norm;
     const float *sinks; /* May be NULL. */
 
-    struct columns projected, queries, attended;
+    struct columns projected, queries, gates, attended;
     struct columns all_queries, all_keys; /* Only for a norm that spans the heads of several ranks. */
 };
 

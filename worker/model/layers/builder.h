@@ -76,6 +76,16 @@ struct weight_mapping builder_whole(struct builder *builder, const char *module,
 struct weight_mapping builder_split(struct builder *builder, const char *module, const struct split *outputs,
                                     uint32_t inputs);
 
+/* Outputs of a module that come in equal runs, one for each head, with those of others between them. */
+struct output_runs {
+    uint32_t first, length, stride;
+    struct share taken; /* Counted as if the runs had no gaps. */
+};
+
+/* The taken outputs of each of `runs` in turn, from one module. */
+struct weight_mapping builder_pick(struct builder *builder, const char *module, uint32_t outputs,
+                                   uint32_t inputs, const struct output_runs *runs, size_t run_count);
+
 /* Of the head and the embeddings, which lose too much in 4 bits. */
 static inline enum matrix_format vocabulary_format(const struct builder *builder)
 {

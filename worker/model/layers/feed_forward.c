@@ -22,6 +22,11 @@ void feed_forward_load(struct builder *builder, const struct feed_forward_spec *
     builder_begin_block(builder);
     if (spec->dense.width)
         block->dense = mlp_load(builder, &spec->dense, routes ? &names->shared_expert : &names->mlp, NULL);
+    if (spec->gates_shared) {
+        block->shared_gate = load_exact_linear(
+            builder, builder_whole(builder, names->shared_expert_gate, 1, builder->spec->hidden), false);
+        block->shared_logits = declare_own(builder, 1, sizeof(float), 1);
+    }
     if (routes) block->experts = experts_load(builder, &spec->experts);
     if (routes && spec->dense.width)
         block->routed = declare_columns(builder, builder->hidden, sizeof(float), 1);
@@ -49,6 +54,10 @@ void feed_forward_run(struct flow *flow, const struct feed_forward *block)
     const bool is_dense = block->spec->dense.width > 0;
     if (is_dense) mlp_run(flow, &block->dense, NULL, output);
     if (block->spec->experts.routing.experts == 0) return;
+    if (block->spec->gates_shared) {
+        flow_project(flow, &block->shared_gate, flow->input, EPILOGUE_STORE, &block->shared_logits);
+        flow_update(flow, output, POINTWISE_GATE_ROW, &block->shared_logits, 0);
+    }
     if (block->spec->separate_norms) {
         run_experts_apart(flow, block);
     } else {

@@ -7,7 +7,9 @@ struct feed_forward {
     const struct feed_forward_spec *spec;
     struct mlp dense;
     struct experts experts;
-    struct columns routed;                                                 /* The experts' part of a sum. */
+    struct columns routed;     /* The experts' part of a sum. */
+    struct linear shared_gate; /* With gates_shared, as is the next. */
+    struct columns shared_logits;
     struct norm after_dense, before_router, before_experts, after_experts; /* With separate_norms. */
 };
 

@@ -107,7 +107,7 @@ void flow_look_up(const struct flow *flow, const struct matrix *table, const str
     flow_gather(flow, out);
 }
 
-/* `a` and `b` are rows of that width, without gaps. */
+/* `a` and `b` are rows without gaps. */
 static void update(const struct flow *flow, float *a, enum pointwise_kind kind, const float *b,
                    uint32_t width, float factor)
 {
@@ -116,7 +116,7 @@ static void update(const struct flow *flow, float *a, enum pointwise_kind kind, 
                                         .b = b,
                                         .out_stride = width,
                                         .a_stride = width,
-                                        .b_stride = width,
+                                        .b_stride = kind == POINTWISE_GATE_ROW ? 1 : width,
                                         .rows = flow->rows.count,
                                         .width = width,
                                         .kind = kind,

@@ -61,7 +61,7 @@ void flow_project(const struct flow *flow, const struct linear *linear, const vo
 /* The table's entry for each row's token, plus that of `positions` if it is not NULL. */
 void flow_look_up(const struct flow *flow, const struct matrix *table, const struct matrix *positions,
                   const struct columns *out);
-/* a = kind(a, b), where both have the same columns. `b` is NULL if the kind takes none. */
+/* a = kind(a, b), where `b` has the same columns, or the one or none that the kind takes. */
 void flow_update(const struct flow *flow, const struct columns *a, enum pointwise_kind kind,
                  const struct columns *b, float factor);
 

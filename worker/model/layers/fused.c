@@ -23,6 +23,7 @@ struct fused load_fused(struct builder *builder, struct weight_mapping mapping, 
         fused.matrices[fused.count] = load_linear(builder, first, biased);
         fused.first_columns[fused.count] = column;
         column += mapping_outputs(&first);
+        mapping.picked = NULL;
         mapping.part_count -= first.part_count;
         memmove(mapping.parts, mapping.parts + first.part_count, mapping.part_count * sizeof *mapping.parts);
     }
