@@ -144,7 +144,7 @@ static const struct flag rows[] = {
     {FLAG("state-memory-mib", FLAG_COUNT, state_memory_mib), .value_name = "N", .least = 1, .most = 1 << 20,
      .audience = WORKER,
      .help = "Each worker's memory for the states of recurrent layers, those of the prefix cache included. "
-             "Default: from the device's free memory."},
+             "Other models ignore it. Default: from the device's free memory."},
     {FLAG("no-prefix-cache", FLAG_SWITCH, no_prefix_cache), .audience = ROUTER,
      .help = "Share no computed prefix between requests."},
     {FLAG("plan-ahead", FLAG_CHOICE, plan_ahead), .value_name = "never|auto|always", .fallback = "auto",

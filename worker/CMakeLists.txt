@@ -11,7 +11,7 @@ add_library(lockstep_decoder STATIC
     model/layers/attention.c model/layers/builder.c model/layers/experts.c model/layers/feed_forward.c
     model/layers/delta_net.c
     model/layers/flow.c model/layers/fused.c model/layers/layer_inputs.c model/layers/mlp.c
-    model/state_cache.c
+    draft/own_states.c model/state_cache.c step/state_check.c step/states.c
     step/masking.c step/model_runner.c step/paging.c step/pass.c step/plan_check.c step/routed.c
     step/sequences.c)
 target_link_libraries(lockstep_decoder PUBLIC lockstep_base)
@@ -28,8 +28,8 @@ file(CONFIGURE OUTPUT generated/families.h CONTENT "#define FAMILIES(X) ${famili
 
 # The whole program but its CUDA back end, which the tests replace with an emulated one.
 add_library(lockstep_worker STATIC
-    adapter_loader.c channel.c device_choice.c errand.c gpu_presence.c hello.c link.c mode.c plan_message.c
-    sizing.c staging.c watchdog.c weights_loader.c worker.c
+    adapter_loader.c caches.c channel.c device_choice.c errand.c gpu_presence.c hello.c link.c mode.c
+    plan_message.c sizing.c staging.c watchdog.c weights_loader.c worker.c
     eagle/folder.c
     group/group.c
     model/cast.c model/catalog.c model/checkpoint.c model/folder.c model/safetensors.c model/served_types.c

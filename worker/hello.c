@@ -67,6 +67,7 @@ Lockstep__Worker__V1__Hello hello_describe(const struct worker *worker, const ch
     hello.sliding_pages = limits->cache.sliding_pages;
     hello.window_blocks = limits->cache.window_blocks;
     hello.slots = limits->slots;
+    hello.states = limits->states;
     hello.batch_rows = limits->batch_rows;
     hello.report_words = limits->report_words;
     hello.mask_places = limits->mask_places;

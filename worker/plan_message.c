@@ -22,6 +22,7 @@ static const struct sequence_settings *convert_sequence(const Lockstep__Worker__
         .top = message->top,
         .numbers_from = message->numbers_from,
         .adapter = message->adapter,
+        .state = message->state,
         .whole_row = message->whole_row,
         .routed_experts = message->routed_experts,
     };
@@ -108,16 +109,37 @@ static bool convert_all_work(const Lockstep__Worker__V1__Plan *message, struct a
     return true;
 }
 
+static const struct block_copy *convert_copies(Lockstep__Worker__V1__BlockCopy *const *messages, size_t count,
+                                               struct arena *arena)
+{
+    struct block_copy *copies = ARENA_ARRAY(arena, struct block_copy, count);
+    for (size_t i = 0; i < count; i++) copies[i] = (struct block_copy){messages[i]->from, messages[i]->to};
+    return copies;
+}
+
+static const struct snapshot *convert_snapshots(Lockstep__Worker__V1__Snapshot *const *messages, size_t count,
+                                                struct arena *arena)
+{
+    struct snapshot *snapshots = ARENA_ARRAY(arena, struct snapshot, count);
+    for (size_t i = 0; i < count; i++)
+        snapshots[i] = (struct snapshot){messages[i]->slot, messages[i]->positions, messages[i]->state};
+    return snapshots;
+}
+
 bool plan_unpack(struct span bytes, struct arena *arena, uint64_t *step, struct plan *plan, struct error *err)
 {
     const Lockstep__Worker__V1__Plan *message =
         message_unpack(&lockstep__worker__v1__plan__descriptor, bytes, arena, err);
     if (!message) return false;
-    struct block_copy *copies = ARENA_ARRAY(arena, struct block_copy, message->n_copies);
-    for (size_t i = 0; i < message->n_copies; i++)
-        copies[i] = (struct block_copy){message->copies[i]->from, message->copies[i]->to};
     *step = message->step;
-    *plan = (struct plan){.copies = copies, .copy_count = message->n_copies};
+    *plan = (struct plan){
+        .copies = convert_copies(message->copies, message->n_copies, arena),
+        .copy_count = message->n_copies,
+        .state_copies = convert_copies(message->state_copies, message->n_state_copies, arena),
+        .state_copy_count = message->n_state_copies,
+        .snapshots = convert_snapshots(message->snapshots, message->n_snapshots, arena),
+        .snapshot_count = message->n_snapshots,
+    };
     return convert_all_work(message, arena, plan, err);
 }
 

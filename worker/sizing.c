@@ -2,6 +2,7 @@
 
 #include "common/bounds.h"
 #include "common/numbers.h"
+#include "worker/step/plan.h"
 
 enum {
     HOST_BATCH_ROWS = 512,
@@ -11,6 +12,11 @@ enum {
     /* Adapters get the free memory over this. */
     HOST_ADAPTER_DIVISOR = 4,
     DEVICE_ADAPTER_DIVISOR = 20,
+    /* Recurrent states get the free memory over this, but no more of them than are of use. */
+    HOST_STATE_DIVISOR = 4,
+    DEVICE_STATE_DIVISOR = 3,
+    USEFUL_STATES_PER_SEQUENCE = 4,
+    LEAST_USEFUL_STATES = 64,
     /* Below this, a pass is so short that sampling and overheads outweigh what a low-bit copy saves. These
      * are weights of 16 bits: narrower ones must save as many bytes. */
     LEAST_HOST_SELF_DRAFT_WEIGHTS = 250000000,
@@ -111,6 +117,60 @@ uint32_t sizing_adapter_mib(struct resources resources, struct adapter_rivals ri
     return (uint32_t)(MIN(resources.free_bytes / DEVICE_ADAPTER_DIVISOR,
                           less(spare_bytes / 2, rivals.overhead_bytes)) >>
                       20);
+}
+
+/* The cache takes nine blocks of every whole ten; see default_blocks. */
+static size_t bytes_beside_cache(struct resources resources, struct state_rivals rivals)
+{
+    return less(resources.free_bytes, DIVIDE_UP(rivals.cache_blocks, 9) * 10 * rivals.block_bytes);
+}
+
+static size_t default_state_bytes(const struct settings *settings, struct state_costs costs,
+                                  struct resources resources, struct state_rivals rivals)
+{
+    const struct state_counts useful = {
+        MAX(settings->max_sequences * USEFUL_STATES_PER_SEQUENCE, (uint32_t)LEAST_USEFUL_STATES),
+        settings->max_sequences};
+    const size_t share_bytes =
+        resources.free_bytes / (resources.on_host ? HOST_STATE_DIVISOR : DEVICE_STATE_DIVISOR);
+    const size_t adapter_bytes = resources.on_host ? 0 : (size_t)rivals.adapter_mib << 20;
+    const size_t spare_bytes = less(bytes_beside_cache(resources, rivals), adapter_bytes);
+    return MIN(sizing_state_bytes(costs, useful), MIN(share_bytes, spare_bytes / 10 * 9));
+}
+
+/* For every two sequences there is at least one snapshot, if there is more than one sequence. */
+static struct state_counts divide_states(size_t bytes, struct state_costs costs, uint32_t max_sequences)
+{
+    const size_t held = 2 * bytes / (3 * costs.state_bytes + 2 * costs.journal_bytes);
+    const size_t slots = MAX(MIN(held, max_sequences), 1);
+    const size_t states = (bytes - slots * costs.journal_bytes) / costs.state_bytes;
+    return (struct state_counts){(uint32_t)MIN(states, MAX_STATES), (uint32_t)slots};
+}
+
+bool sizing_states(const struct settings *settings, struct state_costs costs, struct resources resources,
+                   struct state_rivals rivals, bool again, struct state_counts *counts, struct error *err)
+{
+    const size_t least_bytes = costs.state_bytes + costs.journal_bytes;
+    const size_t least_mib = DIVIDE_UP(least_bytes, 1 << 20), free_mib = resources.free_bytes >> 20;
+    size_t bytes = (size_t)settings->state_memory_mib << 20;
+    if (bytes == 0 || (again && bytes > bytes_beside_cache(resources, rivals)))
+        bytes = MAX(default_state_bytes(settings, costs, resources, rivals), least_bytes);
+    if (least_bytes > resources.free_bytes)
+        return error_set(err, ERROR_INVALID,
+                         "--model: the recurrent state of one sequence needs %zu MiB, but its weights leave "
+                         "%zu MiB; use a smaller model or more GPUs",
+                         least_mib, free_mib);
+    if (bytes < least_bytes)
+        return error_set(err, ERROR_INVALID,
+                         "--state-memory-mib: %u is too little, since one sequence needs %zu MiB",
+                         settings->state_memory_mib, least_mib);
+    if (bytes > resources.free_bytes)
+        return error_set(
+            err, ERROR_INVALID,
+            "--state-memory-mib: %u is more than the %zu MiB that are free; one sequence needs %zu MiB",
+            settings->state_memory_mib, free_mib, least_mib);
+    *counts = divide_states(bytes, costs, settings->max_sequences);
+    return true;
 }
 
 static uint64_t default_blocks(const struct settings *settings, uint32_t context_tokens,

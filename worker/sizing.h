@@ -4,6 +4,7 @@
 #include "common/cache_shape.h"
 #include "common/settings.h"
 #include "worker/model/spec.h"
+#include "worker/model/state_cache.h"
 
 /* What one rank has to work with. */
 struct resources {
@@ -44,6 +45,23 @@ uint64_t sizing_demanded_blocks(const struct settings *settings, uint32_t contex
  * `earlier_mib` is what the first start took, or 0. It is kept if it can be, so that its adapters fit again.
  */
 uint32_t sizing_adapter_mib(struct resources resources, struct adapter_rivals rivals, uint32_t earlier_mib);
+
+/* What else wants the memory that recurrent states could have. */
+struct state_rivals {
+    uint64_t cache_blocks; /* See sizing_demanded_blocks. */
+    size_t block_bytes;
+    uint32_t adapter_mib; /* What the flag or an earlier start gives them, or 0. */
+};
+
+/* Divides --state-memory-mib, or its default. Refuses a budget that holds no sequence, or that the free
+ * memory cannot hold. A worker that starts `again` takes the default in place of the latter. */
+bool sizing_states(const struct settings *settings, struct state_costs costs, struct resources resources,
+                   struct state_rivals rivals, bool again, struct state_counts *counts, struct error *err);
+
+static inline size_t sizing_state_bytes(struct state_costs costs, struct state_counts counts)
+{
+    return counts.states * costs.state_bytes + counts.slots * costs.journal_bytes;
+}
 
 /* Refuses a cache or a context that a flag asks for and the memory cannot hold. */
 bool sizing_cache_blocks(const struct settings *settings, uint32_t context_tokens, struct cache_shape shape,

@@ -1,9 +1,9 @@
 #include "worker/worker.h"
 
 #include "common/file.h"
-#include "common/log.h"
 #include "common/memory.h"
 #include "common/numbers.h"
+#include "worker/caches.h"
 #include "worker/device_choice.h"
 #include "worker/draft/eagle_drafter.h"
 #include "worker/draft/model_drafter.h"
@@ -93,20 +93,6 @@ static bool open_folders(struct worker *worker, const struct assignment *assignm
     return open_draft_folder(folders, settings->draft, &worker->config, err) || error_prefix(err, "--draft");
 }
 
-/* The least that any rank has, so that all choose alike. */
-static bool measure_resources(struct worker *worker, struct resources *resources, struct error *err)
-{
-    const struct device *device = worker->device;
-    uint64_t everyone_is_here =
-        0; /* Ranks on one host measure the same memory, so none may still be loading. */
-    if (!group_least(worker->group, &everyone_is_here, err)) return false;
-    resources->on_host = device->backend->shares_host_memory;
-    uint64_t free_bytes = device->ops->free_bytes(device->backend);
-    const bool ok = group_least(worker->group, &free_bytes, err);
-    resources->free_bytes = free_bytes;
-    return ok;
-}
-
 static bool takes_low_bit_inputs(const struct device *device, uint32_t inputs)
 {
     const struct matrix_shape shape = {MATRIX_FILL_UNIT, inputs, MATRIX_FILL_UNIT, NUMBER_BF16,
@@ -144,7 +130,7 @@ static bool drafts_with_self(const struct worker *worker, struct resources resou
 static bool load_target(struct worker *worker, const struct folders *folders, struct error *err)
 {
     struct resources resources;
-    if (!measure_resources(worker, &resources, err)) return false;
+    if (!caches_measure(worker, &resources, err)) return false;
     const struct model_options options = {.context_tokens = folders->context_tokens,
                                           .exact = true,
                                           .format = mode_format(&worker->mode),
@@ -186,96 +172,6 @@ static bool load_head(struct worker *worker, const struct folders *folders, stru
                         target, worker->settings->draft_low_bit ? PRECISION_LOW_BIT : PRECISION_EXACT, err);
     if (head) worker->drafter = eagle_drafter_create(decoder, head, model_runner_limits(worker->runner), err);
     return worker->drafter || error_prefix(err, "--draft");
-}
-
-/* Lays the cache out, and tells whether every rank then has the memory for what the flags ask. */
-static bool try_shape(struct worker *worker, struct cache_shape shape, uint32_t context_tokens,
-                      struct resources resources, uint64_t *fits, struct error *err)
-{
-    if (!model_runner_lay_out_cache(worker->runner, shape, err)) return false;
-    uint32_t blocks;
-    struct error refusal;
-    *fits = sizing_cache_blocks(worker->settings, context_tokens, shape,
-                                model_runner_block_bytes(worker->runner), resources, &blocks, &refusal);
-    return group_least(worker->group, fits, err);
-}
-
-/* Padding makes a sliding cache's blocks larger, so flags that ask for nearly all memory may fit only a flat
- * one. If neither fits, the shape stays. */
-static bool flatten_to_fit(struct worker *worker, struct cache_shape *shape, uint32_t context_tokens,
-                           struct resources resources, struct error *err)
-{
-    uint64_t fits = true;
-    if (shape->sliding_pages && !try_shape(worker, *shape, context_tokens, resources, &fits, err))
-        return false;
-    if (fits) return true;
-    if (!try_shape(worker, FLAT_CACHE, context_tokens, resources, &fits, err)) return false;
-    if (!fits) return model_runner_lay_out_cache(worker->runner, *shape, err);
-    *shape = FLAT_CACHE;
-    if (worker->settings->rank == 0)
-        log_warning("sliding layers keep every position, since only that layout of the KV cache fits the "
-                    "memory; lower --kv-cache-tokens or --max-context");
-    return true;
-}
-
-static bool choose_adapter_mib(struct worker *worker, struct cache_shape shape, uint32_t context_tokens,
-                               struct resources resources, struct error *err)
-{
-    const struct settings *settings = worker->settings;
-    const struct adapter_rivals rivals = {
-        sizing_demanded_blocks(settings, context_tokens, shape) * model_runner_block_bytes(worker->runner),
-        decoder_adapter_overhead_bytes(model_runner_decoder(worker->runner), settings->max_lora_rank)};
-    uint64_t mib = sizing_adapter_mib(resources, rivals, worker->adapter_mib);
-    if (!group_least(worker->group, &mib, err)) return false;
-    worker->adapter_mib = settings->lora_memory_mib ? settings->lora_memory_mib : (uint32_t)mib;
-    return settings->lora_memory_mib <= resources.free_bytes >> 20 ||
-           error_set(err, ERROR_INVALID, "--lora-memory-mib: %u is more than the %zu MiB that are free",
-                     settings->lora_memory_mib, resources.free_bytes >> 20);
-}
-
-/* Takes their memory out of `resources`. */
-static bool open_adapters(struct worker *worker, struct cache_shape shape, uint32_t context_tokens,
-                          struct resources *resources, struct error *err)
-{
-    const struct settings *settings = worker->settings;
-    const uint32_t places = settings_adapter_places(settings);
-    if (places == 0) return true;
-    if (!choose_adapter_mib(worker, shape, context_tokens, *resources, err)) return false;
-    if (worker->adapter_mib == 0) {
-        if (settings->rank == 0)
-            log_warning("the KV cache leaves no memory for adapters; see --lora-memory-mib");
-        return true;
-    }
-    const struct lora_pool_size size = {(size_t)worker->adapter_mib << 20, places, settings->max_lora_rank};
-    if (!model_runner_open_adapters(worker->runner, size, err)) return error_prefix(err, "--lora-memory-mib");
-    if (settings->rank == 0) log_info("adapters may take %u MiB; see --lora-memory-mib", worker->adapter_mib);
-    return measure_resources(worker, resources, err);
-}
-
-static bool open_cache(struct worker *worker, uint32_t context_tokens, struct error *err)
-{
-    model_runner_set_drafter(worker->runner, worker->drafter);
-    struct cache_shape shape = model_runner_choose_cache(worker->runner);
-    struct resources resources;
-    uint32_t own_blocks = 0;
-    if (!group_broadcast(worker->group, &shape, sizeof shape, err) ||
-        !model_runner_lay_out_cache(worker->runner, shape, err) ||
-        !measure_resources(worker, &resources, err) ||
-        !open_adapters(worker, shape, context_tokens, &resources, err) ||
-        !flatten_to_fit(worker, &shape, context_tokens, resources, err) ||
-        !sizing_cache_blocks(worker->settings, context_tokens, shape,
-                             model_runner_block_bytes(worker->runner), resources, &own_blocks, err))
-        return false;
-    uint64_t blocks = own_blocks; /* Ranks with more heads have larger blocks. */
-    if (!group_least(worker->group, &blocks, err) ||
-        !model_runner_open_cache(worker->runner, (uint32_t)blocks, err))
-        return false;
-    const uint32_t held_tokens = model_runner_limits(worker->runner)->context_tokens;
-    if (held_tokens < context_tokens && worker->settings->rank == 0)
-        log_warning("the context is %u tokens, not the model's %u, since the KV cache holds no more; see "
-                    "--kv-cache-tokens",
-                    held_tokens, context_tokens);
-    return true;
 }
 
 /* A GPU rounds matrices to its operands' type as it packs them. */
@@ -332,7 +228,7 @@ bool worker_start(struct worker *worker, const struct settings *settings, const 
                     (!folders.draft || load_draft_model(worker, &folders, err)) &&
                     (!folders.head.checkpoint || load_head(worker, &folders, err)) &&
                     check_files(worker, &folders, err) && device_connect_ranks(worker->device, err) &&
-                    open_cache(worker, folders.context_tokens, err);
+                    caches_open(worker, folders.context_tokens, assignment->again, err);
     if (ok && !assignment->again) device_log_faster_flags(worker->device, settings, &worker->mode);
     if (ok) worker->destinations = checkpoint_source(folders.target)->destinations;
     if (ok) worker->base_stamp = checkpoint_base_stamp(folders.target);

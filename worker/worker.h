@@ -21,6 +21,7 @@ struct worker {
     struct model_runner *runner;
     struct drafter *drafter; /* May be NULL. */
     uint32_t adapter_mib;    /* The size of their pool. */
+    size_t state_bytes;      /* Of recurrent states and journals. */
 };
 
 /* What the router wants loaded; see Order in step.proto. */

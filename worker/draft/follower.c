@@ -11,12 +11,15 @@ void follower_open_cache(struct drafter *drafter, uint32_t page_count)
 {
     struct follower *follower = follower_of(drafter);
     follower->filled_places = ARENA_ARRAY(&follower->proposer.device->arena, uint8_t, page_count);
+    if (follower->cache.states)
+        follower->states = own_states_create(&follower->proposer, follower->cache.states, page_count);
 }
 
 static void follow_copy(struct drafter *drafter, struct block_copy copy)
 {
     struct follower *follower = follower_of(drafter);
     follower->filled_places[copy.to] = follower->filled_places[copy.from];
+    if (follower->states) own_states_forget_page(follower->states, copy.to);
 }
 
 /* How many places of a sequence's block lie before `position`. */
@@ -37,7 +40,9 @@ static void invalidate(struct drafter *drafter, const struct sequences *sequence
     for (uint32_t index = first_index; index * TOKENS_PER_BLOCK < end; index++) {
         uint8_t *filled = &follower->filled_places[blocks[index]];
         *filled = MIN(*filled, places_before(work->first, index));
+        if (follower->states) own_states_forget_page(follower->states, blocks[index]);
     }
+    if (follower->states) own_states_invalidate(follower->states, work);
 }
 
 static void mark_filled(struct follower *follower, const struct sequence *sequence, uint32_t first_index,
@@ -60,17 +65,26 @@ static uint32_t first_missing(const struct follower *follower, const struct sequ
     return end;
 }
 
+static void add_rows(struct follower *follower, const struct sequences *sequences, uint32_t slot,
+                     uint32_t missing, uint32_t end)
+{
+    for (uint32_t first = MAX(missing, follower->model->spec.first_key), count; first < end; first += count) {
+        const uint32_t room = proposer_make_room(&follower->proposer, sequences);
+        count = MIN(end - first, room);
+        pass_add_rows(follower->proposer.pass, slot, first, count);
+    }
+}
+
 void follower_catch_up(struct follower *follower, const struct sequences *sequences, uint32_t slot,
                        uint32_t end)
 {
     const struct sequence *sequence = &sequences->slots[slot];
     uint32_t *full_blocks = &follower->full_blocks[slot];
     const uint32_t missing = first_missing(follower, sequence, *full_blocks, end);
-    for (uint32_t first = MAX(missing, follower->model->spec.first_key), count; first < end; first += count) {
-        const uint32_t room = proposer_make_room(&follower->proposer, sequences);
-        count = MIN(end - first, room);
-        pass_add_rows(follower->proposer.pass, slot, first, count);
-    }
+    if (follower->states)
+        own_states_catch_up(follower->states, sequences, slot, missing, end);
+    else
+        add_rows(follower, sequences, slot, missing, end);
     mark_filled(follower, sequence, *full_blocks, end);
     *full_blocks = end / TOKENS_PER_BLOCK;
 }

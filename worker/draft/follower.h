@@ -3,15 +3,16 @@
  * shared or cached is shared or cached here too, and the router need not know. */
 #pragma once
 
-#include "worker/draft/proposer.h"
+#include "worker/draft/own_states.h"
 
 struct follower {
     struct drafter drafter;
     struct proposer proposer;
     const struct model *model;
     struct kv_cache cache;
-    uint8_t *filled_places; /* For each block, by its first page. */
-    uint32_t *full_blocks;  /* For each slot: so many of its first blocks are known to be full. */
+    uint8_t *filled_places;    /* For each block, by its first page. */
+    uint32_t *full_blocks;     /* For each slot: so many of its first blocks are known to be full. */
+    struct own_states *states; /* NULL for a model without recurrent layers. */
 };
 
 /* `decoder` was made with this follower's `cache`. The caller then sets the drafter's `kind` and `draft`. */

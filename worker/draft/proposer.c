@@ -18,9 +18,14 @@ void proposer_init(struct proposer *proposer, const struct decoder *decoder, con
         decoder, limits->slots, (struct pass_output){.reports = proposer->reports, .vocabulary = vocabulary});
 }
 
+void proposer_flush(struct proposer *proposer, const struct sequences *sequences)
+{
+    proposer->passes += pass_run(proposer->pass, sequences);
+}
+
 uint32_t proposer_make_room(struct proposer *proposer, const struct sequences *sequences)
 {
-    if (pass_room(proposer->pass) == 0) proposer->passes += pass_run(proposer->pass, sequences);
+    if (pass_room(proposer->pass) == 0) proposer_flush(proposer, sequences);
     return pass_room(proposer->pass);
 }
 
@@ -38,6 +43,7 @@ static void add_guess(struct proposer *proposer, const struct sequences *sequenc
 {
     struct sample_row row =
         sequences_sample_row(sequences, request->slot, request->position + request->drafted);
+    if (request->drafted == 0 && proposer->lead_in) proposer->lead_in(proposer->context, sequences, request);
     request->drafted++;
     row.task = SAMPLE_GUESS;
     row.mode = weighs_guesses(proposer, request) ? REPORT_RAW_LOGPROBS : REPORT_TOKEN_ONLY;
@@ -45,6 +51,9 @@ static void add_guess(struct proposer *proposer, const struct sequences *sequenc
     row.report_first = index * REPORT_HEADER_WORDS;
     proposer_make_room(proposer, sequences);
     pass_add_rows(proposer->pass, row.slot, row.position, 1);
+    if (proposer->tracks)
+        pass_move_state(proposer->pass, &proposer->tracks[row.slot], 1,
+                        request->position + proposer->settles_first_row);
     pass_add_sample(proposer->pass, &row);
 }
 

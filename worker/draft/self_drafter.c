@@ -15,6 +15,7 @@ static uint32_t draft(struct drafter *drafter, const struct sequences *sequences
     /* At the end of a prompt the target has yet to store the keys that a guess would need. */
     for (uint32_t i = 0; i < count; i++)
         if (requests[i].first < requests[i].position) requests[i].limit = 0;
+    if (sequences->states) self->proposer.tracks = sequences->states->tracks;
     return proposer_draft(&self->proposer, sequences, requests, count);
 }
 

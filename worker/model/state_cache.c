@@ -17,6 +17,7 @@ struct state_cache {
     struct layer_offsets *offsets;
     size_t state_floats, journal_floats;
     uint32_t step_width; /* The widest. */
+    struct state_counts counts;
     float *states, *journals, *steps;
     struct state_batch batch;
 };
@@ -71,9 +72,15 @@ void state_cache_open(struct state_cache *cache, struct state_counts counts, uin
 {
     const struct state_costs costs = state_cache_costs(cache);
     const size_t steps = rows + (size_t)MIN(counts.slots, rows) * JOURNAL_STEPS;
+    cache->counts = counts;
     cache->states = device_allocate(cache->device, counts.states, costs.state_bytes);
     cache->journals = device_allocate(cache->device, counts.slots, costs.journal_bytes);
     cache->steps = device_allocate(cache->device, steps, cache->step_width * sizeof(float));
+}
+
+struct state_counts state_cache_counts(const struct state_cache *cache)
+{
+    return cache->counts;
 }
 
 struct state_layer state_cache_layer(const struct state_cache *cache, uint32_t layer)

@@ -31,6 +31,8 @@ struct state_costs state_cache_costs(const struct state_cache *cache);
 
 /* For batches of up to `rows`. The device keeps any failure. */
 void state_cache_open(struct state_cache *cache, struct state_counts counts, uint32_t rows);
+/* Zeros until then. */
+struct state_counts state_cache_counts(const struct state_cache *cache);
 
 struct state_layer state_cache_layer(const struct state_cache *cache, uint32_t layer);
 

@@ -33,6 +33,8 @@ struct model_runner {
 
     /* A count of accepted tokens for each slot, then the reports, so that one download brings both. */
     uint32_t *device_output, *output;
+    uint32_t first_report_word;
+    bool has_opened_states;
 
     /* Each has room for every slot. */
     struct draft_request *requests;
@@ -53,6 +55,7 @@ static void allocate_output(struct model_runner *runner)
     struct device *device = runner->device;
     const struct step_limits *limits = &runner->limits;
     const size_t bytes = ((size_t)limits->slots + limits->report_words) * sizeof(uint32_t);
+    runner->first_report_word = limits->slots;
     runner->device_output = device_allocate(device, bytes, 1);
     runner->output = device_allocate_staging(device, bytes);
     runner->requests = ARENA_ARRAY(&device->arena, struct draft_request, limits->slots);
@@ -145,6 +148,32 @@ size_t model_runner_block_bytes(const struct model_runner *runner)
     return runner->cache.pages.page_bytes * runner->cache.pages.tables;
 }
 
+static struct state_cache *drafter_states(const struct model_runner *runner)
+{
+    return drafter_has_cache(runner) ? runner->drafter->cache->states : NULL;
+}
+
+struct state_costs model_runner_state_costs(const struct model_runner *runner)
+{
+    const struct state_costs target = state_cache_costs(runner->cache.states),
+                             drafter = state_cache_costs(drafter_states(runner));
+    return (struct state_costs){target.state_bytes + drafter.state_bytes,
+                                target.journal_bytes + drafter.journal_bytes};
+}
+
+bool model_runner_open_states(struct model_runner *runner, struct state_counts counts, struct error *err)
+{
+    struct step_limits *limits = &runner->limits;
+    CHECK(counts.slots > 0 && counts.slots <= MIN(limits->slots, counts.states) &&
+          counts.states <= MAX_STATES);
+    runner->has_opened_states = true;
+    limits->slots = counts.slots;
+    limits->states = runner->cache.states ? counts.states : 0;
+    if (runner->cache.states) state_cache_open(runner->cache.states, counts, limits->batch_rows);
+    if (drafter_states(runner)) state_cache_open(drafter_states(runner), counts, limits->batch_rows);
+    return device_finish(runner->device, err);
+}
+
 static bool allocate_pages(struct model_runner *runner, struct error *err)
 {
     struct cache_pages *pages = &runner->cache.pages;
@@ -163,6 +192,10 @@ bool model_runner_open_cache(struct model_runner *runner, uint32_t block_count, 
 {
     if (!runner->sequences && !model_runner_lay_out_cache(runner, FLAT_CACHE, err)) return false;
     struct step_limits *limits = &runner->limits;
+    if (!runner->has_opened_states &&
+        !model_runner_open_states(runner, (struct state_counts){limits->slots, limits->slots}, err))
+        return false;
+    if (limits->states) runner->sequences->states = states_create(&runner->device->arena, limits);
     limits->kv_blocks = block_count;
     limits->context_tokens =
         (uint32_t)MIN(limits->context_tokens, cache_longest_sequence(limits->cache, block_count));
@@ -174,12 +207,14 @@ bool model_runner_open_cache(struct model_runner *runner, uint32_t block_count, 
 
 /* ---- Drafting */
 
-static void copy_blocks(struct model_runner *runner, const struct plan *plan)
+static void make_copies(struct model_runner *runner, const struct plan *plan)
 {
     for (size_t i = 0; i < plan->copy_count; i++) {
         cache_copy_page(&runner->cache.pages, runner->device, plan->copies[i].from, plan->copies[i].to);
         if (drafter_has_cache(runner)) runner->drafter->follow_copy(runner->drafter, plan->copies[i]);
     }
+    for (size_t i = 0; i < plan->state_copy_count; i++)
+        state_cache_copy(runner->cache.states, plan->state_copies[i].from, plan->state_copies[i].to);
 }
 
 static bool wants_draft(const struct model_runner *runner, const struct work *work)
@@ -254,12 +289,28 @@ static struct placement add_work(struct model_runner *runner, const struct work 
     return placement;
 }
 
+/* For the rows that were added last. The work's snapshots begin at `*next`, which moves past them. */
+static void move_state(struct model_runner *runner, const struct plan *plan, size_t index, size_t *next)
+{
+    const struct work *work = &plan->work[index];
+    const uint32_t rows = work->count + runner->outcomes[index].drafted;
+    pass_move_state(runner->pass, &runner->sequences->states->tracks[work->slot], rows,
+                    work->first + work->count);
+    for (; *next < plan->snapshot_count && plan->snapshots[*next].slot == work->slot; ++*next) {
+        const struct snapshot snapshot = plan->snapshots[*next];
+        if (snapshot.positions <= work->first + rows)
+            pass_add_snapshot(runner->pass, snapshot.positions, snapshot.state);
+    }
+}
+
 static bool verify(struct model_runner *runner, const struct plan *plan, uint64_t *idle_nanoseconds,
                    struct error *err)
 {
     uint32_t words = 0;
-    for (size_t i = 0; i < plan->work_count; i++)
+    for (size_t i = 0, snapshot = 0; i < plan->work_count; i++) {
         runner->placements[i] = add_work(runner, &plan->work[i], runner->outcomes[i].drafted, &words);
+        if (runner->sequences->states) move_state(runner, plan, i, &snapshot);
+    }
     sequences_send_selected_ids(runner->sequences);
     if (!masking_run(runner->masking, runner->pass, plan->mask_source, runner->last_verify_nanoseconds,
                      idle_nanoseconds, err)) {
@@ -269,7 +320,7 @@ static bool verify(struct model_runner *runner, const struct plan *plan, uint64_
     struct device *device = runner->device;
     if (words)
         device->ops->download(device->backend, runner->output, runner->device_output,
-                              ((size_t)runner->limits.slots + words) * sizeof(uint32_t));
+                              ((size_t)runner->first_report_word + words) * sizeof(uint32_t));
     routed_download(runner->routed);
     return device_finish(device, err);
 }
@@ -301,7 +352,7 @@ static uint64_t hash_tokens(uint64_t hash, const uint32_t *rows, uint32_t row_wo
 static void collect(struct model_runner *runner, const struct plan *plan, struct step_result *result)
 {
     const uint32_t *accepted = runner->output;
-    uint32_t *reports = runner->output + runner->limits.slots;
+    uint32_t *reports = runner->output + runner->first_report_word;
     complete_reports(runner, plan, reports);
     size_t kept_words = 0;
     result->token_hash = 0xcbf29ce484222325;
@@ -328,9 +379,13 @@ static void collect(struct model_runner *runner, const struct plan *plan, struct
 bool model_runner_run(struct model_runner *runner, const struct plan *plan, struct step_result *result,
                       struct error *err)
 {
-    if (!plan_check(plan, runner->sequences->slots, &runner->limits, err)) return false;
-    copy_blocks(runner, plan);
+    struct states *states = runner->sequences->states;
+    if (!plan_check(plan, runner->sequences->slots, &runner->limits, err) ||
+        !plan_check_states(plan, states, &runner->limits, err))
+        return false;
+    make_copies(runner, plan);
     sequences_apply(runner->sequences, plan);
+    if (states) states_begin(states, plan);
 
     const uint64_t started = clock_nanoseconds();
     result->draft_passes = draft(runner, plan);
@@ -340,6 +395,7 @@ bool model_runner_run(struct model_runner *runner, const struct plan *plan, stru
         !verify(runner, plan, &idle_nanoseconds, err))
         return false;
     collect(runner, plan, result);
+    if (states) states_commit(states, plan, runner->outcomes);
     const bool timed_apart = result->draft_passes && runner->device->backend->shares_host_memory;
     result->draft_nanoseconds = timed_apart ? drafted - started : 0;
     result->verify_nanoseconds = clock_nanoseconds() - started - result->draft_nanoseconds - idle_nanoseconds;

@@ -27,6 +27,11 @@ bool model_runner_lay_out_cache(struct model_runner *runner, struct cache_shape 
 /* Once it is laid out: what each block of the cache will take, with the drafter's part. */
 size_t model_runner_block_bytes(const struct model_runner *runner);
 
+/* What a state and a slot's journal take, with the drafter's. Zeros if neither model has recurrent layers. */
+struct state_costs model_runner_state_costs(const struct model_runner *runner);
+/* Before the cache is opened, which otherwise gives each slot one state. It may lower the slots. */
+bool model_runner_open_states(struct model_runner *runner, struct state_counts counts, struct error *err);
+
 /* The context shrinks if the blocks cannot hold it. Also records the passes, so all ranks must call it. */
 bool model_runner_open_cache(struct model_runner *runner, uint32_t block_count, struct error *err);
 

@@ -1,5 +1,6 @@
 #include "worker/step/pass.h"
 
+#include "common/bounds.h"
 #include "common/check.h"
 #include "common/numbers.h"
 
@@ -10,6 +11,7 @@ enum {
 
 struct pass_sizes {
     uint32_t rows, runs, samples, spans, position_limit;
+    uint32_t state_spans, steps;
 };
 
 /* The description of a pass, on the host or the device. */
@@ -21,6 +23,8 @@ struct pass_arrays {
     struct draft_span *spans;
     uint32_t *own_places, *sampled_places, *previous_places; /* Only for a decoder with its own `forward`. */
     uint32_t *row_adapters, *sample_adapters;                /* Only if a row has one. */
+    struct state_span *state_spans; /* This and the next only for recurrent layers. */
+    uint32_t *snapshots;
 };
 
 struct pass {
@@ -59,6 +63,8 @@ struct pass *pass_create(const struct decoder *decoder, uint32_t slots, struct p
         .previous_places = ARENA_ARRAY(arena, uint32_t, rows),
         .row_adapters = ARENA_ARRAY(arena, uint32_t, rows),
         .sample_adapters = ARENA_ARRAY(arena, uint32_t, rows),
+        .state_spans = ARENA_ARRAY(arena, struct state_span, rows),
+        .snapshots = ARENA_ARRAY(arena, uint32_t, rows),
     };
     _Static_assert(_Alignof(max_align_t) >= ARRAY_ALIGNMENT,
                    "The arena pads at least as much as packing does.");
@@ -88,11 +94,55 @@ void pass_add_rows(struct pass *pass, uint32_t slot, uint32_t first_position, ui
     pass->has_long_run |= count > RUN_MAX_ROWS;
 }
 
-uint32_t pass_want_row(struct pass *pass, uint32_t position)
+/* Among the rows that were added last. */
+static uint32_t row_of(const struct pass *pass, uint32_t position)
 {
     const uint32_t last_row = pass->sizes.rows - 1, last_position = pass->added.rows[last_row].position;
     CHECK(position <= last_position);
-    const uint32_t row = last_row - (last_position - position);
+    return last_row - (last_position - position);
+}
+
+/* The last span, if the row goes on with it, or a new one without rows. */
+static struct state_span *state_span_at(struct pass *pass, const struct state_track *track, uint32_t row)
+{
+    _Static_assert((int)MAX_DRAFT_TOKENS <= (int)JOURNAL_STEPS, "A journal holds any draft.");
+    struct pass_sizes *sizes = &pass->sizes;
+    struct state_span *span = pass->added.state_spans + sizes->state_spans;
+    const struct batch_row first = pass->added.rows[row];
+    CHECK(track->settled <= first.position && first.position <= track->end);
+    if (sizes->state_spans > 0 && span[-1].slot == first.slot) return span - 1;
+    *span = (struct state_span){.slot = first.slot,
+                                .state = track->state,
+                                .fresh = track->settled == 0,
+                                .first_row = row,
+                                .replayed = first.position - track->settled,
+                                .first_step = sizes->steps};
+    sizes->state_spans++;
+    sizes->steps += span->replayed;
+    return span;
+}
+
+void pass_move_state(struct pass *pass, struct state_track *track, uint32_t count, uint32_t settled)
+{
+    const uint32_t rows = pass->sizes.rows;
+    struct state_span *span = state_span_at(pass, track, rows - count);
+    span->row_count += count;
+    span->settled += settled - track->settled;
+    pass->sizes.steps += count;
+    track->settled = settled;
+    track->end = pass->added.rows[rows - 1].position + 1;
+    CHECK((span->settled == 0 || span->settled >= span->replayed) && track->end - settled <= JOURNAL_STEPS);
+    for (uint32_t row = rows - count; row < rows; row++) pass->added.snapshots[row] = STATE_NONE;
+}
+
+void pass_add_snapshot(struct pass *pass, uint32_t positions, uint32_t state)
+{
+    pass->added.snapshots[row_of(pass, positions - 1)] = state;
+}
+
+uint32_t pass_want_row(struct pass *pass, uint32_t position)
+{
+    const uint32_t row = row_of(pass, position);
     const uint32_t first = pass->wanted.count ? MIN(pass->wanted.first, row) : row;
     pass->wanted = (struct share){first, MAX(pass->wanted.first + pass->wanted.count, row + 1) - first};
     return row;
@@ -133,6 +183,7 @@ static struct pass_sizes padded_sizes(const struct pass *pass, uint32_t rows)
         .samples = pass->output.accepted ? rows : sequences,
         .spans = pass->output.accepted ? sequences : 0,
         .position_limit = pass->decoder->model->context_tokens,
+        .state_spans = pass->decoder->cache->states ? sequences : 0,
     };
 }
 
@@ -140,8 +191,12 @@ static void pad(struct pass *pass, struct pass_sizes padded)
 {
     const struct pass_arrays *added = &pass->added;
     CHECK(pass->sizes.samples <= padded.samples);
-    for (uint32_t i = pass->sizes.rows; i < padded.rows; i++)
+    for (uint32_t i = pass->sizes.rows; i < padded.rows; i++) {
         added->rows[i] = (struct batch_row){SLOT_NONE, 0};
+        added->snapshots[i] = STATE_NONE;
+    }
+    for (uint32_t i = pass->sizes.state_spans; i < padded.state_spans; i++)
+        added->state_spans[i] = (struct state_span){.slot = SLOT_NONE};
     for (uint32_t i = pass->sizes.runs; i < padded.runs; i++) added->runs[i] = (struct batch_run){0, 0};
     for (uint32_t i = pass->sizes.spans; i < padded.spans; i++)
         added->spans[i] = (struct draft_span){.slot = SLOT_NONE};
@@ -217,6 +272,11 @@ static void send_arrays(struct pass *pass)
     pass->sent.samples = pack(pass, &used, added->samples, sizes->samples * sizeof *added->samples);
     pass->sent.sampled_rows = pack(pass, &used, added->sampled_rows, sizes->samples * sizeof(uint32_t));
     pass->sent.spans = pack(pass, &used, added->spans, sizes->spans * sizeof *added->spans);
+    if (pass->decoder->cache->states) {
+        pass->sent.state_spans =
+            pack(pass, &used, added->state_spans, sizes->state_spans * sizeof *added->state_spans);
+        pass->sent.snapshots = pack(pass, &used, added->snapshots, sizes->rows * sizeof(uint32_t));
+    }
     if (pass->decoder->forward.run) {
         const size_t bytes = sizes->rows * sizeof(uint32_t);
         list_places(pass);
@@ -283,6 +343,10 @@ static void launch_model(void *context)
     const struct row_places places = {pass->sent.own_places, pass->sent.sampled_places,
                                       pass->sent.previous_places};
     if (pass->has_adapters) decoder->model->adapters->row_places = pass->sent.row_adapters;
+    if (decoder->cache->states)
+        state_cache_set_batch(decoder->cache->states,
+                              (struct state_batch){pass->sent.state_spans, pass->sent.snapshots,
+                                                   sizes->state_spans, sizes->rows});
     if (decoder->forward.run)
         decoder->forward.run(decoder->forward.context, &batch, places);
     else

@@ -30,6 +30,12 @@ void pass_record(struct pass *pass, const struct sequences *sequences);
 uint32_t pass_room(const struct pass *pass);
 
 void pass_add_rows(struct pass *pass, uint32_t slot, uint32_t first_position, uint32_t count);
+/* A decoder with recurrent layers needs this for the `count` rows that were added last, which begin within
+ * the track's journal or at its end. The state will stand for `settled` positions: as many as now, or at
+ * least all before these rows. The rest goes into the journal. A slot's rows must be neighbours in a pass. */
+void pass_move_state(struct pass *pass, struct state_track *track, uint32_t count, uint32_t settled);
+/* Writes `state` as it is after so many positions, the last of which is one of those rows. */
+void pass_add_snapshot(struct pass *pass, uint32_t positions, uint32_t state);
 /* Takes one of the rows that were added last through all layers. Returns its index in the batch. */
 uint32_t pass_want_row(struct pass *pass, uint32_t position);
 /* Samples one of the rows that were added last. Returns its index among the samples. */

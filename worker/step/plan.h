@@ -9,7 +9,7 @@
 #include "common/report.h"
 #include "common/sampling.h"
 
-enum { MAX_SLOTS = 4096 };
+enum { MAX_SLOTS = 4096, MAX_STATES = 4 * MAX_SLOTS };
 
 struct word_list {
     const uint32_t *items;
@@ -26,6 +26,7 @@ struct sequence_settings {
     uint32_t top;
     uint32_t numbers_from;
     uint32_t adapter;
+    uint32_t state;
     bool whole_row, routed_experts;
 };
 
@@ -81,11 +82,18 @@ struct block_copy {
     uint32_t from, to;
 };
 
+struct snapshot {
+    uint32_t slot, positions, state;
+};
+
 struct plan {
     const struct block_copy *copies;
     const struct work *work;
     size_t copy_count, work_count;
     const struct mask_source *mask_source;
+    const struct block_copy *state_copies;
+    const struct snapshot *snapshots;
+    size_t state_copy_count, snapshot_count;
 };
 
 /* What a plan may ask for. */
@@ -97,6 +105,7 @@ struct step_limits {
     uint32_t labels; /* Of a classifier, whose rows describe one of these in place of a token; or 0. */
     uint32_t adapter_places;
     const bool *holds_adapter; /* For each of those, from place 1 on. It changes between steps. */
+    uint32_t states;           /* 0 for a model without recurrent layers. */
 };
 
 static inline uint32_t limits_logits(const struct step_limits *limits)

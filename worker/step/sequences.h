@@ -4,7 +4,7 @@
 
 #include "common/buffer.h"
 #include "worker/device.h"
-#include "worker/step/plan.h"
+#include "worker/step/states.h"
 
 struct sequence {
     bool open;
@@ -21,6 +21,7 @@ struct sequences {
     struct sequence_tables tables; /* Its `blocks` are [slots, pages of a block, blocks]. */
     uint32_t *lists; /* Device memory: each slot's lists, those of the plan at hand, then masks. */
     uint32_t first_mask_word;
+    struct states *states; /* The target's, if it has any. The model runner keeps them. */
 
     /* The rest is private. */
     struct device *device;
