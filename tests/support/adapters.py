@@ -22,7 +22,7 @@ ROUTERS = ("gate", "router", "router.proj")
 Base = TinyModel | Path
 Shapes = dict[str, tuple[int, ...]]
 
-_TABLES = re.compile(r"(embed_tokens\w*|wte|wpe)\.weight$")
+_NO_MATRICES = re.compile(r"(embed_tokens\w*|wte|wpe|conv1d)\.weight$")
 _ONE_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(\w+)\.weight")
 _IN_MEMORY = {
     "input_linear.weight": "experts.gate_up_proj",
@@ -80,7 +80,7 @@ def modules_of(base: Base) -> list[Module]:
     config, shapes = _describe(base)
     model_type, found = config["model_type"], []
     for name, shape in sorted(_in_memory(shapes, model_type).items()):
-        if len(shape) in (2, 3) and not name.endswith("bias") and not _TABLES.search(name):
+        if len(shape) in (2, 3) and not name.endswith("bias") and not _NO_MATRICES.search(name):
             is_transposed = model_type == "gpt2" or (model_type == "gpt_oss" and len(shape) == 3)
             outputs, inputs = shape[:-3:-1] if is_transposed else shape[-2:]
             found.append(Module(name.removesuffix(".weight"), outputs, inputs, *shape[:-2]))
