@@ -151,6 +151,8 @@ struct request *random_request(struct random *random)
         (one_in(random, 3) ? random_score : random_generate)(random, prompt, &arena, &err);
     if (!request) ck_abort_msg("%s", err.message);
     if (request->logprobs.wanted && one_in(random, 5)) ask_for_routed_experts(request, random);
+    request->chat_time.is_chat = one_in(random, 2);
+    request->generation_prompt_tokens = random_between(random, 0, 20);
     arena_free(&arena);
     return request;
 }

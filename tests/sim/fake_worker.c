@@ -1,25 +1,22 @@
 #include "tests/sim/fake_worker.h"
 
-#include <check.h>
-
 #include "common/memory.h"
 #include "common/numbers.h"
 #include "common/work_row.h"
+#include "tests/sim/fake_states.h"
 #include "tests/sim/random.h"
+#include "tests/sim/require.h"
 #include "worker/plan_message.h"
-
-/* check's own assertions write to a pipe even when they hold, which is too slow for every row. */
-#define REQUIRE(condition) ((condition) ? (void)0 : ck_abort_msg("the plan breaks a rule: %s", #condition))
 
 struct slot {
     struct id_list tokens;
     uint32_t pages[CONTEXT_BLOCKS][MAX_BLOCK_PAGES], block_count;
-    uint64_t states[FAKE_CONTEXT];
+    uint64_t hashes[FAKE_CONTEXT];
     uint64_t seed, last_step;
     uint64_t model; /* What the weights and its adapter were when it opened. */
     uint32_t adapter;
     uint32_t choice, allowed_mask, numbers_from, prompt_tokens;
-    uint32_t draft[MAX_DRAFT_TOKENS], draft_count; /* Of masked work. */
+    uint32_t draft[MAX_DRAFT_TOKENS], draft_count; /* It is counted beforehand for masked work. */
     struct report_shape shape;
 };
 
@@ -50,6 +47,7 @@ struct fake_worker {
     uint64_t *cache; /* [page_count, TOKENS_PER_BLOCK] */
     uint32_t page_count;
     struct slot *slots;
+    struct fake_states *states;
     struct id_list report;
     uint32_t step_rows, step_words;
     uint32_t *masks;         /* [mask_places]; 0 until written. */
@@ -69,6 +67,7 @@ struct fake_worker *fake_worker_create(struct capacity capacity, uint64_t seed)
     worker->cache = NEW_ARRAY(uint64_t, (size_t)worker->page_count * TOKENS_PER_BLOCK);
     worker->slots = NEW_ARRAY(struct slot, capacity.slots);
     worker->masks = NEW_ARRAY(uint32_t, capacity.mask_places);
+    worker->states = fake_states_create(capacity);
     return worker;
 }
 
@@ -78,6 +77,7 @@ void fake_worker_destroy(struct fake_worker *worker)
     for (size_t i = 0; i < MAX_OPEN_STEPS; i++) arena_free(&worker->answers[i].arena);
     id_list_free(&worker->report);
     arena_free(&worker->waiting.arena);
+    fake_states_destroy(worker->states);
     free(worker->masks);
     free(worker->slots);
     free(worker->cache);
@@ -115,17 +115,17 @@ static uint64_t *entry_of(struct fake_worker *worker, const struct slot *slot, u
 static uint64_t hash_position(struct slot *slot, uint32_t position, uint32_t token)
 {
     REQUIRE(position < FAKE_CONTEXT);
-    return slot->states[position] = mix(position ? slot->states[position - 1] : slot->model, token);
+    return slot->hashes[position] = mix(position ? slot->hashes[position - 1] : slot->model, token);
 }
 
 /* Writes the position's cache entries, and returns its hash. */
 static uint64_t run_position(struct fake_worker *worker, struct slot *slot, uint32_t position, uint32_t token)
 {
-    const uint64_t state = hash_position(slot, position, token);
+    const uint64_t hash = hash_position(slot, position, token);
     for (uint32_t table = 0; table < cache_block_pages(worker->capacity.cache); table++)
-        *entry_of(worker, slot, table, position) = state + table;
+        *entry_of(worker, slot, table, position) = hash + table;
     worker->step_rows++;
-    return state;
+    return hash;
 }
 
 /* The window is the widest that the cache's shape allows. */
@@ -138,14 +138,14 @@ static void check_entries(struct fake_worker *worker, const struct work *work)
         work->first + work->count + (work->masked ? slot->draft_count : work_most_drafts(work));
     for (uint32_t table = 0; table < cache_block_pages(shape); table++)
         for (uint32_t position = table < shape.full_pages ? 0 : window_first; position < end; position++)
-            REQUIRE(*entry_of(worker, slot, table, position) == slot->states[position] + table);
+            REQUIRE(*entry_of(worker, slot, table, position) == slot->hashes[position] + table);
 }
 
 /* Mostly follows the last token, so that outputs repeat themselves and look-up has something to find. */
-static uint32_t draw(const struct slot *slot, uint64_t state, uint32_t last_token, uint32_t mask)
+static uint32_t draw(const struct slot *slot, uint64_t hash, uint32_t last_token, uint32_t mask)
 {
     const uint32_t allowed = mask ? mask : slot->allowed_mask;
-    const uint64_t noise = mix(mix(state, slot->seed), slot->choice);
+    const uint64_t noise = mix(mix(hash, slot->seed), slot->choice);
     uint32_t token = noise % 4 ? last_token % 5 + 1 : (uint32_t)(noise >> 8) % FAKE_VOCABULARY;
     while (!(allowed >> token & 1)) token = (token + 1) % FAKE_VOCABULARY;
     return token;
@@ -163,7 +163,7 @@ static uint32_t take_mask(struct fake_worker *worker, const struct work *work, u
     return worker->masks[place];
 }
 
-static void report(struct fake_worker *worker, const struct slot *slot, uint64_t state, uint32_t position,
+static void report(struct fake_worker *worker, const struct slot *slot, uint64_t hash, uint32_t position,
                    const struct word_list *selected, uint32_t mask)
 {
     const uint32_t token = slot->tokens.ids[position + 1];
@@ -173,14 +173,14 @@ static void report(struct fake_worker *worker, const struct slot *slot, uint64_t
     if (bare) shape = (struct report_shape){.routed = shape.routed};
     const struct report_row row = {.token = token,
                                    .valid = 1,
-                                   .raw = -(float)(mix(state, token) % 4096) / 256,
+                                   .raw = -(float)(mix(hash, token) % 4096) / 256,
                                    .rank = 1,
                                    .allowed_log_mass = (float)mask};
     uint32_t header[REPORT_HEADER_WORDS];
     memcpy(header, bare ? &(struct report_row){.valid = 1} : &row, sizeof row);
     id_list_append(&worker->report, header, REPORT_HEADER_WORDS);
     for (uint32_t i = REPORT_HEADER_WORDS; i < report_words(shape); i++)
-        id_list_push(&worker->report, (uint32_t)mix(state, i));
+        id_list_push(&worker->report, (uint32_t)mix(hash, i));
     worker->step_words += report_words(shape);
 }
 
@@ -264,18 +264,18 @@ static void verify(struct fake_worker *worker, struct slot *slot, const struct w
     outcome->drafted = count_drafted(slot, work);
     for (uint32_t i = 0; i < outcome->drafted; i++) {
         const uint32_t drawn = slot->tokens.ids[slot->tokens.count - 1];
-        const uint32_t token =
+        const uint32_t token = slot->draft[i] =
             slot->draft_count ? slot->draft[i] : (drawn + one_in(&worker->random, 4)) % FAKE_VOCABULARY;
         REQUIRE(first + i + 1 < FAKE_CONTEXT);
-        const uint64_t state = run_position(worker, slot, first + i, token);
+        const uint64_t hash = run_position(worker, slot, first + i, token);
         const uint32_t mask = take_mask(worker, work, first + i);
         if (outcome->accepted < i || token != drawn) {
             worker->step_words += report_words(slot->shape);
             continue;
         }
         outcome->accepted++;
-        id_list_push(&slot->tokens, draw(slot, state, token, mask));
-        report(worker, slot, state, first + i, NULL, mask);
+        id_list_push(&slot->tokens, draw(slot, hash, token, mask));
+        report(worker, slot, hash, first + i, NULL, mask);
     }
 }
 
@@ -287,15 +287,17 @@ static void run_work(struct fake_worker *worker, const struct work *work, struct
     const bool draws = end == slot->tokens.count && work->reported > 0;
     REQUIRE(draws || work->draft.count + work->draft_limit == 0);
     for (uint32_t position = work->first; position < end; position++) {
-        const uint64_t state = run_position(worker, slot, position, slot->tokens.ids[position]);
+        const uint64_t hash = run_position(worker, slot, position, slot->tokens.ids[position]);
         if (position < end - work->reported) continue;
         const uint32_t mask = take_mask(worker, work, position);
         if (position + 1 == slot->tokens.count)
-            id_list_push(&slot->tokens, draw(slot, state, slot->tokens.ids[position], mask));
+            id_list_push(&slot->tokens, draw(slot, hash, slot->tokens.ids[position], mask));
         const uint32_t row = position - (end - work->reported);
-        report(worker, slot, state, position, work->selected_ids ? &work->selected_ids[row] : NULL, mask);
+        report(worker, slot, hash, position, work->selected_ids ? &work->selected_ids[row] : NULL, mask);
     }
     verify(worker, slot, work, outcome);
+    const struct fake_rows rows = {slot->model, slot->tokens.ids, slot->draft, *outcome};
+    REQUIRE(!worker->capacity.states || fake_states_run(worker->states, work, rows) == slot->hashes[end - 1]);
 }
 
 static void copy_blocks(struct fake_worker *worker, const struct plan *plan)
@@ -360,6 +362,8 @@ void fake_worker_run(struct fake_worker *worker, const Lockstep__Worker__V1__Pla
     worker->totals.steps_ahead += worker->totals.steps > worker->answered_steps;
     waiting->step = message->step;
     waiting->plan = receive(message, &waiting->arena);
+    fake_states_take_plan(worker->states, message);
+    worker->totals.snapshots += message->n_snapshots;
     bool masked = false;
     for (size_t i = 0; i < waiting->plan.work_count; i++) {
         const struct work *work = &waiting->plan.work[i];

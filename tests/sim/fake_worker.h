@@ -2,7 +2,7 @@
  * leaves its hash in every page of its block. Once a step has written all its rows, each must find the right
  * hash for all that it sees, so one page that is wrong, stale or overwritten stops the test. So does a plan
  * that breaks a rule of step.proto. A row reports its mask's bits as allowed_log_mass, or 0 if it has none.
- */
+ * If its capacity has states, they must carry the same hash; see fake_states.h. */
 #pragma once
 
 #include "router/schedule/scheduler.h"
@@ -41,7 +41,7 @@ bool fake_worker_would_run(const struct fake_worker *worker, const Lockstep__Wor
 
 /* What it has done so far. */
 struct fake_totals {
-    uint64_t rows, copies, openings;
+    uint64_t rows, copies, openings, snapshots;
     uint64_t steps, steps_ahead;
     uint64_t masked_rows, written_masks;
 };

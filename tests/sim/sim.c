@@ -27,8 +27,9 @@ static struct cache_shape random_sliding_shape(struct random *random)
     return (struct cache_shape){full_pages, sliding_pages, random_between(random, 0, 3)};
 }
 
-struct sim random_sim(struct random *random, bool plans_ahead, bool slides, bool with_masks)
+struct sim random_sim(struct random *random, bool with_masks)
 {
+    const bool plans_ahead = random->seed & 1, slides = random->seed & 2, has_states = random->seed & 8;
     const struct cache_shape shape = slides ? random_sliding_shape(random) : FLAT_CACHE;
     const uint32_t least_blocks = cache_blocks_for(shape, FAKE_CONTEXT);
     struct capacity capacity = {
@@ -50,6 +51,7 @@ struct sim random_sim(struct random *random, bool plans_ahead, bool slides, bool
             one_in(random, 2) ? random_between(random, 1, 6) : random_between(random, 7, 100);
         options.forced_drafts = !one_in(random, 4);
     }
+    if (has_states) capacity.states = capacity.slots + random_between(random, 0, one_in(random, 2) ? 2 : 30);
     struct sim sim = sim_create(capacity, options, random->seed);
     sim.delays_masks = with_masks && one_in(random, 2);
     return sim;
@@ -111,6 +113,30 @@ static void take_census(const struct sim *sim)
         ck_abort_msg("a page is lost");
 }
 
+static uint32_t mark_state(uint32_t state, bool *marked)
+{
+    if (state == BLOCK_NONE || marked[state]) return 0;
+    return marked[state] = true;
+}
+
+/* Every state is free, cached, or held by a sequence, a stem or an open step. */
+static void take_state_census(const struct scheduler *scheduler)
+{
+    const struct cache_census states = scheduler_count_states(scheduler);
+    bool *marked = NEW_ARRAY(bool, states.total);
+    uint32_t held = 0;
+    const struct sequence *sequence;
+    TAILQ_FOREACH(sequence, &scheduler->running, link) held += mark_state(sequence->state, marked);
+    const struct job *job;
+    TAILQ_FOREACH(job, &scheduler->jobs, link) held += mark_state(job->stem_state, marked);
+    for (const struct step *step = scheduler->steps; step < scheduler->steps + scheduler->open_steps; step++)
+        for (size_t i = 0; i < step->snapshot_count; i++)
+            held += mark_state(step->snapshots[i].state, marked);
+    free(marked);
+    if (held != states.referenced || states.free + states.cached + held != scheduler->capacity.states)
+        ck_abort_msg("a state is lost");
+}
+
 void sim_run(struct sim *sim, const Lockstep__Worker__V1__Plan *plan)
 {
     if (plan) fake_worker_run(sim->worker, plan);
@@ -122,6 +148,7 @@ void sim_run(struct sim *sim, const Lockstep__Worker__V1__Plan *plan)
     if (sends_masks) fake_worker_get_masks(sim->worker, sim->scheduler);
     clients_receive(sim->scheduler);
     take_census(sim);
+    take_state_census(sim->scheduler);
 }
 
 void sim_crash(struct sim *sim)
@@ -165,6 +192,25 @@ void require_solo_transcript(const struct client *client)
         ck_assert(transcripts_equal(&client->transcript, &alone.transcript));
     }
     sim_destroy(&solo);
+}
+
+uint32_t sim_serve(struct sim *sim, struct request **requests, size_t count)
+{
+    struct client clients[8];
+    uint32_t cached_tokens = 0;
+    for (size_t i = 0; i < count; i++) client_start(&clients[i], requests[i], sim->scheduler, false);
+    for (size_t i = 0; i < count; i++) {
+        sim_finish(sim, &clients[i]);
+        require_solo_transcript(&clients[i]);
+        cached_tokens += clients[i].usage.cached_prompt_tokens;
+        request_destroy(requests[i]);
+    }
+    return cached_tokens;
+}
+
+uint32_t sim_serve_one(struct sim *sim, struct request *request)
+{
+    return sim_serve(sim, &request, 1);
 }
 
 void require_newcomer_to_outlive_failed_step(struct request *request, uint32_t steps_before)

@@ -6,7 +6,7 @@
 #include "tests/sim/world.h"
 #include "tests/unit/unit.h"
 
-enum { SEEDS = 300, CLIENT_COUNT = 50, MOST_IN_FLIGHT = 8, MOST_TURNS = 200000, TURNS_BETWEEN_CRASHES = 150 };
+enum { SEEDS = 500, CLIENT_COUNT = 50, MOST_IN_FLIGHT = 8, MOST_TURNS = 200000, TURNS_BETWEEN_CRASHES = 150 };
 
 static const char *const NAMES[] = {"fake", "a", "b", "c", "d"};
 
@@ -195,8 +195,7 @@ START_TEST(every_stream_equals_its_solo_run_on_the_versions_of_its_time)
     run->is_rough = _i % 8 >= 4;
     const uint32_t most_names = random_between(random, 1, FAKE_ADAPTER_PLACES / 2);
     const uint64_t memory = random_between(random, 7, 30);
-    struct world *world = run->world =
-        world_create(random_sim(random, _i % 2, _i % 4 >= 2, false), most_names, memory);
+    struct world *world = run->world = world_create(random_sim(random, false), most_names, memory);
     world->sim.now_seconds = 1;
     for (uint32_t i = 1; i <= most_names; i++) world_call(world, CHANGE_LOAD_ADAPTER, NAMES[i], i, 0);
     for (uint32_t turn = 0; run->arrived < CLIENT_COUNT || run->in_flight > 0 || world->open_calls > 0;

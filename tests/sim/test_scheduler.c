@@ -9,8 +9,8 @@
 enum {
     CLIENT_COUNT = 60,
     MOST_IN_FLIGHT = 8,
-    FREE_SEEDS = 600,
-    MASKED_SEEDS = 300, /* In these, most requests have a grammar. */
+    FREE_SEEDS = 1000,
+    MASKED_SEEDS = 500, /* In these, most requests have a grammar. */
 };
 
 struct visitor {
@@ -47,7 +47,7 @@ START_TEST(every_stream_equals_its_solo_run)
 {
     struct random random = {.seed = (uint64_t)_i};
     const bool with_masks = _i >= FREE_SEEDS;
-    struct sim sim = random_sim(&random, _i % 2, _i % 4 >= 2, with_masks);
+    struct sim sim = random_sim(&random, with_masks);
     struct visitor *visitors = NEW_ARRAY(struct visitor, CLIENT_COUNT);
     uint32_t arrived = 0, in_flight = 0, last_crash_step = 0;
     for (uint32_t step = 0; arrived < CLIENT_COUNT || in_flight > 0; step++) {

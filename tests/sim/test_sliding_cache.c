@@ -26,26 +26,6 @@ static struct sim sliding_sim(int variant, uint32_t kv_blocks, uint32_t batch_ro
     return sim_create(capacity, options, 0);
 }
 
-/* Runs the requests together and destroys them. Returns their cached prompt tokens. */
-static uint32_t serve(struct sim *sim, struct request **requests, size_t count)
-{
-    struct client clients[8];
-    uint32_t cached_tokens = 0;
-    for (size_t i = 0; i < count; i++) client_start(&clients[i], requests[i], sim->scheduler, false);
-    for (size_t i = 0; i < count; i++) {
-        sim_finish(sim, &clients[i]);
-        require_solo_transcript(&clients[i]);
-        cached_tokens += clients[i].usage.cached_prompt_tokens;
-        request_destroy(requests[i]);
-    }
-    return cached_tokens;
-}
-
-static uint32_t serve_one(struct sim *sim, struct request *request)
-{
-    return serve(sim, &request, 1);
-}
-
 START_TEST(the_longest_sequence_is_the_longest_that_its_least_cache_holds)
 {
     const struct cache_shape shape = _i < (int)COUNT_OF(SHAPES) ? SHAPES[_i] : FLAT_CACHE;
@@ -63,7 +43,7 @@ START_TEST(a_cache_too_small_for_every_position_runs_each_position_once)
     const uint32_t blocks = cache_blocks_for(shape_of(_i), FAKE_CONTEXT);
     ck_assert(blocks < FAKE_CONTEXT / TOKENS_PER_BLOCK);
     struct sim sim = sliding_sim(_i, blocks, 512, true);
-    serve_one(&sim, plain_request(1, 70, FAKE_CONTEXT - 70, 1));
+    sim_serve_one(&sim, plain_request(1, 70, FAKE_CONTEXT - 70, 1));
     ck_assert_uint_eq(fake_worker_totals(sim.worker).rows, FAKE_CONTEXT - 1);
     sim_destroy(&sim);
 }
@@ -78,7 +58,7 @@ START_TEST(streams_fill_the_cache_without_preemption)
     struct sim sim = sliding_sim(variant, STREAMS * cache_blocks_for(shape_of(variant), length), 512, false);
     struct request *requests[STREAMS];
     for (uint32_t i = 0; i < STREAMS; i++) requests[i] = forking_request(i, 0, 4, length - 4);
-    serve(&sim, requests, STREAMS);
+    sim_serve(&sim, requests, STREAMS);
     ck_assert_uint_eq(fake_worker_totals(sim.worker).openings, STREAMS);
     ck_assert_uint_eq(fake_worker_totals(sim.worker).steps, length - 4);
     sim_destroy(&sim);
@@ -88,9 +68,9 @@ END_TEST
 START_TEST(every_prefix_hits_while_its_window_is_cached)
 {
     struct sim sim = sliding_sim(_i, 1024, 40, true);
-    serve_one(&sim, plain_request(1, FAKE_CONTEXT - 1, 1, 1));
+    sim_serve_one(&sim, plain_request(1, FAKE_CONTEXT - 1, 1, 1));
     for (uint32_t shared = TOKENS_PER_BLOCK; shared < FAKE_CONTEXT; shared += TOKENS_PER_BLOCK)
-        ck_assert_uint_eq(serve_one(&sim, forking_request(shared, shared, shared + 3, 5)), shared);
+        ck_assert_uint_eq(sim_serve_one(&sim, forking_request(shared, shared, shared + 3, 5)), shared);
     sim_destroy(&sim);
 }
 END_TEST
@@ -99,9 +79,9 @@ END_TEST
 START_TEST(a_next_turn_hits_with_only_the_last_window)
 {
     struct sim sim = sliding_sim(_i, cache_blocks_for(shape_of(_i), FAKE_CONTEXT), 512, true);
-    serve_one(&sim, plain_request(1, 85, 1, 1));
-    ck_assert_uint_eq(serve_one(&sim, plain_request(2, 90, 3, 1)), 80);
-    ck_assert_uint_eq(serve_one(&sim, plain_request(3, 20, 3, 1)), 0);
+    sim_serve_one(&sim, plain_request(1, 85, 1, 1));
+    ck_assert_uint_eq(sim_serve_one(&sim, plain_request(2, 90, 3, 1)), 80);
+    ck_assert_uint_eq(sim_serve_one(&sim, plain_request(3, 20, 3, 1)), 0);
     sim_destroy(&sim);
 }
 END_TEST
@@ -109,7 +89,7 @@ END_TEST
 START_TEST(choices_share_one_run_of_a_prompt_past_the_window)
 {
     struct sim sim = sliding_sim(_i, 64, 40, false);
-    serve_one(&sim, plain_request(1, 72, 20, MOST_BRANCHES));
+    sim_serve_one(&sim, plain_request(1, 72, 20, MOST_BRANCHES));
     const struct fake_totals totals = fake_worker_totals(sim.worker);
     ck_assert_uint_eq(totals.rows, 71 + 20 * MOST_BRANCHES);
     ck_assert_uint_eq(totals.copies, (MOST_BRANCHES - 1) * cache_block_pages(shape_of(_i)));
@@ -123,7 +103,7 @@ START_TEST(sharers_of_a_prefix_hit_though_the_first_runs_on_past_it)
     struct sim sim = sliding_sim(_i, 64, 512, true);
     struct request *requests[SHARERS];
     for (uint32_t i = 0; i < SHARERS; i++) requests[i] = forking_request(i, SHARED, 90, 4);
-    ck_assert_uint_eq(serve(&sim, requests, SHARERS), (SHARERS - 1) * SHARED);
+    ck_assert_uint_eq(sim_serve(&sim, requests, SHARERS), (SHARERS - 1) * SHARED);
     sim_destroy(&sim);
 }
 END_TEST
@@ -133,12 +113,12 @@ START_TEST(a_prefix_outlasts_the_streams_that_hit_it)
 {
     enum { STREAMS = 7, SHARED = 2 * TOKENS_PER_BLOCK };
     struct sim sim = sliding_sim(_i, 26, 512, true);
-    serve_one(&sim, plain_request(1, SHARED + 1, 1, 1));
+    sim_serve_one(&sim, plain_request(1, SHARED + 1, 1, 1));
     struct request *requests[STREAMS];
     for (uint32_t i = 0; i < STREAMS; i++)
         requests[i] = forking_request(i, SHARED, SHARED + 4, FAKE_CONTEXT - SHARED - 4);
-    ck_assert_uint_eq(serve(&sim, requests, STREAMS), STREAMS * SHARED);
-    ck_assert_uint_eq(serve_one(&sim, forking_request(STREAMS, SHARED, SHARED + 4, 1)), SHARED);
+    ck_assert_uint_eq(sim_serve(&sim, requests, STREAMS), STREAMS * SHARED);
+    ck_assert_uint_eq(sim_serve_one(&sim, forking_request(STREAMS, SHARED, SHARED + 4, 1)), SHARED);
     sim_destroy(&sim);
 }
 END_TEST
@@ -150,9 +130,9 @@ START_TEST(a_prompt_outlasts_its_output)
     struct sim sim = sliding_sim(_i, 32, 512, true);
     struct request *requests[STREAMS] = {plain_request(1, PROMPT, FAKE_CONTEXT - PROMPT, 1)};
     for (uint32_t i = 1; i < STREAMS; i++) requests[i] = forking_request(i, 0, 4, FAKE_CONTEXT - 4);
-    serve(&sim, requests, STREAMS);
-    ck_assert_uint_eq(serve_one(&sim, plain_request(2, PROMPT + 4, 1, 1)), PROMPT);
-    ck_assert_uint_eq(serve_one(&sim, plain_request(3, PROMPT, 1, 1)), PROMPT - TOKENS_PER_BLOCK);
+    sim_serve(&sim, requests, STREAMS);
+    ck_assert_uint_eq(sim_serve_one(&sim, plain_request(2, PROMPT + 4, 1, 1)), PROMPT);
+    ck_assert_uint_eq(sim_serve_one(&sim, plain_request(3, PROMPT, 1, 1)), PROMPT - TOKENS_PER_BLOCK);
     sim_destroy(&sim);
 }
 END_TEST
