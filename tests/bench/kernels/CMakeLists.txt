@@ -5,5 +5,5 @@ add_vector_sources(bench_limits probes.c)
 add_executable(lockstep-limits limits_main.c)
 target_link_libraries(lockstep-limits PRIVATE bench_limits)
 
-add_executable(lockstep-bench-kernels experts.c kernels_main.c made_up.c workload.c)
+add_executable(lockstep-bench-kernels experts.c kernels_main.c made_up.c recurrent.c workload.c)
 target_link_libraries(lockstep-bench-kernels PRIVATE bench_limits)

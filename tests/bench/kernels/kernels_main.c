@@ -1,14 +1,16 @@
-/* lockstep-bench-kernels: times the CPU's matmul, attention and experts beside the machine's limits. */
+/* lockstep-bench-kernels: times the CPU's matmul, attention, experts and recurrences beside the machine's
+ * limits. */
 #include "common/flags.h"
 #include "common/numbers.h"
 #include "kernels/cpu/cpu.h"
 #include "kernels/cpu/pool.h"
 #include "tests/bench/kernels/experts.h"
 #include "tests/bench/kernels/limits.h"
+#include "tests/bench/kernels/recurrent.h"
 #include "tests/bench/kernels/workload.h"
 
 enum { WEIGHTS_INT8 = NUMBER_F16 + 1, WEIGHTS_INT4 };
-enum { ALL_KERNELS, ONLY_MATMUL, ONLY_ATTENTION, ONLY_EXPERTS };
+enum { ALL_KERNELS, ONLY_MATMUL, ONLY_ATTENTION, ONLY_EXPERTS, ONLY_RECURRENT };
 
 struct options {
     struct cpu_options cpu;
@@ -27,14 +29,17 @@ static const struct flag flags[] = {
      .fallback = "f32", .help = "Narrower ones may pass the FMA limit, which is that of f32."},
     {"kv-16-bit", FLAG_SWITCH, offsetof(struct options, cpu.kv_16_bit),
      .help = "Keep keys and values in 16 bits."},
-    {"only", FLAG_CHOICE, offsetof(struct options, only), .value_name = "all|matmul|attention|experts",
-     .fallback = "all", .help = "The kernels to time."},
+    {"only", FLAG_CHOICE, offsetof(struct options, only),
+     .value_name = "all|matmul|attention|experts|recurrent", .fallback = "all",
+     .help = "The kernels to time."},
 };
 
 static const uint32_t matmul_rows[] = {1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 64, WORKLOAD_MAX_ROWS};
 static const uint32_t expert_rows[] = {1, 2, 4, 8, 16, 32, 64, 128, WORKLOAD_MAX_ROWS};
 static const struct attention_load attention_loads[] = {{1, 1, 256},  {1, 1, 4096},  {1, 4, 4096},
                                                         {16, 1, 256}, {1, 512, 512}, {1, 64, 4096}};
+static const struct recurrent_load recurrent_loads[] = {
+    {1, 1, 0}, {1, 4, 3}, {RECURRENT_MAX_SEQUENCES, 1, 0}, {1, 64, 0}, {1, WORKLOAD_MAX_ROWS, 0}};
 
 enum { LEAST_TRIALS = 2, MOST_TRIALS = 12 };
 
@@ -134,6 +139,25 @@ static void time_experts(struct backend *backend, const struct options *options,
     experts_destroy(workload);
 }
 
+static void time_recurrent_layers(struct backend *backend, const struct limits *limits)
+{
+    struct recurrent_workload *workload = recurrent_create(backend);
+    printf("\nrecurrent: seqs rows drafts %9s %9s %9s %7s\n", "convolve", "all, ms", "of memory", "of FMA");
+    for (size_t i = 0; i < COUNT_OF(recurrent_loads); i++) {
+        const struct recurrent_load load = recurrent_loads[i];
+        struct trials trials = {0};
+        double convolve_seconds = 0;
+        for (bool again = true; again;) {
+            const struct recurrent_measurement trial = recurrent_run(workload, load);
+            again = record(&trials, trial.all);
+            if (trial.all.seconds <= trials.best.seconds) convolve_seconds = trial.convolve_seconds;
+        }
+        printf("%15u %4u %6u %9.2f", load.sequences, load.rows, load.drafts, convolve_seconds * 1e3);
+        print_shares(trials.best, limits);
+    }
+    recurrent_destroy(workload);
+}
+
 static bool run(const struct options *options, struct error *err)
 {
     struct limits limits;
@@ -142,17 +166,19 @@ static bool run(const struct options *options, struct error *err)
     if (!backend) return false;
     printf("%s; limits %.1f GB/s and %.0f GFLOP/s\n", backend->description,
            limits.read_bytes_per_second / 1e9, limits.flops_per_second / 1e9);
-    if (options->only != ONLY_EXPERTS) time_dense_layers(backend, options, &limits);
+    if (options->only < ONLY_EXPERTS) time_dense_layers(backend, options, &limits);
     if (options->only == ALL_KERNELS || options->only == ONLY_EXPERTS)
         time_experts(backend, options, &limits);
+    if (options->only == ALL_KERNELS || options->only == ONLY_RECURRENT)
+        time_recurrent_layers(backend, &limits);
     backend->ops->destroy(backend);
     return true;
 }
 
 static bool print_help(struct flag_table table)
 {
-    puts("Times layers of SmolLM2-360M's shape, and experts of granite-3.1-1b-a400m's.\n"
-         "Each figure is the best of a few trials.\n");
+    puts("Times layers of SmolLM2-360M's shape, experts of granite-3.1-1b-a400m's,\n"
+         "and recurrent layers of Qwen3.5-0.8B's. Each figure is the best of a few trials.\n");
     flags_print_help(table, stdout);
     return true;
 }
