@@ -5,7 +5,7 @@
 #include "kernels/cpu/vector_math.h"
 #include "kernels/math/recurrence.h"
 
-enum { TASK_CHANNELS = 512 };
+enum { TASK_CHANNELS = 512, FETCH_STEPS = 2 };
 
 /* Some neighbouring columns of one span. Each pointer is to the first of them, in its first row. */
 struct columns {
@@ -85,8 +85,14 @@ INLINE void convolve_step(const struct convolve_args *args, const struct columns
     for (uint32_t i = 0; i < taps; i++) inputs[i] = history(args, columns, step + i);
     float *out = columns->out + step * columns->width;
     const uint32_t channels = args->channels, count = columns->count, whole = count - count % LANES;
-    for (uint32_t i = 0; i < whole; i += LANES)
+    /* Rows lie too far apart for the hardware to foresee. */
+    const uint32_t later = MIN(step + FETCH_STEPS, span_steps(&columns->span) - 1);
+    const float *later_in = step_input(columns, later), *later_out = columns->out + later * columns->width;
+    for (uint32_t i = 0; i < whole; i += LANES) {
+        __builtin_prefetch(later_in + i);
+        __builtin_prefetch(later_out + i);
         convolve_lanes(out, inputs, weights, channels, taps, i, LANES);
+    }
     if (whole < count) convolve_lanes(out, inputs, weights, channels, taps, whole, count - whole);
 }
 

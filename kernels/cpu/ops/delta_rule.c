@@ -16,6 +16,7 @@ enum {
     /* A column takes three registers. Four strips of 128 rows are as much as a first-level cache holds. */
     TILE_STRIPS = MIN(SUM_PARTS / 3 / PARTS, 4),
     RUN_STEPS = 32, /* That one tile goes through before the next has its turn. */
+    FETCH_ROWS = 2,
     TASK_STRIPS = 8,
     DRAFT_FLOATS = TASK_STRIPS * MAX_HEAD_SIZE * STRIP_COLUMNS,
 };
@@ -32,13 +33,15 @@ struct job {
 struct task {
     const struct delta_rule_args *args;
     const struct state_span *span;
-    uint32_t head, first_strip, strips;
+    uint32_t head, strips;
+    uint32_t first_value,
+        columns;   /* Its first column among those of all heads, and from there to its head's end. */
     size_t offset; /* Of the first strip in a state. */
     float *draft;  /* Where the strips go on after the settled steps. */
 };
 
 struct step {
-    const float *query, *key, *value;
+    const float *query, *key, *value; /* The last from the task's first column. */
     float decay, recall_factor, change_factor, query_scale;
 };
 
@@ -67,7 +70,7 @@ static struct step prepare_step(const struct task *task, uint32_t index)
     return (struct step){
         .query = query,
         .key = query + keys,
-        .value = row + 2 * keys + head * shape.value_size,
+        .value = row + 2 * keys + task->first_value,
         .decay = decay,
         .recall_factor = -(decay * key_scale),
         .change_factor = math_sigmoid(*b) * key_scale,
@@ -97,14 +100,15 @@ INLINE struct tile_sums advance(float *to, const float *from, struct step step, 
 {
     struct tile_sums outs = {0}, next = {0};
     for (size_t i = 0; i < rows; i++) {
-        const float key = step.key[i], query = step.query[i], later = next_key[i];
+        const struct floats key = floats_splat(step.key[i]), query = floats_splat(step.query[i]),
+                            later = floats_splat(next_key[i]);
         FOR_UNROLLED(s, strips) {
             const size_t at = (s * rows + i) * LANES;
             const struct floats row = floats_fma(floats_load(from + at), floats_splat(step.decay),
-                                                 floats_scale(changes.strip[s], key));
+                                                 floats_multiply(changes.strip[s], key));
             floats_store(to + at, row);
-            outs.strip[s] = floats_fma(row, floats_splat(query), outs.strip[s]);
-            next.strip[s] = floats_fma(row, floats_splat(later), next.strip[s]);
+            outs.strip[s] = floats_fma(row, query, outs.strip[s]);
+            next.strip[s] = floats_fma(row, later, next.strip[s]);
         }
     }
     *recalled = next;
@@ -119,35 +123,64 @@ static float *strips_after(const struct task *task, uint32_t steps)
     return in_state ? state_at(task->args->matrices, span->state) + task->offset : task->draft;
 }
 
+/* Steps lie too far apart for the hardware to foresee. */
+INLINE void fetch_next_run(const struct task *task, const struct step *step, uint32_t strip, int strips)
+{
+    const size_t ahead = (size_t)RUN_STEPS * delta_step_width(task->args->shape);
+    FOR_UNROLLED(s, strips) __builtin_prefetch(step->value + ahead + (strip + s) * LANES, 0, 2);
+    for (size_t i = 0; strip == 0 && i < task->args->shape.key_size; i += LANES) {
+        __builtin_prefetch(step->query + ahead + i, 0, 2);
+        __builtin_prefetch(step->key + ahead + i, 0, 2);
+    }
+}
+
+INLINE struct tile_sums changes_of(const struct task *task, const struct step *step,
+                                   struct tile_sums recalled, uint32_t strip, int strips)
+{
+    struct tile_sums changes = {0};
+    FOR_UNROLLED(s, strips) {
+        const uint32_t column = (strip + s) * LANES;
+        const struct floats value = floats_load_first(step->value + column, task->columns - column, 0);
+        changes.strip[s] = floats_scale(
+            floats_fma(recalled.strip[s], floats_splat(step->recall_factor), value), step->change_factor);
+    }
+    return changes;
+}
+
+/* Of the span's row `row`. It fetches a later one, since a store that missed would hold up a whole step's. */
+INLINE void write_results(const struct task *task, uint32_t row, struct tile_sums outs, float scale,
+                          uint32_t strip, int strips)
+{
+    const struct delta_shape shape = task->args->shape;
+    const size_t width = (size_t)shape.value_heads * shape.value_size;
+    const size_t ahead = MIN(FETCH_ROWS, task->span->row_count - 1 - row) * width;
+    float *out = task->args->out + (task->span->first_row + row) * width + task->first_value;
+    FOR_UNROLLED(s, strips) {
+        const uint32_t column = (strip + s) * LANES;
+        floats_store_first(out + column, task->columns - column, floats_scale(outs.strip[s], scale));
+        __builtin_prefetch(out + ahead + column);
+    }
+}
+
 /* Takes `strips` from the task's strip `strip` through `count` steps from the span's step `first`. */
 INLINE void run_tile(const struct task *task, const struct step *steps, uint32_t first, uint32_t count,
                      uint32_t strip, int strips)
 {
     const struct delta_rule_args *args = task->args;
     const struct state_span *span = task->span;
-    const size_t rows = args->shape.key_size, size = args->shape.value_size, at = strip * rows * LANES;
-    const uint32_t column = (task->first_strip + strip) * LANES, columns = (uint32_t)size - column;
+    const size_t rows = args->shape.key_size, at = strip * rows * LANES;
     struct tile_sums recalled = recall(strips_after(task, first) + at, steps[0].key, rows, strips);
     for (uint32_t i = 0, index = first; i < count; i++, index++) {
-        struct tile_sums changes = {0};
-        FOR_UNROLLED(s, strips) {
-            const struct floats value =
-                floats_load_first(steps[i].value + column + s * LANES, columns - s * LANES, 0);
-            changes.strip[s] =
-                floats_scale(floats_fma(recalled.strip[s], floats_splat(steps[i].recall_factor), value),
-                             steps[i].change_factor);
-        }
+        if (index + RUN_STEPS < span_steps(span)) fetch_next_run(task, &steps[i], strip, strips);
+        const struct tile_sums changes = changes_of(task, &steps[i], recalled, strip, strips);
         float *tile = strips_after(task, index + 1) + at;
         const struct tile_sums outs = advance(tile, strips_after(task, index) + at, steps[i], changes,
                                               steps[MIN(i + 1, count - 1)].key, &recalled, rows, strips);
-        if (index < span->replayed) continue;
-        const size_t row = span->first_row + index - span->replayed;
-        float *out = args->out + (row * args->shape.value_heads + task->head) * size + column;
-        FOR_UNROLLED(s, strips)
-            floats_store_first(out + s * LANES, columns - s * LANES,
-                               floats_scale(outs.strip[s], steps[i].query_scale));
-        if (args->batch.snapshots[row] != STATE_NONE)
-            memcpy(state_at(args->matrices, args->batch.snapshots[row]) + task->offset + at, tile,
+        if (index >= span->replayed)
+            write_results(task, index - span->replayed, outs, steps[i].query_scale, strip, strips);
+        const uint32_t snapshot = span_snapshot(span, args->batch.snapshots, index);
+        if (snapshot != STATE_NONE)
+            memcpy(state_at(args->matrices, snapshot) + task->offset + at, tile,
                    strips * rows * LANES * sizeof(float));
     }
 }
@@ -174,8 +207,9 @@ static struct task task_at(const struct job *job, uint32_t index, uint32_t threa
         .args = args,
         .span = &args->batch.spans[index % args->batch.span_count],
         .head = head,
-        .first_strip = first_strip,
         .strips = MIN(job->task_strips, delta_strips(args->shape) - first_strip),
+        .first_value = head * args->shape.value_size + first_strip * LANES,
+        .columns = args->shape.value_size - first_strip * LANES,
         .offset = head * delta_head_floats(args->shape) + first_strip * delta_strip_floats(args->shape),
         .draft = job->drafts + (size_t)thread * DRAFT_FLOATS,
     };

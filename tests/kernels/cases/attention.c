@@ -419,6 +419,8 @@ const struct kernel_case attention_cases[] = {
               .norms = NORM_ALL, .sink = 4, .demanded_size = 512),
     ATTENTION("size-512-long", SIZE_SMALL, {2, 1, 512}, {270, 2, 33}, .attended = 3, .sink = 6),
     ATTENTION("prefill", SIZE_MEDIUM, {4, 2, 64}, {290, 100, 65}, .attended = 290, .rotated = true),
+    ATTENTION("size-256-rotary-64", SIZE_MEDIUM, {8, 2, 256}, {280, 1, 33}, .attended = 26, .rotary_size = 64,
+              .norms = NORM_BOTH),
     ATTENTION("longer", SIZE_MEDIUM, {2, 1, 64}, {4200, 2050, 3}, .attended = 5, .rotated = true),
     ATTENTION("wide-prefill", SIZE_LARGE, {32, 8, 128}, {600, 130, 257}, .attended = 600, .rotated = true),
     ATTENTION("widest-prefill", SIZE_LARGE, {16, 2, 512}, {600, 130, 257}, .attended = 300,
