@@ -4,8 +4,9 @@
 #include "common/memory.h"
 #include "common/message.h"
 #include "router/request/reply.h"
+#include "router/request/task_pool.h"
 
-enum { MOST_INLINE_FREED_STREAMS = 16, RESULT_BYTES = 128 };
+enum { RESULT_BYTES = 128 };
 
 struct classification {
     struct arena arena;

@@ -4,8 +4,6 @@
 #include "router/http/routes.h"
 #include "router/http/token_body.h"
 
-enum { MOST_INLINE_FREED_STREAMS = 16 };
-
 static bool submit_prompts(struct exchange *exchange, struct prompts *prompts, struct error *err)
 {
     size_t bound_bytes = 0;

@@ -66,10 +66,9 @@ static void write_model(struct exchange *exchange, const char *name, struct fing
 static bool list_models(struct exchange *exchange, struct json_object *body, struct error *err)
 {
     (void)body;
-    struct fingerprint fingerprint;
-    if (!served_model_find(exchange->model, span_of(""), &fingerprint, err)) return false;
+    (void)err;
     buffer_append_string(&exchange->answer, "{\"object\":\"list\",\"data\":[");
-    write_model(exchange, exchange->model->name, fingerprint);
+    write_model(exchange, exchange->model->name, served_model_fingerprint(exchange->model));
     struct arena arena = {0};
     size_t count;
     const struct served_adapter *adapters = served_model_list_adapters(exchange->model, &arena, &count);

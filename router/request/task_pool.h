@@ -24,8 +24,8 @@ enum { MAX_WAITING_REQUESTS = 4096 };
 /* In each lane. docs/structured-output.md lists it. */
 enum { MAX_TASKS_ASIDE = 1024 };
 
-/* Freeing more than this is a task. */
-enum { MOST_INLINE_FREED_BYTES = 4 << 20 };
+/* Freeing more than either is a task. */
+enum { MOST_INLINE_FREED_BYTES = 4 << 20, MOST_INLINE_FREED_STREAMS = 16 };
 
 /* Its owner fills the first two, and keeps it until it has been withdrawn or `run` is about to return. */
 struct task {

@@ -9,13 +9,12 @@ from numpy.typing import NDArray
 
 from ._client import Client
 from ._errors import InvalidRequest, checking
-from ._options import ScoreOptions, TokenizeOptions
+from ._options import GREEDY_BELOW, ScoreOptions, TokenizeOptions
 from ._prompts import Ids, Prompts, id_list
 
 Rows = list[NDArray[np.float64]]
 IdRows = list[list[int]]
 
-GREEDY_BELOW = 1e-5
 FEWEST_TOKENS_TO_FIT = 8  # Some temperature would fit one or two, whatever the cause.
 FIT_ROUNDS = 12
 

@@ -13,6 +13,7 @@ from ._prompts import Continuation, Ids, as_json, continuation_message, id_list,
 from ._schema import enum_number, pb
 
 SEED_BITS = 53  # As the server picks them, so that JSON carries them exactly.
+GREEDY_BELOW = 1e-5  # The server takes a lower temperature for 0.
 
 
 class TokenizeOptions(TypedDict, total=False):

@@ -15,12 +15,12 @@ from transformers import TrainerCallback
 
 from ._client import Client
 from ._errors import FingerprintChanged, InvalidRequest, LockstepError
+from ._options import GREEDY_BELOW
 from ._results import Floats, Loaded, ModelInfo
 from ._uploads import join_push
 
 GAP_METRIC = "sampling/sampling_logp_difference/max"  # What TRL calls it when it samples from vLLM.
 SURPRISING_GAP = 0.01  # Between two passes in fp32.
-GREEDY_BELOW = 1e-5
 IGNORED_LABEL = -100
 
 _TYPE_NAMES = {torch.bfloat16: "bf16", torch.float16: "f16"}
