@@ -85,7 +85,7 @@ if(LOCKSTEP_SANITIZE MATCHES thread)
     # A barrier takes TSan long, and a race shows at any size, so these run each kernel and little more.
     set(cases update copy/words move/rows embed/bf16 norm/layer/768 matmul/store/19 matmul/swiglu/70
         matmul/low-bit-add attention/long-window attention/size-256-window
-        sample/random/515 sample/invalid accept)
+        sample/random/515 sample/invalid accept recurrent/snapshots recurrent/prompt recurrent/mixed/2x2)
     add_cuda_test(emulated_experts test_emulated_kernels --size small pointwise/add route/groups/ route/softmax-tall
                   grouped/swiglu/19 grouped/swiglu-tall grouped/low-bit/23 combine/9 lora/store/83 lora/experts-swiglu)
     add_cuda_test(emulated_codes test_emulated_kernels --size small quantized/matmul/int8-row quantized/matmul/int4-order

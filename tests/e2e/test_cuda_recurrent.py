@@ -69,7 +69,7 @@ def test_batches_drafts_snapshots_scoring_and_ranks_change_no_bit(start, model, 
 def test_the_published_heads_are_as_near_to_fp32_as_transformers_in_bf16(
     start, tiny, heads, kv_heads, served
 ):
-    """Only the key heads of the recurrent layer are fewer. Each serves as many value heads as is published."""
+    """Only the recurrent layer has fewer key heads. Each serves the published number of value heads."""
     from golden import bf16_errors
 
     model = DENSE.sized(layers=2, heads=heads, kv_heads=kv_heads, head_size=256)

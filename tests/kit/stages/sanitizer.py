@@ -20,6 +20,7 @@ EXPERTS = [
     *("grouped/swiglu/19", "grouped/swiglu-tall", "grouped/low-bit/23"),
     *("lora/store/83", "lora/experts-swiglu"),
 ]
+RECURRENT = ["recurrent/snapshots", "recurrent/prompt", "recurrent/full_journals", "recurrent/mixed/2x2"]
 QUANTIZED = [
     *("quantized/matmul/int8-row", "quantized/matmul/int4-order", "quantized/matmul/int4-zeros"),
     *("quantized/matmul/to-int8/", "quantized/grouped/int8-order", "quantized/embed/fp4"),
@@ -27,8 +28,8 @@ QUANTIZED = [
 ]
 CASES: dict[str, list[list[str]]] = {
     "memcheck": [[]],
-    "racecheck": [DENSE, EXPERTS, QUANTIZED],
-    "synccheck": [DENSE, EXPERTS, QUANTIZED],
+    "racecheck": [DENSE, EXPERTS + RECURRENT, QUANTIZED],
+    "synccheck": [DENSE, EXPERTS + RECURRENT, QUANTIZED],
 }
 TOOL_SECONDS = {"memcheck": 70, "racecheck": 70, "synccheck": 30}
 TIMED_OUT = 124
