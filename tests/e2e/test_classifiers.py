@@ -12,15 +12,16 @@ import families
 from golden import classifier_cases
 from golden.cases import TOLERANCE_NATS
 from golden.classifier_cases import MODELS, PROMPTS
-from support import published
+from support import published, quantized
 from support.admin import load, status_of
 from support.classifiers import Classifier, bits_of, classify, classify_request, logits_of
 from support.examples import refused
 from support.faults import kill_workers, steps_held, wait_until_ready
-from support.files import read_json, read_tensors, write_json, write_tensors
+from support.files import edit_json, read_json, read_tensors, write_json, write_tensors
 from support.http_api import exchange, post
 from support.marks import full, full_unless
 from support.observing import metrics, request_records, wait_for_metric
+from support.quantized.folder import editing
 from support.tiny_model import TinyModel
 from support.tiny_tokenizer import EOS_ID, prompt_ids
 
@@ -61,16 +62,20 @@ def test_agrees_with_transformers(start_server, tmp_path, name):
     assert reply.fingerprint == server.get_model().fingerprint
 
 
-def test_a_multimodal_wrapper_is_its_text_part(start_server, tmp_path):
-    config = read_json(MODELS["gemma3_text"].write(tmp_path) / "config.json")
-    outer = {"architectures": ["Gemma3ForSequenceClassification"], "id2label": config.pop("id2label")}
-    write_json(tmp_path / "config.json", outer | {"model_type": "gemma3", "text_config": config})
+@pytest.mark.parametrize("kind", ["gemma3", "qwen3_5"])
+def test_a_multimodal_wrapper_is_its_text_part(start_server, tmp_path, kind):
+    config = read_json(MODELS[f"{kind}_text"].write(tmp_path) / "config.json")
+    outer = {
+        "architectures": [f"{kind.title()}ForSequenceClassification"],
+        "id2label": config.pop("id2label"),
+    }
+    write_json(tmp_path / "config.json", outer | {"model_type": kind, "text_config": config})
     tensors = read_tensors(tmp_path)
     write_tensors(
         tmp_path, {name.replace("model.", "model.language_model."): tensors[name] for name in tensors}
     )
     assert_near(
-        logits_of(classify(start_server(tmp_path), *PROMPTS)), classifier_cases.expected("gemma3_text")
+        logits_of(classify(start_server(tmp_path), *PROMPTS)), classifier_cases.expected(f"{kind}_text")
     )
 
 
@@ -166,7 +171,7 @@ def test_same_bits_alone_in_a_batch_and_from_the_cache(serve, start_server, fold
 
 
 @pytest.mark.parametrize(
-    "name", full_unless(lambda name: name == "gpt_oss", ["gpt_oss", "gemma3_text", "gpt2"])
+    "name", full_unless(lambda name: name == "gpt_oss", ["gpt_oss", "gemma3_text", "gpt2", "qwen3_next"])
 )
 def test_same_bits_when_quantised_and_split(start_server, tmp_path, name):
     flags = {"quantize": "int8", "activations": "int8"}
@@ -359,13 +364,26 @@ def test_a_classifier_neither_has_a_drafter_nor_is_one(failed_start, folder, tin
     assert "is a classifier, which cannot guess" in failed_start(tiny(), draft=folder)
 
 
-def test_a_family_that_transformers_has_no_classifier_for(start_server, tmp_path):
-    """With rows of lm_head as its score, it must give the language model's logits."""
-    decoder = families.model("glm4_moe")
-    folder = replace(Classifier(), decoder=decoder, prefix="Glm4Moe").write(tmp_path / "classifier")
+@pytest.mark.parametrize("family", ["glm4_moe", "granitemoe", "gemma4_text", "qwen3_5_moe_text"])
+def test_a_family_that_transformers_has_no_classifier_for(start_server, tmp_path, family):
+    """With rows of lm_head as its score, it must give the language model's logits, unscaled and uncapped."""
+    decoder = families.model(family).sized(tied=False)
+    folder = replace(Classifier(), decoder=decoder, prefix="Any").write(tmp_path / "classifier")
     write_tensors(folder, read_tensors(folder) | {"score.weight": decoder.tensors()["lm_head.weight"][:3]})
+    generator = decoder.having(logits_scaling=1, final_logit_softcapping=None).write(tmp_path / "lm")
     options = {"mode": "LOGPROB_MODE_RAW_LOGITS", "selected_ids": [0, 1, 2]}
-    (token,) = (
-        start_server(decoder.write(tmp_path / "lm")).score(prompt_ids(9), [5], logprobs=options).only.tokens
-    )
+    (token,) = start_server(generator).score(prompt_ids(9), [5], logprobs=options).only.tokens
     assert classify(start_server(folder), prompt_ids(9)).results[0].logits == token.logprobs.selected.values
+
+
+@pytest.mark.parametrize("name", ["fp8_block/experts", full("awq"), full("gptq"), full("ct_int4")])
+def test_a_quantised_checkpoint_has_the_bits_of_its_twin(start_server, tmp_path, name):
+    model, replies = quantized.MODELS[name], []
+    for each in (model, model.twin()):
+        folder = each.write(tmp_path / str(len(replies)))
+        edit_json(folder / "config.json", architectures=["AnyForSequenceClassification"])
+        with editing(folder) as tensors:
+            head = tensors.pop("lm_head.weight")
+            tensors["score.weight"] = head.holding(head.data[:2])
+        replies.append(bits_of(classify(start_server(folder), *PROMPTS)))
+    assert replies[0] == replies[1]

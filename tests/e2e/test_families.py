@@ -21,7 +21,9 @@ LENIENT = ("llama", "qwen3")
 
 def is_quick(name):
     """Whether a variant or a spelling runs without --full."""
-    return name.endswith(("/defaults", "_factors", "/largest_heads", "/published", "/fused"))
+    return name.endswith(
+        ("/defaults", "_factors", "/largest_heads", "/small_norm_weights", "/published", "/fused")
+    )
 
 
 @pytest.fixture(scope="module")
@@ -96,6 +98,8 @@ def test_sizes_default_as_in_transformers(start_server, tmp_path, family):
     server = start_server(model.write(tmp_path / "served"), weights_dir=tmp_path)
     defaults = AutoConfig.for_model(family)
     for key in ("vocab_size", "hidden_size", "intermediate_size", "num_attention_heads", "num_hidden_layers"):
+        if not hasattr(defaults, key):
+            continue
         folder = model.write(tmp_path / key)
         edit_json(folder / "config.json", key, "layer_types", "no_rope_layers")
         _, message = status_of(functools.partial(load, server, folder))

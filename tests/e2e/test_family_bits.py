@@ -14,7 +14,7 @@ from support.marks import full
 from support.tiny_tokenizer import prompt_ids
 
 ROUTING = ["qwen3_moe", "mixtral", "granitemoe", "gpt_oss", "glm4_moe", "gemma4_text"]
-QUICK = ["granitemoe", "gpt_oss", "glm4_moe", "gemma4_text", "phi3"]
+QUICK = ["granitemoe", "gpt_oss", "glm4_moe", "gemma4_text", "phi3", "qwen3_5_text", "qwen3_next"]
 REQUESTS = [
     endless_request(prompt_ids(1), 24, sampling=GREEDY),
     endless_request(prompt_ids(37, 1), 24, n=2, sampling=SAMPLED, logprobs={"row": True}),

@@ -11,7 +11,7 @@ from support.tiny_decoder import FULL, SLIDING, yarn
 from support.tiny_tokenizer import prompt_ids
 
 REQUEST = endless_request(prompt_ids(40), 12)
-QUICK = ("qwen3_moe", "gpt_oss", "gemma4_text")
+QUICK = ("qwen3_moe", "gpt_oss", "gemma4_text", "qwen3_5_moe_text")
 
 
 @pytest.fixture
@@ -55,6 +55,7 @@ CHANGES = {
     "glm4_moe": {"n_group": 3, "topk_group": 3, "routed_scaling_factor": 2.0},
     "gemma3_text": {"query_pre_attn_scalar": 64, "final_logit_softcapping": 30.0},
     "gemma4_text": {"top_k_experts": 2, "rms_norm_eps": 1e-5},
+    "qwen3_next": {"norm_topk_prob": False},
 }
 ROPE_CHANGES = {"truncate": False, "beta_fast": 8.0, "attention_factor": 1.0, "factor": 4.0}
 CHANGED = {

@@ -1,5 +1,7 @@
 """The folder of a multimodal model is served as its text part."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -42,6 +44,16 @@ WRAPPERS = {
         TinyModel("qwen2"),
         ["vision_tower.vision_model.embeddings.class_embedding", "multi_modal_projector.linear_1.bias"],
     ),
+    "qwen3_5": (
+        "Qwen3_5ForConditionalGeneration",
+        families.model("qwen3_5_text"),
+        ["visual.patch_embed.proj.weight", "visual.blocks.0.attn.qkv.bias"],
+    ),
+    "qwen3_5_moe": (
+        "Qwen3_5MoeForConditionalGeneration",
+        families.model("qwen3_5_moe_text"),
+        ["visual.merger.linear_fc1.weight"],
+    ),
 }
 
 
@@ -66,6 +78,12 @@ def write_wrapper(folder, kind, layout=text_inside, model=None, **outer):
     return folder
 
 
+def assert_no_warning(server, kind):
+    """But that transformers gives Qwen3.5 a tokenizer class which the tiny tokenizer does not fit."""
+    subjects = re.findall(r"warning: (\S*)", server.log)
+    assert subjects == ["tokenizer:"] * kind.startswith("qwen3_5")
+
+
 def edit_text_config(folder, *removed):
     text_config = read_json(folder / "config.json")["text_config"]
     kept = {key: value for key, value in text_config.items() if key not in removed}
@@ -79,7 +97,7 @@ def test_a_wrapper_has_the_bits_of_its_text_part(serve, start_server, tiny, tmp_
     outer = {"tie_word_embeddings": False} if kind == "mistral3" else {}
     server = start_server(write_wrapper(tmp_path, kind, layout, **outer), draft="none")
     assert_same_model(server, serve(tiny(WRAPPERS[kind][1]), draft="none"))
-    assert "warning" not in server.log
+    assert_no_warning(server, kind)
 
 
 @pytest.mark.parametrize(
@@ -89,6 +107,13 @@ def test_a_wrapper_has_the_bits_of_its_text_part(serve, start_server, tiny, tmp_
 def test_each_wrapper_has_a_default_text_part(serve, start_server, tiny, tmp_path, kind, model):
     edit_text_config(write_wrapper(tmp_path, kind, model=model), "model_type")
     assert_same_model(start_server(tmp_path, draft="none"), serve(tiny(model), draft="none"))
+
+
+def test_qwen3_5_may_name_the_class_of_its_text_part(serve, start_server, tiny, tmp_path):
+    server = start_server(
+        write_wrapper(tmp_path, "qwen3_5", architectures=["Qwen3_5ForCausalLM"]), draft="none"
+    )
+    assert_same_model(server, serve(tiny(WRAPPERS["qwen3_5"][1]), draft="none"))
 
 
 @pytest.mark.parametrize(("kind", "outer"), [("mistral3", {}), ("llava", {"tie_word_embeddings": True})])
@@ -153,6 +178,7 @@ def test_new_weights_may_come_wrapped_or_bare(start_server, tiny, tmp_path, tmp_
     [
         *((kind, WRAPPERS[kind][1]) for kind in WRAPPERS),
         ("gemma3", families.model("gemma3_text/softcapping")),  # The wrapper does not apply the cap.
+        ("qwen3_5", families.model("qwen3_5_text/bias_tied")),
         ("llava", families.model("qwen3_moe")),
         ("llava", families.model("granitemoe")),  # Nor does this one scale the logits.
     ],
@@ -178,4 +204,4 @@ def test_a_wrapper_straight_from_save_pretrained(start_server, tiny, tmp_path, k
     write_tokenizer(tmp_path)
     server = start_server(tmp_path)
     cases.check_scoring(server, make_logprobs.expected_values(wrapper, prompt_ids(100)))
-    assert "warning" not in server.log
+    assert_no_warning(server, kind)

@@ -26,6 +26,8 @@ MODELS = {
     "olmo2": Classifier(families.model("olmo2"), 3, "Olmo2"),
     "phi3": Classifier(families.model("phi3"), 3, "Phi3"),
     "smollm3": Classifier(families.model("smollm3"), 3, "SmolLM3"),
+    "qwen3_5_text": Classifier(families.model("qwen3_5_text"), 3, "Qwen3_5Text"),
+    "qwen3_next": Classifier(families.model("qwen3_next"), 3, "Qwen3Next"),
 }
 
 PROMPTS = [

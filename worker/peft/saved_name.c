@@ -27,6 +27,7 @@ static const struct kind {
     {"*embed_audio.*", .role = SAVED_ELSEWHERE},
     {"*.visual.*", .role = SAVED_ELSEWHERE},
     {"*.lora_embedding_*", .refusal = "an adapter on the embedding is not supported"},
+    {"*.conv1d.lora_*", .refusal = "conv1d: an adapter on a convolution is not supported"},
     {"*.lora_magnitude_vector*", .refusal = "use_dora: DoRA is not supported"},
     {"*.lora_B.*bias", .refusal = "lora_bias: a bias on lora_B is not supported"},
     {"*.modules_to_save.*", .refusal = "modules_to_save: training whole modules is not supported"},

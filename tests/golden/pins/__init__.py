@@ -36,7 +36,10 @@ FAMILY_MODELS = (
     "mixtral",
     "olmo2",
     "phi3",
+    "qwen3_5_moe_text",
+    "qwen3_5_text",
     "qwen3_moe",
+    "qwen3_next",
     "smollm3",
 )
 TINY_MODELS = (*cases.TINY_MODELS, "ragged", *FAMILY_MODELS)

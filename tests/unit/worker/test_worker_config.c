@@ -68,6 +68,21 @@ START_TEST(families_have_the_defaults_of_transformers)
               gpt2.tied_head && gpt2.ropes[0].kind == ROPE_NONE);
 }
 
+/* Of the matrices in transformers' default models, without the embedding and the convolutions. */
+START_TEST(hybrids_have_as_many_weights_as_in_transformers)
+{
+    static const struct {
+        const char *members;
+        uint64_t weights;
+    } counts[] = {{"'model_type': 'qwen3_5_text'", 7935623168},
+                  {"'model_type': 'qwen3_5_moe_text'", 34150891520},
+                  {"'model_type': 'qwen3_next'", 79361835008}};
+    for (size_t i = 0; i < COUNT_OF(counts); i++) {
+        const struct model_config config = parsed(counts[i].members);
+        ck_assert_uint_eq(spec_matrix_weights(&config.spec), counts[i].weights);
+    }
+}
+
 START_TEST(windows_apply_to_the_layers_that_have_them)
 {
     ck_assert_uint_eq(parsed(MISTRAL).spec.layers[0].attention.window, 4096);
@@ -252,6 +267,7 @@ START_TEST(what_the_decoder_lacks_is_refused_by_name)
 void add_tests(TCase *tests)
 {
     tcase_add_test(tests, families_have_the_defaults_of_transformers);
+    tcase_add_test(tests, hybrids_have_as_many_weights_as_in_transformers);
     tcase_add_test(tests, windows_apply_to_the_layers_that_have_them);
     tcase_add_test(tests, both_rope_layouts_mean_the_same);
     tcase_add_test(tests, every_setting_that_changes_a_bit_changes_the_description);

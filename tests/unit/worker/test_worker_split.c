@@ -51,6 +51,24 @@ START_TEST(every_rank_holds_the_key_heads_that_its_queries_use)
                     assert_holds_the_keys_of_its_queries((struct head_shape){queries, keys, 16}, rank);
 }
 
+START_TEST(every_rank_holds_the_key_heads_that_its_value_heads_use)
+{
+    const struct delta_shape shape = {3, 9, 20, 36};
+    for (struct rank rank = {0, 1}; rank.count <= shape.value_heads; rank.count++)
+        for (rank.index = 0; rank.index < rank.count; rank.index++) {
+            const struct delta_split split = split_delta(shape, rank);
+            const struct share heads = split.value_heads;
+            assert_deals_out(&split.values, 9 * 36, rank.index, rank.count, 3 * 36);
+            ck_assert(split.values.own.first == heads.first * 36 &&
+                      split.values.own.count == heads.count * 36);
+            ck_assert(split.shape.value_heads == heads.count &&
+                      split.keys.count == split.shape.key_heads * 20);
+            for (uint32_t head = 0; head < heads.count; head++)
+                ck_assert_uint_eq((heads.first + head) / 3,
+                                  split.keys.first / 20 + head / (heads.count / split.shape.key_heads));
+        }
+}
+
 START_TEST(too_many_ranks_are_refused_with_the_sizes_that_work)
 {
     struct error err;
@@ -63,5 +81,6 @@ void add_tests(TCase *tests)
 {
     tcase_add_test(tests, shares_cover_every_column_once);
     tcase_add_test(tests, every_rank_holds_the_key_heads_that_its_queries_use);
+    tcase_add_test(tests, every_rank_holds_the_key_heads_that_its_value_heads_use);
     tcase_add_test(tests, too_many_ranks_are_refused_with_the_sizes_that_work);
 }
