@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import re
 from pathlib import Path
 
 import pytest
@@ -69,9 +70,24 @@ def show_logs(log_starts):
 
 
 @pytest.fixture
-def serve(server_pool):
+def log_starts():
+    """The servers that the test has used, and where its part of each one's log begins."""
+    starts = {}
+    yield starts
+    show_logs(starts)
+
+
+@pytest.fixture
+def no_lost_worker(log_starts):
+    """Streams outlive a worker that crashes or refuses a plan, so their bits would not show that."""
+    yield
+    for server, start in log_starts.items():
+        assert not re.findall(r"worker \d+ (?!was killed by signal 9 ).*; restarting", server.log[start:])
+
+
+@pytest.fixture
+def serve(server_pool, log_starts):
     """Gives a ready Server that other tests share: do not signal it, or count on an empty cache."""
-    log_starts = {}
 
     def get(model, **flags):
         server = server_pool.get(serve_arguments(model, **flags))
@@ -79,14 +95,12 @@ def serve(server_pool):
         return server
 
     yield get
-    show_logs(log_starts)
     server_pool.trim()
 
 
 @pytest.fixture
-def start_server(bin_dir, tmp_path_factory):
+def start_server(bin_dir, tmp_path_factory, log_starts):
     """Gives a Server of the test's own, or with wait=False a ServerProcess. It ends with the test."""
-    log_starts = {}
     with contextlib.ExitStack() as stack:
 
         def start(model, *, wait=True, env=None, bin_dir=bin_dir, **flags):
@@ -96,7 +110,6 @@ def start_server(bin_dir, tmp_path_factory):
             return stack.enter_context(server)
 
         yield start
-    show_logs(log_starts)
 
 
 @pytest.fixture

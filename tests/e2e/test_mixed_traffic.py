@@ -1,6 +1,7 @@
 """Every kind of client at once, through a restart and a drain. `scripts/test router` adds sanitizers."""
 
 import contextlib
+import functools
 import itertools
 import json
 import threading
@@ -10,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import numpy as np
+import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from support.adapters import make_adapter, save_adapter
@@ -18,15 +20,18 @@ from support.classifiers import Classifier, bits_of, classify, classify_request,
 from support.client import Client, generate_request, score_request
 from support.examples import changed, endless_request
 from support.http_api import connect, exchange
+from support.marks import full
 from support.observing import metrics, wait_for_metric
 from support.random_requests import CONSTRAINTS
 from support.reply import gather
 from support.server import wait_until
+from support.tiny_hybrid import Hybrid
 from support.tiny_model import TinyModel
 from support.tiny_tokenizer import prompt_ids
 from support.uploads import GrpcUploads, HttpUpload, message_prefix
 
 MODEL = TinyModel(vocabulary=1024)
+HYBRID = Hybrid("qwen3_5_text", hidden=64, vocabulary=1024)
 TURNS = 2  # Of each client, before the restart and again after it.
 GENERATE = endless_request(prompt_ids(40), 12, n=2)
 SCORE = score_request(prompt_ids(40), [5, 6], [7])
@@ -110,11 +115,11 @@ def observe(server):
     return served(server, "/v1/models")["data"][0]["id"]
 
 
-def replace_an_adapter(server):
+def replace_an_adapter(server, successor):
     load_adapter(server, "a", "adapter")
     running = server.start(changed(LARGE, model="a"))
     first = next(running)
-    upload_adapter(server, "a", *ADAPTERS[1])
+    upload_adapter(server, "a", *successor)
     later = server.run(changed(GENERATE, model="a"))
     unload_adapter(server, "a")
     return gather(itertools.chain([first], running)), later
@@ -136,15 +141,16 @@ CLIENTS = [
     leave_http,
     abandon_uploads,
     observe,
-    replace_an_adapter,
     pause_and_resume,
 ]
 
 
-def test_clients_get_what_they_get_alone_through_a_restart_and_a_drain(start_server, tiny, tmp_path):
-    save_adapter(tmp_path / "adapter", *ADAPTERS[0])
-    server = start_server(tiny(MODEL), draft="ngram", weights_dir=tmp_path, spool_dir=tmp_path / "spool")
-    alone = {client: client(server) for client in CLIENTS}
+@pytest.mark.parametrize("model", [MODEL, full(HYBRID)], ids=["attention", "hybrid"])
+def test_clients_get_what_they_get_alone_through_a_restart_and_a_drain(start_server, tiny, tmp_path, model):
+    save_adapter(tmp_path / "adapter", *make_adapter(model))
+    clients = [*CLIENTS, functools.partial(replace_an_adapter, successor=make_adapter(model, seed=1))]
+    server = start_server(tiny(model), draft="ngram", weights_dir=tmp_path, spool_dir=tmp_path / "spool")
+    alone = {client: client(server) for client in clients}
     turns, ended = Counter(), threading.Event()
 
     def keep_calling(client):
@@ -161,13 +167,13 @@ def test_clients_get_what_they_get_alone_through_a_restart_and_a_drain(start_ser
     def await_turns():
         turns.clear()
         wait_until(
-            lambda: all(turns[client] >= TURNS for client in CLIENTS) or any(each.done() for each in running),
+            lambda: all(turns[client] >= TURNS for client in clients) or any(each.done() for each in running),
             "every client's turns",
             seconds=240,
         )
 
-    with ThreadPoolExecutor(len(CLIENTS)) as threads:
-        running = [threads.submit(keep_calling, client) for client in CLIENTS]
+    with ThreadPoolExecutor(len(clients)) as threads:
+        running = [threads.submit(keep_calling, client) for client in clients]
         try:
             await_turns()
             server.workers[0].kill()

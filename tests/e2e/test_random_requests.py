@@ -8,6 +8,7 @@ import families
 from support.client import score_request
 from support.examples import changed, predicting
 from support.expected_text import expected_outcome, outcome_of
+from support.marks import full
 from support.random_requests import LONGEST_OUTPUT, LONGEST_PROMPT, random_request, some_of
 from support.tiny_model import FAMILIES, TinyModel
 
@@ -54,6 +55,14 @@ def test_random_requests_equal_the_plain_run(serve, start_server, tiny, seed):
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.full) for seed in range(1, 15))])
 def test_random_requests_with_experts_equal_the_plain_run(serve, start_server, tiny, seed):
     names = ["glm4_moe", "gpt_oss", "qwen3_moe", "granitemoe", "mixtral"]
+    check_random_requests(serve, start_server, tiny, families.model(names[seed % len(names)]), seed)
+
+
+# None of these seeds draws the portable kernels, which are slow.
+@pytest.mark.parametrize("seed", [8, *map(full, (0, 3, 7, 18, 20))])
+@pytest.mark.usefixtures("no_lost_worker")
+def test_random_requests_with_recurrent_layers_equal_the_plain_run(serve, start_server, tiny, seed):
+    names = ["qwen3_5_text", "qwen3_next", "qwen3_5_moe_text"]
     check_random_requests(serve, start_server, tiny, families.model(names[seed % len(names)]), seed)
 
 
