@@ -109,6 +109,7 @@ static bool has_low_bit_shapes(const struct device *device, const struct model_s
     for (const struct layer_spec *layer = spec->layers; fits && layer < spec->layers + spec->layer_count;
          layer++) {
         const uint32_t inputs[] = {layer->attention.heads.queries * layer->attention.heads.size,
+                                   layer->delta_net.shape.value_heads * layer->delta_net.shape.value_size,
                                    layer->feed_forward.dense.width, layer->feed_forward.experts.each.width};
         for (size_t i = 0; i < COUNT_OF(inputs); i++)
             fits &= !inputs[i] || takes_low_bit_inputs(device, inputs[i]);

@@ -6,7 +6,7 @@
 #include "tests/unit/worker/seeded_adapter.h"
 #include "worker/plan_message.h"
 
-enum { MAX_PLANS = 8, BATCH_ROWS = 24, FILLED_PLACES = 2 };
+enum { MAX_PLANS = 8, BATCH_ROWS = 24, FILLED_PLACES = 2, PAGED_WORKER = 4 };
 
 static void check_result(const struct model_runner *runner, const struct plan *plan,
                          const struct step_result *result)
@@ -54,17 +54,29 @@ static bool feed_masks(void *context, struct masks *masks, struct error *err)
 
 static void reset_slots(struct model_runner *runner)
 {
-    const struct sequence_settings settings = plain_settings(1);
+    struct sequence_settings settings[TINY_SLOTS];
     const struct word_list zero = {(const uint32_t[]){0}, 1};
     const struct word_list pages = {(const uint32_t[MAX_BLOCK_PAGES]){0},
                                     cache_block_pages(model_runner_limits(runner)->cache)};
     struct work work[TINY_SLOTS];
-    for (uint32_t slot = 0; slot < TINY_SLOTS; slot++)
+    for (uint32_t slot = 0; slot < TINY_SLOTS; slot++) {
+        settings[slot] = plain_settings(1);
+        if (model_runner_limits(runner)->states) settings[slot].state = slot;
         work[slot] =
-            (struct work){.slot = slot, .open = &settings, .tokens = zero, .blocks = pages, .count = 1};
+            (struct work){.slot = slot, .open = &settings[slot], .tokens = zero, .blocks = pages, .count = 1};
+    }
+    /* Every other state becomes a snapshot of one position. */
+    _Static_assert(TINY_STATES == 2 * TINY_SLOTS, "Each slot writes one.");
+    struct snapshot snapshots[TINY_SLOTS];
+    for (uint32_t slot = 0; slot < TINY_SLOTS; slot++)
+        snapshots[slot] = (struct snapshot){slot, 1, TINY_SLOTS + slot};
+    const struct plan plan = {.work = work,
+                              .work_count = TINY_SLOTS,
+                              .snapshots = snapshots,
+                              .snapshot_count = model_runner_limits(runner)->states ? TINY_SLOTS : 0};
     struct step_result result;
     struct error err;
-    CHECK(model_runner_run(runner, &(struct plan){.work = work, .work_count = TINY_SLOTS}, &result, &err));
+    CHECK(model_runner_run(runner, &plan, &result, &err));
 }
 
 /* Making a worker takes far longer than a step, so each is kept, and its slots are reset after each input. */
@@ -75,13 +87,15 @@ static struct model_runner *choose_runner(uint8_t choice)
         {BATCH_ROWS, .drafter = TINY_SELF_DRAFTER, .has_adapter_pool = true},
         {BATCH_ROWS, .drafter = TINY_TWIN_DRAFTER, .twin_context = 20},
         {BATCH_ROWS, .drafter = TINY_TWIN_DRAFTER, .like_a_gpu = true, .has_adapter_pool = true},
-        {.batch_rows = BATCH_ROWS}, /* With sliding pages and routed experts. */
+        [PAGED_WORKER] = {.batch_rows = BATCH_ROWS}, /* With sliding pages and routed experts. */
+        {BATCH_ROWS, .drafter = TINY_SELF_DRAFTER, .hybrid = true},
+        {BATCH_ROWS, .drafter = TINY_TWIN_DRAFTER, .like_a_gpu = true, .hybrid = true},
     };
     static struct tiny_worker workers[COUNT_OF(options)];
     choice %= COUNT_OF(options);
     if (!workers[choice].device) {
         workers[choice] =
-            (choice + 1U < COUNT_OF(options) ? tiny_worker_create : paged_worker_create)(options[choice]);
+            (choice == PAGED_WORKER ? paged_worker_create : tiny_worker_create)(options[choice]);
         for (uint32_t place = 1; options[choice].has_adapter_pool && place <= FILLED_PLACES; place++)
             CHECK(seeded_adapter_load(workers[choice], place, (struct seeded_adapter){place, .rank = place}));
         reset_slots(workers[choice].runner);
@@ -103,7 +117,7 @@ static bool run_plan(struct model_runner *runner, struct span *input, struct are
     plan.mask_source = &(struct mask_source){&feed, check_drafts, are_masks_early, feed_masks};
     if (model_runner_run(runner, &plan, &result, &err)) {
         check_result(runner, &plan, &result);
-        return plan.work_count > 0;
+        return plan.work_count > 0 || plan.state_copy_count > 0;
     }
     fuzz_check_refusal(&err);
     if (feed.was_asked) reset_slots(runner);

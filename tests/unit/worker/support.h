@@ -4,7 +4,7 @@
 #include "tests/unit/worker/llama_spec.h"
 #include "worker/step/model_runner.h"
 
-enum { TINY_VOCABULARY = 101, TINY_CONTEXT = 96, TINY_SLOTS = 4, TINY_BLOCKS = 24 };
+enum { TINY_VOCABULARY = 101, TINY_CONTEXT = 96, TINY_SLOTS = 4, TINY_BLOCKS = 24, TINY_STATES = 8 };
 enum { TINY_ADAPTER_PLACES = 4, TINY_ADAPTER_RANK = 8, TINY_POOL_BYTES = 128 << 10 };
 
 extern struct model_spec tiny_spec;
@@ -22,6 +22,8 @@ struct tiny_options {
     /* Has the CPU back end claim memory of its own and recorded work, so that steps take a GPU's path. */
     bool like_a_gpu;
     bool has_adapter_pool; /* See seeded_adapter.h. */
+    /* The target, and so its twin, has recurrent layers first and last, and TINY_STATES states. */
+    bool hybrid;
 };
 
 struct tiny_worker {

@@ -5,110 +5,7 @@
 #include "common/clock.h"
 #include "common/numbers.h"
 #include "tests/unit/unit.h"
-#include "tests/unit/worker/mask_router.h"
-#include "tests/unit/worker/support.h"
-
-enum { SEQUENCE_BLOCKS = TINY_CONTEXT / TOKENS_PER_BLOCK, ROWS = 64 };
-
-/* What a router would keep of a sequence. */
-struct stream {
-    uint32_t slot;
-    struct sequence_settings settings;
-    uint32_t blocks[SEQUENCE_BLOCKS];
-    uint32_t tokens[TINY_CONTEXT + 1];
-    struct report_row rows[TINY_CONTEXT + 1]; /* By the position of the token that they describe. */
-    uint32_t token_count, computed;
-    bool opened, masked;
-    uint32_t drafted, accepted;
-};
-
-static struct stream stream_create(uint32_t slot, uint32_t prompt_tokens, uint64_t seed)
-{
-    struct stream stream = {
-        .slot = slot, .settings = plain_settings(prompt_tokens), .token_count = prompt_tokens};
-    stream.settings.seed = seed;
-    stream.settings.sampling.frequency_penalty = 0.3F;
-    for (uint32_t i = 0; i < SEQUENCE_BLOCKS; i++) stream.blocks[i] = i * TINY_SLOTS + slot;
-    for (uint32_t i = 0; i < prompt_tokens; i++) stream.tokens[i] = random_below(&seed, TINY_VOCABULARY);
-    return stream;
-}
-
-static struct work next_work(struct stream *stream, uint32_t most_rows, uint32_t draft_limit)
-{
-    struct work work = {.slot = stream->slot, .first = stream->computed};
-    if (!stream->opened) {
-        work.open = &stream->settings;
-        work.tokens = (struct word_list){stream->tokens, stream->token_count};
-        work.blocks = (struct word_list){stream->blocks, SEQUENCE_BLOCKS};
-    }
-    work.count = work.reported = MIN(stream->token_count - stream->computed, most_rows);
-    if (work.first + work.count == stream->token_count)
-        work.draft_limit = MIN(draft_limit, MIN(most_rows - work.count, TINY_CONTEXT - stream->token_count));
-    work.masked = stream->masked && work.first + work.count >= stream->settings.prompt_tokens;
-    return work;
-}
-
-static struct mask_router router;
-
-static struct step_result run(struct tiny_worker worker, struct stream *streams, struct plan plan)
-{
-    struct step_result result;
-    struct error err;
-    struct masked_sequence sequences[TINY_SLOTS];
-    for (size_t i = 0; i < plan.work_count; i++) {
-        const struct stream *stream = &streams[plan.work[i].slot - streams->slot];
-        sequences[i] = (struct masked_sequence){stream->tokens, stream->settings.prompt_tokens};
-    }
-    mask_router_attach(&router, model_runner_limits(worker.runner), &plan, sequences);
-    ck_assert_msg(model_runner_run(worker.runner, &plan, &result, &err), "%s", err.message);
-    const struct report_row *row = (const struct report_row *)result.reports.items;
-    for (size_t i = 0; i < plan.work_count; i++) {
-        struct stream *stream = &streams[plan.work[i].slot - streams->slot];
-        for (uint32_t left = plan.work[i].reported + result.outcomes[i].accepted; left > 0; left--, row++) {
-            ck_assert(row->valid);
-            stream->rows[++stream->computed] = *row;
-            stream->tokens[stream->computed] = row->token;
-        }
-        stream->opened = true;
-        stream->token_count = MAX(stream->token_count, stream->computed + 1);
-        stream->drafted += result.outcomes[i].drafted;
-        stream->accepted += result.outcomes[i].accepted;
-    }
-    ck_assert_ptr_eq(row, result.reports.items + result.reports.count);
-    return result;
-}
-
-static struct step_result run_one(struct tiny_worker worker, struct stream *stream, struct work work)
-{
-    return run(worker, stream, (struct plan){.work = &work, .work_count = 1});
-}
-
-static void run_until(struct tiny_worker worker, struct stream *stream, uint32_t position,
-                      uint32_t draft_limit)
-{
-    const uint32_t rows = model_runner_limits(worker.runner)->batch_rows;
-    while (stream->computed < position)
-        run_one(worker, stream, next_work(stream, MIN(rows, position - stream->computed), draft_limit));
-}
-
-/* Compares with the same sequence run alone, a position at a time, with no drafter. */
-static void assert_equals_solo_run(const struct stream *stream, uint32_t first_position)
-{
-    const struct tiny_worker worker = tiny_worker_create((struct tiny_options){.batch_rows = 1});
-    struct stream solo = stream_create(0, stream->settings.prompt_tokens, stream->settings.seed);
-    memcpy(solo.tokens, stream->tokens, solo.token_count * sizeof *solo.tokens);
-    solo.masked = stream->masked;
-    run_until(worker, &solo, stream->computed, 0);
-    ck_assert_mem_eq(solo.rows + first_position + 1, stream->rows + first_position + 1,
-                     (stream->computed - first_position) * sizeof *solo.rows);
-    device_destroy(worker.device);
-}
-
-static void assert_always_right(const struct stream *stream)
-{
-    ck_assert_uint_gt(stream->drafted, 0);
-    ck_assert_uint_eq(stream->accepted, stream->drafted);
-}
+#include "tests/unit/worker/stream.h"
 
 static bool run_random_step(struct tiny_worker worker, struct stream *streams, uint64_t *random)
 {
@@ -124,7 +21,7 @@ static bool run_random_step(struct tiny_worker worker, struct stream *streams, u
         *next = next_work(&streams[slot], 1 + random_below(random, room), random_below(random, 6));
         room -= next->count + next->draft_limit;
     }
-    run(worker, streams, plan);
+    run_plan(worker, streams, plan);
     return unfinished;
 }
 
@@ -132,7 +29,8 @@ START_TEST(random_batches_give_the_bits_of_solo_runs)
 {
     static const uint32_t batch_rows[] = {2, 7, 29, ROWS};
     uint64_t random = (uint64_t)_i;
-    const struct tiny_options options = {batch_rows[_i % 4], _i % 3, .like_a_gpu = _i >= 6};
+    const struct tiny_options options = {batch_rows[_i % 4], _i % 3, .like_a_gpu = _i % 12 >= 6,
+                                         .hybrid = _i >= 12};
     const struct tiny_worker worker = tiny_worker_create(options);
     const uint32_t recorded_at_start = tiny_recordings;
     struct stream streams[TINY_SLOTS];
@@ -151,7 +49,7 @@ START_TEST(random_batches_give_the_bits_of_solo_runs)
 START_TEST(a_gpu_is_waited_for_once_a_step_and_replays_what_it_recorded_at_the_start)
 {
     const struct tiny_worker worker =
-        tiny_worker_create((struct tiny_options){ROWS, TINY_TWIN_DRAFTER, .like_a_gpu = true});
+        tiny_worker_create((struct tiny_options){ROWS, TINY_TWIN_DRAFTER, .like_a_gpu = true, .hybrid = _i});
     const uint32_t recordings = tiny_recordings;
     /* Both passes, and the target's without sampling, at 1, 2, 4, 8, 16, 24, 32, 48 and 64 rows. */
     ck_assert_uint_eq(recordings, 3 * 9);
@@ -169,7 +67,7 @@ START_TEST(a_gpu_is_waited_for_once_a_step_and_replays_what_it_recorded_at_the_s
 START_TEST(a_draft_model_forgets_blocks_that_are_used_again)
 {
     const struct tiny_worker worker =
-        tiny_worker_create((struct tiny_options){ROWS, .drafter = TINY_TWIN_DRAFTER});
+        tiny_worker_create((struct tiny_options){ROWS, .drafter = TINY_TWIN_DRAFTER, .hybrid = _i});
     for (uint32_t seed = 0; seed < 3; seed++) {
         struct stream stream = stream_create(0, 40 - 7 * seed, seed);
         run_until(worker, &stream, 70, 4);
@@ -190,7 +88,7 @@ START_TEST(a_draft_model_follows_shared_and_copied_blocks)
     memcpy(second.blocks, first.blocks, 2 * sizeof *first.blocks);
     const struct block_copy copy = {first.blocks[2], second.blocks[2]};
     const struct work work = next_work(&second, ROWS, 4);
-    run(worker, &second, (struct plan){&copy, &work, 1, .work_count = 1});
+    run_plan(worker, &second, (struct plan){&copy, &work, 1, .work_count = 1});
     run_until(worker, &second, 80, 4);
     assert_always_right(&second);
     assert_equals_solo_run(&second, work.first);
@@ -200,7 +98,7 @@ START_TEST(a_draft_model_follows_shared_and_copied_blocks)
 START_TEST(a_draft_model_catches_up_after_drafts_of_the_router)
 {
     const struct tiny_worker worker =
-        tiny_worker_create((struct tiny_options){ROWS, .drafter = TINY_TWIN_DRAFTER});
+        tiny_worker_create((struct tiny_options){ROWS, .drafter = TINY_TWIN_DRAFTER, .hybrid = _i});
     struct stream stream = stream_create(0, 10, 1);
     const uint32_t draft[] = {1, 2, 3, 4, 5};
     for (uint32_t round = 0; round < 10; round++) {
@@ -218,7 +116,7 @@ START_TEST(a_draft_model_catches_up_after_drafts_of_the_router)
 START_TEST(a_draft_model_stops_at_the_end_of_its_own_context)
 {
     const struct tiny_worker worker =
-        tiny_worker_create((struct tiny_options){ROWS, TINY_TWIN_DRAFTER, .twin_context = 32});
+        tiny_worker_create((struct tiny_options){ROWS, TINY_TWIN_DRAFTER, .twin_context = 32, .hybrid = _i});
     struct stream stream = stream_create(0, 30, 1);
     run_until(worker, &stream, 60, 5);
     ck_assert_uint_eq(stream.drafted, 3); /* From positions 29, 30 and 31. */
@@ -277,7 +175,8 @@ START_TEST(masked_rows_have_the_same_bits_in_any_batch_and_when_scored)
 {
     static const uint32_t batch_rows[] = {7, ROWS};
     uint64_t random = (uint64_t)_i;
-    const struct tiny_options options = {batch_rows[_i % 2], _i % 3, .like_a_gpu = _i >= 6};
+    const struct tiny_options options = {batch_rows[_i % 2], _i % 3, .like_a_gpu = _i % 12 >= 6,
+                                         .hybrid = _i >= 12};
     const struct tiny_worker worker = tiny_worker_create(options);
     const uint32_t recorded_at_start = tiny_recordings;
     struct stream streams[TINY_SLOTS];
@@ -348,14 +247,15 @@ START_TEST(the_wait_for_masks_is_not_counted_as_verifying)
 
 void add_tests(TCase *tests)
 {
-    tcase_add_loop_test(tests, random_batches_give_the_bits_of_solo_runs, 0, 12);
-    tcase_add_test(tests, a_gpu_is_waited_for_once_a_step_and_replays_what_it_recorded_at_the_start);
-    tcase_add_test(tests, a_draft_model_forgets_blocks_that_are_used_again);
+    tcase_add_loop_test(tests, random_batches_give_the_bits_of_solo_runs, 0, 24);
+    tcase_add_loop_test(tests, a_gpu_is_waited_for_once_a_step_and_replays_what_it_recorded_at_the_start, 0,
+                        2);
+    tcase_add_loop_test(tests, a_draft_model_forgets_blocks_that_are_used_again, 0, 2);
     tcase_add_loop_test(tests, a_draft_model_follows_shared_and_copied_blocks, 0, 2);
-    tcase_add_test(tests, a_draft_model_catches_up_after_drafts_of_the_router);
-    tcase_add_test(tests, a_draft_model_stops_at_the_end_of_its_own_context);
+    tcase_add_loop_test(tests, a_draft_model_catches_up_after_drafts_of_the_router, 0, 2);
+    tcase_add_loop_test(tests, a_draft_model_stops_at_the_end_of_its_own_context, 0, 2);
     tcase_add_test(tests, drafts_are_longer_where_the_drafter_is_surer);
-    tcase_add_loop_test(tests, masked_rows_have_the_same_bits_in_any_batch_and_when_scored, 0, 12);
+    tcase_add_loop_test(tests, masked_rows_have_the_same_bits_in_any_batch_and_when_scored, 0, 24);
     tcase_add_test(tests, drafts_of_the_router_are_masked_too);
     tcase_add_loop_test(tests, a_gpu_gets_its_pass_before_the_masks_and_is_waited_for_only_if_it_must_be, 0,
                         4);

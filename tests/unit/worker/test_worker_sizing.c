@@ -130,8 +130,53 @@ START_TEST(the_default_pool_of_adapters_leaves_the_cache_what_it_must_have)
     ck_assert_uint_eq(sizing_adapter_mib(resources, rivals, pools[_i].earlier_mib), pools[_i].expected_mib);
 }
 
+/* A state has 20 MiB and a journal 2, and there may be 8 sequences. */
+static const struct {
+    uint32_t flag_mib, free_mib, cache_blocks, adapter_mib;
+    bool on_host, again;
+    struct state_counts expected;
+    const char *refusal;
+} budgets[] = {
+    {.free_mib = 100000, .on_host = true, .expected = {64, 8}},
+    {.free_mib = 2000, .on_host = true, .expected = {24, 8}},
+    {.free_mib = 2000, .expected = {32, 8}},
+    {.free_mib = 800, .on_host = true, .expected = {9, 6}},
+    {.free_mib = 2000, .cache_blocks = 1620, .expected = {8, 5}},
+    {.free_mib = 2000, .cache_blocks = 900, .adapter_mib = 800, .expected = {8, 5}},
+    {.free_mib = 2000, .cache_blocks = 1900, .expected = {1, 1}},
+    {.free_mib = 22, .expected = {1, 1}},
+    {.free_mib = 21, .refusal = "one sequence needs 22 MiB, but its weights leave 21 MiB"},
+    {.flag_mib = 22, .free_mib = 2000, .expected = {1, 1}},
+    {.flag_mib = 63, .free_mib = 2000, .expected = {3, 1}},
+    {.flag_mib = 64, .free_mib = 2000, .expected = {3, 2}},
+    {.flag_mib = 2000, .free_mib = 2000, .expected = {99, 8}},
+    {.flag_mib = 1 << 20, .free_mib = 1 << 20, .expected = {MAX_STATES, 8}},
+    {.flag_mib = 21,
+     .free_mib = 2000,
+     .refusal = "--state-memory-mib: 21 is too little, since one sequence needs 22"},
+    {.flag_mib = 2001, .free_mib = 2000, .refusal = "--state-memory-mib: 2001 is more than the 2000 MiB"},
+    {.flag_mib = 1000, .free_mib = 2000, .cache_blocks = 90, .again = true, .expected = {49, 8}},
+    {.flag_mib = 2000, .free_mib = 2000, .cache_blocks = 90, .again = true, .expected = {32, 8}},
+};
+
+START_TEST(states_follow_the_flag_or_the_free_memory)
+{
+    const struct settings settings = {.state_memory_mib = budgets[_i].flag_mib, .max_sequences = 8};
+    const struct resources resources = {(size_t)budgets[_i].free_mib << 20, budgets[_i].on_host};
+    const struct state_rivals rivals = {budgets[_i].cache_blocks, BLOCK_BYTES, budgets[_i].adapter_mib};
+    struct state_counts counts = {0};
+    struct error err;
+    ck_assert_int_eq(sizing_states(&settings, (struct state_costs){20 << 20, 2 << 20}, resources, rivals,
+                                   budgets[_i].again, &counts, &err),
+                     !budgets[_i].refusal);
+    if (budgets[_i].refusal) assert_error(&err, budgets[_i].refusal);
+    ck_assert_uint_eq(counts.states, budgets[_i].expected.states);
+    ck_assert_uint_eq(counts.slots, budgets[_i].expected.slots);
+}
+
 void add_tests(TCase *tests)
 {
+    tcase_add_loop_test(tests, states_follow_the_flag_or_the_free_memory, 0, COUNT_OF(budgets));
     tcase_add_loop_test(tests, the_default_pool_of_adapters_leaves_the_cache_what_it_must_have, 0,
                         COUNT_OF(pools));
     tcase_add_test(tests, a_low_bit_copy_must_read_far_less_than_quantised_weights);
