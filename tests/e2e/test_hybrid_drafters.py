@@ -86,10 +86,10 @@ def expected_counts(drafter, prompt, output, sampling, length):
     ("target", "drafter", "sampling"),
     [
         (HYBRID, HYBRID.draft(), SAMPLED),
-        (TinyModel(), HYBRID, REPETITIVE | {"temperature": 2}),
+        (TinyModel("mistral"), HYBRID, REPETITIVE | {"temperature": 2}),
         (HYBRID, TinyModel(), REPETITIVE | {"temperature": 2}),
     ],
-    ids=["hybrid-for-hybrid", "hybrid-for-dense", "dense-for-hybrid"],
+    ids=["hybrid-for-hybrid", "hybrid-for-sliding", "dense-for-hybrid"],
 )
 def test_a_draft_model_guesses_what_it_would_generate(
     start_server, tiny, undrafted, target, drafter, sampling
@@ -107,6 +107,11 @@ def test_a_draft_model_guesses_what_it_would_generate(
         )
         prompt = prompt[:-4] + reply.only.ids + prompt_ids(9, seed=turn)
     check_bits(server, undrafted(target))
+
+
+def test_a_low_bit_draft_model_guesses_alike_on_all_ranks(start_server, tiny, undrafted):
+    server = start_server(tiny(), draft=tiny(HYBRID), draft_low_bit=True, draft_tokens=3, tensor_parallel=2)
+    assert_accepted_and_rejected(check_bits(server, undrafted(TinyModel())))
 
 
 @pytest.mark.parametrize(("kind", "layers"), [("eagle", 3), ("eagle3", 7)])

@@ -30,9 +30,10 @@ struct contents {
 
 static struct block_contents fill(struct contents *all, const struct layout *layout)
 {
-    *all = (struct contents){.target = {all->parts, layout->layers},
-                             .drafter = {all->parts + layout->layers, layout->drafter_layers},
-                             .bytes = (size_t)layout->feature_bytes * TOKENS_PER_BLOCK};
+    *all = (struct contents){
+        .target = {.parts = all->parts, .part_count = layout->layers},
+        .drafter = {.parts = all->parts + layout->layers, .part_count = layout->drafter_layers},
+        .bytes = (size_t)layout->feature_bytes * TOKENS_PER_BLOCK};
     for (uint32_t i = 0; i < layout->layers + layout->drafter_layers; i++) {
         if (layout->storing_layers && i >= layout->storing_layers) continue;
         const bool full = layout->period && (i + 1) % layout->period == 0;
