@@ -66,7 +66,7 @@ static struct recurrent_layers prepare(const struct bench *bench, struct delta_s
 {
     struct error err;
     const size_t floats = cuda_delta_state_floats(bench->backend, shape, &err);
-    require_success(floats > 0, &err);
+    CHECK(floats > 0);
     const size_t layer_bytes = load.sequences * floats * sizeof(float);
     const size_t count = MIN(DIVIDE_UP(bench->size->uncached_bytes, layer_bytes), MOST_LAYERS);
     const size_t states = count * load.sequences, rows = (size_t)load.sequences * load.rows;
