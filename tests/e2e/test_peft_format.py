@@ -395,6 +395,7 @@ def test_missing_and_damaged_files_are_named(server_of, tmp_path):
         ("mixtral", {"target_modules": ["w1", "w2", "w3", "gate"], "use_rslora": True}, {}),
         ("granitemoe", {"target_parameters": list(EXPERTS), "rank_pattern": {"down_proj": 2}}, {}),
         *((name, {"target_modules": "all-linear"}, {}) for name in ("glm4_moe", "qwen3_moe", "gemma4_text")),
+        *((name, {"target_modules": "all-linear"}, {}) for name in ("qwen3_5_moe_text", "qwen3_next")),
     ],
 )
 def test_an_adapter_of_pefts_own_making_agrees(server_of, tiny, tmp_path, name, settings, saving):

@@ -15,6 +15,8 @@ VARIANTS = {
     "sparse_step": MODEL.sized(layers=4).having(decoder_sparse_step=2, mlp_only_layers=[3]),
     "no_experts": MODEL.having(num_experts=0),
     "yarn": MODEL.having(rope_parameters=yarn()),
+    # Its fused projection is loaded in several pieces, which end within heads.
+    "heads_of_128": MODEL.sized(layers=2, key_heads=8, value_heads=24, key_size=128, value_size=128),
     "ragged": MODEL.sized(hidden=100, heads=6, head_size=24, value_heads=6, key_size=20, value_size=36),
 }
 

@@ -38,13 +38,15 @@ struct weight_mapping builder_split(struct builder *builder, const char *module,
 struct weight_mapping builder_pick(struct builder *builder, const char *module, uint32_t outputs,
                                    uint32_t inputs, const struct output_runs *runs, size_t run_count)
 {
+    struct weight_mapping mapping = builder_whole(builder, module, outputs, inputs);
+    /* Sizes that no tensor has may be huge, in every layer. */
+    if (loader_has_failed(&builder->loader)) return mapping;
     uint32_t count = 0;
     for (size_t i = 0; i < run_count; i++) count += runs[i].taken.count;
     uint32_t *picked = ARENA_ARRAY(&builder->loader.device->arena, uint32_t, count), *next = picked;
     for (const struct output_runs *run = runs; run < runs + run_count; run++)
         for (uint32_t i = run->taken.first; i < run->taken.first + run->taken.count; i++)
             *next++ = run->first + i / run->length * run->stride + i % run->length;
-    struct weight_mapping mapping = builder_whole(builder, module, outputs, inputs);
     mapping.parts[0].taken.count = count;
     mapping.picked = picked;
     return mapping;

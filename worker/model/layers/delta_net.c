@@ -57,6 +57,7 @@ static struct weight_mapping ba_mapping(struct builder *builder, struct delta_sh
 static const float *load_convolution(struct builder *builder, const struct delta_net_spec *spec,
                                      const struct delta_split *split)
 {
+    if (loader_has_failed(&builder->loader)) return NULL;
     struct weight_mapping mapping =
         pick_channels(builder, builder->spec->names.delta_net.convolution, spec->shape, split, 0);
     struct weight_part *part = &mapping.parts[0];
