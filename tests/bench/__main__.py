@@ -11,6 +11,8 @@ from bench import (
     constraints,
     experts,
     footprint,
+    hybrid,
+    hybrid_model,
     latency,
     options,
     rates,
@@ -40,6 +42,7 @@ PARTS: dict[str, Callable[[Bench], None]] = {
     "start": footprint.start,
     "ready": footprint.ready,
     "experts": experts.experts,
+    "hybrid": hybrid.hybrid,
     "self": speculation.self_drafter,
     "ngram": speculation.ngram,
     "auto": speculation.auto,
@@ -70,7 +73,7 @@ def add_peer_options(parser: argparse.ArgumentParser) -> None:
     add("--peer-version", metavar="COMMIT", help="to record, if its build does not know it")
     add("--vllm", type=Path, metavar="FOLDER", help="a Python environment with vLLM for CPUs, a second peer")
     add("--mode", action="append", choices=MODES, help="repeatable; default: all")
-    add("--load", action="append", choices=LOADS, help="repeatable; default: all but chat")
+    add("--load", action="append", choices=LOADS, help=f"repeatable; default: {', '.join(USUAL_LOADS)}")
     add("--save", type=Path, metavar="STEM", help="merge the results into STEM.json, and draw STEM.svg")
     add("--cache", type=Path, metavar="FOLDER", help="for converted weights and logits; default: .cache/peer")
 
@@ -125,7 +128,11 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "parts", nargs="*", metavar="PART", help="default: peer with --peer, or else all that need no peer"
     )
-    parser.add_argument("--model", default=published.SMOL_360M_INSTRUCT, help="a name or a folder; not GPT-2")
+    parser.add_argument(
+        "--model",
+        default=published.SMOL_360M_INSTRUCT,
+        help=f"a name, a folder, or {hybrid_model.NAME} for seeded weights of that shape; not GPT-2",
+    )
     parser.add_argument("--threads", type=int, help="default: all cores")
     parser.add_argument("--rounds", type=int, default=5, help="how often each side is measured")
     parser.add_argument("--bin-dir", type=Path, default=ROOT / "build/bench/bin", help="use these programs")
@@ -154,12 +161,18 @@ def processor_name() -> str:
     return f"{facts['model name']} (family {facts['cpu family']}, model {facts['model']})"
 
 
+def model_folder(name: str) -> Path:
+    if name == hybrid_model.NAME:
+        return hybrid_model.folder()
+    return Path(name) if Path(name).is_dir() else published.folder(name)
+
+
 def main() -> None:
     arguments = parse_arguments()
-    model = Path(arguments.model) if Path(arguments.model).is_dir() else published.folder(arguments.model)
+    model = model_folder(arguments.model)
     if arguments.peer and not can_convert(model):
         raise SystemExit(
-            "--model: the peer can be given only models of SmolLM2's kind, or of Granite's with experts"
+            "--model: the peer can be given only models like SmolLM2, Granite with experts or Qwen3.5-0.8B"
         )
     setting = f"{arguments.model} on {processor_name()}"
     setting += f", with {arguments.spelled_flags}" if arguments.flags else ""

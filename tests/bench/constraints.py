@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from bench import router
+from bench import router, vocabulary
 from bench.harness import Bench, Samples, seconds_of, show, some_ids
 from bench.speculation import STREAMS, chat_request, rate_together, spell_rates
 from support.files import read_json, write_json
@@ -71,20 +71,9 @@ def schema_rate(bench: Bench) -> None:
 
 
 def write_wide_model(bench: Bench) -> Path:
-    """The model's tokenizer grows to VOCABULARY ids: each new one is an old one and a few common letters."""
     tokenizer = read_json(bench.model / "tokenizer.json")
-    vocab, merges = tokenizer["model"]["vocab"], tokenizer["model"]["merges"]
-    added = {each["content"]: each["id"] for each in tokenizer["added_tokens"]}
-    stems = [piece for piece in vocab if piece not in added]
-    endings = [piece for piece in stems if re.fullmatch("[a-z]{1,3}", piece)][:500]
-    vocab |= added
-    draw, next_id = random.Random(0), max(vocab.values()) + 1
-    while next_id < VOCABULARY:
-        stem, ending = draw.choice(stems), draw.choice(endings)
-        if vocab.setdefault(stem + ending, next_id) == next_id:
-            merges.append(f"{stem} {ending}" if isinstance(merges[0], str) else [stem, ending])
-            next_id += 1
-    folder = router.write_model(bench, max(next_id, read_json(bench.model / "config.json")["vocab_size"]))
+    ids = vocabulary.grow(tokenizer, VOCABULARY)
+    folder = router.write_model(bench, max(ids, read_json(bench.model / "config.json")["vocab_size"]))
     write_json(folder / "tokenizer.json", tokenizer)
     return folder
 

@@ -1,4 +1,4 @@
-"""The least that a model of the Llama kind, with or without experts, must read, multiply and keep."""
+"""The least that a Llama, or a model with experts or recurrent layers, must read, multiply and keep."""
 
 import math
 import re
@@ -12,7 +12,8 @@ NUMBER_BYTES = {"BF16": 2, "F16": 2, "F32": 4}
 CODE_BITS = {"int8": 8, "int4": 4}
 GROUP_WEIGHTS, SCALE_BYTES = 32, 2
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
-ROUTER = re.compile(r"\.(router|gate)\.")
+NEVER_QUANTIZED = re.compile(r"\.(router|gate|conv1d)\.")
+DELTA_RULE_PRODUCTS = 3  # With a head's matrix: by the key, the update, and by the query.
 EXPERT = re.compile(r"\.experts\.|\.block_sparse_moe\.(in|out)put_linear\.")
 
 
@@ -36,7 +37,7 @@ class ModelCost:
         self._hidden: int = self._config["hidden_size"]
 
     def _quantize(self, layer_bits: int) -> None:
-        bits = {name: layer_bits for name in self._layer_matrices if not ROUTER.search(name)}
+        bits = {name: layer_bits for name in self._layer_matrices if not NEVER_QUANTIZED.search(name)}
         bits |= {name: CODE_BITS["int8"] for name in (EMBEDDING, HEAD) if name in self._counts}
         for name, each in bits.items():
             self._bytes[name] = (
@@ -55,6 +56,11 @@ class ModelCost:
     def has_experts(self) -> bool:
         return any(map(EXPERT.search, self._counts))
 
+    @property
+    def is_plain(self) -> bool:
+        """The usual targets are for a model with neither experts nor recurrent layers."""
+        return not self.has_experts and not self.state_bytes
+
     def _count(self, suffix: str) -> int:
         return sum(count for name, count in self._counts.items() if name.endswith(suffix))
 
@@ -63,10 +69,26 @@ class ModelCost:
         return sum(self._bytes.values())
 
     @property
+    def _state_matrix_numbers(self) -> int:
+        """Each value head has one A_log."""
+        head = self._config.get("linear_key_head_dim", 0) * self._config.get("linear_value_head_dim", 0)
+        return int(self._count("A_log") * head)
+
+    @property
+    def state_bytes(self) -> int:
+        """What recurrent layers keep of a sequence: matrices, and the convolutions' earlier inputs."""
+        taps = self._config.get("linear_conv_kernel_dim", 1)
+        windows = self._count("conv1d.weight") // taps * (taps - 1)
+        return int(self._state_matrix_numbers + windows) * NUMBER_BYTES["F32"]
+
+    @property
     def decode_bytes(self) -> int:
-        """The weights that one token reads: not other experts, nor an embedding that is not the head."""
+        """What one token reads: not other experts, nor an embedding that is not the head.
+
+        The state counts once. It is also written, but the limit is one of reading.
+        """
         active = sum(self._active(name, size) for name, size in self._bytes.items())
-        return active - (self._bytes[EMBEDDING] if HEAD in self._bytes else 0)
+        return active + self.state_bytes - (self._bytes[EMBEDDING] if HEAD in self._bytes else 0)
 
     def kv_bytes(self, tokens: int, numbers: str = "F32") -> int:
         return tokens * 2 * self._count("k_proj.weight") // self._hidden * NUMBER_BYTES[numbers]
@@ -74,5 +96,7 @@ class ModelCost:
     def prefill_flops(self, tokens: int) -> int:
         """Every layer at every position, causal attention, and the head at the last position only."""
         layers = tokens * sum(self._active(name, self._counts[name]) for name in self._layer_matrices)
-        attention = tokens * (tokens + 1) * self._count("q_proj.weight") // self._hidden
-        return 2 * (layers + attention + self._counts[EMBEDDING])
+        # The queries' matrix may also hold a gate.
+        attention = tokens * (tokens + 1) * self._count("o_proj.weight") // self._hidden
+        recurrence = tokens * DELTA_RULE_PRODUCTS * self._state_matrix_numbers
+        return 2 * (layers + attention + recurrence + self._counts[EMBEDDING])

@@ -11,8 +11,8 @@ DEFAULT_SHARE_PERCENT = 85
 
 
 def show_target(bench: Bench) -> None:
-    """It is for the default arithmetic, on a model without experts."""
-    if not bench.cost().has_experts and not bench.flags.keys() & {"quantize", "activations"}:
+    """It is for the default arithmetic."""
+    if bench.cost().is_plain and not bench.flags.keys() & {"quantize", "activations"}:
         show("target", DEFAULT_SHARE_PERCENT, "%")
 
 

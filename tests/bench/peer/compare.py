@@ -8,29 +8,22 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from bench import prompts
-from bench.harness import Bench, show
-from bench.peer import ik, vllm
-from bench.peer.loads import LOADS, Load
+from bench import prompts, turns
+from bench.harness import Bench, seconds_of, show
+from bench.peer import ik, same_model, vllm
+from bench.peer.loads import FEW_STREAMS, LOADS, Load
 from bench.peer.modes import MODES, VLLM, VLLM_16_BIT, Mode, numbers_of
 from bench.peer.results import Results
 from bench.peer.server import Peer
 from bench.peer.tables import over_fastest_peer, spell_tables
 from support.server import Server
 
-CHECKED_TOKENS = 16
 SPARE_SLOT_TOKENS = 256  # For a chat's prompt, and for the check.
+MOST_REPEATED_TOKENS = 32  # Of a first turn, in the second. More would show that a cache is set up badly.
 
 
 def chat_text(server: Server, question: str) -> str:
     return server.detokenize(server.tokenize({"chat": {"messages": [{"role": "user", "content": question}]}}))
-
-
-def check_same_model(servers: dict[str, Peer]) -> None:
-    """Copying leaves so little doubt that rounding changes no token, but it needs every weight in place."""
-    texts = {name: server.greedy_text(prompts.COPYING, CHECKED_TOKENS) for name, server in servers.items()}
-    if len(set(texts.values())) > 1:
-        raise SystemExit(f"the servers do not run the same model; they say {texts}")
 
 
 def prompt_flags(bench: Bench, server: Server, load: Load) -> list[dict[str, Path]]:
@@ -59,14 +52,40 @@ def rates(bench: Bench, load: Load, runs: list[dict[str, Path]], server: Peer) -
     return (statistics.harmonic_mean([rate(seed=seed, **run) for run in runs]) for seed in count())
 
 
+def second_turn_rates(ours: Server, server: Peer) -> Iterator[float]:
+    """One for each round, of a new chat. A peer is spared the template: it gets the ids."""
+
+    def ask(turn: turns.Turn) -> int:
+        if server.url == ours.http_url:
+            reply = server.call("/v1/chat/completions", {"messages": turn.messages, "max_tokens": 1})
+        else:
+            reply = server.call("/v1/completions", {"prompt": turn.ids, "max_tokens": 1})
+        return int(reply["usage"]["prompt_tokens_details"]["cached_tokens"])
+
+    def rate(chat: turns.Chat) -> float:
+        ask(chat.first)
+        cached = []
+        seconds = seconds_of(lambda: cached.append(ask(chat.second)))
+        server.wait_until_idle()
+        if cached[0] < chat.shared_tokens - MOST_REPEATED_TOKENS:
+            raise SystemExit(f"{server.url} had {cached[0]} of {chat.shared_tokens} tokens in its cache")
+        return chat.new_tokens / seconds
+
+    return (rate(turns.make_chat(ours, seed)) for seed in count())
+
+
 def take_turns(bench: Bench, load: Load, ours: Server, servers: dict[str, Peer]) -> dict[str, list[float]]:
     """After a whole round that does not count: vLLM compiles each shape when it first meets it."""
-    if load.streams == 1:  # Or the check's prompt would stay in a slot, and lengthen the others' attention.
-        check_same_model(servers)
-    runs = prompt_flags(bench, ours, load)
-    sides = [rates(bench, load, runs, server) for server in servers.values()]
-    for side in sides:
-        next(side)
+    # With more streams, the check's prompt would stay in a slot, and lengthen the others' attention.
+    if load.streams == 1 and not bench.cost().state_bytes:
+        same_model.check_copying(servers)
+    if load.second_turn:  # Each first turn is a warm-up.
+        sides = [second_turn_rates(ours, server) for server in servers.values()]
+    else:
+        runs = prompt_flags(bench, ours, load)
+        sides = [rates(bench, load, runs, server) for server in servers.values()]
+        for side in sides:
+            next(side)
     samples = bench.interleave(*(side.__next__ for side in sides))
     return {name: each.round(2).tolist() for name, each in zip(servers, samples, strict=True)}
 
@@ -82,7 +101,8 @@ def measure(bench: Bench, modes: list[Mode], load: Load, running: dict[str, Peer
             if name in running:
                 servers[name] = running[name]
             elif name != VLLM_16_BIT:
-                started = ik.serve(bench, numbers_of(name), load.streams, load.tokens + SPARE_SLOT_TOKENS)
+                slot_tokens = load.tokens + SPARE_SLOT_TOKENS
+                started = ik.serve(bench, numbers_of(name), load.streams, slot_tokens, load.second_turn)
                 servers[name] = stack.enter_context(started)
         measured = take_turns(bench, load, ours, servers)
         return {
@@ -92,13 +112,15 @@ def measure(bench: Bench, modes: list[Mode], load: Load, running: dict[str, Peer
 
 
 def peers_of(mode: Mode, load: Load) -> tuple[str, ...]:
+    if load.second_turn:  # vLLM runs without its cache.
+        return mode.peers[:1]
     return (mode.chat_peer,) if load.chats else mode.peers
 
 
 def compare_load(bench: Bench, load_name: str, running: dict[str, Peer], results: Results) -> None:
     assert bench.peer
     load, chosen = LOADS[load_name], [MODES[name] for name in bench.peer.modes]
-    has_targets = not bench.cost().has_experts
+    has_targets = bench.cost().is_plain
     for peers in dict.fromkeys(peers_of(mode, load) for mode in chosen):
         modes = [mode for mode in chosen if peers_of(mode, load) == peers]
         measured = measure(bench, modes, load, running)
@@ -124,11 +146,16 @@ def compare(bench: Bench) -> None:
         for load in bench.peer.loads
         for peer in peers_of(MODES[mode], LOADS[load])
     }
+    if is_hybrid := bench.cost().state_bytes > 0:
+        same_model.check_logprobs(bench)
     with contextlib.ExitStack() as stack:
         if bench.peer.vllm and VLLM_16_BIT in peers:
             running[VLLM_16_BIT] = stack.enter_context(vllm.serve(bench))
             results.versions[VLLM] = running[VLLM_16_BIT].call("/version")["version"]
         for name in bench.peer.loads:
             print(f" {LOADS[name].title}", flush=True)
-            compare_load(bench, name, running, results)
+            if is_hybrid and LOADS[name].streams > FEW_STREAMS:
+                print("  skipped: the peer's graph overflows, and it aborts; use --load small-batch")
+            else:
+                compare_load(bench, name, running, results)
     print(f"\n{spell_tables(results.saved)}")

@@ -15,6 +15,9 @@ SPEED_FLAGS = ["--run-time-repack"]
 SPEED_ENVIRONMENT = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 # A slot still remembers its last prompt, which the warm-up of `lockstep bench` replaces.
 NO_CACHE_FLAGS = ["--cache-ram", "0", "--ctx-checkpoints", "0"]
+# A recurrent state cannot be rewound. The peer saves it 5 tokens before a prompt's end, which is all that a
+# second turn needs.
+TURN_FLAGS = ["--cache-ram", "0", "--ctx-checkpoints-interval", "0"]
 
 
 def program(bench: Bench, name: str) -> Path:
@@ -51,10 +54,12 @@ def weights(bench: Bench, numbers: str) -> Path:
     )
 
 
-def serve(bench: Bench, numbers: str, slots: int, slot_tokens: int) -> AbstractContextManager[Peer]:
+def serve(
+    bench: Bench, numbers: str, slots: int, slot_tokens: int, caching: bool = False
+) -> AbstractContextManager[Peer]:
     command = [program(bench, "llama-server"), "--model", weights(bench, numbers)]
     flags = ["--threads", bench.thread_count, "--parallel", slots, "--ctx-size", slots * slot_tokens]
-    flags += ["--threads-http", slots + 2, *SPEED_FLAGS, *NO_CACHE_FLAGS]
+    flags += ["--threads-http", slots + 2, *SPEED_FLAGS, *(TURN_FLAGS if caching else NO_CACHE_FLAGS)]
     return serve_peer([*command, *flags], SPEED_ENVIRONMENT, bench.log_dir / f"ik-{numbers}.log")
 
 

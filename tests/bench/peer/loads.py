@@ -4,9 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from bench import turns
 from bench.harness import Figures
 
-STREAMS = 16
+STREAMS, FEW_STREAMS = 16, 8
 
 
 def after_first_token(figures: Figures) -> float:
@@ -29,6 +30,7 @@ class Load:
     rate: Callable[[Figures], float]  # In tokens a second.
     serve_flags: dict[str, Any] = field(default_factory=dict)
     chats: bool = False  # Real questions take the place of random ids.
+    second_turn: bool = False  # Sent by the comparison itself, with the servers' caches on.
 
     @property
     def streams(self) -> int:
@@ -60,7 +62,19 @@ LOADS = {
         },
         all_output,
     ),
+    "small-batch": Load(
+        f"{FEW_STREAMS} streams",
+        {"prompt_tokens": 4, "output_tokens": 48, "requests": FEW_STREAMS, "streams": FEW_STREAMS},
+        all_output,
+    ),
     "long-prompt": prefill(4096, 1),
+    "turn": Load(
+        "Second turn's new tokens",
+        {"prompt_tokens": turns.FIRST_TOKENS, "output_tokens": 1},
+        until_first_token,
+        {"no_prefix_cache": False},
+        second_turn=True,
+    ),
     "chat": Load(
         "Chat with speculation",
         {"output_tokens": 96, "temperature": 0.7},
@@ -69,4 +83,4 @@ LOADS = {
         chats=True,
     ),
 }
-USUAL_LOADS = [name for name, load in LOADS.items() if not load.chats]
+USUAL_LOADS = ["stream", "prompt", "batch", "long-prompt"]

@@ -19,7 +19,7 @@ class Mode:
     flags: dict[str, str]
     peers: tuple[str, ...]  # A ratio is over the fastest. The first is ik_llama.cpp.
     chat_peer: str
-    # By load: Lockstep's rate over the peer's, for a model without experts.
+    # By load: Lockstep's rate over the peer's, for a plain model.
     targets: dict[str, float] = field(default_factory=dict)
 
     @property

@@ -1,4 +1,4 @@
-"""Writes a model folder of SmolLM2's kind, or of Granite's with experts, as a GGUF file."""
+"""Writes a model folder like SmolLM2, Granite with experts or Qwen3.5-0.8B as a GGUF file."""
 
 import re
 from collections.abc import Iterator
@@ -10,13 +10,15 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers.decoders import ByteLevel
 
+from bench.peer import qwen3_5
 from support.files import read_json, read_tensors
 
 FILE_TYPES = {"F16": gguf.LlamaFileType.MOSTLY_F16, "BF16": gguf.LlamaFileType.MOSTLY_BF16}
 # The peer gets Granite's residual sum wrong, and writes nonsense. Without its multipliers, Granite is
 # ERNIE 4.5 without a shared expert, which the peer runs well.
-ARCHITECTURES = {"llama": "llama", "granitemoe": "ernie4_5-moe"}
+ARCHITECTURES = {"llama": "llama", "granitemoe": "ernie4_5-moe", qwen3_5.MODEL_TYPE: "qwen35"}
 TENSOR_NAMES = {"llama": gguf.MODEL_ARCH.LLAMA, "granitemoe": gguf.MODEL_ARCH.GRANITE_MOE}
+WIDE_MATRICES = ("ffn_gate_inp.weight", "ssm_conv1d.weight")  # The peer wants these in F32.
 
 
 def best_16_bit_numbers() -> str:
@@ -27,7 +29,9 @@ def best_16_bit_numbers() -> str:
 def can_convert(folder: Path) -> bool:
     config, tokenizer = read_json(folder / "config.json"), read_json(folder / "tokenizer.json")
     known = config["model_type"] in ARCHITECTURES and not config.get("rope_scaling")
-    return known and tokenizer["decoder"]["type"] == "ByteLevel"
+    # The peer wants value heads that share a key head in another order.
+    shares_keys = config.get("linear_num_key_heads") != config.get("linear_num_value_heads")
+    return known and not shares_keys and tokenizer["decoder"]["type"] == "ByteLevel"
 
 
 def head_size_of(config: dict[str, Any]) -> int:
@@ -42,7 +46,7 @@ def add_shape(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
     writer.add_head_count(config["num_attention_heads"])
     writer.add_head_count_kv(config["num_key_value_heads"])
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"] / config.get("residual_multiplier", 1) ** 2)
-    writer.add_rope_freq_base(config["rope_theta"])
+    writer.add_rope_freq_base(config.get("rope_parameters", config)["rope_theta"])
     writer.add_bos_token_id(config["bos_token_id"])
     writer.add_eos_token_id(config["eos_token_id"])
 
@@ -68,13 +72,13 @@ def folded_multiplier(name: str, config: dict[str, Any]) -> float:
     return float(next((factor for part, factor in factors.items() if part in name), 1))
 
 
-def add_vocabulary(writer: gguf.GGUFWriter, tokenizer: dict[str, Any]) -> None:
+def add_vocabulary(writer: gguf.GGUFWriter, tokenizer: dict[str, Any], hidden: tuple[str, ...]) -> None:
     """The peer answers 500 to half a character, so such pieces are renamed. ASCII is tokenized as ever."""
     special = {token["id"]: token["content"] for token in tokenizer["added_tokens"]}
     pieces = {number: piece for piece, number in tokenizer["model"]["vocab"].items()} | special
     decoder = ByteLevel()
     for number, piece in pieces.items():
-        if "\N{REPLACEMENT CHARACTER}" in decoder.decode([piece]):
+        if piece in hidden or "\N{REPLACEMENT CHARACTER}" in decoder.decode([piece]):
             pieces[number] = f"<piece{number}>"
     numbers = range(len(pieces))
     writer.add_tokenizer_model("gpt2")
@@ -100,12 +104,12 @@ def peer_tensors(folder: Path, config: dict[str, Any]) -> Iterator[tuple[str, ND
         tensor *= folded_multiplier(name, config)
         if fused := re.search(r"\.(\d+)\.block_sparse_moe\.input_linear\.", name):
             gate, up = np.split(tensor, 2, axis=1)
-            yield f"blk.{fused[1]}.ffn_gate_exps", np.ascontiguousarray(gate)
-            yield f"blk.{fused[1]}.ffn_up_exps", np.ascontiguousarray(up)
+            yield f"blk.{fused[1]}.ffn_gate_exps.weight", np.ascontiguousarray(gate)
+            yield f"blk.{fused[1]}.ffn_up_exps.weight", np.ascontiguousarray(up)
             continue
         if re.search(r"\.[qk]_proj\.weight$", name):
             tensor = pair_neighbours(tensor, head_size_of(config))
-        yield names[name.removesuffix(".weight")], tensor
+        yield names[name.removesuffix(".weight")] + ".weight", tensor
 
 
 def write_gguf(folder: Path, number_type: str, path: Path) -> None:
@@ -115,11 +119,13 @@ def write_gguf(folder: Path, number_type: str, path: Path) -> None:
     add_shape(writer, config)
     if config["model_type"] == "granitemoe":
         add_experts(writer, config)
-    add_vocabulary(writer, read_json(folder / "tokenizer.json"))
-    for name, tensor in peer_tensors(folder, config):
-        stays_wide = tensor.ndim == 1 or name.endswith("ffn_gate_inp")  # As the peer's own converter has it.
+    if is_hybrid := config["model_type"] == qwen3_5.MODEL_TYPE:
+        qwen3_5.add_shape(writer, config)
+    add_vocabulary(writer, read_json(folder / "tokenizer.json"), qwen3_5.HIDDEN_PIECES if is_hybrid else ())
+    for name, tensor in (qwen3_5.peer_tensors if is_hybrid else peer_tensors)(folder, config):
+        stays_wide = tensor.ndim == 1 or name.endswith(WIDE_MATRICES)
         kind = gguf.GGMLQuantizationType["F32" if stays_wide else number_type]
-        writer.add_tensor(f"{name}.weight", gguf.quantize(tensor, kind), raw_dtype=kind)
+        writer.add_tensor(name, gguf.quantize(tensor, kind), raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
