@@ -71,6 +71,13 @@ def test_a_prompt_that_came_in_one_chunk_is_untested(verify, serve, tiny):
     assert (row["bits"], row["prompt_chunks"]) == ("untested", 1)
 
 
+@pytest.mark.parametrize("tokens", [8, 31])
+def test_the_long_prompt_is_cut_to_a_short_context(verify, serve, tiny, tokens):
+    result = verify(serve(tiny(), max_context=32).grpc_address, "--json", "--tokens", tokens)
+    assert result.status == 0, result.err
+    assert rows_of(result)["continued"]["bits"] == "untested"
+
+
 def test_a_model_that_names_no_ending_id_passes_under_constraints(verify, start_server, tiny, tmp_path):
     folder = shutil.copytree(tiny(), tmp_path / "model")
     for name in "config.json", "generation_config.json":

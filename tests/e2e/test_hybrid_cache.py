@@ -121,20 +121,20 @@ def test_few_states_keep_the_latest_snapshots(start_server, serve, tiny):
 
 def test_requests_that_arrive_together_compute_their_prefix_once(narrow, cold, salt):
     requests = [
-        endless_request(prompt_ids(165) + prompt_ids(40, seed), 3, cache_salt=salt) for seed in range(1, 5)
+        endless_request(prompt_ids(150) + prompt_ids(40, seed), 3, cache_salt=salt) for seed in range(1, 5)
     ]
     replies = run_at_once(narrow, requests)
     assert replies == cold.run_together(requests)
-    assert sorted(reply.usage.cached_prompt_tokens for reply in replies) == [0, 160, 160, 160]
+    assert sorted(reply.usage.cached_prompt_tokens for reply in replies) == [0, 144, 144, 144]
 
 
 @pytest.mark.parametrize("rows", ["narrow", "server"])
 def test_a_batch_over_http_computes_its_prefix_once(request, cold, salt, rows):
-    body = {"prompt": [prompt_ids(165) + prompt_ids(40, seed) for seed in range(1, 5)], "cache_salt": salt}
+    body = {"prompt": [prompt_ids(150) + prompt_ids(40, seed) for seed in range(1, 5)], "cache_salt": salt}
     body |= {"max_tokens": 3, "seed": 1, "logprobs": 2}
     reply = post(request.getfixturevalue(rows), "/v1/completions", **body)
     assert reply["choices"] == post(cold, "/v1/completions", **body)["choices"]
-    assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] == 3 * 160
+    assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] == 3 * 144
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from support.format_models import marker_ids, write_format_model
 from support.http_api import post
 from support.http_chats import CHAT, check_equals_grpc, whole_and_streamed
 from support.hybrids import BLOCK, COLD, MODEL, SCRIPTED, boundary, fresh_salt, hit_of
-from support.tiny_tokenizer import PIECES
+from support.tiny_tokenizer import CHAT_TEMPLATE, PIECES
 
 pytestmark = pytest.mark.usefixtures("no_lost_worker")
 
@@ -82,6 +82,17 @@ def test_a_next_turn_hits_before_the_generation_prompt_at_every_length(server, c
                 remainders.add((turn, len(earlier) % BLOCK))
             messages, earlier = [*messages, {"role": "assistant", "content": "Yes."}, user("Why?")], ids
     assert len(remainders) == 2 * BLOCK
+
+
+def test_a_generation_prompt_may_be_longer_than_a_block(start_server, tmp_path):
+    template = CHAT_TEMPLATE + "{% if add_generation_prompt %}" + "?" * 20 + "{% endif %}"
+    edit_json(MODEL.write(tmp_path) / "tokenizer_config.json", chat_template=template)
+    server, first = start_server(tmp_path, **SCRIPTED), [user("x" * 30)]
+    earlier = server.tokenize(chat(first, thinking=True))
+    server.generate(chat(first, thinking=True), 2)
+    following = chat([*first, {"role": "assistant", "content": "Yes."}, user("Why?")], thinking=True)
+    hit = hit_of(server, start_server(tmp_path, **COLD), endless_request(following, 2))
+    assert hit == boundary(before_generation_prompt(earlier)) > 0
 
 
 def test_a_next_turn_over_http_hits_there_too(server, cold):
