@@ -98,7 +98,7 @@ struct rig *rig_create(struct trial *trial, const struct recurrent_layer *layer,
 
 /* ---- Passes */
 
-struct pass pass_begin(const struct rig *rig)
+struct pass rig_pass_begin(const struct rig *rig)
 {
     struct pass pass = {.spans = TRIAL_ARRAY(rig->trial, struct state_span, rig->limits.slots),
                         .snapshots = TRIAL_ARRAY(rig->trial, uint32_t, rig->limits.rows),
@@ -111,8 +111,8 @@ struct pass pass_begin(const struct rig *rig)
     return pass;
 }
 
-struct state_span pass_add(const struct rig *rig, struct pass *pass, struct state_span span,
-                           const float *inputs)
+struct state_span rig_pass_add(const struct rig *rig, struct pass *pass, struct state_span span,
+                               const float *inputs)
 {
     CHECK(pass->span_count < rig->limits.slots && pass->row_count + span.row_count <= rig->limits.rows);
     span.first_row = pass->row_count;
@@ -124,7 +124,7 @@ struct state_span pass_add(const struct rig *rig, struct pass *pass, struct stat
     return pass->spans[pass->span_count++] = span;
 }
 
-void pass_pad(struct pass *pass)
+void rig_pass_pad(struct pass *pass)
 {
     pass->span_count++;
     pass->row_count++;
@@ -166,7 +166,7 @@ static float *result_of(struct rig *rig, uint64_t key, void (*work)(void *), flo
     return device_read(rig->trial, out, count * sizeof(float));
 }
 
-void pass_run(struct rig *rig, struct pass *pass)
+void rig_pass_run(struct rig *rig, struct pass *pass)
 {
     struct trial *trial = rig->trial;
     const struct rig_limits limits = rig->limits;

@@ -47,12 +47,12 @@ struct pass {
     float *steps, *out; /* The results, with poison where nothing was written. */
 };
 
-struct pass pass_begin(const struct rig *rig);
+struct pass rig_pass_begin(const struct rig *rig);
 /* Gives the span its first row and step, and returns it. `inputs` is [row_count, width]. */
-struct state_span pass_add(const struct rig *rig, struct pass *pass, struct state_span span,
-                           const float *inputs);
+struct state_span rig_pass_add(const struct rig *rig, struct pass *pass, struct state_span span,
+                               const float *inputs);
 /* A span and a row. */
-void pass_pad(struct pass *pass);
-void pass_run(struct rig *rig, struct pass *pass);
+void rig_pass_pad(struct pass *pass);
+void rig_pass_run(struct rig *rig, struct pass *pass);
 
 float *poisoned_floats(struct trial *trial, size_t count);

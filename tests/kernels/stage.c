@@ -19,10 +19,10 @@ struct decoded_text decode_text(struct trial *trial, const struct recurrent_laye
         TRIAL_ARRAY(trial, float, length *out_width),
         {TRIAL_ARRAY(trial, const float *, length), TRIAL_ARRAY(trial, const float *, length)}};
     for (size_t i = 0; i < length; i++) {
-        struct pass pass = pass_begin(rig);
-        pass_add(rig, &pass, (struct state_span){.fresh = i == 0, .row_count = 1, .settled = 1},
-                 inputs + i * width);
-        pass_run(rig, &pass);
+        struct pass pass = rig_pass_begin(rig);
+        rig_pass_add(rig, &pass, (struct state_span){.fresh = i == 0, .row_count = 1, .settled = 1},
+                     inputs + i * width);
+        rig_pass_run(rig, &pass);
         copy_floats(text.steps + i * width, pass.steps, width);
         copy_floats(text.out + i * out_width, pass.out, out_width);
         for (enum pool_kind kind = 0; kind < POOL_JOURNALS; kind++)
@@ -83,15 +83,15 @@ static void add_piece(struct stage *stage, struct pass *pass, const struct piece
     const struct actor *actor = piece->actor;
     const struct rig *rig = stage->rig;
     const float *inputs = inputs_of(stage, piece);
-    const struct state_span span =
-        pass_add(rig, pass,
-                 (struct state_span){.slot = actor->slot,
-                                     .state = stage->states[actor->slot],
-                                     .fresh = actor->stored == 0,
-                                     .row_count = piece->rows,
-                                     .replayed = actor->kept,
-                                     .settled = piece->holds ? 0 : actor->kept + piece->rows - piece->drafts},
-                 inputs);
+    const struct state_span span = rig_pass_add(
+        rig, pass,
+        (struct state_span){.slot = actor->slot,
+                            .state = stage->states[actor->slot],
+                            .fresh = actor->stored == 0,
+                            .row_count = piece->rows,
+                            .replayed = actor->kept,
+                            .settled = piece->holds ? 0 : actor->kept + piece->rows - piece->drafts},
+        inputs);
     if (span.settled) expect_state(stage, actor, span.state, span.settled);
     for (size_t row = 0, step = span.replayed; row < piece->rows; row++, step++) {
         if (step >= span.settled)
@@ -137,14 +137,14 @@ void stage_play(struct stage *stage, const struct piece *pieces, uint32_t count)
 {
     static const char *const names[POOL_KINDS] = {"windows", "matrices", "journals"};
     struct rig *rig = stage->rig;
-    struct pass pass = pass_begin(rig);
+    struct pass pass = rig_pass_begin(rig);
     for (uint32_t i = 0; i < count; i++) {
         if (pieces[i].actor)
             add_piece(stage, &pass, &pieces[i]);
         else
-            pass_pad(&pass);
+            rig_pass_pad(&pass);
     }
-    pass_run(rig, &pass);
+    rig_pass_run(rig, &pass);
     for (uint32_t i = 0; i < count; i++)
         if (pieces[i].actor) finish_piece(stage, &pass, &pieces[i], &pass.spans[i]);
     expect_poison(rig->trial, "steps of no span", pass.steps, (size_t)rig->most_steps * rig->width);

@@ -156,9 +156,10 @@ static struct pass run_whole(struct trial *trial, const struct recurrent_layer *
                              uint32_t length)
 {
     struct rig *rig = rig_create(trial, layer, (struct rig_limits){1, 1, .rows = length});
-    struct pass pass = pass_begin(rig);
-    pass_add(rig, &pass, (struct state_span){.fresh = true, .row_count = length, .settled = length}, inputs);
-    pass_run(rig, &pass);
+    struct pass pass = rig_pass_begin(rig);
+    rig_pass_add(rig, &pass, (struct state_span){.fresh = true, .row_count = length, .settled = length},
+                 inputs);
+    rig_pass_run(rig, &pass);
     return pass;
 }
 
