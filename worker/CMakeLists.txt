@@ -1,19 +1,19 @@
 # Needs only the C library, so that a benchmark can drive it on a machine without packages.
 add_library(lockstep_decoder STATIC
     device.c
-    draft/eagle_drafter.c draft/follower.c draft/proposer.c draft/model_drafter.c draft/self_drafter.c
+    draft/eagle_drafter.c draft/follower.c draft/model_drafter.c draft/own_states.c draft/proposer.c
+    draft/self_drafter.c
     eagle/forward.c eagle/head.c
     group/gather.c group/split.c
     lora/adapters.c lora/layout.c lora/pool.c lora/targets.c
     model/assembly.c model/decoder.c model/destination.c model/kv_cache.c model/loader.c model/model.c
     model/quantization.c model/rope_cache.c model/rope_frequencies.c model/spec.c model/spec_text.c
-    model/tensor_names.c
+    model/state_cache.c model/tensor_names.c
     model/layers/attention.c model/layers/builder.c model/layers/experts.c model/layers/feed_forward.c
     model/layers/delta_net.c
     model/layers/flow.c model/layers/fused.c model/layers/layer_inputs.c model/layers/mlp.c
-    draft/own_states.c model/state_cache.c step/state_check.c step/states.c
-    step/masking.c step/model_runner.c step/paging.c step/pass.c step/plan_check.c step/routed.c
-    step/sequences.c)
+    step/masking.c step/model_runner.c step/paging.c step/pass.c step/pass_run.c step/plan_check.c
+    step/routed.c step/runner_setup.c step/sequences.c step/state_check.c step/states.c)
 target_link_libraries(lockstep_decoder PUBLIC lockstep_base)
 
 if(NOT LOCKSTEP_SERVER)
