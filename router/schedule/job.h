@@ -69,6 +69,7 @@ struct job {
     struct block_key salt;
     struct prompt_keys prompt_keys;
     uint64_t following_round; /* The last round of admission in which it waited for another's blocks. */
+    uint32_t awaited_blocks;  /* The snapshot that it waited for in that round, or 0. */
     uint32_t found_blocks;    /* See count_found_blocks. */
     bool *partings; /* NULL, or for each count of the prompt's blocks: whether another prompt parts there. */
     double arrived_seconds;

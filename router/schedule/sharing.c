@@ -72,7 +72,7 @@ static uint32_t blocks_to_await(const struct scheduler *scheduler, const struct 
     const bool lacks = block_pool_lacks(scheduler->pool, BLOCK_FULL, key) ||
                        block_pool_lacks(scheduler->pool, BLOCK_SLIDING, key) ||
                        (scheduler->states && block_pool_lacks(scheduler->states, BLOCK_FULL, key));
-    return lacks && blocks > job->found_blocks ? blocks : 0;
+    return lacks && blocks > job->found_blocks && blocks >= job->awaited_blocks ? blocks : 0;
 }
 
 static void follow(struct scheduler *scheduler, struct job *job, struct sequence *leader, uint32_t blocks)
@@ -84,13 +84,26 @@ static void follow(struct scheduler *scheduler, struct job *job, struct sequence
     if (!scheduler->states) return;
     mark_parting(leader->job, blocks);
     /* There may be no room for that snapshot. Waiting for shorter prefixes instead could go on for ever. */
-    job->found_blocks = blocks - 1;
+    job->awaited_blocks = blocks;
+}
+
+/* What a job has found or awaited may go while it waits for a slot. A running sequence takes no snapshot from
+ * the cache, so all who counted on that one would compute their prefix side by side. */
+static void forget_lost_snapshots(struct scheduler *scheduler, struct job *job)
+{
+    if (job->following_round + 1 < scheduler->round) job->awaited_blocks = 0;
+    if (job->found_blocks == 0) return;
+    const struct block_key *key = &job->prompt_keys.keys[job->found_blocks - 1];
+    if (block_pool_lacks(scheduler->states, BLOCK_FULL, key) ||
+        block_pool_lacks(scheduler->pool, BLOCK_FULL, key))
+        job->found_blocks = 0;
 }
 
 bool follows_another(struct scheduler *scheduler, struct job *job)
 {
     if (!scheduler->prefix_cache || job->running_count > 0 || job->stem.computed > 0) return false;
     if (job->following_round == scheduler->round) return true;
+    if (scheduler->states) forget_lost_snapshots(scheduler, job);
     struct sequence *sequence, *leader = NULL;
     uint32_t most_blocks = 0;
     TAILQ_FOREACH_REVERSE(sequence, &scheduler->running, sequence_list, link) {

@@ -200,6 +200,25 @@ START_TEST(one_state_serves_everyone_in_turn)
 }
 END_TEST
 
+START_TEST(requests_whose_snapshot_is_lost_while_they_wait_compute_it_once)
+{
+    enum { SHARED = 4 * BLOCK, COUNT = 5 };
+    struct sim sim = sim_create(with_states(MANY_STATES), cached(_i), 0);
+    sim_serve_one(&sim, plain_request(1, SHARED + 9, 1, 1));
+    struct client clients[COUNT];
+    for (uint32_t i = 0; i < COUNT; i++)
+        client_start(&clients[i], forking_request(i, SHARED, 90, 3), sim.scheduler, false);
+    sim_crash(&sim);
+    for (uint32_t i = 0; i < COUNT; i++) {
+        sim_finish(&sim, &clients[i]);
+        require_solo_transcript(&clients[i]);
+        ck_assert_uint_eq(clients[i].usage.cached_prompt_tokens, i ? SHARED : 0);
+        request_destroy(clients[i].request);
+    }
+    sim_destroy(&sim);
+}
+END_TEST
+
 void add_tests(TCase *tests)
 {
     if (sodium_init() < 0) abort();
@@ -214,5 +233,6 @@ void add_tests(TCase *tests)
     tcase_add_test(tests, a_preempted_sequence_goes_on_from_its_latest_boundary);
     tcase_add_test(tests, a_retry_goes_on_from_the_last_chunk_that_a_cancelled_prompt_finished);
     tcase_add_test(tests, a_newcomer_does_not_wait_for_a_snapshot);
+    tcase_add_loop_test(tests, requests_whose_snapshot_is_lost_while_they_wait_compute_it_once, 0, 2);
     tcase_add_loop_test(tests, one_state_serves_everyone_in_turn, 0, 2);
 }
