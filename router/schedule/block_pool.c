@@ -5,6 +5,7 @@
 
 #include "common/check.h"
 #include "common/memory.h"
+#include "common/numbers.h"
 
 struct page {
     uint32_t next; /* In its block, or among the free pages. */
@@ -13,7 +14,7 @@ struct page {
     uint32_t references, watchers;
     enum block_kind kind;
     bool published;
-    TAILQ_ENTRY(page) link; /* In `cached` or `watched`. */
+    TAILQ_ENTRY(page) link; /* In one of `cached`. */
     struct page *next_in_bucket;
     struct block_key key;
 };
@@ -24,8 +25,8 @@ struct block_pool {
     struct cache_shape shape;
     bool renews;
     struct page *pages;
-    struct page **buckets;            /* As many as there are pages. */
-    struct page_list cached, watched; /* The cached blocks, without watchers and with. */
+    struct page **buckets; /* As many as there are pages. */
+    struct page_list cached[WATCHED_BY_SEVERAL + 1];
     uint32_t last_freed;
     /* Pages from here on have never been used. They are taken last of the free ones, since a CPU
      * worker pays for a page's memory when it is first written. */
@@ -42,8 +43,7 @@ struct block_pool *block_pool_create(uint32_t block_count, struct cache_shape sh
     pool->renews = renews;
     pool->pages = NEW_ARRAY(struct page, page_count);
     pool->buckets = NEW_ARRAY(struct page *, page_count);
-    TAILQ_INIT(&pool->cached);
-    TAILQ_INIT(&pool->watched);
+    for (size_t i = 0; i < COUNT_OF(pool->cached); i++) TAILQ_INIT(&pool->cached[i]);
     pool->last_freed = BLOCK_NONE;
     pool->census = (struct cache_census){.free = page_count, .total = page_count};
     return pool;
@@ -67,9 +67,14 @@ uint32_t block_pool_room(const struct block_pool *pool)
     return pool->census.free + pool->census.cached;
 }
 
+bool block_pool_has_cached(const struct block_pool *pool, enum watched watched)
+{
+    return !TAILQ_EMPTY(&pool->cached[watched]);
+}
+
 bool block_pool_has_unwatched_room(const struct block_pool *pool)
 {
-    return pool->census.free > 0 || !TAILQ_EMPTY(&pool->cached);
+    return pool->census.free > 0 || block_pool_has_cached(pool, WATCHED_BY_NONE);
 }
 
 static uint32_t pages_of(const struct block_pool *pool, enum block_kind kind)
@@ -95,7 +100,7 @@ static struct page *look_up(struct block_pool *pool, enum block_kind kind, const
 
 static struct page_list *list_of(struct block_pool *pool, const struct page *block)
 {
-    return block->watchers ? &pool->watched : &pool->cached;
+    return &pool->cached[MIN(block->watchers, WATCHED_BY_SEVERAL)];
 }
 
 static void free_pages(struct block_pool *pool, uint32_t block)
@@ -119,8 +124,8 @@ static void evict(struct block_pool *pool, struct page *block)
 
 static uint32_t take_page(struct block_pool *pool)
 {
-    if (pool->census.free == 0)
-        evict(pool, TAILQ_FIRST(TAILQ_EMPTY(&pool->cached) ? &pool->watched : &pool->cached));
+    for (const struct page_list *list = pool->cached; pool->census.free == 0; list++)
+        if (!TAILQ_EMPTY(list)) evict(pool, TAILQ_FIRST(list));
     pool->census.free--;
     pool->census.referenced++;
     const uint32_t page = pool->last_freed;

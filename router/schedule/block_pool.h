@@ -34,6 +34,11 @@ struct cache_shape block_pool_shape(const struct block_pool *pool);
 
 /* The pages that can be taken. */
 uint32_t block_pool_room(const struct block_pool *pool);
+
+/* Cached blocks go in this order, and then the oldest first. */
+enum watched { WATCHED_BY_NONE, WATCHED_BY_ONE, WATCHED_BY_SEVERAL };
+
+bool block_pool_has_cached(const struct block_pool *pool, enum watched watched);
 /* Whether the next page could be taken and no watched block be lost. */
 bool block_pool_has_unwatched_room(const struct block_pool *pool);
 
@@ -53,7 +58,7 @@ void block_pool_publish(struct block_pool *pool, uint32_t block, const struct bl
 uint32_t block_pool_find(struct block_pool *pool, enum block_kind kind, const struct block_key *key);
 
 /* Adds a watcher to the block with this key, if there is one, or takes one away. A cached block that
- * has any still counts as room, but goes only after all those that have none. */
+ * has any still counts as room, but goes later. */
 void block_pool_watch(struct block_pool *pool, enum block_kind kind, const struct block_key *key,
                       bool watches);
 

@@ -47,6 +47,13 @@ static enum worth worth_of(const struct sequence *sequence, uint32_t blocks, boo
                                                                                    : WORTH_NOTHING;
 }
 
+/* The states that can be taken, but for the last snapshot that several share: a batch's own snapshots would
+ * push its prefix out. */
+static uint32_t spare_states(const struct scheduler *scheduler)
+{
+    return block_pool_room(scheduler->states) - block_pool_has_cached(scheduler->states, WATCHED_BY_SEVERAL);
+}
+
 static void add_snapshot(struct scheduler *scheduler, struct planned *work, uint32_t positions)
 {
     struct step *step = next_step(scheduler);
@@ -62,7 +69,7 @@ static void add_boundaries(struct scheduler *scheduler, struct planned *work, ui
 {
     const uint32_t latest = (work->first + work->count + work->draft_tokens) / TOKENS_PER_BLOCK;
     for (uint32_t blocks = first / TOKENS_PER_BLOCK + 1; blocks <= last / TOKENS_PER_BLOCK; blocks++) {
-        if (!scheduler->prefix_cache || block_pool_room(scheduler->states) <= spared) return;
+        if (!scheduler->prefix_cache || spare_states(scheduler) <= spared) return;
         const enum worth worth = worth_of(work->sequence, blocks, blocks == latest);
         if (worth == WORTH_ANOTHER ||
             (worth != WORTH_NOTHING && block_pool_has_unwatched_room(scheduler->states)))
@@ -76,7 +83,7 @@ static void plan_work(struct scheduler *scheduler, struct planned *work)
     const uint32_t end = work->first + work->count, stem = job_stem_length(job);
     uint32_t first = work->first;
     work->first_snapshot = (uint32_t)next_step(scheduler)->snapshot_count;
-    if (first < stem && stem <= end && job_lacks_stem(job) && block_pool_room(scheduler->states) > 0) {
+    if (first < stem && stem <= end && job_lacks_stem(job) && spare_states(scheduler) > 0) {
         add_boundaries(scheduler, work, first, stem - 1, 1);
         add_snapshot(scheduler, work, stem);
         first = stem;
@@ -139,7 +146,7 @@ void release_snapshots(struct scheduler *scheduler, struct step *step)
 /* Workers run steps in order, so a state that an open step writes can go to another at once. */
 bool make_room_for_state(struct scheduler *scheduler)
 {
-    if (!scheduler->states || block_pool_room(scheduler->states) > 0) return true;
+    if (!scheduler->states || spare_states(scheduler) > 0) return true;
     for (struct step *step = scheduler->steps; step < scheduler->steps + scheduler->open_steps; step++) {
         for (size_t i = 0; i < step->snapshot_count; i++) {
             if (step->snapshots[i].state == BLOCK_NONE) continue;
@@ -148,7 +155,7 @@ bool make_room_for_state(struct scheduler *scheduler)
             return true;
         }
     }
-    return false;
+    return block_pool_room(scheduler->states) > 0;
 }
 
 /* The snapshot of all that the sequence has skipped, with a reference; or BLOCK_NONE. */
@@ -175,6 +182,6 @@ void start_state(struct scheduler *scheduler, struct sequence *sequence)
     if (start != BLOCK_NONE) add_state_copy(scheduler, start, sequence->state);
     leave_stem(scheduler, sequence, sequence->prefix.computed == job_stem_length(job) ? start : BLOCK_NONE);
     block_pool_release(scheduler->states, start);
-    if (sequence->prefix.keyed_blocks >= lasting_blocks(job))
+    if (sequence->prefix.keyed_blocks >= lasting_blocks(job) && sequence->hit_end != lasting_blocks(job))
         move_watch(scheduler, job, &sequence->prompt_end, lasting_blocks(job));
 }

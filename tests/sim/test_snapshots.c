@@ -219,6 +219,27 @@ START_TEST(requests_whose_snapshot_is_lost_while_they_wait_compute_it_once)
 }
 END_TEST
 
+/* The first wave asks for more snapshots than there is room for, in one step or in several. */
+START_TEST(the_prefix_of_a_batch_outlasts_the_snapshots_of_its_prompts)
+{
+    enum { SHARED = 3 * BLOCK, COUNT = 30 };
+    struct capacity capacity = with_states(AMPLE.slots + 3);
+    capacity.batch_rows = _i < 2 ? 512 : 50;
+    struct sim sim = sim_create(capacity, cached(_i), 0);
+    sim_serve_one(&sim, plain_request(1, SHARED + 9, 1, 1));
+    struct client clients[COUNT];
+    for (uint32_t i = 0; i < COUNT; i++)
+        client_start(&clients[i], forking_request(i, SHARED, 80, 12), sim.scheduler, false);
+    for (uint32_t i = 0; i < COUNT; i++) {
+        sim_finish(&sim, &clients[i]);
+        require_solo_transcript(&clients[i]);
+        ck_assert_uint_eq(clients[i].usage.cached_prompt_tokens, SHARED);
+        request_destroy(clients[i].request);
+    }
+    sim_destroy(&sim);
+}
+END_TEST
+
 void add_tests(TCase *tests)
 {
     if (sodium_init() < 0) abort();
@@ -234,5 +255,6 @@ void add_tests(TCase *tests)
     tcase_add_test(tests, a_retry_goes_on_from_the_last_chunk_that_a_cancelled_prompt_finished);
     tcase_add_test(tests, a_newcomer_does_not_wait_for_a_snapshot);
     tcase_add_loop_test(tests, requests_whose_snapshot_is_lost_while_they_wait_compute_it_once, 0, 2);
+    tcase_add_loop_test(tests, the_prefix_of_a_batch_outlasts_the_snapshots_of_its_prompts, 0, 4);
     tcase_add_loop_test(tests, one_state_serves_everyone_in_turn, 0, 2);
 }
