@@ -180,12 +180,25 @@ static bool can_start_sequence(const struct job *job)
     return job->stem_makers == 0 || job->stem.computed == job_stem_length(job);
 }
 
+/* The stems of a batch may have half of the states for snapshots. A further prompt would find none for its
+ * own, and be computed again, so its slot is better left to their branches. `stems` counts the jobs so far
+ * that have one or are about to. */
+static bool waits_for_stems(const struct scheduler *scheduler, const struct job *job, uint32_t *stems)
+{
+    if (job->sequence_count == 1 || job->paused) return false;
+    *stems += job_has_waiting_branches(job) && (job->stem.computed > 0 || job->stem_makers > 0);
+    return job->started_count == 0 && job->party->running_count > 0 &&
+           *stems > (scheduler->capacity.states - scheduler->capacity.slots) / 2;
+}
+
 /* The earliest job of the party with the fewest running sequences, so that a request with many branches or
  * prompts does not shut others out. */
 static struct job *next_job(struct scheduler *scheduler)
 {
     struct job *job, *best = NULL;
+    uint32_t stems = 0;
     TAILQ_FOREACH(job, &scheduler->jobs, link) {
+        if (scheduler->states && waits_for_stems(scheduler, job, &stems)) continue;
         if (best && job->party->running_count >= best->party->running_count) continue;
         if (!can_start_sequence(job) || follows_another(scheduler, job)) continue;
         if (job->party->running_count == 0) return job;

@@ -77,25 +77,36 @@ static void add_boundaries(struct scheduler *scheduler, struct planned *work, ui
     }
 }
 
-static void plan_work(struct scheduler *scheduler, struct planned *work)
+static bool makes_stem(const struct planned *work)
 {
-    const struct job *job = work->sequence->job;
-    const uint32_t end = work->first + work->count, stem = job_stem_length(job);
+    const uint32_t stem = job_stem_length(work->sequence->job);
+    return work->first < stem && stem <= work->first + work->count && job_lacks_stem(work->sequence->job);
+}
+
+/* A state is left for each of the `later_stems` that the rest of the step makes. */
+static void plan_work(struct scheduler *scheduler, struct planned *work, uint32_t later_stems)
+{
+    const uint32_t stem = job_stem_length(work->sequence->job);
     uint32_t first = work->first;
     work->first_snapshot = (uint32_t)next_step(scheduler)->snapshot_count;
-    if (first < stem && stem <= end && job_lacks_stem(job) && spare_states(scheduler) > 0) {
-        add_boundaries(scheduler, work, first, stem - 1, 1);
+    if (makes_stem(work) && spare_states(scheduler) > 0) {
+        add_boundaries(scheduler, work, first, stem - 1, later_stems + 1);
         add_snapshot(scheduler, work, stem);
         first = stem;
     }
-    add_boundaries(scheduler, work, first, end + work->draft_tokens, 0);
+    add_boundaries(scheduler, work, first, work->first + work->count + work->draft_tokens, later_stems);
 }
 
 void plan_snapshots(struct scheduler *scheduler)
 {
+    if (!scheduler->states) return;
     const struct step *step = next_step(scheduler);
-    for (uint32_t i = 0; scheduler->states && i < step->planned_count; i++)
-        plan_work(scheduler, &step->planned[i]);
+    uint32_t stems = 0;
+    for (uint32_t i = 0; i < step->planned_count; i++) stems += makes_stem(&step->planned[i]);
+    for (uint32_t i = 0; i < step->planned_count; i++) {
+        stems -= makes_stem(&step->planned[i]);
+        plan_work(scheduler, &step->planned[i], stems);
+    }
 }
 
 /* ---- What becomes of them */

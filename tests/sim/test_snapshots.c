@@ -240,6 +240,50 @@ START_TEST(the_prefix_of_a_batch_outlasts_the_snapshots_of_its_prompts)
 }
 END_TEST
 
+START_TEST(the_stem_of_a_stalled_reader_holds_no_batch_back)
+{
+    struct sim sim = sim_create(with_states(AMPLE.slots + 1), (struct scheduler_options){0}, 0);
+    struct request *early = plain_request(1, 20, 9, 2), *of_batch = plain_request(2, 20, 9, 2);
+    of_batch->origin.arrived_seconds = 1;
+    struct client clients[3];
+    client_start(&clients[0], early, sim.scheduler, false);
+    sim_run(&sim, sim_plan(&sim));
+    scheduler_pause(clients[0].job, true, sim.now_seconds);
+    for (size_t i = 1; i < COUNT_OF(clients); i++) client_start(&clients[i], of_batch, sim.scheduler, false);
+    for (uint32_t step = 0; step < 2; step++) sim_run(&sim, sim_plan(&sim));
+    ck_assert_uint_gt(clients[2].job->running_count, 0);
+    for (size_t i = 0; i < COUNT_OF(clients); i++) client_cancel(&clients[i], sim.scheduler);
+    sim_destroy(&sim);
+    request_destroy(early);
+    request_destroy(of_batch);
+}
+END_TEST
+
+START_TEST(a_batch_with_choices_computes_each_prompt_once)
+{
+    enum { COUNT = 12, PROMPT = 60, OUTPUT = 10, CHOICES = 4 };
+    struct scheduler_options options = cached(_i);
+    options.prefix_cache = _i / 2;
+    struct capacity capacity = with_states(AMPLE.slots + AMPLE.slots / 2);
+    capacity.kv_blocks = 256;
+    struct sim sim = sim_create(capacity, options, 0);
+    struct client clients[COUNT];
+    for (uint32_t i = 0; i < COUNT; i++) {
+        struct request *request = plain_request(i, PROMPT, OUTPUT, CHOICES);
+        *(uint32_t *)request->prompt.ids = 1 + i;
+        request->origin.arrived_seconds = 1;
+        client_start(&clients[i], request, sim.scheduler, false);
+    }
+    for (uint32_t i = 0; i < COUNT; i++) {
+        sim_finish(&sim, &clients[i]);
+        require_solo_transcript(&clients[i]);
+        request_destroy(clients[i].request);
+    }
+    ck_assert_uint_eq(fake_worker_totals(sim.worker).rows, COUNT * (PROMPT - 1 + CHOICES * OUTPUT));
+    sim_destroy(&sim);
+}
+END_TEST
+
 void add_tests(TCase *tests)
 {
     if (sodium_init() < 0) abort();
@@ -256,5 +300,7 @@ void add_tests(TCase *tests)
     tcase_add_test(tests, a_newcomer_does_not_wait_for_a_snapshot);
     tcase_add_loop_test(tests, requests_whose_snapshot_is_lost_while_they_wait_compute_it_once, 0, 2);
     tcase_add_loop_test(tests, the_prefix_of_a_batch_outlasts_the_snapshots_of_its_prompts, 0, 4);
+    tcase_add_test(tests, the_stem_of_a_stalled_reader_holds_no_batch_back);
+    tcase_add_loop_test(tests, a_batch_with_choices_computes_each_prompt_once, 0, 4);
     tcase_add_loop_test(tests, one_state_serves_everyone_in_turn, 0, 2);
 }
