@@ -237,19 +237,21 @@ void release_stem(struct scheduler *scheduler, struct job *job)
     job->stem_state = BLOCK_NONE;
 }
 
-/* Starts from the job's stem. Its last block, if not full, is copied, as each branch goes on in it. */
-static struct prefix fork_stem(struct scheduler *scheduler, const struct job *job)
+/* Starts from the job's stem, or from the cache if that reaches further. The stem's last block, if not full,
+ * is copied, as each branch goes on in it. */
+static void start_prefix(struct scheduler *scheduler, struct sequence *sequence)
 {
-    const struct prefix *stem = &job->stem;
+    const struct prefix *stem = &sequence->job->stem;
+    struct prefix *fork = &sequence->prefix;
     const uint32_t last = stem->computed / TOKENS_PER_BLOCK;
-    struct prefix fork = share_prompt(scheduler, job, stem, last * TOKENS_PER_BLOCK);
-    if (fork.computed < stem->computed) {
-        CHECK(prefix_grow(&fork, scheduler->pool, stem->computed));
-        add_block_copy(scheduler, stem->blocks.ids[last], fork.blocks.ids[last]);
-        add_block_copy(scheduler, prefix_sliding_block(stem, last), prefix_sliding_block(&fork, last));
-        fork.computed = stem->computed;
-    }
-    return fork;
+    *fork = share_prompt(scheduler, sequence->job, stem, last * TOKENS_PER_BLOCK);
+    /* At once, or it would count on blocks that it will never take. */
+    skip_cached(scheduler, sequence, SEARCH_FAR);
+    if (fork->computed >= stem->computed) return;
+    CHECK(prefix_grow(fork, scheduler->pool, stem->computed));
+    add_block_copy(scheduler, stem->blocks.ids[last], fork->blocks.ids[last]);
+    add_block_copy(scheduler, prefix_sliding_block(stem, last), prefix_sliding_block(fork, last));
+    fork->computed = stem->computed;
 }
 
 static bool try_admit(struct scheduler *scheduler, struct job *job)
@@ -270,10 +272,8 @@ static bool try_admit(struct scheduler *scheduler, struct job *job)
     job->party->running_count++;
     sequence->slot = scheduler->free_slots.ids[--scheduler->free_slots.count];
     sequence->sent_tokens = sequence->sent_blocks = 0;
-    sequence->prefix = fork_stem(scheduler, job);
     set_may_leave_stem(sequence, true);
-    /* At once, or it would count on blocks that it will never take. */
-    skip_cached(scheduler, sequence, SEARCH_FAR);
+    start_prefix(scheduler, sequence);
     if (scheduler->states) start_state(scheduler, sequence);
     if (!job_has_waiting_branches(job)) release_stem(scheduler, job);
     return true;

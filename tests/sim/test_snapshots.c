@@ -135,17 +135,21 @@ START_TEST(choices_start_together_from_a_snapshot_of_their_whole_stem)
 }
 END_TEST
 
+/* With a second choice that waits for the slot, the job has a stem to start from too. */
 START_TEST(a_preempted_sequence_goes_on_from_its_latest_boundary)
 {
-    struct sim sim = sim_create(with_states(MANY_STATES), cached(0), 0);
-    struct request *request = plain_request(1, 5, 80, 1);
+    const uint32_t choices = (uint32_t)_i;
+    struct capacity capacity = with_states(MANY_STATES);
+    capacity.slots = 1;
+    struct sim sim = sim_create(capacity, cached(0), 0);
+    struct request *request = plain_request(1, 5, 80, choices);
     struct client client;
     client_start(&client, request, sim.scheduler, false);
     while (fake_worker_totals(sim.worker).rows < 3 * BLOCK + 4) sim_run(&sim, sim_plan(&sim));
     sim_preempt_latest(&sim);
     sim_finish(&sim, &client);
     require_solo_transcript(&client);
-    ck_assert_uint_eq(fake_worker_totals(sim.worker).rows, 84 + 4);
+    ck_assert_uint_eq(fake_worker_totals(sim.worker).rows, 4 + choices * 80 + 4);
     sim_destroy(&sim);
     request_destroy(request);
 }
@@ -295,7 +299,7 @@ void add_tests(TCase *tests)
     tcase_add_loop_test(tests, a_shared_prefix_outlasts_the_streams_that_hit_it, 0, 2);
     tcase_add_loop_test(tests, choices_share_one_run_of_the_prompt, 0, 8 * 3);
     tcase_add_loop_test(tests, choices_start_together_from_a_snapshot_of_their_whole_stem, 0, 2);
-    tcase_add_test(tests, a_preempted_sequence_goes_on_from_its_latest_boundary);
+    tcase_add_loop_test(tests, a_preempted_sequence_goes_on_from_its_latest_boundary, 1, 3);
     tcase_add_test(tests, a_retry_goes_on_from_the_last_chunk_that_a_cancelled_prompt_finished);
     tcase_add_test(tests, a_newcomer_does_not_wait_for_a_snapshot);
     tcase_add_loop_test(tests, requests_whose_snapshot_is_lost_while_they_wait_compute_it_once, 0, 2);
