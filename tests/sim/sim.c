@@ -57,8 +57,15 @@ struct sim random_sim(struct random *random, bool with_masks)
     return sim;
 }
 
+static bool is_watched(const struct block_pool *pool)
+{
+    return pool &&
+           (block_pool_has_cached(pool, WATCHED_BY_ONE) || block_pool_has_cached(pool, WATCHED_BY_SEVERAL));
+}
+
 void sim_destroy(struct sim *sim)
 {
+    ck_assert(!is_watched(sim->scheduler->pool) && !is_watched(sim->scheduler->states));
     ck_assert_uint_eq(scheduler_count_pages(sim->scheduler).referenced, 0);
     scheduler_destroy(sim->scheduler);
     fake_worker_destroy(sim->worker);
