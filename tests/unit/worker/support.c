@@ -94,6 +94,7 @@ uint32_t tiny_finishes, tiny_recordings, tiny_replays;
 static const struct backend_ops *cpu_ops;
 static struct backend_ops gpu_like_ops;
 static struct recording {
+    const struct backend *backend; /* The fuzz target keeps several workers. */
     uint64_t key, arguments;
 } recordings[8192];
 static uint64_t arguments; /* A hash of those that a recording would have kept. */
@@ -138,17 +139,16 @@ static void noting_lora(struct backend *backend, const struct lora_args *args)
 
 static void checking_replay(struct backend *backend, uint64_t key, void (*work)(void *), void *context)
 {
-    (void)backend;
     tiny_replays++;
     arguments = 0;
     work(context);
     for (uint32_t i = 0; i < tiny_recordings; i++) {
-        if (recordings[i].key != key) continue;
+        if (recordings[i].backend != backend || recordings[i].key != key) continue;
         CHECK(recordings[i].arguments == arguments);
         return;
     }
     CHECK(tiny_recordings < COUNT_OF(recordings));
-    recordings[tiny_recordings++] = (struct recording){key, arguments};
+    recordings[tiny_recordings++] = (struct recording){backend, key, arguments};
 }
 
 static bool counting_finish(struct backend *backend, struct error *err)
