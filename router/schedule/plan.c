@@ -158,8 +158,10 @@ static void choose_work(struct scheduler *scheduler)
     const struct job *only = find_suspect(scheduler);
     const bool prompt_waits = shortest_prefill(scheduler, only) != NULL;
 
-    /* A quarter of the rows and masks is kept for prompts, and goes back if they cannot use it. */
-    const uint32_t kept_rows = prompt_waits ? DIVIDE_UP(capacity->batch_rows, 4) : 0;
+    /* A quarter of the rows and masks is kept for prompts, and goes back if they cannot use it. A lone row is
+     * the streams', which come to an end as the prompts may not. */
+    const uint32_t kept_rows =
+        prompt_waits && capacity->batch_rows > 1 ? DIVIDE_UP(capacity->batch_rows, 4) : 0;
     const uint32_t kept_masks = prompt_waits ? DIVIDE_UP(capacity->mask_places, 4) : 0;
     struct step_budget budget = {capacity->batch_rows - kept_rows, capacity->report_words,
                                  capacity->mask_places - kept_masks};

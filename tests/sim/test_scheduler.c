@@ -106,6 +106,27 @@ START_TEST(a_large_request_is_not_starved_by_endless_small_ones)
 }
 END_TEST
 
+START_TEST(a_stream_is_not_starved_by_endless_prompts_in_steps_of_one_row)
+{
+    struct capacity capacity = AMPLE;
+    capacity.batch_rows = 1;
+    struct sim sim = sim_create(capacity, (struct scheduler_options){0}, 0);
+    struct request *prompt = plain_request(1, 9, 1, 1), *stream = plain_request(2, 3, 20, 1);
+    struct client crowd[4] = {0}, client;
+    client_start(&client, stream, sim.scheduler, false);
+    for (uint32_t step = 0; step < 100 && !client.complete; step++) {
+        for (size_t i = 0; i < COUNT_OF(crowd); i++)
+            if (!crowd[i].job) client_start(&crowd[i], prompt, sim.scheduler, false);
+        sim_run(&sim, sim_plan(&sim));
+    }
+    require_solo_transcript(&client);
+    for (size_t i = 0; i < COUNT_OF(crowd); i++) client_cancel(&crowd[i], sim.scheduler);
+    sim_destroy(&sim);
+    request_destroy(prompt);
+    request_destroy(stream);
+}
+END_TEST
+
 START_TEST(choices_share_one_run_of_the_prompt)
 {
     struct capacity capacity = AMPLE;
@@ -352,6 +373,7 @@ void add_tests(TCase *tests)
     if (sodium_init() < 0) abort();
     tcase_add_loop_test(tests, every_stream_equals_its_solo_run, 0, FREE_SEEDS + MASKED_SEEDS);
     tcase_add_test(tests, a_large_request_is_not_starved_by_endless_small_ones);
+    tcase_add_test(tests, a_stream_is_not_starved_by_endless_prompts_in_steps_of_one_row);
     tcase_add_loop_test(tests, choices_share_one_run_of_the_prompt, 1, 8);
     tcase_add_test(tests, a_repeated_prompt_runs_only_its_last_block);
     tcase_add_loop_test(tests, requests_that_share_a_prefix_run_together, 0, 8);
