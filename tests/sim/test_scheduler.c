@@ -111,7 +111,7 @@ START_TEST(a_stream_is_not_starved_by_endless_prompts_in_steps_of_one_row)
     struct capacity capacity = AMPLE;
     capacity.batch_rows = 1;
     struct sim sim = sim_create(capacity, (struct scheduler_options){0}, 0);
-    struct request *prompt = plain_request(1, 9, 1, 1), *stream = plain_request(2, 3, 20, 1);
+    struct request *prompt = plain_request(1, 9, 0, 1), *stream = plain_request(2, 3, 20, 1);
     struct client crowd[4] = {0}, client;
     client_start(&client, stream, sim.scheduler, false);
     for (uint32_t step = 0; step < 100 && !client.complete; step++) {
