@@ -83,8 +83,24 @@ _GEMMA4 = SeededGemma4(**asdict(gemma4_text.MODEL)).sized(context=8192)
 _QWEN3_MOE = SeededQwen3Moe(**asdict(qwen3_moe.MODEL)).sized(context=8192)
 _QWEN3_5 = SeededHybrid(**asdict(qwen3_5_text.MODEL)).sized(context=8192)
 _QWEN3_5_MOE = SeededHybrid(**asdict(qwen3_5_moe_text.MODEL)).sized(context=8192)
-_FULL_HYBRID = dict(layers=4, interval=4, hidden=1024, head_size=256, key_heads=16, key_size=128, value_size=128)
-_TINY_HYBRID = dict(layers=2, hidden=64, heads=2, kv_heads=1, intermediate=32, value_heads=2, value_size=32)
+_FULL_HYBRID = {
+    "layers": 4,
+    "interval": 4,
+    "hidden": 1024,
+    "head_size": 256,
+    "key_heads": 16,
+    "key_size": 128,
+    "value_size": 128,
+}
+_TINY_HYBRID = {
+    "layers": 2,
+    "hidden": 64,
+    "heads": 2,
+    "kv_heads": 1,
+    "intermediate": 32,
+    "value_heads": 2,
+    "value_size": 32,
+}
 
 # Models with experts, sliding layers or recurrent ones. The full size has the published heads and counts of
 # experts.

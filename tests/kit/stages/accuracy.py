@@ -46,6 +46,9 @@ def run(host: Host) -> None:
     if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
         raise Skipped("needs torch and transformers")
     dense = models_for(host.size)[: 1 if host.model else None]
-    for model in *dense, *models_of(host, "gpt_oss", "gemma4_text", "qwen3_moe", "qwen3_5_text", "qwen3_5_moe_text"):
+    for model in (
+        *dense,
+        *models_of(host, "gpt_oss", "gemma4_text", "qwen3_moe", "qwen3_5_text", "qwen3_5_moe_text"),
+    ):
         with host.results.check(host.model.name if host.model else model.family) as figures:
             figures |= compare(host, folder_of(host, model))
