@@ -116,6 +116,30 @@ void device_send(struct device *device, void *to, const void *from, size_t bytes
         send_through_staging(device, to, from, bytes);
 }
 
+static struct copy_args rows_of(char *to, const char *from, size_t row_bytes, size_t rows)
+{
+    return (struct copy_args){.to = to,
+                              .from = from,
+                              .to_stride_bytes = row_bytes,
+                              .from_stride_bytes = row_bytes,
+                              .row_bytes = row_bytes,
+                              .rows = (uint32_t)rows};
+}
+
+/* A GPU shares a copy out by its rows. */
+void device_copy(struct device *device, void *to, const void *from, size_t bytes)
+{
+    enum { ROW_BYTES = 8 << 10 };
+    const size_t whole_bytes = bytes - bytes % ROW_BYTES;
+    struct copy_args copies[2];
+    uint32_t count = 0;
+    if (whole_bytes > 0) copies[count++] = rows_of(to, from, ROW_BYTES, whole_bytes / ROW_BYTES);
+    if (whole_bytes < bytes)
+        copies[count++] =
+            rows_of((char *)to + whole_bytes, (const char *)from + whole_bytes, bytes - whole_bytes, 1);
+    if (count > 0) device->ops->copy(device->backend, copies, count);
+}
+
 void device_catch_up(struct device *device)
 {
     if (!device->backend->shares_host_memory) wait_for_work(device);

@@ -40,6 +40,9 @@ struct matrix *device_create_matrix(struct device *device, const struct matrix_s
 /* `from` may be reused at once. It waits for the device only if a megabyte is already on its way. */
 void device_send(struct device *device, void *to, const void *from, size_t bytes);
 
+/* Within the device, between areas that do not overlap. */
+void device_copy(struct device *device, void *to, const void *from, size_t bytes);
+
 /* Waits for the work that has been given, so that the thread shows progress. Not while recording. */
 void device_catch_up(struct device *device);
 

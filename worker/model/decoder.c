@@ -88,7 +88,6 @@ struct flow decoder_flow(const struct decoder *decoder, const struct batch *batc
 {
     struct flow flow = decoder->flow;
     flow.batch = batch;
-    if (decoder->cache->states) flow.state_batch = state_cache_batch(decoder->cache->states);
     flow.adapter_places = decoder->model->adapters->row_places;
     flow.rows = all_rows(batch);
     return flow;

@@ -29,16 +29,6 @@ struct sequence_tables kv_cache_tables(const struct kv_cache *cache, uint32_t la
 
 void cache_copy_page(const struct cache_pages *pages, struct device *device, uint32_t from, uint32_t to)
 {
-    enum { MOST_ROW_BYTES = 8 << 10 };
-    size_t row_bytes = MOST_ROW_BYTES;
-    while (pages->page_bytes % row_bytes != 0) row_bytes /= 2;
-    const struct copy_args copy = {
-        .to = pages->memory + to * pages->page_bytes,
-        .from = pages->memory + from * pages->page_bytes,
-        .to_stride_bytes = row_bytes,
-        .from_stride_bytes = row_bytes,
-        .row_bytes = row_bytes,
-        .rows = (uint32_t)(pages->page_bytes / row_bytes),
-    };
-    device->ops->copy(device->backend, &copy, 1);
+    const size_t bytes = pages->page_bytes;
+    device_copy(device, pages->memory + to * bytes, pages->memory + from * bytes, bytes);
 }

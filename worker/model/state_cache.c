@@ -5,7 +5,7 @@
 #include "common/numbers.h"
 #include "worker/model/kv_cache.h"
 
-enum { PART_FLOATS = 64, COPIED_ROW_BYTES = 8 << 10 };
+enum { PART_FLOATS = 64 };
 
 /* In floats, from the start of a state or a journal. */
 struct layer_offsets {
@@ -91,39 +91,18 @@ struct state_layer state_cache_layer(const struct state_cache *cache, uint32_t l
         .matrices = {cache->states + offsets.matrices, cache->state_floats},
         .journals = {cache->journals + offsets.journal, cache->journal_floats},
         .steps = cache->steps,
+        .batch = cache->batch,
     };
 }
 
-static struct copy_args rows_of(char *to, const char *from, size_t row_bytes, size_t rows)
-{
-    return (struct copy_args){.to = to,
-                              .from = from,
-                              .to_stride_bytes = row_bytes,
-                              .from_stride_bytes = row_bytes,
-                              .row_bytes = row_bytes,
-                              .rows = (uint32_t)rows};
-}
-
-/* Back ends share a copy out by its rows. */
 void state_cache_copy(const struct state_cache *cache, uint32_t from, uint32_t to)
 {
-    const size_t bytes = state_cache_costs(cache).state_bytes;
-    const size_t rest_bytes = bytes % COPIED_ROW_BYTES; /* Never 0, as the stride is odd. */
-    const char *source = (const char *)cache->states + from * bytes;
-    char *target = (char *)cache->states + to * bytes;
-    const struct copy_args copies[] = {
-        rows_of(target + bytes - rest_bytes, source + bytes - rest_bytes, rest_bytes, 1),
-        rows_of(target, source, COPIED_ROW_BYTES, bytes / COPIED_ROW_BYTES),
-    };
-    cache->device->ops->copy(cache->device->backend, copies, copies[1].rows ? 2 : 1);
+    const size_t floats = cache->state_floats;
+    device_copy(cache->device, cache->states + to * floats, cache->states + from * floats,
+                floats * sizeof(float));
 }
 
 void state_cache_set_batch(struct state_cache *cache, struct state_batch batch)
 {
     cache->batch = batch;
-}
-
-struct state_batch state_cache_batch(const struct state_cache *cache)
-{
-    return cache->batch;
 }

@@ -9,7 +9,8 @@ struct state_cache;
 /* What one layer gives to `convolve` and `delta_rule`. */
 struct state_layer {
     struct state_memory windows, matrices, journals;
-    float *steps; /* Room for the steps of any batch. All layers share it. */
+    float *steps;             /* Room for the steps of any batch. All layers share it. */
+    struct state_batch batch; /* See state_cache_set_batch. */
 };
 
 /* With all layers. */
@@ -40,4 +41,3 @@ void state_cache_copy(const struct state_cache *cache, uint32_t from, uint32_t t
 
 /* A pass leaves its spans here for the decoder that it is about to run. */
 void state_cache_set_batch(struct state_cache *cache, struct state_batch batch);
-struct state_batch state_cache_batch(const struct state_cache *cache);

@@ -139,14 +139,14 @@ static void recur(const struct flow *flow, const struct delta_net *net)
                                               .taps = net->kept.taps,
                                               .windows = memory.windows,
                                               .journals = memory.journals,
-                                              .batch = flow->state_batch};
+                                              .batch = memory.batch};
     const struct delta_rule_args rule = {.out = flow_memory(flow, &net->recalled),
                                          .steps = memory.steps,
                                          .log_rates = net->log_rates,
                                          .rate_biases = net->rate_biases,
                                          .shape = net->kept.delta,
                                          .matrices = memory.matrices,
-                                         .batch = flow->state_batch};
+                                         .batch = memory.batch};
     device->ops->convolve(device->backend, &convolution);
     device->ops->delta_rule(device->backend, &rule);
 }

@@ -26,7 +26,6 @@ struct flow {
     uint32_t capacity;
 
     const struct batch *batch;
-    struct state_batch state_batch; /* The same rows, for a model with recurrent layers. */
     const uint32_t *adapter_places; /* Device memory, for each row of the batch. NULL if none has one. */
     /* Those of the batch that are still computed. The residual stream has all; a block's activations begin
      * with the first of these. */
