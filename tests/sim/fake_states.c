@@ -19,10 +19,8 @@ struct fake_states {
     struct slot *slots;
     uint32_t count;
     uint64_t step;
-    /* Of the plan, with how many of their words its work has taken. A snapshot is a slot, positions and a
-     * state. */
-    struct id_list opened, snapshots;
-    size_t taken_opened, taken_snapshots;
+    const struct snapshot *snapshots; /* Those of the plan that its work has yet to take. */
+    size_t snapshots_left;
 };
 
 struct fake_states *fake_states_create(struct capacity capacity)
@@ -36,28 +34,21 @@ struct fake_states *fake_states_create(struct capacity capacity)
 
 void fake_states_destroy(struct fake_states *states)
 {
-    id_list_free(&states->opened);
-    id_list_free(&states->snapshots);
     free(states->slots);
     free(states->states);
     free(states);
 }
 
-void fake_states_take_plan(struct fake_states *states, const Lockstep__Worker__V1__Plan *message)
+void fake_states_take_plan(struct fake_states *states, const struct plan *plan)
 {
-    REQUIRE(states->taken_snapshots == states->snapshots.count);
-    states->step = message->step;
-    states->opened.count = states->snapshots.count = states->taken_opened = states->taken_snapshots = 0;
-    for (size_t i = 0; i < message->n_state_copies; i++) {
-        const uint32_t from = message->state_copies[i]->from, to = message->state_copies[i]->to;
+    REQUIRE(states->snapshots_left == 0);
+    states->step++;
+    states->snapshots = plan->snapshots;
+    states->snapshots_left = plan->snapshot_count;
+    for (size_t i = 0; i < plan->state_copy_count; i++) {
+        const uint32_t from = plan->state_copies[i].from, to = plan->state_copies[i].to;
         REQUIRE(from != to && from < states->count && to < states->count);
         states->states[to].hash = states->states[from].hash;
-    }
-    for (size_t i = 0; i < message->n_opened; i++) id_list_push(&states->opened, message->opened[i]->state);
-    for (size_t i = 0; i < message->n_snapshots; i++) {
-        const Lockstep__Worker__V1__Snapshot *snapshot = message->snapshots[i];
-        id_list_append(&states->snapshots, (uint32_t[]){snapshot->slot, snapshot->positions, snapshot->state},
-                       3);
     }
 }
 
@@ -71,17 +62,17 @@ static uint64_t *claim(struct fake_states *states, uint32_t index)
 
 static void take_snapshot(struct fake_states *states, uint32_t slot, uint32_t positions, uint64_t hash)
 {
-    if (states->taken_snapshots == states->snapshots.count) return;
-    const uint32_t *next = states->snapshots.ids + states->taken_snapshots;
-    if (next[0] != slot || next[1] != positions) return;
-    *claim(states, next[2]) = hash;
-    states->taken_snapshots += 3;
+    const struct snapshot *next = states->snapshots;
+    if (states->snapshots_left == 0 || next->slot != slot || next->positions != positions) return;
+    *claim(states, next->state) = hash;
+    states->snapshots++;
+    states->snapshots_left--;
 }
 
 uint64_t fake_states_run(struct fake_states *states, const struct work *work, struct fake_rows rows)
 {
     struct slot *slot = &states->slots[work->slot];
-    if (work->open) *slot = (struct slot){.state = states->opened.ids[states->taken_opened++]};
+    if (work->open) *slot = (struct slot){.state = work->open->state};
     uint64_t *stored = claim(states, slot->state), hash = work->first == 0 ? rows.model : *stored;
     for (uint32_t i = 0; i < slot->journal_count; i++) hash = mix(hash, slot->journal[i]);
     const uint32_t end = work->first + work->count;

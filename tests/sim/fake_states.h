@@ -11,8 +11,8 @@ struct fake_states;
 struct fake_states *fake_states_create(struct capacity capacity);
 void fake_states_destroy(struct fake_states *states);
 
-/* Makes the plan's copies. Its work must then be run in order. */
-void fake_states_take_plan(struct fake_states *states, const Lockstep__Worker__V1__Plan *message);
+/* Makes the plan's copies. Its work must then be run in order, while it is valid. */
+void fake_states_take_plan(struct fake_states *states, const struct plan *plan);
 
 struct fake_rows {
     uint64_t model;                 /* The hash before the first token. */

@@ -362,7 +362,7 @@ void fake_worker_run(struct fake_worker *worker, const Lockstep__Worker__V1__Pla
     worker->totals.steps_ahead += worker->totals.steps > worker->answered_steps;
     waiting->step = message->step;
     waiting->plan = receive(message, &waiting->arena);
-    fake_states_take_plan(worker->states, message);
+    fake_states_take_plan(worker->states, &waiting->plan);
     worker->totals.snapshots += message->n_snapshots;
     bool masked = false;
     for (size_t i = 0; i < waiting->plan.work_count; i++) {
