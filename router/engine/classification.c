@@ -59,6 +59,7 @@ static bool read_prompts(struct classification *classification, struct classific
 static bool submit(struct classification *classification, struct classification_caller caller,
                    struct request **requests, struct error *err)
 {
+    for (size_t i = 1; i < classification->response->n_results; i++) request_lead(requests[0], requests[i]);
     engine_begin_batch(caller.engine);
     size_t *count = &classification->submitted_count;
     for (; *count < classification->response->n_results && check_not_cancelled(err); ++*count) {

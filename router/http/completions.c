@@ -6,6 +6,8 @@
 
 static bool submit_prompts(struct exchange *exchange, struct prompts *prompts, struct error *err)
 {
+    for (uint32_t i = 1; i < prompts->count; i++)
+        request_lead(prompts->items[0].request, prompts->items[i].request);
     size_t bound_bytes = 0;
     for (uint32_t i = 0; i < prompts->count; i++) {
         if (!check_not_cancelled(err)) return false;

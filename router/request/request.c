@@ -1,6 +1,7 @@
 #include "router/request/request.h"
 
 #include "common/memory.h"
+#include "common/numbers.h"
 
 struct ids ids_copy(const uint32_t *ids, size_t count, struct arena *arena)
 {
@@ -17,6 +18,14 @@ void request_set_origin(struct request *request, const struct origin *origin)
     request->cache_salt = arena_copy(&request->arena, buffer_span(&salt));
     request->origin = *origin;
     buffer_free(&salt);
+}
+
+void request_lead(struct request *first, const struct request *other)
+{
+    const uint32_t most = MIN(first->prompt.count - first->unshared_tokens, other->prompt.count - 1);
+    uint32_t shared = 0;
+    while (shared < most && first->prompt.ids[shared] == other->prompt.ids[shared]) shared++;
+    first->unshared_tokens = first->prompt.count - shared;
 }
 
 struct request *request_borrow(struct request *shared)

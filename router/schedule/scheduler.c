@@ -89,6 +89,9 @@ void scheduler_add(struct scheduler *scheduler, struct job *job)
     job->party->job_count++;
     job->scheduled = true;
     job->found_blocks = count_found_blocks(scheduler, job);
+    const struct request *request = job->request;
+    if (scheduler->states && request->unshared_tokens > 0)
+        mark_parting(job, (request->prompt.count - request->unshared_tokens) / TOKENS_PER_BLOCK);
     TAILQ_INSERT_TAIL(&scheduler->jobs, job, link);
 }
 

@@ -83,6 +83,18 @@ START_TEST(a_third_request_hits_where_two_have_parted)
 }
 END_TEST
 
+START_TEST(a_batch_shares_its_prefix_though_its_first_prompt_runs_before_the_others_come)
+{
+    struct sim sim = sim_create(with_states(MANY_STATES), cached(_i), 0);
+    struct request *batch[] = {forking_request(1, 4 * BLOCK, 92, 3), forking_request(2, 2 * BLOCK + 7, 92, 3),
+                               forking_request(3, 2 * BLOCK + 9, 92, 3)};
+    for (size_t i = 1; i < COUNT_OF(batch); i++) request_lead(batch[0], batch[i]);
+    sim_serve_one(&sim, batch[0]);
+    ck_assert_uint_eq(sim_serve(&sim, batch + 1, 2), 4 * BLOCK);
+    sim_destroy(&sim);
+}
+END_TEST
+
 START_TEST(requests_that_come_together_compute_what_they_share_once)
 {
     static const uint32_t shared[] = {4 * BLOCK, BLOCK, 3 * BLOCK, 4 * BLOCK, 3 * BLOCK, 2 * BLOCK};
@@ -295,6 +307,8 @@ void add_tests(TCase *tests)
     tcase_add_loop_test(tests, a_prompt_that_comes_again_hits_its_last_boundary, 0, 2 * BLOCK);
     tcase_add_loop_test(tests, a_next_turn_hits_the_last_boundary_of_an_output, 0, 4 * (BLOCK + 1));
     tcase_add_loop_test(tests, a_third_request_hits_where_two_have_parted, 0, 2);
+    tcase_add_loop_test(tests, a_batch_shares_its_prefix_though_its_first_prompt_runs_before_the_others_come,
+                        0, 2);
     tcase_add_loop_test(tests, requests_that_come_together_compute_what_they_share_once, 0, 4);
     tcase_add_loop_test(tests, a_shared_prefix_outlasts_the_streams_that_hit_it, 0, 2);
     tcase_add_loop_test(tests, choices_share_one_run_of_the_prompt, 0, 8 * 3);
