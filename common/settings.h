@@ -53,6 +53,8 @@ struct settings {
     uint32_t max_connections, max_arriving_mib, receive_seconds;   /* Of each port. */
     const char *weights_dir, *admin_key_file;                      /* Paths, or NULL. */
     const char *spool_dir;                                         /* Likewise. */
+    const char *callers_file, *caller_header;                      /* Or NULL. */
+    uint32_t max_connection_seconds;                               /* 0: no limit. */
     uint32_t max_spool_mib;
     uint32_t max_open_mib;
     uint32_t drain_seconds, frozen_seconds;
@@ -66,10 +68,13 @@ struct settings {
     uint32_t promised_context; /* No flag: what the router tells a restarted worker that clients count on. */
     uint32_t kv_cache_type;    /* enum kv_cache_type */
     bool no_prefix_cache;
-    uint32_t plan_ahead; /* enum plan_ahead */
+    const char *kv_events_endpoint, *kv_events_replay_endpoint, *kv_events_topic; /* Or NULL. */
+    uint32_t plan_ahead;                                                          /* enum plan_ahead */
 
     uint32_t part;        /* enum serve_part */
     const char *link_dir; /* A private folder for the sockets between router and ranks. */
+    uint32_t hosts, host_index;
+    const char *leader, *link_key_file; /* NULL on one host. */
     uint32_t rank;
 };
 
