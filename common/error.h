@@ -11,6 +11,7 @@ enum error_kind {
     ERROR_PRECONDITION, /* The input is right for another server, such as one with another fingerprint. */
     ERROR_UNSUPPORTED,  /* The input asks for something that Lockstep lacks. */
     ERROR_UNAVAILABLE,  /* Trying again later may work. */
+    ERROR_EXHAUSTED,    /* The caller is past a limit of its own, and may try again later. */
     ERROR_INTERNAL,
 };
 

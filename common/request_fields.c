@@ -24,6 +24,8 @@ const struct request_field request_fields[] = {
     {AT(max_draft_tokens, FIELD_COUNT)},
     {AT(prediction, FIELD_OTHER)},
     {AT(parse_output, FIELD_SWITCH)},
+    {AT(priority, FIELD_INTEGER), .least = (double)INT64_MIN, .most = (double)INT64_MAX,
+     .score_has_flag = true, .help = "Among one caller's requests, a lower number runs first."},
 
     {WITHIN("prompt", truncate_prompt_tokens, FIELD_INTEGER), .least = -1, .most = UINT32_MAX,
      .help = "Keep only the prompt's last N tokens."},

@@ -115,9 +115,9 @@ static struct span bearer_token(struct span authorization)
 }
 
 static bool check_key(const struct key_set *set, const char *kind, struct span authorization,
-                      uint32_t *key_line, struct error *err)
+                      struct origin *origin, struct error *err)
 {
-    *key_line = 0;
+    origin->key_line = 0;
     if (set->count == 0) return true;
     const struct span token = bearer_token(authorization);
     if (token.size == 0)
@@ -126,20 +126,21 @@ static bool check_key(const struct key_set *set, const char *kind, struct span a
     const struct known_key given = hash_key((struct api_key){.text = token});
     for (size_t i = 0; i < set->count; i++)
         if (sodium_memcmp(given.hash, set->keys[i].hash, sizeof given.hash) == 0)
-            *key_line = set->keys[i].line;
-    return *key_line != 0 ||
+            origin->key_line = set->keys[i].line;
+    if (origin->key_line != 0) memcpy(&origin->caller.id, given.hash, sizeof origin->caller.id);
+    return origin->key_line != 0 ||
            error_set(err, ERROR_INVALID, "authorization: not one of this server's %s keys", kind);
 }
 
-bool access_check(const struct access *access, struct span authorization, uint32_t *key_line,
+bool access_check(const struct access *access, struct span authorization, struct origin *origin,
                   struct error *err)
 {
-    return check_key(&access->users, "API", authorization, key_line, err);
+    return check_key(&access->users, "API", authorization, origin, err);
 }
 
-bool access_check_admin(const struct access *access, struct span authorization, uint32_t *key_line,
+bool access_check_admin(const struct access *access, struct span authorization, struct origin *origin,
                         struct error *err)
 {
-    if (access->admins.count == 0) return access_check(access, authorization, key_line, err);
-    return check_key(&access->admins, "admin", authorization, key_line, err);
+    if (access->admins.count == 0) return access_check(access, authorization, origin, err);
+    return check_key(&access->admins, "admin", authorization, origin, err);
 }

@@ -4,6 +4,7 @@
 
 #include "common/settings.h"
 #include "common/tls.h"
+#include "router/request/origin.h"
 
 struct access;
 
@@ -14,11 +15,11 @@ void access_destroy(struct access *access);
 /* NULL if the ports speak plain text. */
 const struct tls *access_tls(const struct access *access);
 
-/* Checks the value of the authorization header, which is empty if absent. `*key_line` becomes the line of
- * the key in its file, or 0 if the server has no keys. The time taken tells nothing about the keys. */
-bool access_check(const struct access *access, struct span authorization, uint32_t *key_line,
+/* Checks the value of the authorization header, which is empty if absent. Tells `origin` whose key it is.
+ * The time taken tells nothing about the keys. */
+bool access_check(const struct access *access, struct span authorization, struct origin *origin,
                   struct error *err);
 
 /* The same for the admin's calls, which take only admin keys if there are any. */
-bool access_check_admin(const struct access *access, struct span authorization, uint32_t *key_line,
+bool access_check_admin(const struct access *access, struct span authorization, struct origin *origin,
                         struct error *err);

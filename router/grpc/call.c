@@ -181,6 +181,7 @@ void call_finish(struct call *call, const struct error *err)
         [ERROR_PRECONDITION] = GRPC_STATUS_FAILED_PRECONDITION,
         [ERROR_UNSUPPORTED] = GRPC_STATUS_UNIMPLEMENTED,
         [ERROR_UNAVAILABLE] = GRPC_STATUS_UNAVAILABLE,
+        [ERROR_EXHAUSTED] = GRPC_STATUS_RESOURCE_EXHAUSTED,
         [ERROR_INTERNAL] = GRPC_STATUS_INTERNAL,
     };
     finish_with_status(call, codes[err ? err->kind : ERROR_NONE], err ? err->message : "");
@@ -220,7 +221,7 @@ void call_begin(struct call *call, const struct method *method)
         call_finish(call, &err);
     } else if (!method->needs_no_key &&
                !(method->needs_admin_key ? access_check_admin : access_check)(
-                   call->context->access, header(call, "authorization"), &call->origin.key_line, &err)) {
+                   call->context->access, header(call, "authorization"), &call->origin, &err)) {
         engine_report_refusal(call->context->engine, &call->origin, OUTCOME_UNAUTHENTICATED);
         finish_with_status(call, GRPC_STATUS_UNAUTHENTICATED, err.message);
     } else if (passes_meter(call, method)) {

@@ -8,7 +8,7 @@
 #include "router/http/prompt_fields.h"
 #include "router/http/routes.h"
 
-#define OWN_MEMBERS "system_fingerprint cache_salt use_activation user add_special_tokens "
+#define OWN_MEMBERS "system_fingerprint cache_salt priority use_activation user add_special_tokens "
 
 struct classify_state {
     struct classification *classification;
@@ -68,7 +68,8 @@ static bool read_message(struct json_object *body, const struct served_model *mo
                      is_chat ? OWN_MEMBERS CHAT_PROMPT_MEMBERS : OWN_MEMBERS "input ", arena, err) ||
         !read_bare(body, is_chat, &bare, err) ||
         !json_get_span(body, "system_fingerprint", &fingerprint, err) ||
-        !json_get_span(body, "cache_salt", &salt, err))
+        !json_get_span(body, "cache_salt", &salt, err) ||
+        !read_integer(body, "priority", &message->priority, err))
         return false;
     message->model = shared.model;
     message->fingerprint = message_bytes(fingerprint);

@@ -157,8 +157,8 @@ static int judge_bytes(struct connection *connection, struct span bytes, struct 
     const size_t arrived_bytes = connection->claim.bytes + bytes.size;
     if (!connection->admitted &&
         (declared_bytes > SMALL_REQUEST_BYTES || arrived_bytes > SMALL_REQUEST_BYTES)) {
-        uint32_t key_line;
-        if (!access_check(connection->all->access, buffer_span(&arrival->authorization), &key_line, err))
+        struct origin origin = {0};
+        if (!access_check(connection->all->access, buffer_span(&arrival->authorization), &origin, err))
             return STATUS_UNAUTHORIZED;
         if (connection->spare && !listener_refuse(&connection->all->listener, err)) return HTTP_SERVUNAVAIL;
         connection->admitted = true;

@@ -13,6 +13,7 @@ static const struct {
     [ERROR_PRECONDITION] = {409, "invalid_request_error", "other_fingerprint"},
     [ERROR_UNSUPPORTED] = {400, "invalid_request_error", "unsupported_parameter"},
     [ERROR_UNAVAILABLE] = {503, "server_error", "unavailable"},
+    [ERROR_EXHAUSTED] = {429, "rate_limit_error", "rate_limit_exceeded"},
     [ERROR_INTERNAL] = {500, "server_error", "internal"},
 };
 

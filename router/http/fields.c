@@ -138,9 +138,11 @@ bool read_number(struct json_object *object, const char *key, const char *name, 
                                json_object_get_string(json_member(object, key)), err);
 }
 
-static bool read_integer(struct json_object *value, const struct request_field *field, int64_t *out,
-                         struct error *err)
+bool read_integer(struct json_object *object, const char *name, int64_t *out, struct error *err)
 {
+    const struct request_field *field = request_field_named(name);
+    struct json_object *value = json_member(object, name);
+    if (!value) return true;
     if (!json_object_is_type(value, json_type_int))
         return error_set(err, ERROR_INVALID, "%s: must be an integer", field->name);
     *out = json_object_get_int64(value);
@@ -173,7 +175,7 @@ static bool read_field(struct json_object *body, const struct request_field *fie
     struct span text = {0};
     switch (field->type) {
     case FIELD_NUMBER: return read_number(body, name, name, place.value, err);
-    case FIELD_INTEGER: return read_integer(value, field, place.value, err);
+    case FIELD_INTEGER: return read_integer(body, name, place.value, err);
     case FIELD_TEXTS: return read_texts(value, name, place, arena, err);
     case FIELD_IDS: return read_id_list(value, name, place.value, place.count, arena, err);
     case FIELD_COUNT:

@@ -40,6 +40,9 @@ bool read_fields(struct json_object *body, ProtobufCMessage *message, bool is_ch
 bool read_number(struct json_object *object, const char *key, const char *name, float *out,
                  struct error *err);
 
+/* The same for an integer whose member has the field's name, and may be absent. */
+bool read_integer(struct json_object *object, const char *name, int64_t *out, struct error *err);
+
 /* One string stands for a list of one, or if it is empty for none. */
 bool read_texts(struct json_object *value, const char *name, struct message_place place, struct arena *arena,
                 struct error *err);

@@ -71,7 +71,7 @@ static bool admit(const struct http_context *context, const struct route *route,
 {
     struct error err;
     if ((route->needs_admin_key ? access_check_admin : access_check)(
-            context->access, header(request, "authorization"), &origin->key_line, &err))
+            context->access, header(request, "authorization"), origin, &err))
         return true;
     engine_report_refusal(context->engine, origin, OUTCOME_UNAUTHENTICATED);
     evhttp_add_header(evhttp_request_get_output_headers(request), "WWW-Authenticate", "Bearer");

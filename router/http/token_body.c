@@ -7,7 +7,8 @@
 enum { MAX_REQUEST_ID_BYTES = 1024 };
 
 /* Those that a completion has under the same name. A reply has the last two at its top, for a replay. */
-#define OUTER_MEMBERS "model stream stream_options cache_salt return_token_ids seed system_fingerprint "
+#define OUTER_MEMBERS \
+    "model stream stream_options cache_salt priority return_token_ids seed system_fingerprint "
 
 /* Parameters of a completion that concern its text or its prompt. */
 static const char TEXT_MEMBERS[] = "prompt echo add_special_tokens return_tokens_as_token_ids ";

@@ -25,15 +25,13 @@ static bool read_all_but_prompts(const struct served_model *model,
 {
     static const uint32_t first_label = 0;
     static const struct branch branch = {.known = {&first_label, 1}};
-    const struct target_fields target = {message_span(message->model), message_span(message->fingerprint),
-                                         message_span(message->cache_salt)};
     shared->scoring = shared->classifying = true;
     shared->branches = &branch;
     shared->branch_count = shared->returned_count = 1;
     shared->logprobs = (struct logprob_options){
         .wanted = true, .mode = REPORT_RAW_LOGITS, .shape.whole = model->classifier.labels};
-    return read_target(model, target, shared, err) && check_size(model, message->n_prompts, err) &&
-           read_sampling(model, NULL, shared, err) &&
+    return read_target(model, TARGET_FIELDS(message), shared, err) &&
+           check_size(model, message->n_prompts, err) && read_sampling(model, NULL, shared, err) &&
            read_tools(message->tools, &shared->tools, &shared->tools_json, &shared->arena, err);
 }
 

@@ -16,7 +16,12 @@ bool read_ids(const struct served_model *model, const uint32_t *ids, size_t coun
 /* What a request runs on. */
 struct target_fields {
     struct span model, fingerprint, cache_salt;
+    int64_t priority;
 };
+
+#define TARGET_FIELDS(message)                                                                    \
+    ((struct target_fields){message_span((message)->model), message_span((message)->fingerprint), \
+                            message_span((message)->cache_salt), (message)->priority})
 
 bool read_target(const struct served_model *model, struct target_fields fields, struct request *request,
                  struct error *err);

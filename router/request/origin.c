@@ -27,7 +27,7 @@ static void read_trace_id(struct span traceparent, char *trace_id)
 
 struct origin origin_from_headers(const char *api, struct span request_id, struct span traceparent)
 {
-    struct origin origin = {.api = api, .arrived_seconds = clock_seconds()};
+    struct origin origin = {.api = api, .arrived_seconds = clock_seconds(), .caller.weight = 1};
     if (is_request_id(request_id)) {
         memcpy(origin.request_id, request_id.data, request_id.size);
     } else {

@@ -13,10 +13,11 @@ void request_set_origin(struct request *request, const struct origin *origin)
 {
     /* The caller comes first and has a fixed size, so no salt of a client's can spell another caller. */
     struct buffer salt = {0};
-    buffer_append(&salt, (struct span){(const char *)&origin->key_line, sizeof origin->key_line});
+    buffer_append(&salt, (struct span){(const char *)&origin->caller.id, sizeof origin->caller.id});
     buffer_append(&salt, request->cache_salt);
     request->cache_salt = arena_copy(&request->arena, buffer_span(&salt));
     request->origin = *origin;
+    request->origin.caller.weight = MAX(origin->caller.weight, 1);
     buffer_free(&salt);
 }
 

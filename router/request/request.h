@@ -91,6 +91,7 @@ struct request {
     size_t shared_bytes;    /* This request's part of that. */
     atomic_uint borrowers;  /* Of a shared one: all who hold it, less one. */
     struct origin origin;   /* Set when it is submitted. */
+    int64_t priority;       /* Lower runs first, among the requests of its caller. */
     bool scoring;
     bool classifying; /* A kind of scoring; see classify.h. */
     struct ids prompt;

@@ -34,6 +34,7 @@ bool read_target(const struct served_model *model, struct target_fields fields, 
         arena_copy(&request->arena, fields.model.size ? fields.model : span_of(model->name));
     request->fingerprint = arena_copy(&request->arena, fields.fingerprint);
     request->cache_salt = arena_copy(&request->arena, fields.cache_salt);
+    request->priority = fields.priority;
     return true;
 }
 
@@ -58,7 +59,7 @@ bool read_fitting_prompt(const struct served_model *model, const Lockstep__V1__P
 
 /* The fields that Generate and Score have in common, but for the prompt. */
 struct shared_fields {
-    struct span model, fingerprint, cache_salt;
+    struct target_fields target;
     const Lockstep__V1__Sampling *sampling;
     const Lockstep__V1__Stopping *stopping;
     const Lockstep__V1__LogprobOptions *logprobs;
@@ -68,11 +69,10 @@ struct shared_fields {
     const Lockstep__V1__Constraint *constraint;
 };
 
-#define SHARED_FIELDS(message)                                                                             \
-    ((struct shared_fields){message_span((message)->model), message_span((message)->fingerprint),          \
-                            message_span((message)->cache_salt), (message)->sampling, (message)->stopping, \
-                            (message)->logprobs, (message)->return_routed_experts,                         \
-                            (message)->routed_experts_prompt_start, (message)->tools,                      \
+#define SHARED_FIELDS(message)                                                                \
+    ((struct shared_fields){TARGET_FIELDS(message), (message)->sampling, (message)->stopping, \
+                            (message)->logprobs, (message)->return_routed_experts,            \
+                            (message)->routed_experts_prompt_start, (message)->tools,         \
                             (message)->constraint})
 
 static bool read_shared(const struct served_model *model, struct shared_fields fields,
@@ -82,8 +82,7 @@ static bool read_shared(const struct served_model *model, struct shared_fields f
         return error_set(
             err, ERROR_PRECONDITION,
             "model: it is a classifier, which predicts no tokens; call Classify or POST /classify");
-    return read_target(model, (struct target_fields){fields.model, fields.fingerprint, fields.cache_salt},
-                       request, err) &&
+    return read_target(model, fields.target, request, err) &&
            read_sampling(model, fields.sampling, request, err) &&
            read_stopping(model, fields.stopping, request, err) &&
            read_logprobs(model, fields.logprobs, request, err) &&

@@ -127,7 +127,7 @@ REFUSED = [
     ("sampling_params", {"sampling_params": None}),
     ("features", {"features": {"mm_hashes": {"image": ["a"]}}}),
     ("kv_transfer_params", {"kv_transfer_params": {"do_remote_decode": True}}),
-    ("priority", {"priority": 1}),
+    ("priority", {"priority": "high"}),
     ("output_mode", {"output_mode": "text"}),
     ("request_id", {"request_id": "a" * 1025}),
     ("temperature", {"temperature": 0.5}),
