@@ -1,0 +1,2 @@
+add_library(lockstep_journal STATIC journal.c)
+target_link_libraries(lockstep_journal PUBLIC lockstep_common)
