@@ -6,6 +6,7 @@
 #include "common/check.h"
 #include "common/memory.h"
 #include "common/numbers.h"
+#include "router/events/journal.h"
 
 struct page {
     uint32_t next; /* In its block, or among the free pages. */
@@ -23,7 +24,8 @@ TAILQ_HEAD(page_list, page);
 
 struct block_pool {
     struct cache_shape shape;
-    bool renews;
+    bool renews, holds_states;
+    struct journal *journal;
     struct page *pages;
     struct page **buckets; /* As many as there are pages. */
     struct page_list cached[WATCHED_BY_SEVERAL + 1];
@@ -55,6 +57,17 @@ void block_pool_destroy(struct block_pool *pool)
     free(pool->buckets);
     free(pool->pages);
     free(pool);
+}
+
+void block_pool_set_journal(struct block_pool *pool, struct journal *journal, bool holds_states)
+{
+    pool->journal = journal;
+    pool->holds_states = holds_states;
+}
+
+static enum cache_part part_of(const struct block_pool *pool, const struct page *block)
+{
+    return pool->holds_states ? PART_STATE : (enum cache_part)block->kind;
 }
 
 struct cache_shape block_pool_shape(const struct block_pool *pool)
@@ -113,13 +126,19 @@ static void free_pages(struct block_pool *pool, uint32_t block)
     }
 }
 
-static void evict(struct block_pool *pool, struct page *block)
+static void drop_cached(struct block_pool *pool, struct page *block)
 {
     pool->census.cached -= pages_of(pool, block->kind);
     TAILQ_REMOVE(list_of(pool, block), block, link);
     *link_to(pool, block->kind, &block->key) = block->next_in_bucket;
     block->published = false;
     free_pages(pool, (uint32_t)(block - pool->pages));
+}
+
+static void evict(struct block_pool *pool, struct page *block)
+{
+    journal_removed(pool->journal, part_of(pool, block), &block->key);
+    drop_cached(pool, block);
 }
 
 static uint32_t take_page(struct block_pool *pool)
@@ -171,7 +190,8 @@ uint32_t block_pool_next_page(const struct block_pool *pool, uint32_t page)
     return pool->pages[page].next;
 }
 
-void block_pool_publish(struct block_pool *pool, uint32_t block, const struct block_key *key)
+void block_pool_publish(struct block_pool *pool, uint32_t block, const struct block_key *key,
+                        const struct block_content *content)
 {
     if (block == BLOCK_NONE) return;
     struct page *published = &pool->pages[block];
@@ -180,7 +200,9 @@ void block_pool_publish(struct block_pool *pool, uint32_t block, const struct bl
     if (other && (other->references > 0 || !pool->renews)) return;
     if (other) {
         published->watchers = other->watchers;
-        evict(pool, other);
+        drop_cached(pool, other);
+    } else {
+        journal_stored(pool->journal, part_of(pool, published), key, content);
     }
     published->key = *key;
     published->published = true;

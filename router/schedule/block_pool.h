@@ -24,11 +24,16 @@ struct block_key {
 };
 
 struct block_pool;
+struct block_content;
+struct journal;
 
 /* It has the pages for so many blocks of each kind, which either kind may take. With `renews`, a block that
  * is published takes the key from a cached one. */
 struct block_pool *block_pool_create(uint32_t block_count, struct cache_shape shape, bool renews);
 void block_pool_destroy(struct block_pool *pool);
+
+/* Tells `journal`, which may be NULL, of every key that comes or goes. */
+void block_pool_set_journal(struct block_pool *pool, struct journal *journal, bool holds_states);
 
 struct cache_shape block_pool_shape(const struct block_pool *pool);
 
@@ -51,8 +56,9 @@ void block_pool_release(struct block_pool *pool, uint32_t block);
 /* The next page of its block, or BLOCK_NONE. */
 uint32_t block_pool_next_page(const struct block_pool *pool, uint32_t page);
 
-/* Makes a filled block findable, unless another of its kind keeps the key. */
-void block_pool_publish(struct block_pool *pool, uint32_t block, const struct block_key *key);
+/* Makes a filled block findable, unless another of its kind keeps the key. `content` is for the journal. */
+void block_pool_publish(struct block_pool *pool, uint32_t block, const struct block_key *key,
+                        const struct block_content *content);
 
 /* The block with this key and one more reference, or BLOCK_NONE. */
 uint32_t block_pool_find(struct block_pool *pool, enum block_kind kind, const struct block_key *key);

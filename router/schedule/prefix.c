@@ -6,6 +6,7 @@
 #include "common/check.h"
 #include "common/memory.h"
 #include "common/numbers.h"
+#include "router/events/journal.h"
 
 /* The first byte keeps a salt from ever spelling what a block's hash reads. */
 enum hashed { HASHED_SALT, HASHED_BLOCK };
@@ -138,12 +139,17 @@ uint32_t prefix_skip_cached(struct prefix *prefix, struct block_pool *pool, stru
     return prefix->computed - start;
 }
 
-void prefix_publish(struct prefix *prefix, struct block_pool *pool, struct keyed_tokens tokens)
+void prefix_publish(struct prefix *prefix, struct block_pool *pool, struct keyed_tokens tokens,
+                    struct span salt)
 {
     for (; prefix->keyed_blocks < prefix->computed / TOKENS_PER_BLOCK; prefix->keyed_blocks++) {
-        prefix->key = key_of(prefix->keyed_blocks, &prefix->key, tokens);
-        block_pool_publish(pool, prefix->blocks.ids[prefix->keyed_blocks], &prefix->key);
-        block_pool_publish(pool, prefix_sliding_block(prefix, prefix->keyed_blocks), &prefix->key);
+        const uint32_t block = prefix->keyed_blocks;
+        const struct block_key parent = prefix->key;
+        const struct block_content content = {tokens.ids + (size_t)block * TOKENS_PER_BLOCK,
+                                              block ? &parent : NULL, tokens.prompt.adapter, salt};
+        prefix->key = key_of(block, &parent, tokens);
+        block_pool_publish(pool, prefix->blocks.ids[block], &prefix->key, &content);
+        block_pool_publish(pool, prefix_sliding_block(prefix, block), &prefix->key, &content);
     }
 }
 

@@ -79,8 +79,9 @@ struct found_prefix prefix_search(const struct prefix *prefix, struct block_pool
 uint32_t prefix_skip_cached(struct prefix *prefix, struct block_pool *pool, struct keyed_tokens tokens,
                             uint32_t end);
 
-/* Offers the cache the blocks that have become full. */
-void prefix_publish(struct prefix *prefix, struct block_pool *pool, struct keyed_tokens tokens);
+/* Offers the cache the blocks that have become full. `salt` is the client's, for the pool's journal. */
+void prefix_publish(struct prefix *prefix, struct block_pool *pool, struct keyed_tokens tokens,
+                    struct span salt);
 
 /* A prefix of the first `positions` of `source`, with the same blocks. `source` must hold their window.
  * If the last block is not full, only one of the two may write to it. The caller sets its `key`. */

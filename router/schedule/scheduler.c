@@ -1,6 +1,7 @@
 /* The life of a job: how it enters, and every way that it leaves. */
 #include "common/check.h"
 #include "common/memory.h"
+#include "router/events/journal.h"
 #include "router/schedule/state.h"
 
 static void free_step(struct step *step)
@@ -19,6 +20,9 @@ static void take_capacity(struct scheduler *scheduler, struct capacity capacity)
     const bool renews = capacity.cache.sliding_pages > 0 || capacity.states > 0;
     scheduler->pool = block_pool_create(capacity.kv_blocks, capacity.cache, renews);
     scheduler->states = capacity.states ? block_pool_create(capacity.states, FLAT_CACHE, true) : NULL;
+    block_pool_set_journal(scheduler->pool, scheduler->journal, false);
+    if (scheduler->states) block_pool_set_journal(scheduler->states, scheduler->journal, true);
+    journal_cleared(scheduler->journal, capacity.cache);
     for (size_t i = 0; i < MAX_OPEN_STEPS; i++) {
         free_step(&scheduler->steps[i]);
         scheduler->steps[i] = (struct step){.planned = NEW_ARRAY(struct planned, capacity.slots)};
@@ -37,6 +41,7 @@ struct scheduler *scheduler_create(struct capacity capacity, struct scheduler_op
 {
     struct scheduler *scheduler = NEW(struct scheduler);
     scheduler->prefix_cache = options.prefix_cache;
+    scheduler->journal = options.journal;
     scheduler->forced_drafts = options.forced_drafts;
     scheduler->plan_ahead = options.plan_ahead;
     scheduler->drafts = (struct draft_policy){

@@ -27,6 +27,7 @@ struct scheduler_options {
     bool worker_drafts, worker_demanded; /* See struct draft_policy. */
     bool forced_drafts;                  /* Text that a grammar forces may serve as a draft. */
     struct sparsity sparsity;
+    struct journal *journal; /* Or NULL. It is told what the prefix cache holds. */
 };
 
 struct scheduler;

@@ -167,8 +167,12 @@ void skip_cached(struct scheduler *scheduler, struct sequence *sequence, enum se
 
 void publish_blocks(struct scheduler *scheduler, struct sequence *sequence)
 {
-    if (scheduler->prefix_cache)
-        prefix_publish(&sequence->prefix, scheduler->pool, sequence_keyed_tokens(sequence));
+    struct prefix *prefix = &sequence->prefix;
+    if (!scheduler->prefix_cache || prefix->keyed_blocks >= prefix->computed / TOKENS_PER_BLOCK) return;
+    /* The client's salt comes after the caller; see request_set_origin. */
+    const struct request *request = sequence->job->request;
+    prefix_publish(prefix, scheduler->pool, sequence_keyed_tokens(sequence),
+                   span_from(request->cache_salt, sizeof request->origin.caller.id));
 }
 
 void slide_window(struct scheduler *scheduler, struct sequence *sequence)

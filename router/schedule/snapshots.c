@@ -126,7 +126,7 @@ static void publish_snapshot(struct scheduler *scheduler, struct sequence *seque
     sequence->has_passing_key =
         worth == WORTH_A_WHILE && block_pool_lacks(scheduler->states, BLOCK_FULL, &key);
     sequence->passing_key = key;
-    block_pool_publish(scheduler->states, snapshot.state, &key);
+    block_pool_publish(scheduler->states, snapshot.state, &key, NULL);
     if (worth == WORTH_ANOTHER)
         move_watch(scheduler, job, blocks == lasting_blocks(job) ? &sequence->prompt_end : &sequence->hit_end,
                    blocks);

@@ -69,6 +69,7 @@ struct scheduler {
     enum plan_ahead plan_ahead;
     struct block_pool *pool;
     struct block_pool *states; /* NULL for a model without recurrent layers. */
+    struct journal *journal;
     struct id_list free_slots;
     struct draft_policy drafts;
     struct pace pace;
