@@ -12,6 +12,8 @@ pkg_check_modules(sodium REQUIRED IMPORTED_TARGET libsodium)
 pkg_check_modules(utf8proc REQUIRED IMPORTED_TARGET libutf8proc)
 pkg_check_modules(xxhash REQUIRED IMPORTED_TARGET libxxhash)
 pkg_check_modules(zmq REQUIRED IMPORTED_TARGET libzmq)
+# Only its packer is used, which is all in its headers.
+find_path(MSGPACK_INCLUDE_DIR msgpack/pack.h REQUIRED)
 
 # pkg-config lists the dozens of libraries that gRPC uses itself.
 add_link_options(LINKER:--as-needed)

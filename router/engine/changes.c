@@ -25,6 +25,18 @@ static void list_adapters(struct engine *engine)
     served_model_set_adapters(engine->model, listed, count);
 }
 
+/* Gateways split the list at commas, so a name that has one would pass for two others. */
+static void name_ready_adapters(struct engine *engine)
+{
+    struct buffer names = {0};
+    for (const struct adapter *adapter = NULL; (adapter = adapter_table_next(engine->adapters, adapter));)
+        if (adapter->state == ADAPTER_NAMED && adapter->failure.kind == ERROR_NONE &&
+            !strchr(adapter->name, ','))
+            buffer_printf(&names, "%s%s", names.size ? "," : "", adapter->name);
+    metrics_set_adapters(engine->metrics, buffer_span(&names));
+    buffer_free(&names);
+}
+
 static void count_adapters(struct engine *engine)
 {
     uint32_t named = 0, retiring = 0, lost = 0;
@@ -38,6 +50,7 @@ static void count_adapters(struct engine *engine)
     metrics_set(engine->metrics, METRIC_ADAPTERS, named);
     metrics_set(engine->metrics, METRIC_RETIRING_ADAPTERS, retiring);
     metrics_set(engine->metrics, METRIC_LOST_ADAPTERS, lost);
+    name_ready_adapters(engine);
 }
 
 /* Before any answer, since the caller may look as soon as it has one. */

@@ -1,2 +1,2 @@
-add_library(lockstep_observe STATIC metrics.c progress.c)
-target_link_libraries(lockstep_observe PUBLIC lockstep_request)
+add_library(lockstep_observe STATIC gateway_gauges.c metrics.c progress.c)
+target_link_libraries(lockstep_observe PUBLIC lockstep_events lockstep_request)

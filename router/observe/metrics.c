@@ -1,11 +1,13 @@
 #include "router/observe/metrics.h"
 
 #include <inttypes.h>
+#include <pthread.h>
 #include <stdatomic.h>
 
 #include "common/check.h"
 #include "common/memory.h"
 #include "common/numbers.h"
+#include "common/utf8.h"
 
 enum metric_type { GAUGE, COUNTER, COUNTER_BY_OUTCOME, HISTOGRAM };
 
@@ -84,16 +86,16 @@ struct metrics {
     _Atomic uint64_t values[METRIC_COUNT]; /* Of a histogram: its sum, in microseconds. */
     _Atomic uint64_t buckets[METRIC_COUNT][BOUNDED_BUCKETS + 1];
     _Atomic uint64_t outcomes[OUTCOME_COUNT];
+    pthread_mutex_t adapters_mutex;
+    struct buffer adapters;
 };
 
 const char *outcome_name(enum outcome outcome)
 {
     static const char *const names[OUTCOME_COUNT] = {
-        [OUTCOME_OK] = "ok",
-        [OUTCOME_CANCELLED] = "cancelled",
-        [OUTCOME_INVALID] = "invalid",
-        [OUTCOME_UNAUTHENTICATED] = "unauthenticated",
-        [OUTCOME_UNAVAILABLE] = "unavailable",
+        [OUTCOME_OK] = "ok",           [OUTCOME_CANCELLED] = "cancelled",
+        [OUTCOME_INVALID] = "invalid", [OUTCOME_UNAUTHENTICATED] = "unauthenticated",
+        [OUTCOME_LIMITED] = "limited", [OUTCOME_UNAVAILABLE] = "unavailable",
         [OUTCOME_FAILED] = "failed",
     };
     return names[outcome];
@@ -101,11 +103,15 @@ const char *outcome_name(enum outcome outcome)
 
 struct metrics *metrics_create(void)
 {
-    return NEW(struct metrics);
+    struct metrics *metrics = NEW(struct metrics);
+    pthread_mutex_init(&metrics->adapters_mutex, NULL);
+    return metrics;
 }
 
 void metrics_destroy(struct metrics *metrics)
 {
+    pthread_mutex_destroy(&metrics->adapters_mutex);
+    buffer_free(&metrics->adapters);
     free(metrics);
 }
 
@@ -133,6 +139,41 @@ void metrics_observe(struct metrics *metrics, enum metric metric, double seconds
 void metrics_count_request(struct metrics *metrics, enum outcome outcome)
 {
     metrics->outcomes[outcome]++;
+}
+
+uint64_t metrics_get(const struct metrics *metrics, enum metric gauge)
+{
+    CHECK(rows[gauge].type == GAUGE);
+    return metrics->values[gauge];
+}
+
+void metrics_set_adapters(struct metrics *metrics, struct span names)
+{
+    pthread_mutex_lock(&metrics->adapters_mutex);
+    buffer_truncate(&metrics->adapters, 0);
+    buffer_append(&metrics->adapters, names);
+    pthread_mutex_unlock(&metrics->adapters_mutex);
+}
+
+void metrics_read_adapters(struct metrics *metrics, struct buffer *out)
+{
+    pthread_mutex_lock(&metrics->adapters_mutex);
+    buffer_append(out, buffer_span(&metrics->adapters));
+    pthread_mutex_unlock(&metrics->adapters_mutex);
+}
+
+void metrics_append_label(struct buffer *out, const char *name, struct span value)
+{
+    struct buffer text = {0};
+    utf8_repair(&text, value, false);
+    buffer_printf(out, "%s=\"", name);
+    for (size_t i = 0; i < text.size; i++) {
+        const char byte = text.data[i];
+        if (byte == '\\' || byte == '"' || byte == '\n') buffer_append_byte(out, '\\');
+        buffer_append_byte(out, byte == '\n' ? 'n' : byte);
+    }
+    buffer_append_byte(out, '"');
+    buffer_free(&text);
 }
 
 /* The count is summed from the buckets, so that the two agree even while another thread adds to them. */

@@ -1,4 +1,5 @@
-/* The server's Prometheus metrics. Any thread; an update is an atomic operation or two, and takes no lock. */
+/* The server's Prometheus metrics. Any thread; a number is updated by an atomic operation or two, without a
+ * lock. */
 #pragma once
 
 #include "common/buffer.h"
@@ -49,6 +50,7 @@ enum outcome {
     OUTCOME_CANCELLED,
     OUTCOME_INVALID,
     OUTCOME_UNAUTHENTICATED,
+    OUTCOME_LIMITED,
     OUTCOME_UNAVAILABLE,
     OUTCOME_FAILED,
     OUTCOME_COUNT
@@ -67,6 +69,15 @@ void metrics_add(struct metrics *metrics, enum metric metric, uint64_t amount);
 void metrics_observe(struct metrics *metrics, enum metric metric, double seconds);
 
 void metrics_count_request(struct metrics *metrics, enum outcome outcome);
+
+uint64_t metrics_get(const struct metrics *metrics, enum metric gauge);
+
+/* The names of the adapters that are ready, with commas between them. Reading appends. */
+void metrics_set_adapters(struct metrics *metrics, struct span names);
+void metrics_read_adapters(struct metrics *metrics, struct buffer *out);
+
+/* Appends NAME="VALUE". The value may be any bytes. */
+void metrics_append_label(struct buffer *out, const char *name, struct span value);
 
 /* Appends all of them in Prometheus's text format, version 0.0.4. */
 void metrics_write(const struct metrics *metrics, struct buffer *out);

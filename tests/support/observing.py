@@ -2,7 +2,10 @@
 
 import contextlib
 import http.client
+import re
 from typing import Any
+
+from prometheus_client.parser import text_string_to_metric_families
 
 from support.client import TIMEOUT_SECONDS
 from support.files import strict_json
@@ -20,9 +23,20 @@ def metrics_text(http_url: str) -> str:
 
 
 def metrics(http_url: str) -> dict[str, float]:
-    """The samples by their name and labels, without the `lockstep_` that all begin with."""
-    samples = (line.split() for line in metrics_text(http_url).splitlines() if not line.startswith("#"))
-    return {name.removeprefix("lockstep_"): float(value) for name, value in samples}
+    """The samples that begin with `lockstep_`, by the rest of their name and their labels."""
+    samples = re.findall(r"^lockstep_(.*) (\S+)$", metrics_text(http_url), re.MULTILINE)
+    return {name: float(value) for name, value in samples}
+
+
+def gateway_gauges(http_url: str) -> dict[str, tuple[dict[str, str], float]]:
+    """The labels and the value of each metric that begins with `vllm:`, by the rest of its name."""
+    families = text_string_to_metric_families(metrics_text(http_url))
+    return {
+        sample.name.removeprefix("vllm:"): (sample.labels, sample.value)
+        for family in families
+        if family.name.startswith("vllm:") and family.type == "gauge"
+        for sample in family.samples
+    }
 
 
 def wait_for_metric(server: Server, name: str, value: float) -> None:
