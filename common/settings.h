@@ -57,7 +57,7 @@ struct settings {
     uint32_t max_connection_seconds;                               /* 0: no limit. */
     uint32_t max_spool_mib;
     uint32_t max_open_mib;
-    uint32_t drain_seconds, frozen_seconds;
+    uint32_t drain_delay_seconds, drain_seconds, frozen_seconds;
     uint32_t log_format;    /* enum log_format */
     uint32_t logprobs_mode; /* enum report_mode */
     bool enable_return_routed_experts;

@@ -271,7 +271,7 @@ static enum engine_state apparent_state(struct engine *engine)
     return state == ENGINE_SERVING && engine->restoring ? ENGINE_RESTARTING : state;
 }
 
-const struct served_model *engine_model(struct engine *engine, struct error *err)
+const struct served_model *engine_running_model(struct engine *engine, struct error *err)
 {
     static const char *const reasons[] = {
         [ENGINE_STARTING] = "the server is starting",
@@ -279,12 +279,19 @@ const struct served_model *engine_model(struct engine *engine, struct error *err
         [ENGINE_STRANDED] = "the server is restarting its workers",
         [ENGINE_FAILED] = "the server has failed",
     };
-    const char *reason = engine->draining ? "the server is shutting down" : reasons[apparent_state(engine)];
+    const char *reason = reasons[apparent_state(engine)];
     if (!reason && engine->model_is_lost)
         reason = "the server cannot load the adapter that it serves again, and its log says why. It keeps "
                  "trying, so undo that change, or give the model's name another with LoadAdapter";
     if (!reason) return engine->model;
-    if (engine->draining || !recovery_obstacle(engine, err)) error_set(err, ERROR_UNAVAILABLE, "%s", reason);
+    if (!recovery_obstacle(engine, err)) error_set(err, ERROR_UNAVAILABLE, "%s", reason);
+    return NULL;
+}
+
+const struct served_model *engine_model(struct engine *engine, struct error *err)
+{
+    if (!engine->draining) return engine_running_model(engine, err);
+    error_set(err, ERROR_UNAVAILABLE, "the server is shutting down");
     return NULL;
 }
 
@@ -292,7 +299,7 @@ struct stream *engine_submit(struct engine *engine, struct request *request, con
                              struct stream_waker waker, struct error *err)
 {
     request_set_origin(request, origin);
-    const struct served_model *model = engine_model(engine, err);
+    const struct served_model *model = engine_running_model(engine, err);
     struct job *job =
         model ? job_create(request, model, draft_is(engine, "auto") || draft_is(engine, "ngram")) : NULL;
     struct stream *stream = job ? mailbox_open(engine->mailbox, request, job, waker, err) : NULL;

@@ -22,6 +22,9 @@ void engine_destroy(struct engine *engine);
  * cannot be served: while workers start or restart, while --adapter is lost, and after engine_drain. */
 const struct served_model *engine_model(struct engine *engine, struct error *err);
 
+/* The same, but a drain does not count: the ports decide which requests have come in time. */
+const struct served_model *engine_running_model(struct engine *engine, struct error *err);
+
 /* Takes ownership of `request`, even if it fails. The caller releases the stream. */
 struct stream *engine_submit(struct engine *engine, struct request *request, const struct origin *origin,
                              struct stream_waker waker, struct error *err);
@@ -62,7 +65,7 @@ void engine_report_refusal(struct engine *engine, const struct origin *origin, e
 /* Appends the metrics in Prometheus's text format. Works in every state, and never waits for a step. */
 void engine_write_metrics(struct engine *engine, struct buffer *out);
 
-/* Refuses new requests from now on, and ends any pause. */
+/* Fails readiness and refuses the admin's calls from now on, and ends any pause. */
 void engine_drain(struct engine *engine);
 
 /* The streams that have not been released, and the admin's calls that have not ended. */

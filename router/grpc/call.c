@@ -65,6 +65,11 @@ static struct span header(const struct call *call, const char *name)
     return (struct span){0};
 }
 
+struct span call_ticket(const struct call *call)
+{
+    return header(call, TICKET_HEADER);
+}
+
 void call_read(struct call *call)
 {
     const grpc_op read = {.op = GRPC_OP_RECV_MESSAGE, .data.recv_message.recv_message = &call->received};
@@ -78,7 +83,7 @@ struct taken_message call_take_message(struct call *call)
     const struct taken_message message = {call->received, call->claim};
     call->received = NULL;
     call->claim.bytes = 0;
-    tickets_renew(relay_tickets(call->context->relay), header(call, TICKET_HEADER));
+    tickets_renew(relay_tickets(call->context->relay), call_ticket(call));
     return message;
 }
 
@@ -199,7 +204,7 @@ static void refuse(struct call *call, grpc_status_code code, const struct error 
 static bool passes_meter(struct call *call, const struct method *method)
 {
     struct error err;
-    const enum verdict verdict = relay_verdict(call->context->relay, header(call, TICKET_HEADER), &err);
+    const enum verdict verdict = relay_verdict(call->context->relay, call_ticket(call), &err);
     const bool takes_spare = method->needs_no_key || (method->needs_admin_key && !method->reads_ahead);
     if (verdict == VERDICT_NONE || (verdict == VERDICT_SPARE_CONNECTION && takes_spare)) return true;
     refuse(call, verdict == VERDICT_TOO_LARGE ? GRPC_STATUS_RESOURCE_EXHAUSTED : GRPC_STATUS_UNAVAILABLE,
@@ -284,7 +289,7 @@ static void take_message(struct call *call)
     } else if (!call->method->reads_ahead) {
         /* The admin's call may wait for a drain, which outlasts a spare connection's time. */
         if (call->method->needs_admin_key)
-            tickets_clear(relay_tickets(call->context->relay), header(call, TICKET_HEADER));
+            tickets_clear(relay_tickets(call->context->relay), call_ticket(call));
         call->method->on_message(call);
     }
 }

@@ -99,6 +99,9 @@ void call_await(struct call_context *context, grpc_server *server, grpc_completi
 /* `method` is NULL if the path is unknown. */
 void call_begin(struct call *call, const struct method *method);
 
+/* Its name at the meter. */
+struct span call_ticket(const struct call *call);
+
 void call_handle(struct call_tag *tag, bool succeeded);
 
 /* Ends the calls whose message has taken too long. */

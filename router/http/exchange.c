@@ -314,7 +314,7 @@ static void on_task_done(evutil_socket_t none, short what, void *context)
 static bool start_preparing(struct exchange *exchange)
 {
     if (!exchange->route->needs_no_model) {
-        exchange->model = engine_model(exchange->context->engine, &exchange->error);
+        exchange->model = engine_running_model(exchange->context->engine, &exchange->error);
         if (!exchange->model) return false;
     }
     if (!has_body(exchange)) {

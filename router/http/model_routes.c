@@ -8,11 +8,10 @@
 #include "router/http/routes.h"
 #include "router/request/validate.h"
 
-/* An exchange gets this far only while new requests are taken. */
 static bool health(struct exchange *exchange, struct json_object *body, struct error *err)
 {
     (void)body;
-    (void)err;
+    if (!engine_model(exchange->context->engine, err)) return false;
     buffer_append_string(&exchange->answer, "{\"status\":\"serving\"}");
     return true;
 }
