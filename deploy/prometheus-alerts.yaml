@@ -2,6 +2,32 @@
 groups:
   - name: lockstep
     rules:
+      # The other rules need a replica's metrics. These find it by those that it had, whatever its job is called.
+      - alert: LockstepReplicaDown
+        expr: up == 0 and last_over_time(lockstep_ready[7d])
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} no longer answers. Check its node, and whether it ran out of memory."
+
+      # One that has never answered is known only by its job, which the Helm chart names so. It may be downloading.
+      - alert: LockstepReplicaDoesNotStart
+        expr: up{job=~".*lockstep.*"} == 0 unless last_over_time(lockstep_ready[7d])
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has not answered in its first half hour. Check its download and its log."
+
+      # A pod that is gone, or has no node, is no target. This also fires for an hour after an uninstall.
+      - alert: LockstepNoReplicaReady
+        expr: >-
+          max by (namespace, job) (max_over_time(lockstep_ready[1h])) == 1
+          unless on (namespace, job) lockstep_ready == 1
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "No replica of {{ $labels.job }} takes requests."
+
       - alert: LockstepNotReady
         expr: lockstep_ready == 0
         for: 10m

@@ -1,12 +1,14 @@
 """What the Helm chart renders and refuses, and what a real API server makes of it."""
 
 import json
+import shutil
 
 import pytest
 import yaml
 
+from support import ROOT
 from support.command import Command
-from support.kubernetes import CHART, Kubernetes
+from support.kubernetes import CHART, Kubernetes, by_kind, pod_from
 
 pytestmark = pytest.mark.full
 
@@ -45,21 +47,25 @@ VARIANTS = {
     "everything": EVERYTHING,
 }
 
-# Stands in for the Prometheus Operator's definition, and checks no field.
-SERVICE_MONITORS = """
-apiVersion: apiextensions.k8s.io/v1
-kind: CustomResourceDefinition
-metadata: {name: servicemonitors.monitoring.coreos.com}
-spec:
-  group: monitoring.coreos.com
-  names: {kind: ServiceMonitor, plural: servicemonitors}
-  scope: Namespaced
-  versions:
-    - name: v1
-      served: true
-      storage: true
-      schema: {openAPIV3Schema: {type: object, x-kubernetes-preserve-unknown-fields: true}}
-"""
+GROUP = {"leaderWorkerSet": {"enabled": True, "linkKeySecret": "link"}}
+POOL = {"enabled": True, "endpointPicker": {"service": "picker"}}
+KEDA = {"enabled": True, "keda": {"prometheusUrl": "http://prometheus.example:9090"}}
+FLEET = EVERYTHING | {
+    "leaderWorkerSet": GROUP["leaderWorkerSet"] | {"hosts": 4, "annotations": {"a": "1"}},
+    "spool": {},
+    "flags": {"model-name": "chat"},
+    "model": EVERYTHING["model"] | {"downloadUser": 1337},
+    "router": {"memoryMiB": 2048},
+    "workers": {"gpus": 4, "memoryMiB": 2_000_000},
+    "callers": {"named": {"chat": {"weight": 4}}, "header": "x-team"},
+    "kvEvents": {"enabled": True},
+    "inferencePool": POOL | {"route": {"parentRefs": [{"name": "gateway"}], "hostnames": ["chat.example"]}},
+    "autoscaling": KEDA,
+}
+FLEET_KINDS = "LeaderWorkerSet", "InferencePool", "HTTPRoute", "ScaledObject", "ServiceMonitor"
+
+# The values.yaml of a chart that has been in use, and what that chart rendered for some users' values.
+EARLIER = json.loads((ROOT / "tests/golden/earlier_chart.json").read_text())
 
 
 @pytest.fixture
@@ -71,39 +77,32 @@ def offline(tmp_path):
 def cluster(tmp_path_factory):
     kubernetes = Kubernetes(tmp_path_factory.mktemp("cluster"))
     with kubernetes.api_server():
-        kubernetes.kubectl("apply", "-f-", stdin=SERVICE_MONITORS)
-        kubernetes.kubectl("wait", "--for=condition=Established", "--timeout=120s", "crd", "--all")
-        levels = [f"pod-security.kubernetes.io/{mode}=restricted" for mode in ("enforce", "warn")]
-        kubernetes.kubectl("label", "namespace", "default", *levels)
-        kubernetes.kubectl("create", "serviceaccount", "default")
         yield kubernetes
 
 
-def admit(cluster, *objects):
-    flags = ["--dry-run=server", "--validate=strict", "--warnings-as-errors"]
-    cluster.kubectl("create", *flags, "-f-", stdin=yaml.safe_dump_all(objects))
-
-
 def pod_of(objects):
-    """Pod Security only warns about a Deployment; it is enforced on the pods."""
-    template = objects["Deployment"]["spec"]["template"]
-    return template | {"apiVersion": "v1", "kind": "Pod", "metadata": template["metadata"] | {"name": "pod"}}
+    return pod_from(objects["Deployment"]["spec"]["template"])
+
+
+def pods_of_group(objects):
+    group = objects["LeaderWorkerSet"]["spec"]["leaderWorkerTemplate"]
+    return pod_from(group["leaderTemplate"]), pod_from(group["workerTemplate"])
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_the_api_server_accepts_the_chart_as_restricted(cluster, variant):
     cluster.helm("lint", "--strict", CHART, values=VARIANTS[variant])
     objects = cluster.render(VARIANTS[variant])
-    admit(cluster, *objects.values(), pod_of(objects))
+    cluster.admit(*objects.values(), pod_of(objects))
 
 
 def test_the_api_server_refuses_planted_faults(cluster):
     as_root = pod_of(cluster.render({"pod": {"securityContext": {"runAsUser": 0}}}))
     with pytest.raises(AssertionError, match='is forbidden: violates PodSecurity "restricted'):
-        admit(cluster, as_root)
+        cluster.admit(as_root)
     misspelt = cluster.render({"router": {"resources": {"limit": {"cpu": 1}}}})
     with pytest.raises(AssertionError, match="unknown field"):
-        admit(cluster, misspelt["Deployment"])
+        cluster.admit(misspelt["Deployment"])
 
 
 def test_a_release_installs_upgrades_and_selects_its_own_pods(cluster):
@@ -118,6 +117,143 @@ def test_a_release_installs_upgrades_and_selects_its_own_pods(cluster):
     assert budget["spec"]["selector"]["matchLabels"].items() <= pod_labels
     assert monitor["spec"]["selector"]["matchLabels"].items() <= service["metadata"]["labels"].items()
     assert autoscaler["spec"]["scaleTargetRef"]["name"] == deployment["metadata"]["name"]
+
+
+@pytest.mark.parametrize("release", ["0.1.0", "0.2.0"])
+@pytest.mark.parametrize("case", EARLIER["cases"])
+def test_an_upgrade_that_reuses_values_changes_nothing(cluster, tmp_path, release, case):
+    """Helm then takes the defaults of the installed chart, which lack every later value."""
+    values, rendered = EARLIER["cases"][case]["values"], EARLIER["cases"][case]["rendered"]
+    later = ["spool", "adapters"] if release == "0.1.0" else []
+    defaults = {name: value for name, value in EARLIER["defaults"].items() if name not in later}
+    (tmp_path / "Chart.yaml").write_text(f"{{apiVersion: v2, name: lockstep, version: {release}}}")
+    (tmp_path / "values.yaml").write_text(json.dumps(defaults))
+    cluster.helm("install", "lockstep", tmp_path, values=values)
+    try:
+        flags = ["--reuse-values", "--dry-run=server", "--output=json"]
+        upgraded = json.loads(cluster.helm("upgrade", "lockstep", CHART, *flags, values={}))
+    finally:
+        cluster.kubectl("delete", "secret", "--selector=owner=helm,name=lockstep")
+    assert without_version(by_kind(upgraded["manifest"])) == rendered
+    assert without_version(cluster.render(values)) == rendered
+
+
+def without_version(objects):
+    version = yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"]
+    return json.loads(json.dumps(objects).replace(version, "VERSION"))
+
+
+def test_every_new_feature_can_be_set_on_values_that_are_reused(offline, tmp_path):
+    chart = shutil.copytree(CHART, tmp_path / "chart")
+    (chart / "values.yaml").write_text(json.dumps(EARLIER["defaults"]))
+    for values in FLEET, GROUP, {"kvEvents": {"enabled": True, "replayPort": 0}}:
+        assert by_kind(offline.helm("template", "lockstep", chart, values=values)) == offline.render(values)
+
+
+def test_the_api_server_accepts_the_pods_of_a_group_as_restricted(cluster):
+    cluster.helm("lint", "--strict", CHART, values=FLEET)
+    objects = cluster.render(FLEET)
+    own = [each for kind, each in objects.items() if kind not in FLEET_KINDS]
+    cluster.admit(*own, *pods_of_group(objects))
+
+
+@pytest.mark.parametrize("kind", FLEET_KINDS)
+def test_other_projects_definitions_accept_the_chart_and_refuse_a_planted_fault(cluster, kind):
+    cluster.need(kind)
+    rendered = cluster.render(FLEET)[kind]
+    cluster.admit(rendered)
+    with pytest.raises(AssertionError, match=r'unknown field "spec\.planted"'):
+        cluster.admit(rendered | {"spec": rendered["spec"] | {"planted": 1}})
+
+
+def test_a_release_becomes_a_fleet_whose_groups_can_be_scaled(cluster):
+    cluster.need(*FLEET_KINDS)
+    cluster.helm("install", "fleet", CHART, values={})
+    values = FLEET | {"service": {}}
+    cluster.helm("upgrade", "fleet", CHART, values=values)
+    assert not cluster.kubectl("get", "deployment", "-oname", "--selector=app.kubernetes.io/instance=fleet")
+    target = json.loads(cluster.kubectl("get", "scaledobject/fleet-lockstep", "-ojson"))["spec"][
+        "scaleTargetRef"
+    ]
+    name = f"{target['kind']}/{target['name']}"
+    cluster.kubectl("scale", name, "--replicas=3")
+    cluster.helm("upgrade", "fleet", CHART, values=values | {"logFormat": "text"})
+    assert cluster.kubectl("get", name, "-ojsonpath={.spec.replicas}") == "3"
+
+
+def test_requests_go_only_to_a_groups_leader_and_its_budget_covers_all_hosts(offline):
+    objects = offline.render(FLEET)
+    leader, other = (pod["metadata"]["labels"] for pod in pods_of_group(objects))
+    selectors = [objects[kind]["spec"]["selector"] for kind in ("Service", "Pods", "InferencePool")]
+    for selector in selectors:
+        wanted = selector.get("matchLabels", selector).items()
+        assert (wanted <= leader.items(), wanted <= other.items()) == (True, False)
+    budget = objects["PodDisruptionBudget"]["spec"]["selector"]
+    (expression,) = budget["matchExpressions"]
+    for labels in leader, other:
+        assert budget["matchLabels"].items() <= labels.items()
+        assert labels[expression["key"]] in expression["values"]
+    (backend,) = objects["HTTPRoute"]["spec"]["rules"][0]["backendRefs"]
+    assert backend["name"] == objects["InferencePool"]["metadata"]["name"]
+
+
+def test_a_groups_other_hosts_get_gpus_and_the_links_key_but_no_other_secret(offline):
+    leader, other = (pod["spec"] for pod in pods_of_group(offline.render(FLEET)))
+    (workers,) = other["containers"]
+    assert workers == leader["containers"][1]
+    assert {"--hosts=4", "--tensor-parallel=16"} <= set(workers["args"])
+    assert workers["resources"]["limits"] == {"memory": "2000000Mi", "nvidia.com/gpu": 4}
+    assert [each["secret"]["secretName"] for each in other["volumes"] if "secret" in each] == ["link"]
+
+
+def test_groups_have_names_of_their_own_that_leave_room_for_their_pods(offline):
+    names = set()
+    for release in "chat", "x" * 52 + "a", "x" * 52 + "b":
+        objects = offline.render(GROUP | {"autoscaling": {"enabled": True}}, release)
+        name = objects["LeaderWorkerSet"]["metadata"]["name"]
+        assert name != objects["Service"]["metadata"]["name"]
+        assert name == objects["HorizontalPodAutoscaler"]["spec"]["scaleTargetRef"]["name"]
+        assert len(f"{name}-9999-0123456789") <= 63  # A StatefulSet's controller-revision-hash.
+        names.add(name)
+    assert len(names) == 3
+
+
+@pytest.mark.parametrize(
+    ("mib", "flags", "budgets"),
+    [(8192, {}, (4096, 512)), (512, {}, (256, 80)), (8192, {"max-open-mib": 99}, (99, 512))],
+)
+def test_the_routers_budgets_follow_its_memory_limit(offline, mib, flags, budgets):
+    pod = pod_of(offline.render({"router": {"memoryMiB": mib}, "flags": flags}))
+    router, workers = pod["spec"]["containers"]
+    memory = {"memory": f"{mib}Mi"}
+    assert router["resources"] == {"limits": memory, "requests": memory | {"cpu": "500m"}}
+    assert "limits" not in workers["resources"]
+    given = [each for each in router["args"] if each.startswith("--max-")]
+    assert given == [f"--max-open-mib={budgets[0]}", f"--max-arriving-mib={budgets[1]}"]
+
+
+def test_null_removes_the_default_requests(offline):
+    pod = pod_of(offline.render({"router": {"resources": None}, "workers": {"resources": None}}))
+    assert [each["resources"] for each in pod["spec"]["containers"]] == [{}, {}]
+
+
+def test_only_the_downloads_run_as_the_sidecars_user(offline):
+    for pod in pods_of_group(offline.render(FLEET)):
+        assert {each["securityContext"]["runAsUser"] for each in pod["spec"]["initContainers"]} == {1337}
+        assert not any("runAsUser" in each["securityContext"] for each in pod["spec"]["containers"])
+
+
+def test_a_change_of_callers_restarts_no_pod(offline):
+    callers = {
+        "default": {"tokens_per_minute": 20_000_000},
+        "named": {'a "b": é': {"tokens_per_minute": None}},
+    }
+    before, after = (
+        offline.render({"callers": each}) for each in (FLEET["callers"] | {"header": ""}, callers)
+    )
+    assert before["Deployment"] == after["Deployment"]
+    written = json.loads(after["ConfigMap"]["data"]["callers.json"], parse_float=str)
+    assert written == {"default": callers["default"], "callers": callers["named"]}
 
 
 def test_only_the_workers_get_gpus_and_only_those_who_need_a_secret_get_it(offline):
@@ -219,6 +355,20 @@ def test_the_chart_has_the_programs_version(bin_dir):
         ({"flags": {"spool-dir": "/tmp"}}, "spool-dir"),
         ({"adapters": {"own": "/models/own"}}, "model.volume: required .* adapters.own"),
         ({"autoscaling": {"minReplicas": 5}}, "autoscaling.minReplicas: "),
+        ({"autoscaling": KEDA}, "autoscaling.keda.labels: required"),
+        ({"listen": {"grpcPort": 8000}}, "listen.httpPort: is the same as listen.grpcPort"),
+        ({"kvEvents": {"enabled": True, "port": 8000}}, "kvEvents.port: is the same as listen.httpPort"),
+        ({"kvEvents": {"enabled": True}, "flags": {"no-prefix-cache": True}}, "kvEvents.enabled: "),
+        ({"leaderWorkerSet": {"enabled": True}}, "linkKeySecret: required"),
+        (GROUP | {"workers": {"gpus": 9}}, "leaderWorkerSet.hosts: .* 16 ranks"),
+        (GROUP | {"flags": {"tensor-parallel": 3}}, "flags.tensor-parallel: must be a multiple"),
+        (GROUP | {"flags": {"host-index": 1}}, "flags.host-index: leaderWorkerSet sets it"),
+        (GROUP | {"spool": {"enabled": True}}, "spool.enabled: "),
+        ({"inferencePool": {"enabled": True}}, "endpointPicker.service: required"),
+        ({"callers": {"default": {"weigth": 2}}}, "weigth"),
+        ({"callers": {"default": {"weight": 2}, "configMap": "a"}}, "callers.configMap: "),
+        ({"router": {"memoryMiB": 8}}, "memoryMiB"),
+        ({"workers": EVERYTHING["workers"] | {"memoryMiB": 4096}}, "workers.memoryMiB: "),
     ],
 )
 def test_wrong_values_are_refused_by_name(offline, values, named):

@@ -2,12 +2,14 @@
 
 import contextlib
 import json
+import os
 import secrets
 import subprocess
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import pytest
 import yaml
 
 from support import ROOT
@@ -16,6 +18,39 @@ from support.server import wait_until
 from support.tools import free_ports, output_of, running, tool
 
 CHART = ROOT / "deploy/helm/lockstep"
+DEFINITIONS_VARIABLE = (
+    "LOCKSTEP_CRDS"  # A folder with other projects' CustomResourceDefinitions, as YAML files.
+)
+
+# Stands in for the Prometheus Operator's definition, and checks no field.
+SERVICE_MONITORS = """
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata: {name: servicemonitors.monitoring.coreos.com}
+spec:
+  group: monitoring.coreos.com
+  names: {kind: ServiceMonitor, plural: servicemonitors}
+  scope: Namespaced
+  versions:
+    - name: v1
+      served: true
+      storage: true
+      schema: {openAPIV3Schema: {type: object, x-kubernetes-preserve-unknown-fields: true}}
+"""
+
+
+def by_kind(manifest: str) -> dict[str, Any]:
+    """The Service for trainers is "Pods"."""
+    return {
+        "Pods" if each["metadata"]["name"].endswith("-pods") else each["kind"]: each
+        for each in yaml.safe_load_all(manifest)
+        if each
+    }
+
+
+def pod_from(template: Any) -> Any:
+    """Pod Security only warns about a template; it is enforced on the pods."""
+    return template | {"apiVersion": "v1", "kind": "Pod", "metadata": template["metadata"] | {"name": "pod"}}
 
 
 class Kubernetes:
@@ -26,6 +61,7 @@ class Kubernetes:
         self._config = folder / "kubeconfig"
         self._config.touch(0o600)
         self._env = {"HOME": str(folder), "KUBECONFIG": str(self._config)}
+        self._defined: list[str] = []
 
     def helm(self, *arguments: object, values: Mapping[str, Any]) -> str:
         return output_of(tool("helm"), *arguments, "--values=-", input=json.dumps(values), env=self._env)
@@ -33,13 +69,29 @@ class Kubernetes:
     def kubectl(self, *arguments: object, stdin: str = "") -> str:
         return output_of(tool("kubectl"), *arguments, input=stdin, env=self._env)
 
-    def render(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        """The chart's objects by kind. The Service for trainers is "Pods"."""
-        text = self.helm("template", "lockstep", CHART, values=values)
-        return {
-            "Pods" if each["metadata"]["name"].endswith("-pods") else each["kind"]: each
-            for each in yaml.safe_load_all(text)
-        }
+    def render(self, values: Mapping[str, Any], release: str = "lockstep") -> dict[str, Any]:
+        return by_kind(self.helm("template", release, CHART, values=values))
+
+    def admit(self, *objects: Any) -> None:
+        flags = ["--dry-run=server", "--validate=strict", "--warnings-as-errors"]
+        self.kubectl("create", *flags, "-f-", stdin=yaml.safe_dump_all(objects))
+
+    def need(self, *kinds: str) -> None:
+        """Skips the test unless their own projects' definitions of these kinds are installed."""
+        missing = [kind for kind in kinds if kind not in self._defined]
+        if missing:
+            pytest.skip(f"needs the definition of {', '.join(missing)} in the folder ${DEFINITIONS_VARIABLE}")
+
+    def _prepare(self) -> None:
+        if folder := os.environ.get(DEFINITIONS_VARIABLE):
+            self.kubectl("create", "--filename", folder)
+            self._defined = self.kubectl("get", "crd", "-ojsonpath={..spec.names.kind}").split()
+        if "ServiceMonitor" not in self._defined:
+            self.kubectl("create", "-f-", stdin=SERVICE_MONITORS)
+        self.kubectl("wait", "--for=condition=Established", "--timeout=120s", "crd", "--all")
+        levels = [f"pod-security.kubernetes.io/{mode}=restricted" for mode in ("enforce", "warn")]
+        self.kubectl("label", "namespace", "default", *levels)
+        self.kubectl("create", "serviceaccount", "default")
 
     def _is_ready(self, server: "subprocess.Popen[bytes]") -> bool:
         assert server.poll() is None, "kube-apiserver ended"
@@ -60,6 +112,7 @@ class Kubernetes:
 
     @contextlib.contextmanager
     def api_server(self) -> Iterator[None]:
+        """Its namespace `default` enforces the restricted level of Pod Security."""
         folder, token = self._folder, secrets.token_hex()
         port, *etcd_ports = free_ports(3)
         store, peer = (f"http://127.0.0.1:{each}" for each in etcd_ports)
@@ -93,4 +146,5 @@ class Kubernetes:
         ]
         with running(folder / "etcd.log", *etcd), running(folder / "api.log", *api_server) as server:
             wait_until(lambda: self._is_ready(server), "kube-apiserver", seconds=300)
+            self._prepare()
             yield

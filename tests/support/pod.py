@@ -5,6 +5,7 @@ of which it is the first process. The network is the host's, and resources are n
 
 import contextlib
 import http.client
+import re
 import signal
 import ssl
 import subprocess
@@ -32,7 +33,7 @@ class Pod:
         bin_dir: Path | None,
         root: Path = Path("/"),
     ) -> None:
-        """`sources` has the folders of Secrets and claims, by name. `bin_dir` is laid over `root`."""
+        """`sources` has the folders of Secrets, ConfigMaps and claims, by name. `bin_dir` is laid over `root`."""
         self._spec, self._folder, self._sources, self._bin_dir, self._root = (
             spec,
             folder,
@@ -48,6 +49,8 @@ class Pod:
     def _volume_folder(self, volume: Any) -> Path:
         if "secret" in volume:
             return self._sources[volume["secret"]["secretName"]]
+        if "configMap" in volume:
+            return self._sources[volume["configMap"]["name"]]
         if "persistentVolumeClaim" in volume:
             return self._sources[volume["persistentVolumeClaim"]["claimName"]]
         assert "emptyDir" in volume
@@ -58,11 +61,13 @@ class Pod:
     def _value(self, variable: Any) -> str:
         if "value" in variable:
             return str(variable["value"])
+        if "fieldRef" in variable["valueFrom"]:
+            return {"status.podIP": "127.0.0.1"}[variable["valueFrom"]["fieldRef"]["fieldPath"]]
         reference = variable["valueFrom"]["secretKeyRef"]
         return str((self._sources[reference["name"]] / reference["key"]).read_text())
 
     def _sandbox(self, container: Any) -> list[str]:
-        user = self._spec["securityContext"]
+        user = self._spec["securityContext"] | container["securityContext"]
         words: list[object] = [
             tool("bwrap"),
             "--die-with-parent",
@@ -84,7 +89,9 @@ class Pod:
         return [*map(str, words), "--remount-ro", "/"]
 
     def _command(self, container: Any) -> list[str]:
-        return [*self._sandbox(container), *container["command"], *container["args"]]
+        values = {variable["name"]: self._value(variable) for variable in container["env"]}
+        words = [re.sub(r"\$\((\w+)\)", lambda name: values[name[1]], word) for word in container["args"]]
+        return [*self._sandbox(container), *container["command"], *words]
 
     def initialise(self) -> None:
         for container in self._spec.get("initContainers", []):

@@ -18,6 +18,8 @@ model:
   download: true
   # A Secret with `token`, for gated models. Only the download sees it.
   hubTokenSecret: ""
+  # The user that downloads. Under Istio's CNI set 1337, whose traffic needs no sidecar. 0: the pod's user.
+  downloadUser: 0
 
 # LoRA adapters to serve from the start, each a name or folder as above, such as {sql: maker/sql-lora}.
 adapters: {}
@@ -29,21 +31,46 @@ logFormat: json
 env: []
 
 router:
+  # Its memory request and limit, and its budgets for requests to match. 8192 suits the default budgets. 0: no limit.
+  memoryMiB: 0
   resources:
     requests: {cpu: 500m, memory: 512Mi}
 
 workers:
-  # The GPUs of one replica, with a rank on each. 0 runs on the CPU. Any more need the CUDA image.
+  # The GPUs of one pod, with a rank on each. 0 runs on the CPU. Any more need the CUDA image.
   gpus: 0
   gpuResource: nvidia.com/gpu
   # The limit of /dev/shm, which NCCL needs with two GPUs or more. What it uses counts as the workers' memory.
   sharedMemory: 1Gi
+  # Their memory request and limit in one pod; docs/kubernetes.md says how to size it. 0: no limit.
+  memoryMiB: 0
   # On a CPU, the limits set the default number of threads and size of the KV cache.
   resources:
     requests: {cpu: "1", memory: 2Gi}
 
-# A Secret with `keys`: the API keys, one to a line.
+# Makes each replica a group of pods, for a model that is larger than one host. Needs LeaderWorkerSet's controller.
+leaderWorkerSet:
+  enabled: false
+  # The pods of a group. Each has workers.gpus ranks, and the first has the router too.
+  hosts: 2
+  # Required: a Secret with `key`, such as the output of `openssl rand -hex 32`. It protects the link between hosts.
+  linkKeySecret: ""
+  linkPort: 50052
+  # Of the LeaderWorkerSet, such as {leaderworkerset.sigs.k8s.io/exclusive-topology: rack}.
+  annotations: {}
+
+# A Secret with `keys`: the API keys, one to a line. Running pods take up changes of keys, certificates and callers.
 apiKeysSecret: ""
+
+callers:
+  # The weight and limits of every caller, such as {open_requests: 256, tokens_per_minute: 1000000},
+  default: {}
+  # and of those that differ, by name, such as {chat: {weight: 4}}.
+  named: {}
+  # In place of both: a ConfigMap of your own, with the file for --callers-file as `callers.json`.
+  configMap: ""
+  # Take the caller from this header. Only for one that a gateway or mesh sets on every request.
+  header: ""
 
 tls:
   # A Secret with `tls.crt` and `tls.key`. Both ports then speak only TLS.
@@ -85,6 +112,31 @@ service:
   grpcAppProtocol: ""
   annotations: {}
 
+# For a gateway with the Gateway API's inference extension. The pool has each replica's HTTP port.
+inferencePool:
+  enabled: false
+  endpointPicker:
+    # Required: the Service of an endpoint picker in this namespace, such as llm-d's.
+    service: ""
+    port: 9002
+    # While the picker is down, FailOpen lets the gateway choose a replica, and FailClose drops requests.
+    failureMode: FailOpen
+  # An HTTPRoute to the pool, if there are parentRefs, such as [{name: inference-gateway}].
+  route:
+    parentRefs: []
+    hostnames: []
+    # Prefixes. "/" would expose the metrics, and the calls that pause or load weights.
+    paths: [/v1]
+    # For a whole reply. 0s is no limit, and "" leaves the field out, for gateways that lack it.
+    timeout: 0s
+
+# Each pod publishes what its prefix cache holds, for llm-d. Whoever reaches these ports can read prompts.
+kvEvents:
+  enabled: false
+  port: 5557
+  # For subscribers that have missed events. 0: none.
+  replayPort: 5558
+
 # An update needs room for one more replica. With no GPU to spare, swap the two numbers.
 rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
 
@@ -92,8 +144,8 @@ disruptionBudget:
   enabled: true
   maxUnavailable: 1
 
-# Scales on lockstep_waiting_requests and lockstep_open_requests, whichever asks for more replicas. An adapter
-# must offer them through the custom metrics API.
+# Scales on lockstep_waiting_requests and lockstep_open_requests, whichever asks for more replicas. They come
+# from KEDA, or else from an adapter for the custom metrics API.
 autoscaling:
   enabled: false
   minReplicas: 1
@@ -102,6 +154,13 @@ autoscaling:
   openRequestsPerReplica: 64
   # A new replica is slow to load, so old ones are kept this long after the load has fallen.
   scaleDownSeconds: 600
+  keda:
+    # Setting it makes a ScaledObject in place of the HorizontalPodAutoscaler.
+    prometheusUrl: ""
+    # What picks this release's series, such as 'job="chat"'. Default: the labels that serviceMonitor gives them.
+    labels: ""
+    # Added to both triggers, such as {authenticationRef: {name: prometheus}, metadata: {authModes: bearer}}.
+    trigger: {}
 
 # For the Prometheus Operator.
 serviceMonitor:

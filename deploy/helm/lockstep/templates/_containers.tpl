@@ -1,12 +1,12 @@
-{{/* What every container has. Takes the root, and the variables to set unless `env` does. */}}
+{{/* What every container has. Takes `root`, `env` (variables to set unless the values do) and perhaps `user`. */}}
 {{- define "lockstep.container" -}}
-{{- $root := index . 0 -}}
+{{- $root := .root -}}
 {{- $given := dict }}
 {{- range $root.Values.env }}
 {{- $_ := set $given .name true }}
 {{- end }}
 {{- $env := list }}
-{{- range prepend (rest .) (dict "name" "HF_HUB_CACHE" "value" "/models") }}
+{{- range prepend .env (dict "name" "HF_HUB_CACHE" "value" "/models") }}
 {{- if not (hasKey $given .name) }}
 {{- $env = append $env . }}
 {{- end }}
@@ -19,8 +19,18 @@ securityContext:
   allowPrivilegeEscalation: false
   readOnlyRootFilesystem: true
   capabilities: {drop: [ALL]}
+  {{- with .user }}
+  runAsUser: {{ int . }}
+  {{- end }}
 env:
   {{- concat $env $root.Values.env | toYaml | nindent 2 }}
+{{- end }}
+
+{{/* Takes the values of `router` or `workers`. The request is the limit, so a full node evicts other pods first. */}}
+{{- define "lockstep.resources" -}}
+{{- $memory := dict "memory" (printf "%dMi" (int .memoryMiB)) }}
+{{- $own := ternary (dict) (dict "requests" $memory "limits" (deepCopy $memory)) (empty .memoryMiB) }}
+{{- merge $own (.resources | default dict) | toJson }}
 {{- end }}
 
 {{/* The flags that the router's part and the workers' part share. */}}
@@ -31,8 +41,18 @@ env:
 - {{ printf "--draft=%s" .model.draft | quote }}
 - --log-format={{ .logFormat }}
 - --device={{ if .workers.gpus }}cuda{{ else }}cpu{{ end }}
+{{- $hosts := ternary (int .leaderWorkerSet.hosts) 1 .leaderWorkerSet.enabled }}
 {{- if .workers.gpus }}
-- --tensor-parallel={{ int .workers.gpus }}
+- --tensor-parallel={{ mul .workers.gpus $hosts }}
+{{- else if and .leaderWorkerSet.enabled (not (hasKey .flags "tensor-parallel")) }}
+- --tensor-parallel={{ $hosts }}
+{{- end }}
+{{- if .leaderWorkerSet.enabled }}
+{{- /* LeaderWorkerSet gives every container these variables. */}}
+- --hosts={{ $hosts }}
+- --host-index=$(LWS_WORKER_INDEX)
+- --leader=$(LWS_LEADER_ADDRESS):{{ int .leaderWorkerSet.linkPort }}
+- --link-key-file=/etc/lockstep/link-key/key
 {{- end }}
 {{- if .newWeights.volume }}
 - --weights-dir=/weights
@@ -61,16 +81,22 @@ env:
 {{- if .Values.newWeights.volume }}
 - {name: weights, mountPath: /weights, readOnly: true}
 {{- end }}
+{{- if .Values.leaderWorkerSet.enabled }}
+- {name: link-key, mountPath: /etc/lockstep/link-key, readOnly: true}
+{{- end }}
 {{- end }}
 
-{{/* The router's Secrets, by the name of their volume and of their folder in /etc/lockstep. */}}
-{{- define "lockstep.secrets" -}}
+{{/* The volumes that only the router mounts, by their name, which is that of their folder in /etc/lockstep. */}}
+{{- define "lockstep.routerFiles" -}}
 {{- with .Values -}}
 {{- $all := dict "api-keys" .apiKeysSecret "admin-keys" .newWeights.adminKeysSecret "tls" .tls.secret "client-ca" .tls.clientCaSecret "probe" .tls.probeSecret }}
 {{- range $name, $secret := $all }}
 {{- if $secret }}
-{{ $name }}: {{ quote $secret }}
+{{ $name }}: {secret: {secretName: {{ quote $secret }}, defaultMode: 0440}}
 {{- end }}
+{{- end }}
+{{- if or .callers.default .callers.named .callers.configMap }}
+callers: {configMap: {name: {{ .callers.configMap | default (include "lockstep.name" $) | quote }}}}
 {{- end }}
 {{- end }}
 {{- end }}

@@ -1,3 +1,4 @@
+{{- include "lockstep.defaults" . }}
 {{- if .Values.disruptionBudget.enabled }}
 apiVersion: policy/v1
 kind: PodDisruptionBudget
@@ -6,6 +7,12 @@ metadata:
 spec:
   maxUnavailable: {{ toJson .Values.disruptionBudget.maxUnavailable }}
   selector:
+    {{- if .Values.leaderWorkerSet.enabled }}
+    # A group stops when any of its pods is evicted.
+    matchLabels: {app.kubernetes.io/instance: {{ quote .Release.Name }}}
+    matchExpressions: [{key: app.kubernetes.io/name, operator: In, values: [lockstep, lockstep-workers]}]
+    {{- else }}
     matchLabels:
       {{- include "lockstep.selector" . | nindent 6 }}
+    {{- end }}
 {{- end }}

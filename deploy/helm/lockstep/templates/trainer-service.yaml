@@ -1,3 +1,4 @@
+{{- include "lockstep.defaults" . }}
 {{- with .Values }}
 {{- if or .newWeights.volume .spool.enabled }}
 # A pod that cannot load its weights again is unready, and only a call for new weights may mend it.
