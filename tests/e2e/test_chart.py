@@ -1,6 +1,7 @@
 """What the Helm chart renders and refuses, and what a real API server makes of it."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -166,6 +167,20 @@ def test_other_projects_definitions_accept_the_chart_and_refuse_a_planted_fault(
         cluster.admit(rendered | {"spec": rendered["spec"] | {"planted": 1}})
 
 
+def test_the_prometheus_operators_definition_accepts_the_alerts(cluster):
+    cluster.need("PrometheusRule")
+    rule = {"apiVersion": "monitoring.coreos.com/v1", "kind": "PrometheusRule", "metadata": {"name": "a"}}
+    cluster.admit(rule | {"spec": yaml.safe_load((ROOT / "deploy/prometheus-alerts.yaml").read_text())})
+
+
+def test_the_manuals_values_render(offline):
+    examples = re.findall(r"(?s)```yaml\n(.*?)```", (ROOT / "docs/kubernetes.md").read_text())
+    own = [yaml.safe_load(each) for each in examples if "modelServers" not in each]
+    assert own
+    for values in own:
+        assert offline.render(values) != offline.render({})
+
+
 def test_a_release_becomes_a_fleet_whose_groups_can_be_scaled(cluster):
     cluster.need(*FLEET_KINDS)
     cluster.helm("install", "fleet", CHART, values={})
@@ -200,7 +215,7 @@ def test_requests_go_only_to_a_groups_leader_and_its_budget_covers_all_hosts(off
 def test_a_groups_other_hosts_get_gpus_and_the_links_key_but_no_other_secret(offline):
     leader, other = (pod["spec"] for pod in pods_of_group(offline.render(FLEET)))
     (workers,) = other["containers"]
-    assert workers == leader["containers"][1]
+    assert workers == leader["containers"][1] | {"lifecycle": leader["containers"][0]["lifecycle"]}
     assert {"--hosts=4", "--tensor-parallel=16"} <= set(workers["args"])
     assert workers["resources"]["limits"] == {"memory": "2000000Mi", "nvidia.com/gpu": 4}
     assert [each["secret"]["secretName"] for each in other["volumes"] if "secret" in each] == ["link"]

@@ -33,7 +33,7 @@ class Pod:
         bin_dir: Path | None,
         root: Path = Path("/"),
     ) -> None:
-        """`sources` has the folders of Secrets, ConfigMaps and claims, by name. `bin_dir` is laid over `root`."""
+        """`sources` has folders by the name of a Secret, ConfigMap or claim. `bin_dir` is laid on `root`."""
         self._spec, self._folder, self._sources, self._bin_dir, self._root = (
             spec,
             folder,

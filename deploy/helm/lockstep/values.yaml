@@ -53,7 +53,7 @@ leaderWorkerSet:
   enabled: false
   # The pods of a group. Each has workers.gpus ranks, and the first has the router too.
   hosts: 2
-  # Required: a Secret with `key`, such as the output of `openssl rand -hex 32`. It protects the link between hosts.
+  # Required: a Secret with `key`, from `openssl rand -hex 32`. It protects the link, and must not change.
   linkKeySecret: ""
   linkPort: 50052
   # Of the LeaderWorkerSet, such as {leaderworkerset.sigs.k8s.io/exclusive-topology: rack}.

@@ -75,6 +75,15 @@ env:
 {{- end }}
 {{- end }}
 
+{{/* For a container whose SIGTERM starts the drain. */}}
+{{- define "lockstep.drainDelay" -}}
+{{- with .Values.drain.delaySeconds -}}
+lifecycle:
+  preStop:
+    exec: {command: [sleep, "{{ int . }}"]}
+{{- end }}
+{{- end }}
+
 {{- define "lockstep.mounts" -}}
 - {name: link, mountPath: /run/lockstep}
 - {name: models, mountPath: /models, readOnly: true}

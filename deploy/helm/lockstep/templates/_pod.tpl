@@ -36,6 +36,9 @@ spec:
     {{- include "lockstep.router" $root | trim | nindent 4 }}
     {{- end }}
     {{- include "lockstep.workers" $root | trim | nindent 4 }}
+    {{- if not $hasRouter }}
+      {{- include "lockstep.drainDelay" $root | nindent 6 }}
+    {{- end }}
   volumes:
     - {name: link, emptyDir: {medium: Memory, sizeLimit: 16Mi}}
     - {name: shared-memory, emptyDir: {medium: Memory, sizeLimit: {{ quote .workers.sharedMemory }}}}

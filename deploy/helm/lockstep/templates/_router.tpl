@@ -45,11 +45,7 @@
     {{- end }}
     periodSeconds: 2
     failureThreshold: 2
-  {{- if .drain.delaySeconds }}
-  lifecycle:
-    preStop:
-      exec: {command: [sleep, "{{ int .drain.delaySeconds }}"]}
-  {{- end }}
+  {{- include "lockstep.drainDelay" $ | nindent 2 }}
   resources: {{ include "lockstep.resources" .router }}
   volumeMounts:
     {{- include "lockstep.mounts" $ | nindent 4 }}
