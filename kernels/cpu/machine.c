@@ -128,10 +128,18 @@ static uint64_t free_v1(const char *folder)
                                                        "\ntotal_active_file ", "\ntotal_inactive_file "});
 }
 
-static uint64_t free_v2(const char *folder)
+static uint64_t free_v2_below(const char *folder, const char *limit)
 {
     return free_in_group(
-        folder, (struct memory_files){"memory.max", "memory.current", "\nactive_file ", "\ninactive_file "});
+        folder, (struct memory_files){limit, "memory.current", "\nactive_file ", "\ninactive_file "});
+}
+
+/* Past memory.high nothing is killed, but the kernel stalls every thread that allocates. */
+static uint64_t free_v2(const char *folder)
+{
+    const uint64_t below_max = free_v2_below(folder, "memory.max"),
+                   below_high = free_v2_below(folder, "memory.high");
+    return MIN(below_max, below_high);
 }
 
 uint64_t machine_free_bytes(const char *root)
