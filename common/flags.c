@@ -33,6 +33,16 @@ static bool parse_whole(const char *text, uint64_t least, uint64_t most, uint64_
                      least, most);
 }
 
+static bool parse_signed(const char *text, int64_t *out, struct error *err)
+{
+    char *end;
+    errno = 0;
+    *out = strtoll(text, &end, 10);
+    if (isdigit((uint8_t)text[text[0] == '-']) && !*end && !errno) return true;
+    return error_set(err, ERROR_INVALID, "\"%s\" is not a whole number from %" PRId64 " to %" PRId64, text,
+                     INT64_MIN, INT64_MAX);
+}
+
 static bool parse_number(const char *text, float *out, struct error *err)
 {
     char *end;
@@ -58,6 +68,7 @@ static bool store(const struct flag *flag, const char *text, void *values, struc
     case FLAG_TEXT: *(const char **)field = text; return true;
     case FLAG_TEXTS: return add_text(field, text, err);
     case FLAG_U64: return parse_whole(text, 0, UINT64_MAX, field, err);
+    case FLAG_I64: return parse_signed(text, field, err);
     case FLAG_NUMBER: return parse_number(text, field, err);
     case FLAG_CHOICE: return parse_choice(flag, text, field, err);
     case FLAG_COUNT:
@@ -91,7 +102,7 @@ static bool parse_flag(struct flag_table table, int argc, char **argv, int *at, 
             return error_set(err, ERROR_INVALID, "--%s: needs a value (%s)", flag->name, flag->value_name);
         text = argv[*at];
     }
-    parsed->given |= (uint64_t)1 << (flag - table.rows);
+    parsed->given[flag - table.rows] = true;
     bool ok = store(flag, text, values, err);
     while (ok && flag->takes_several && *at + 1 < argc && argv[*at + 1][0] != '-')
         ok = store(flag, argv[++*at], values, err);
@@ -126,7 +137,7 @@ bool flags_parse(struct flag_table table, int argc, char **argv, void *values, s
 bool flags_given(struct flag_table table, const struct parsed_flags *parsed, const char *name)
 {
     const struct flag *flag = find(table, span_of(name));
-    return flag && (parsed->given >> (flag - table.rows) & 1);
+    return flag && parsed->given[flag - table.rows];
 }
 
 char *flag_spell(const struct flag *flag, const void *values, uint32_t index)
@@ -136,6 +147,7 @@ char *flag_spell(const struct flag *flag, const void *values, uint32_t index)
     switch (flag->type) {
     case FLAG_SWITCH: return *(const bool *)field ? string_format("--%s", flag->name) : NULL;
     case FLAG_U64: return string_format("--%s=%" PRIu64, flag->name, *(const uint64_t *)field);
+    case FLAG_I64: return string_format("--%s=%" PRId64, flag->name, *(const int64_t *)field);
     case FLAG_NUMBER: return string_format("--%s=%.9g", flag->name, *(const float *)field);
     case FLAG_TEXT: {
         const char *text = *(const char *const *)field;

@@ -14,11 +14,12 @@ enum flag_type {
     FLAG_TEXTS,  /* struct flag_texts; the flag may be repeated */
     FLAG_COUNT,  /* uint32_t, from `least` to `most` */
     FLAG_U64,    /* uint64_t */
+    FLAG_I64,    /* int64_t */
     FLAG_NUMBER, /* float, finite */
     FLAG_CHOICE, /* uint32_t: the index of the word in `value_name`, which reads "a|b|c" */
 };
 
-enum { FLAG_MAX_TEXTS = 1024, FLAGS_MAX_ROWS = 64 };
+enum { FLAG_MAX_TEXTS = 1024, FLAGS_MAX_ROWS = 128 };
 
 struct flag_texts {
     const char *items[FLAG_MAX_TEXTS];
@@ -45,7 +46,7 @@ struct flag_table {
 
 struct parsed_flags {
     bool help;                  /* -h or --help; the other arguments were not read. */
-    uint64_t given;             /* Bit i is set if row i was on the command line. */
+    bool given[FLAGS_MAX_ROWS]; /* Whether each row was on the command line. */
     struct flag_texts operands; /* Arguments that are no flags, and all after "--". */
 };
 

@@ -2,7 +2,6 @@
 
 #include "cli/client/options.h"
 #include "common/check.h"
-#include "common/numbers.h"
 
 enum { MAX_FLAG_NAME_BYTES = 32 };
 
@@ -20,7 +19,7 @@ static struct flag flag_of(const struct request_field *field)
     static const struct flag forms[] = {
         [FIELD_NUMBER] = {.type = FLAG_NUMBER, .value_name = "X"},
         [FIELD_COUNT] = {.type = FLAG_COUNT, .value_name = "N", .most = UINT32_MAX},
-        [FIELD_INTEGER] = {.type = FLAG_U64, .value_name = "N"},
+        [FIELD_INTEGER] = {.type = FLAG_I64, .value_name = "N"},
         [FIELD_SWITCH] = {.type = FLAG_SWITCH},
         [FIELD_TEXTS] = {.type = FLAG_TEXTS, .value_name = "TEXT"},
     };
@@ -72,9 +71,7 @@ void field_flags_apply(const struct invocation *invocation, ProtobufCMessage *re
         switch (field->type) {
         case FIELD_NUMBER: *(float *)place.value = value->number; break;
         case FIELD_COUNT: *(uint32_t *)place.value = value->count; break;
-        case FIELD_INTEGER:
-            *(int64_t *)place.value = (int64_t)MIN(value->integer, (uint64_t)INT64_MAX);
-            break;
+        case FIELD_INTEGER: *(int64_t *)place.value = value->integer; break;
         case FIELD_SWITCH: *(protobuf_c_boolean *)place.value = value->on; break;
         case FIELD_TEXTS: set_texts(place, &value->texts, arena); break;
         default: UNREACHABLE();

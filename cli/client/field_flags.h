@@ -9,7 +9,7 @@
 union field_value {
     float number;
     uint32_t count;
-    uint64_t integer;
+    int64_t integer;
     bool on;
     struct flag_texts texts;
 };
