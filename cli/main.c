@@ -124,5 +124,5 @@ int main(int argc, char **argv)
     fflush(stdout);
     log_error("%s", err.message);
     if (err.kind == ERROR_INVALID) return STATUS_BAD_INPUT;
-    return err.kind == ERROR_UNAVAILABLE ? STATUS_UNAVAILABLE : STATUS_FAILED;
+    return err.kind == ERROR_UNAVAILABLE || err.kind == ERROR_EXHAUSTED ? STATUS_UNAVAILABLE : STATUS_FAILED;
 }

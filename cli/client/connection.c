@@ -4,6 +4,7 @@
 #include <grpc/grpc.h>
 #include <grpc/grpc_security.h>
 #include <sys/queue.h>
+#include <unistd.h>
 #if __has_include(<grpc/credentials.h>)
 #include <grpc/credentials.h>
 #endif
@@ -12,6 +13,7 @@
 #include "common/address.h"
 #include "common/buffer.h"
 #include "common/check.h"
+#include "common/clock.h"
 #include "common/memory.h"
 #include "common/numbers.h"
 
@@ -58,6 +60,7 @@ struct connection {
     grpc_completion_queue *queue;
     LIST_HEAD(, call) calls;
     uint32_t patience_seconds;
+    double retry_seconds; /* When a limit of the caller's lets it in again. */
     enum reach reach;
     struct buffer fingerprint;
 };
@@ -204,10 +207,18 @@ static void let_reconnect(struct connection *connection)
     next_completion(connection);
 }
 
+static void await_retry_time(const struct connection *connection)
+{
+    while (clock_seconds() < connection->retry_seconds) usleep(RECONNECT_MILLISECONDS * 1000);
+}
+
 void connection_start(struct connection *connection, enum method method, const ProtobufCMessage *request,
                       struct arena *arena, void *tag)
 {
-    if (LIST_EMPTY(&connection->calls)) let_reconnect(connection);
+    if (LIST_EMPTY(&connection->calls)) {
+        await_retry_time(connection);
+        let_reconnect(connection);
+    }
     struct call *call = NEW(struct call);
     *call = (struct call){.method = method, .arena = arena, .tag = tag, .request = pack(request)};
     call->handle = grpc_channel_create_call(
@@ -279,13 +290,20 @@ static enum error_kind kind_of_status(grpc_status_code status)
     }
 }
 
+/* Empty if it is absent. */
+static struct span trailer(const struct call *call, const char *name)
+{
+    for (size_t i = 0; i < call->trailers.count; i++)
+        if (span_is(slice_span(&call->trailers.metadata[i].key), name))
+            return slice_span(&call->trailers.metadata[i].value);
+    return (struct span){0};
+}
+
 /* A proxy that loses its server in mid-stream resets the stream or ends it with no status, which gRPC reports
  * as INTERNAL or UNKNOWN. A server's own failure comes with its trailer. */
 static bool was_cut_off(const struct call *call)
 {
-    for (size_t i = 0; i < call->trailers.count; i++)
-        if (span_is(slice_span(&call->trailers.metadata[i].key), "x-request-id")) return false;
-    return call->was_answered &&
+    return call->was_answered && trailer(call, "x-request-id").size == 0 &&
            (call->status == GRPC_STATUS_INTERNAL || call->status == GRPC_STATUS_UNKNOWN);
 }
 
@@ -299,11 +317,31 @@ static void note_reach(struct connection *connection, struct span details)
         connection->reach = REACH_HOST;
 }
 
+static bool note_limit(struct connection *connection, const struct call *call, struct error *err)
+{
+    const struct span details = slice_span(&call->details), asked = trailer(call, "retry-after");
+    char digits[16];
+    snprintf(digits, sizeof digits, "%.*s", (int)asked.size, asked.data);
+    const unsigned long seconds = strtoul(digits, NULL, 10);
+    connection->reach = REACH_SERVER;
+    if (seconds > connection->patience_seconds)
+        return error_set(err, ERROR_EXHAUSTED, "%s: %.*s; the wait of %lu s is longer than --resume-seconds",
+                         connection->server, (int)details.size, details.data, seconds);
+    connection->retry_seconds = clock_seconds() + (double)seconds;
+    return error_set(err, ERROR_UNAVAILABLE, "%s: %.*s", connection->server, (int)details.size, details.data);
+}
+
 static bool check_status(struct connection *connection, const struct call *call, struct error *err)
 {
     if (call->unreadable.kind != ERROR_NONE)
         return error_set(err, ERROR_INTERNAL, "%s: %s", connection->server, call->unreadable.message);
-    if (call->status == GRPC_STATUS_OK) return true;
+    if (call->status == GRPC_STATUS_OK) {
+        connection->retry_seconds = 0; /* It may have held the place that another lacked. */
+        return true;
+    }
+    /* Without the trailer, the message is too large. */
+    if (call->status == GRPC_STATUS_RESOURCE_EXHAUSTED && trailer(call, "retry-after").size > 0)
+        return note_limit(connection, call, err);
     if (call->status == GRPC_STATUS_UNAUTHENTICATED)
         return error_set(err, ERROR_INVALID, "--api-key-file: %s %s", connection->server,
                          connection->credentials.authorization ? "refuses this key" : "needs a key");

@@ -45,7 +45,9 @@ struct call_event {
 };
 
 /* Waits for the next event of any call; one must be in flight. Returns false if that call ended in a
- * failure, and sets the tag then too. A server that is absent, busy or lost gives ERROR_UNAVAILABLE. */
+ * failure, and sets the tag then too. A server that is absent, busy or lost gives ERROR_UNAVAILABLE.
+ * So does a limit of the caller's, after which a call that starts alone first waits as long as the server
+ * asked; if that is longer than --resume-seconds, it gives ERROR_EXHAUSTED. */
 bool connection_next(struct connection *connection, struct call_event *event, struct error *err);
 
 /* Makes a call that has one response, while no other is in flight. Waits for a server that is lost or busy.

@@ -22,7 +22,8 @@ struct scoring {
     struct reply *slots;
     size_t slot_count;
     size_t started, ended, in_flight;
-    /* Requests that the server lost or had no room for. They go again when the others have ended. */
+    /* Requests that the server lost or had no room for. One goes again for each that succeeds, and all
+     * do once none is in flight. */
     struct reply **lost;
     size_t lost_count;
     struct error loss; /* Of the last of them. */
@@ -118,6 +119,7 @@ static bool take_event(struct scoring *scoring, struct error *err)
     if (!reply->ended) return true;
     scoring->ended++;
     scoring->patience.waiting = false;
+    if (scoring->lost_count > 0) send_record(scoring, scoring->lost[--scoring->lost_count]);
     print_ended(scoring);
     return true;
 }

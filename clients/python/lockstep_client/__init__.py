@@ -5,6 +5,7 @@ from ._connection import Tls
 from ._errors import (
     FingerprintChanged,
     InvalidRequest,
+    LimitReached,
     LockstepError,
     NotFound,
     ServerError,
@@ -46,6 +47,7 @@ __all__ = [
     "FingerprintChanged",
     "GenerateOptions",
     "InvalidRequest",
+    "LimitReached",
     "Limits",
     "Loaded",
     "LockstepError",

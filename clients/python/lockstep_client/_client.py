@@ -193,6 +193,7 @@ class AsyncClient:
                 fingerprint=pin.fingerprint,
                 prompts=[template.request(messages[index]).prompt],
                 cache_salt=shared.cache_salt,
+                priority=shared.priority,
                 bare=bare,
                 tools=shared.tools if shared.HasField("tools") else None,
             )

@@ -76,6 +76,12 @@ def _authorization(name: str, key: str | None) -> tuple[tuple[str, str], ...]:
     return (("authorization", f"Bearer {key}"),) if key else ()
 
 
+def _limit_reached(message: str, retry_after: float) -> errors.LimitReached:
+    error = errors.LimitReached(message)
+    error.retry_after = retry_after
+    return error
+
+
 class Connection:
     """`wait` and `run` are for the caller's thread. The other coroutines run on the package's loop."""
 
@@ -106,7 +112,8 @@ class Connection:
         self._concurrency, self._slots = concurrency, asyncio.Semaphore(concurrency)
         self._channels: dict[Any, Any] = {}  # By the API, grpc or grpc.aio.
         self._is_closed = False
-        self._warned_at = -float("inf")
+        self._warned_at = self.progressed_at = -float("inf")
+        self._held: dict[asyncio.Event, None] = {}  # Requests that the caller's limit refused, oldest first.
 
     async def wait(self, *futures: concurrent.futures.Future[Any]) -> None:
         """Until one of them is done."""
@@ -178,7 +185,8 @@ class Connection:
 
     def _error_of(self, failure: Any) -> errors.LockstepError:
         code, details = failure.code().name, failure.details() or ""
-        is_from_server = any(key == "x-request-id" for key, _ in failure.trailing_metadata() or ())
+        trailers = dict(tuple(failure.trailing_metadata() or ()))
+        is_from_server = "x-request-id" in trailers
         if is_from_server or (
             isinstance(failure, grpc.aio.AioRpcError)
             and self._channels[grpc.aio].get_state() == grpc.ChannelConnectivity.READY
@@ -186,6 +194,8 @@ class Connection:
             self.was_reached = True
         if code == "FAILED_PRECONDITION" and details.startswith("fingerprint: "):
             return errors.FingerprintChanged(details)
+        if code == "RESOURCE_EXHAUSTED" and trailers.get("retry-after", "").isdecimal():
+            return _limit_reached(details, float(trailers["retry-after"]))
         # A proxy that loses its server resets the stream, or ends it without a status.
         if code in ("INTERNAL", "UNKNOWN") and not is_from_server:
             return errors.Unavailable(f"the call was cut off: {details}")
@@ -199,6 +209,8 @@ class Connection:
             with self.translating(call):
                 response = await call
             self.was_reached = True
+            self.note_progress()
+            self.pass_place_on()
             return response
 
         return await (patience or Patience(self)).repeat(attempt)
@@ -214,6 +226,24 @@ class Connection:
                     raise
 
         return await in_order(count, in_slot, self._concurrency)
+
+    def note_progress(self) -> None:
+        self.progressed_at = time.monotonic()
+
+    def pass_place_on(self) -> None:
+        """A request has ended, so a limit on open requests has room for another."""
+        if turn := next(iter(self._held), None):
+            del self._held[turn]
+            turn.set()
+
+    async def await_place(self, seconds: float) -> None:
+        turn = asyncio.Event()
+        self._held[turn] = None
+        try:
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(turn.wait(), seconds)
+        finally:
+            self._held.pop(turn, None)
 
     def warn(self, error: Exception, seconds: float) -> None:
         """Once for all the requests that an outage holds up."""
@@ -239,6 +269,10 @@ class Patience:
         """Returns when it is time for another attempt, or raises."""
         connection, now = self._connection, time.monotonic()
         self._since = now if self._since is None else self._since
+        if isinstance(error, errors.LimitReached):
+            # It may well be waiting for the client's own requests.
+            await self._wait_for_limit(error, now - max(self._since, connection.progressed_at))
+            return
         waited = now - self._since
         if not (connection.was_reached or self._expects_absence):
             if waited >= min(self._seconds, UNREACHED_SECONDS):
@@ -249,6 +283,15 @@ class Patience:
             connection.warn(error, self._seconds)
         delay = min(FIRST_DELAY_SECONDS + waited / 2, LONGEST_DELAY_SECONDS)
         await asyncio.sleep(delay * _jitter.uniform(0.5, 1))
+
+    async def _wait_for_limit(self, error: errors.LimitReached, waited: float) -> None:
+        connection = self._connection
+        if waited + error.retry_after > self._seconds:
+            message = f"{connection.address}: gave up after {waited:.0f} s: {error}"
+            raise _limit_reached(message, error.retry_after) from None
+        if waited > LONGEST_DELAY_SECONDS or error.retry_after > LONGEST_DELAY_SECONDS:
+            connection.warn(error, self._seconds)
+        await connection.await_place(error.retry_after + LONGEST_DELAY_SECONDS * _jitter.uniform(0.05, 0.5))
 
     async def repeat(self, attempt: Callable[[], Awaitable[Result]]) -> Result:
         while True:

@@ -33,6 +33,12 @@ class Unavailable(LockstepError):
     """The server stayed out of reach, busy or unready for longer than the client's patience."""
 
 
+class LimitReached(Unavailable):
+    """A limit of this caller's outlasts the client's patience. `retry_after` is the server's advice."""
+
+    retry_after: float = 0  # In seconds.
+
+
 class Timeout(LockstepError, TimeoutError):
     """The client's `timeout` has passed, or the server's time for a request to arrive."""
 

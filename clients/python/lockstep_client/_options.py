@@ -36,6 +36,7 @@ class TokenizeOptions(TypedDict, total=False):
 class ClassifyOptions(TokenizeOptions, total=False):
     fingerprint: str | None
     cache_salt: str | None
+    priority: int | None
 
 
 class ScoreOptions(ClassifyOptions, total=False):

@@ -49,6 +49,7 @@ class _Reply:
         has_ended = False
         with self._connection.translating(call):
             async for message in call:
+                self._connection.note_progress()
                 if message.fingerprint:
                     self._connection.was_reached = True
                     self._pin.check(message.fingerprint)
@@ -61,6 +62,7 @@ class _Reply:
                     has_ended = True
         if not has_ended:
             raise Unavailable("the stream was cut short")
+        self._connection.pass_place_on()
 
     def _add_to_prompt(self, tokens: Sequence[Any], patience: Patience) -> None:
         for token in tokens:
