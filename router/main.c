@@ -104,8 +104,22 @@ static bool is_busy(struct router *router)
            rpc_server_is_busy(router->rpc);
 }
 
+/* Fails readiness, and serves on while balancers find that out. */
+static bool delay_drain(struct router *router, struct error *err)
+{
+    const uint32_t seconds = router->settings.drain_delay_seconds;
+    if (seconds == 0) return true;
+    engine_drain(router->engine);
+    log_info("no longer ready, but taking requests for %u seconds more", seconds);
+    for (const double end = clock_seconds() + seconds; clock_seconds() < end; told_to_end())
+        if (engine_failed(router->engine, err)) return false;
+    return true;
+}
+
 static bool drain(struct router *router, struct error *err)
 {
+    rpc_server_drain(router->rpc);
+    http_server_drain(router->http);
     engine_drain(router->engine);
     const uint32_t open = engine_open_requests(router->engine), seconds = router->settings.drain_seconds;
     if (open > 0) log_info("finishing %u open requests, for up to %u seconds", open, seconds);
@@ -141,7 +155,7 @@ int main(int argc, char **argv)
     struct router router = {0};
     struct error err;
     const bool ok = settings_parse(FOR_ROUTER, argc, argv, &router.settings, &err) && start(&router, &err) &&
-                    serve(&router, &err) && drain(&router, &err);
+                    serve(&router, &err) && delay_drain(&router, &err) && drain(&router, &err);
     const bool failed = !ok && err.kind != ERROR_NONE;
     if (failed) log_error("%s", err.message);
     stop(&router);

@@ -3,9 +3,11 @@
 #include <errno.h>
 #include <event2/bufferevent_ssl.h>
 #include <event2/event.h>
+#include <math.h>
 #include <netdb.h>
 #include <netinet/tcp.h>
 #include <openssl/ssl.h>
+#include <sodium.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
@@ -40,10 +42,21 @@ bool connection_limit(const struct settings *settings, uint32_t *most, struct er
     return true;
 }
 
+double connection_life_seconds(const struct settings *settings)
+{
+    if (settings->max_connection_seconds == 0) return INFINITY;
+    return settings->max_connection_seconds * (0.9 + 0.2 * randombytes_random() / UINT32_MAX);
+}
+
+static bool has_room(const struct listener *listener)
+{
+    return listener->regular < listener->most || listener->spare < SPARE_CONNECTIONS;
+}
+
 static void accept_if_there_is_room(struct listener *listener)
 {
     if (!listener->retry) return;
-    if (listener->regular < listener->most || listener->spare < SPARE_CONNECTIONS)
+    if (has_room(listener))
         evconnlistener_enable(listener->socket);
     else
         evconnlistener_disable(listener->socket);
@@ -128,8 +141,19 @@ void listener_stop(struct listener *listener)
 {
     if (!listener->retry) return;
     evconnlistener_disable(listener->socket);
+    shutdown(evconnlistener_get_fd(listener->socket), SHUT_RD);
     event_free(listener->retry);
     listener->retry = NULL;
+}
+
+void listener_close(struct listener *listener, void (*on_accepted)(int descriptor, void *context),
+                    void *context)
+{
+    const int own = evconnlistener_get_fd(listener->socket);
+    for (int client;
+         has_room(listener) && (client = accept4(own, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC)) >= 0;)
+        on_accepted(client, context);
+    listener_stop(listener);
 }
 
 bool listener_enter(struct listener *listener)

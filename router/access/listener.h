@@ -16,6 +16,9 @@ enum { SPARE_CONNECTIONS = 64, SPARE_SECONDS = 5 };
  * the client still sends is discarded for up to this long. */
 enum { LINGER_SECONDS = 10, SPARE_LINGER_SECONDS = 1 };
 
+/* In a drain, a client that may not have heard of it yet has this long to send what it was about to. */
+enum { FAREWELL_SECONDS = 1 };
+
 struct listener {
     struct evconnlistener *socket; /* The caller gives it a callback, and frees it after listener_stop. */
     uint16_t port;
@@ -27,12 +30,21 @@ struct listener {
  * ports. */
 bool connection_limit(const struct settings *settings, uint32_t *most, struct error *err);
 
+/* For a new connection: --max-connection-seconds, give or take a tenth, so that clients which came together
+ * do not all come back together. Infinite if there is no limit. */
+double connection_life_seconds(const struct settings *settings);
+
 /* Fills a zeroed `listener`, which must not move. A name with several addresses means its first of IPv4. */
 bool listener_open(struct listener *listener, struct event_base *base, const struct address *address,
                    uint32_t most, struct error *err);
 
-/* Accepts no more. */
+/* Accepts no more, and has the kernel refuse them. */
 void listener_stop(struct listener *listener);
+
+/* The same, but those that wait in the backlog go to `on_accepted` first, as far as there is room, since
+ * their clients may have sent a request. */
+void listener_close(struct listener *listener, void (*on_accepted)(int descriptor, void *context),
+                    void *context);
 
 /* Counts a connection that was accepted. Returns whether it is a spare one. */
 bool listener_enter(struct listener *listener);

@@ -32,6 +32,12 @@ static void send_status(struct call *call)
     call_write(call, pack_message(&response.base));
 }
 
+static bool is_known(struct span service)
+{
+    return service.size == 0 || span_is(service, "lockstep.v1.InferenceService") ||
+           span_is(service, "lockstep.v1.AdminService");
+}
+
 static bool read_service(struct call *call, struct error *err)
 {
     struct health_call *health = call->state;
@@ -39,8 +45,7 @@ static bool read_service(struct call *call, struct error *err)
     const Grpc__Health__V1__HealthCheckRequest *request =
         call_unpack(call, &grpc__health__v1__health_check_request__descriptor, &arena, err);
     const bool read = request != NULL;
-    health->known = read && (request->service.len == 0 ||
-                             span_is(message_span(request->service), "lockstep.v1.InferenceService"));
+    health->known = read && is_known(message_span(request->service));
     arena_free(&arena);
     return read;
 }

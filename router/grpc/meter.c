@@ -26,7 +26,7 @@ struct frame {
 struct tickets {
     struct budget *budget;
     _Atomic(enum verdict) *verdicts; /* [count] */
-    atomic_bool *renewed;            /* [count] */
+    atomic_bool *renewed, *excused;  /* [count] */
     uint32_t *unused;                /* [unused_count] */
     uint32_t count, unused_count, admitted_calls;
 };
@@ -44,6 +44,7 @@ struct meter {
     uint32_t last_stream;
     size_t header_bytes; /* Of the latest block of headers. */
     bool spare_connection, has_preface, owes_ticket, had_calls, had_upload;
+    bool may_add_reply; /* Not before gRPC's SETTINGS, nor within a block of its headers. */
 };
 
 struct tickets *tickets_create(uint32_t most_connections, struct budget *budget)
@@ -53,6 +54,7 @@ struct tickets *tickets_create(uint32_t most_connections, struct budget *budget)
     tickets->count = MAX_CALLS + most_connections * (ASSURED_CALLS + UNANSWERED_REFUSALS);
     tickets->verdicts = memory_allocate(tickets->count, sizeof *tickets->verdicts);
     tickets->renewed = NEW_ARRAY(atomic_bool, tickets->count);
+    tickets->excused = NEW_ARRAY(atomic_bool, tickets->count);
     tickets->unused = NEW_ARRAY(uint32_t, tickets->count);
     for (uint32_t i = tickets->count; i-- > 0;) tickets->unused[tickets->unused_count++] = i;
     return tickets;
@@ -62,6 +64,7 @@ void tickets_destroy(struct tickets *tickets)
 {
     free(tickets->verdicts);
     free(tickets->renewed);
+    free(tickets->excused);
     free(tickets->unused);
     free(tickets);
 }
@@ -91,6 +94,12 @@ void tickets_clear(struct tickets *tickets, struct span ticket)
     enum verdict spare = VERDICT_SPARE_CONNECTION;
     if (number < tickets->count)
         atomic_compare_exchange_strong(&tickets->verdicts[number], &spare, VERDICT_NONE);
+}
+
+void tickets_excuse(struct tickets *tickets, struct span ticket)
+{
+    const uint32_t number = ticket_number(ticket);
+    if (number < tickets->count) tickets->excused[number] = true;
 }
 
 struct meter *meter_create(struct tickets *tickets, bool spare_connection)
@@ -149,6 +158,7 @@ static void open_call(struct meter *meter, struct frame *frame)
     const uint32_t ticket = tickets->unused[--tickets->unused_count];
     tickets->verdicts[ticket] = verdict;
     tickets->renewed[ticket] = false;
+    tickets->excused[ticket] = false;
     tickets->admitted_calls += admitted;
     meter->admitted_calls += admitted;
     RESERVE(meter->calls, meter->capacity, meter->count + 1);
@@ -215,14 +225,19 @@ static bool opens_call(const struct meter *meter, struct frame frame)
     return frame.type == FRAME_HEADERS && frame.stream > meter->last_stream && frame.stream % 2 == 1;
 }
 
+static bool holds_headers(struct frame frame)
+{
+    return frame.type == FRAME_HEADERS || frame.type == FRAME_CONTINUATION;
+}
+
 static void pass_request_frame(struct meter *meter, struct frame frame, struct evbuffer *from,
                                struct evbuffer *to)
 {
     if (opens_call(meter, frame)) open_call(meter, &frame);
     struct metered_call *call = find_call(meter, frame.stream);
     if (call && call->arriving && frame.type == FRAME_DATA) charge_data(meter, call, &frame);
-    const bool holds_headers = frame.type == FRAME_HEADERS || frame.type == FRAME_CONTINUATION;
-    const bool adds_ticket = call && meter->owes_ticket && holds_headers && (frame.flags & END_HEADERS);
+    const bool adds_ticket =
+        call && meter->owes_ticket && holds_headers(frame) && (frame.flags & END_HEADERS);
     if (adds_ticket) frame.flags ^= END_HEADERS;
     write_head(to, frame);
     evbuffer_drain(from, FRAME_HEAD_BYTES);
@@ -263,6 +278,7 @@ void meter_pass_replies(struct meter *meter, struct evbuffer *from, struct evbuf
     struct frame frame;
     while (peek_frame(from, &frame) && evbuffer_get_length(from) >= FRAME_HEAD_BYTES + frame.size) {
         evbuffer_remove_buffer(from, to, FRAME_HEAD_BYTES + frame.size);
+        meter->may_add_reply = !holds_headers(frame) || (frame.flags & END_HEADERS);
         const bool has_status = frame.type == FRAME_HEADERS && (frame.flags & END_STREAM);
         struct metered_call *ended =
             has_status || frame.type == FRAME_RST_STREAM ? find_call(meter, frame.stream) : NULL;
@@ -297,9 +313,28 @@ bool meter_had_calls(const struct meter *meter)
     return meter->had_calls;
 }
 
-void meter_write_goaway(const struct meter *meter, struct evbuffer *to)
+bool meter_has_awaited_call(const struct meter *meter)
 {
-    const uint32_t last_stream_and_no_error[] = {htonl(meter->last_stream), 0};
+    for (size_t i = 0; i < meter->count; i++)
+        if (!meter->tickets->excused[meter->calls[i].ticket]) return true;
+    return false;
+}
+
+static void write_goaway(struct evbuffer *to, uint32_t last_stream)
+{
+    const uint32_t last_stream_and_no_error[] = {htonl(last_stream), 0};
     write_head(to, (struct frame){.size = sizeof last_stream_and_no_error, .type = FRAME_GOAWAY});
     evbuffer_add(to, last_stream_and_no_error, sizeof last_stream_and_no_error);
+}
+
+/* RFC 9113, 6.8: the highest stream that there can be refuses none. */
+bool meter_write_farewell(const struct meter *meter, struct evbuffer *to)
+{
+    if (meter->may_add_reply) write_goaway(to, INT32_MAX);
+    return meter->may_add_reply;
+}
+
+void meter_write_goaway(const struct meter *meter, struct evbuffer *to)
+{
+    write_goaway(to, meter->last_stream);
 }

@@ -46,6 +46,9 @@ void tickets_renew(struct tickets *tickets, struct span ticket);
 /* Any thread. Turns VERDICT_SPARE_CONNECTION into VERDICT_NONE, so that the call may take its time. */
 void tickets_clear(struct tickets *tickets, struct span ticket);
 
+/* Any thread. A drain does not wait for this call. */
+void tickets_excuse(struct tickets *tickets, struct span ticket);
+
 struct meter;
 
 struct meter *meter_create(struct tickets *tickets, bool spare_connection);
@@ -73,6 +76,13 @@ bool meter_had_calls(const struct meter *meter);
 
 /* Whether an open call has VERDICT_NONE. */
 bool meter_has_cleared_call(const struct meter *meter);
+
+/* Whether an open call has not been excused. */
+bool meter_has_awaited_call(const struct meter *meter);
+
+/* Tells the client to make further calls on a new connection. Any that it has sent meanwhile are passed as
+ * usual. Returns false if HTTP/2 allows no such frame yet; try again after meter_pass_replies. */
+bool meter_write_farewell(const struct meter *meter, struct evbuffer *to);
 
 /* Tells the client that no call after those already passed was seen, so that it may send them again. */
 void meter_write_goaway(const struct meter *meter, struct evbuffer *to);

@@ -6,6 +6,7 @@
 #include <grpc/grpc_posix.h>
 #include <grpc/grpc_security.h>
 #include <linux/sockios.h>
+#include <math.h>
 #include <pthread.h>
 #include <semaphore.h>
 #include <sys/ioctl.h>
@@ -16,6 +17,7 @@
 #endif
 
 #include "common/check.h"
+#include "common/clock.h"
 #include "common/log.h"
 #include "common/memory.h"
 #include "router/access/listener.h"
@@ -34,9 +36,9 @@ struct relay {
     const struct budget *budget;
     struct tickets *tickets;
     struct event_base *base;
-    struct event *told_to_stop, *asked_if_sending;
+    struct event *told_to_drain, *asked_if_busy, *told_to_stop;
     sem_t answered;
-    bool is_sending; /* The answer. */
+    bool is_busy; /* The answer. */
     struct listener listener;
     pthread_t thread;
     pthread_mutex_t mutex;
@@ -55,7 +57,10 @@ struct passage {
     struct event *server_readable; /* A bufferevent would read only 4 KiB at a time. */
     struct evbuffer *from_server;
     struct meter *meter; /* NULL once gRPC's side has been closed. */
-    struct event *timeout;
+    struct event *timeout, *old_age;
+    enum { FAREWELL_NONE, FAREWELL_DUE, FAREWELL_SAID } farewell;
+    double farewell_seconds; /* When it fell due. */
+    bool owes_only_farewell; /* A client that has vanished never acknowledges it. */
     bool spare, is_widened;
 };
 
@@ -77,6 +82,7 @@ static void destroy_passage(struct passage *passage)
     close_server_side(passage);
     bufferevent_free(passage->client);
     event_free(passage->timeout);
+    event_free(passage->old_age);
     LIST_REMOVE(passage, link);
     listener_leave(&relay->listener, passage->spare);
     free(passage);
@@ -98,8 +104,9 @@ static bool kernel_holds_bytes(struct bufferevent *socket, unsigned long request
 /* Whether gRPC has written something that the client's machine has not acknowledged. */
 static bool is_sending(const struct passage *passage)
 {
-    return unsent_bytes(passage->client) > 0 || kernel_holds_bytes(passage->client, SIOCOUTQ) ||
-           (passage->meter && kernel_holds_bytes(passage->to_server, SIOCINQ));
+    if (passage->meter && kernel_holds_bytes(passage->to_server, SIOCINQ)) return true;
+    return !passage->owes_only_farewell &&
+           (unsent_bytes(passage->client) > 0 || kernel_holds_bytes(passage->client, SIOCOUTQ));
 }
 
 static void set_timeout(struct passage *passage, uint32_t seconds)
@@ -132,6 +139,24 @@ static void send_away(struct passage *passage)
     hang_up(passage);
 }
 
+static void say_farewell_if_due(struct passage *passage)
+{
+    if (passage->farewell != FAREWELL_DUE) return;
+    const bool was_sending = is_sending(passage);
+    if (!meter_write_farewell(passage->meter, bufferevent_get_output(passage->client))) return;
+    passage->farewell = FAREWELL_SAID;
+    passage->owes_only_farewell = !was_sending;
+}
+
+/* The client closes the connection when its calls have ended. */
+static void ask_to_leave(struct passage *passage)
+{
+    if (!passage->meter || passage->farewell != FAREWELL_NONE) return;
+    passage->farewell = FAREWELL_DUE;
+    passage->farewell_seconds = clock_seconds();
+    say_farewell_if_due(passage);
+}
+
 /* Moves what can be moved, and reads from each side only while the other keeps up. May end the passage. */
 static void pump(struct passage *passage)
 {
@@ -139,6 +164,7 @@ static void pump(struct passage *passage)
     struct meter *meter = passage->meter;
     const bool had_calls = meter_has_calls(meter);
     meter_pass_replies(meter, passage->from_server, bufferevent_get_output(client));
+    say_farewell_if_due(passage);
     const enum meter_state state =
         meter_pass_requests(meter, bufferevent_get_input(client), bufferevent_get_output(passage->to_server));
 
@@ -212,6 +238,7 @@ static void on_server_readable(evutil_socket_t descriptor, short what, void *con
     const ssize_t size = read(descriptor, bytes, sizeof bytes);
     if (size > 0) {
         evbuffer_add(passage->from_server, bytes, (size_t)size);
+        passage->owes_only_farewell = false;
         pump(passage);
     } else if (size == 0 || (errno != EAGAIN && errno != EINTR)) {
         hang_up(passage);
@@ -227,6 +254,20 @@ static void on_timeout(evutil_socket_t none, short what, void *context)
         set_timeout(passage, SPARE_SECONDS);
     else
         (passage->meter && meter_has_preface(passage->meter) ? send_away : destroy_passage)(passage);
+}
+
+static void on_old_age(evutil_socket_t none, short what, void *passage)
+{
+    (void)none;
+    (void)what;
+    ask_to_leave(passage);
+}
+
+static void start_ageing(struct passage *passage)
+{
+    const double seconds = connection_life_seconds(passage->relay->settings);
+    if (isinf(seconds)) return;
+    event_add(passage->old_age, &(struct timeval){(time_t)seconds, (suseconds_t)(fmod(seconds, 1) * 1e6)});
 }
 
 /* Returns our end of a new connection to gRPC, or -1. */
@@ -246,12 +287,8 @@ static int connect_to_server(struct relay *relay)
     return pair[0];
 }
 
-static void on_accepted(struct evconnlistener *listener, evutil_socket_t client, struct sockaddr *peer,
-                        int peer_bytes, void *context)
+static void open_passage(int client, void *context)
 {
-    (void)listener;
-    (void)peer;
-    (void)peer_bytes;
     struct relay *relay = context;
     const int server = connect_to_server(relay);
     if (server < 0) {
@@ -268,25 +305,54 @@ static void on_accepted(struct evconnlistener *listener, evutil_socket_t client,
         .from_server = evbuffer_new(),
         .meter = meter_create(relay->tickets, spare),
         .timeout = evtimer_new(relay->base, on_timeout, passage),
+        .old_age = evtimer_new(relay->base, on_old_age, passage),
         .spare = spare,
     };
-    CHECK(passage->server_readable && passage->from_server && passage->timeout);
+    CHECK(passage->server_readable && passage->from_server && passage->timeout && passage->old_age);
     LIST_INSERT_HEAD(&relay->passages, passage, link);
     bufferevent_setcb(passage->client, on_client_readable, on_socket_ready, on_client_event, passage);
     /* If gRPC closes its end, reading finds that out, after gRPC's last words. */
     bufferevent_setcb(passage->to_server, NULL, on_socket_ready, NULL, passage);
     set_timeout(passage, spare ? SPARE_SECONDS : relay->settings->receive_seconds);
+    start_ageing(passage);
     pump(passage);
 }
 
-static void on_asked_if_sending(evutil_socket_t none, short what, void *context)
+static void on_accepted(struct evconnlistener *listener, evutil_socket_t client, struct sockaddr *peer,
+                        int peer_bytes, void *relay)
+{
+    (void)listener;
+    (void)peer;
+    (void)peer_bytes;
+    open_passage(client, relay);
+}
+
+static void on_told_to_drain(evutil_socket_t none, short what, void *context)
+{
+    (void)none;
+    (void)what;
+    struct relay *relay = context;
+    listener_close(&relay->listener, open_passage, relay);
+    struct passage *passage;
+    LIST_FOREACH(passage, &relay->passages, link) ask_to_leave(passage);
+    sem_post(&relay->answered);
+}
+
+static bool is_busy(const struct passage *passage)
+{
+    return (passage->meter && (clock_seconds() < passage->farewell_seconds + FAREWELL_SECONDS ||
+                               meter_has_awaited_call(passage->meter))) ||
+           is_sending(passage);
+}
+
+static void on_asked_if_busy(evutil_socket_t none, short what, void *context)
 {
     (void)none;
     (void)what;
     struct relay *relay = context;
     const struct passage *passage = LIST_FIRST(&relay->passages);
-    while (passage && !is_sending(passage)) passage = LIST_NEXT(passage, link);
-    relay->is_sending = passage != NULL;
+    while (passage && !is_busy(passage)) passage = LIST_NEXT(passage, link);
+    relay->is_busy = passage != NULL;
     sem_post(&relay->answered);
 }
 
@@ -352,8 +418,10 @@ struct relay *relay_start(const struct settings *settings, const struct access *
     }
     relay->tickets = tickets_create(relay->listener.most + SPARE_CONNECTIONS, budget);
     relay->told_to_stop = event_new(relay->base, -1, 0, on_told_to_stop, relay);
-    relay->asked_if_sending = event_new(relay->base, -1, 0, on_asked_if_sending, relay);
-    CHECK(relay->told_to_stop && relay->asked_if_sending && sem_init(&relay->answered, 0, 0) == 0);
+    relay->told_to_drain = event_new(relay->base, -1, 0, on_told_to_drain, relay);
+    relay->asked_if_busy = event_new(relay->base, -1, 0, on_asked_if_busy, relay);
+    CHECK(relay->told_to_stop && relay->told_to_drain && relay->asked_if_busy);
+    CHECK(sem_init(&relay->answered, 0, 0) == 0);
     evconnlistener_set_cb(relay->listener.socket, on_accepted, relay);
     CHECK(pthread_create(&relay->thread, NULL, run, relay) == 0);
     return relay;
@@ -389,11 +457,21 @@ struct tickets *relay_tickets(const struct relay *relay)
     return relay->tickets;
 }
 
-bool relay_is_sending(struct relay *relay)
+static void run_and_wait(struct relay *relay, struct event *event)
 {
-    event_active(relay->asked_if_sending, 0, 0);
+    event_active(event, 0, 0);
     while (sem_wait(&relay->answered) != 0) continue;
-    return relay->is_sending;
+}
+
+void relay_drain(struct relay *relay)
+{
+    run_and_wait(relay, relay->told_to_drain);
+}
+
+bool relay_is_busy(struct relay *relay)
+{
+    run_and_wait(relay, relay->asked_if_busy);
+    return relay->is_busy;
 }
 
 void relay_stop(struct relay *relay)
@@ -409,7 +487,8 @@ void relay_destroy(struct relay *relay)
     pthread_join(relay->thread, NULL);
     evconnlistener_free(relay->listener.socket);
     event_free(relay->told_to_stop);
-    event_free(relay->asked_if_sending);
+    event_free(relay->told_to_drain);
+    event_free(relay->asked_if_busy);
     sem_destroy(&relay->answered);
     event_base_free(relay->base);
     tickets_destroy(relay->tickets);

@@ -24,8 +24,14 @@ enum verdict relay_verdict(const struct relay *relay, struct span ticket, struct
 /* For tickets_renew and tickets_clear. Any thread. */
 struct tickets *relay_tickets(const struct relay *relay);
 
-/* Whether a reply is still on its way to some client. For one thread, and only before relay_stop. */
-bool relay_is_sending(struct relay *relay);
+/* The next two are for one thread, and only before relay_stop. */
+
+/* Closes the port, and asks every client to make further calls elsewhere. A client that could connect again
+ * would, and would take the handshake for a sign of health. */
+void relay_drain(struct relay *relay);
+
+/* After relay_drain: whether a call is open or may be on its way, or a reply is. */
+bool relay_is_busy(struct relay *relay);
 
 /* When this returns, the server gets no further connection, and may be shut down. Clients have a few seconds
  * to read what it writes last. Then their connections are closed, or gRPC would wait for a stalled one for

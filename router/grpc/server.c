@@ -41,6 +41,12 @@ static const struct method *find_method(grpc_slice path)
     return NULL;
 }
 
+/* A watch or an upload may never end, and the engine counts the admin's calls that it has taken. */
+static bool holds_up_drain(const struct method *method)
+{
+    return method && !method->needs_no_key && !method->needs_admin_key && !method->reads_many;
+}
+
 static void handle(struct rpc_server *server, grpc_event event)
 {
     if (event.tag == server) {
@@ -50,7 +56,10 @@ static void handle(struct rpc_server *server, grpc_event event)
     struct call_tag *tag = event.tag;
     if (tag->event == CALL_ARRIVED && event.success) {
         if (!server->context.stopping) call_await(&server->context, server->handle, server->queue);
-        call_begin(tag->call, find_method(tag->call->details.method));
+        const struct method *method = find_method(tag->call->details.method);
+        if (!holds_up_drain(method))
+            tickets_excuse(relay_tickets(server->context.relay), call_ticket(tag->call));
+        call_begin(tag->call, method);
     }
     call_handle(tag, event.success);
 }
@@ -154,9 +163,14 @@ uint16_t rpc_server_port(const struct rpc_server *server)
     return relay_port(server->context.relay);
 }
 
+void rpc_server_drain(struct rpc_server *server)
+{
+    relay_drain(server->context.relay);
+}
+
 bool rpc_server_is_busy(struct rpc_server *server)
 {
-    return relay_is_sending(server->context.relay);
+    return relay_is_busy(server->context.relay);
 }
 
 void rpc_server_stop(struct rpc_server *server)

@@ -15,7 +15,11 @@ struct rpc_server *rpc_server_start(const struct settings *settings, const struc
 /* Differs from the settings' if they asked for port 0. */
 uint16_t rpc_server_port(const struct rpc_server *server);
 
-/* Whether a reply that has been written is still on its way. For the thread that stops the server. */
+/* Takes no further connection, and sends GOAWAY on the others, whose calls are still served. This and what
+ * follows are for the thread that stops the server. */
+void rpc_server_drain(struct rpc_server *server);
+
+/* After that: whether a call for inference is open or may be on its way, or a reply is. */
 bool rpc_server_is_busy(struct rpc_server *server);
 
 /* Gives open calls a moment to send what they have, then cancels them and waits for their tasks. */

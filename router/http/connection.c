@@ -5,6 +5,7 @@
 #include <inttypes.h>
 
 #include "common/check.h"
+#include "common/clock.h"
 #include "common/memory.h"
 #include "router/http/arrival.h"
 #include "router/http/errors.h"
@@ -21,15 +22,18 @@ enum stage {
 };
 
 struct connection {
+    LIST_ENTRY(connection) link;
     struct connections *all;
     struct bufferevent *socket;
     struct evhttp_connection *http;
     struct evbuffer_cb_entry *on_input;
     struct event *alarm; /* Ends any stage; ANSWERING has no time limit. */
     enum stage stage;
-    bool spare;
+    double old_age_seconds;
+    bool spare, late;
 
     /* Of the request at hand: */
+    struct evhttp_request *request; /* While ANSWERING. */
     struct arrival arrival;
     struct claim claim;
     bool admitted;
@@ -68,6 +72,8 @@ static void on_closed(struct evhttp_connection *http, void *context)
     bufferevent_decref(connection->socket);
     event_free(connection->alarm);
     listener_leave(&connection->all->listener, connection->spare);
+    LIST_REMOVE(connection, link);
+    connection->all->timely -= !connection->late;
     free(connection);
 }
 
@@ -211,7 +217,8 @@ static void on_input(struct evbuffer *input, const struct evbuffer_cb_info *chan
 static void await_request(struct connection *connection)
 {
     connection->stage = IDLE;
-    set_alarm(connection, receive_seconds(connection));
+    const bool holds_up_drain = connection->all->draining && !connection->late;
+    set_alarm(connection, holds_up_drain ? FAREWELL_SECONDS : receive_seconds(connection));
     receive(connection, 0);
 }
 
@@ -257,6 +264,10 @@ struct bufferevent *connection_accept(struct event_base *base, void *connections
     struct connection *connection = NEW(struct connection);
     connection->all = all;
     connection->spare = listener_enter(&all->listener);
+    connection->old_age_seconds = clock_seconds() + connection_life_seconds(all->settings);
+    connection->late = all->draining;
+    all->timely += !connection->late;
+    LIST_INSERT_HEAD(&all->open, connection, link);
     connection->claim.budget = &all->budget;
     connection->socket = server_socket_create(base, -1, access_tls(all->access), "http/1.1");
     connection->on_input = evbuffer_add_cb(bufferevent_get_input(connection->socket), on_input, connection);
@@ -279,15 +290,36 @@ static void on_sent(struct evhttp_request *request, void *context)
     await_request(connection);
 }
 
+/* Once a reply has begun it is too late: closing without notice would cross the client's next request. */
+static void close_after_reply(struct evhttp_request *request)
+{
+    struct evkeyvalq *headers = evhttp_request_get_output_headers(request);
+    if (evhttp_request_get_response_code(request) != 0 || evhttp_find_header(headers, "Connection")) return;
+    evhttp_add_header(headers, "Connection", "close");
+    /* libevent would echo HTTP/1.0's keep-alive. */
+    evhttp_remove_header(evhttp_request_get_input_headers(request), "Connection");
+}
+
+void connections_drain(struct connections *connections)
+{
+    struct connection *connection;
+    LIST_FOREACH(connection, &connections->open, link)
+    {
+        if (connection->stage == ANSWERING) close_after_reply(connection->request);
+        if (connection->stage == IDLE && !connection->late) set_alarm(connection, FAREWELL_SECONDS);
+    }
+}
+
 struct connection *connection_take_request(struct connections *connections, struct evhttp_request *request)
 {
     struct bufferevent *socket = evhttp_connection_get_bufferevent(evhttp_request_get_connection(request));
     struct connection *connection = connections->by_descriptor[bufferevent_getfd(socket)];
     connection->stage = ANSWERING;
+    connection->request = request;
     event_del(connection->alarm);
     evhttp_request_set_on_complete_cb(request, on_sent, connection);
-    if (connection->spare)
-        evhttp_add_header(evhttp_request_get_output_headers(request), "Connection", "close");
+    if (connection->spare || connections->draining || clock_seconds() >= connection->old_age_seconds)
+        close_after_reply(request);
     /* libevent stops reading once it has a request, and so would not see the client leave. Reading goes on
      * without its callback, which would take a pipelined request for a broken invariant. */
     stop_parsing(socket);
@@ -300,6 +332,11 @@ struct connection *connection_take_request(struct connections *connections, stru
 bool connection_is_spare(const struct connection *connection)
 {
     return connection->spare;
+}
+
+bool connection_is_late(const struct connection *connection)
+{
+    return connection->late;
 }
 
 struct claim connection_take_claim(struct connection *connection)

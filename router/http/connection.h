@@ -1,8 +1,10 @@
-/* The limits that libevent's HTTP server lacks: on connections, and on the time and the memory of requests
- * that are still arriving. The server's thread only. */
+/* The limits that libevent's HTTP server lacks: on connections and their age, and on the time and the memory
+ * of requests that are still arriving. The server's thread only. */
 #pragma once
 
 #include <event2/http.h>
+#include <stdatomic.h>
+#include <sys/queue.h>
 
 #include "router/access/access.h"
 #include "router/access/budget.h"
@@ -22,16 +24,25 @@ struct connections {
     struct budget budget;
     struct connection **by_descriptor; /* The owner frees it, after evhttp_free. */
     size_t capacity;
+    LIST_HEAD(, connection) open;
+    atomic_bool draining; /* Any thread may set it, and then has connections_drain called. */
+    atomic_uint timely;   /* The open ones that came before that. Any thread may read it. */
 };
 
 /* For evhttp_set_bevcb, with a `struct connections`. */
 struct bufferevent *connection_accept(struct event_base *base, void *connections);
+
+/* Has every connection end after its next reply, or once it has been idle for FAREWELL_SECONDS. */
+void connections_drain(struct connections *connections);
 
 /* Call it first for every request that has arrived whole. */
 struct connection *connection_take_request(struct connections *connections, struct evhttp_request *request);
 
 /* Whether it is over the limit, and so is closed after this reply. */
 bool connection_is_spare(const struct connection *connection);
+
+/* Whether it was made during the drain. */
+bool connection_is_late(const struct connection *connection);
 
 /* Hands over the request's share of the budget, which would otherwise end with the reply. */
 struct claim connection_take_claim(struct connection *connection);

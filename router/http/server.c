@@ -79,6 +79,15 @@ static bool admit(const struct http_context *context, const struct route *route,
     return false;
 }
 
+static void refuse_late_request(const struct http_context *context, const struct route *route,
+                                struct evhttp_request *request, const struct origin *origin)
+{
+    struct error err;
+    error_set(&err, ERROR_UNAVAILABLE, "the server is shutting down");
+    if (route->build) engine_report_refusal(context->engine, origin, OUTCOME_UNAVAILABLE);
+    send_error(request, 0, &err);
+}
+
 static void on_request(struct evhttp_request *request, void *context)
 {
     struct http_server *server = context;
@@ -106,7 +115,10 @@ static void on_request(struct evhttp_request *request, void *context)
         engine_report_refusal(server->context.engine, &origin, OUTCOME_UNAVAILABLE);
         send_error(request, 0, &err);
     } else if (route->needs_no_key || admit(&server->context, route, request, &origin)) {
-        exchange_begin(&server->context, route, request, connection, &origin);
+        if (connection_is_late(connection) && !route->needs_no_model)
+            refuse_late_request(&server->context, route, request, &origin);
+        else
+            exchange_begin(&server->context, route, request, connection, &origin);
     }
 }
 
@@ -127,7 +139,6 @@ static void *run(void *context)
 {
     struct http_server *server = context;
     event_base_loop(server->context.base, EVLOOP_NO_EXIT_ON_EMPTY);
-    listener_stop(&server->connections.listener);
     /* Closing the connections ends every exchange, but for those whose task has yet to return. */
     evhttp_free(server->http);
     while (server->context.open_exchanges > 0)
@@ -184,14 +195,38 @@ uint16_t http_server_port(const struct http_server *server)
     return server->connections.listener.port;
 }
 
+static void on_told_to_drain(evutil_socket_t none, short what, void *connections)
+{
+    (void)none;
+    (void)what;
+    connections_drain(connections);
+}
+
+void http_server_drain(struct http_server *server)
+{
+    server->connections.draining = true;
+    CHECK(event_base_once(server->context.base, -1, EV_TIMEOUT, on_told_to_drain, &server->connections,
+                          NULL) == 0);
+}
+
 bool http_server_is_busy(const struct http_server *server)
 {
-    return server->context.open_exchanges > 0;
+    return server->connections.timely > 0 || server->context.open_exchanges > 0;
+}
+
+/* The port closes first, so that the last connections that it took still get their answers. */
+static void on_told_to_stop(evutil_socket_t none, short what, void *context)
+{
+    (void)none;
+    (void)what;
+    struct http_server *server = context;
+    listener_stop(&server->connections.listener);
+    event_base_loopexit(server->context.base, &(struct timeval){.tv_usec = STOP_GRACE_MICROSECONDS});
 }
 
 void http_server_stop(struct http_server *server)
 {
-    event_base_loopexit(server->context.base, &(struct timeval){.tv_usec = STOP_GRACE_MICROSECONDS});
+    CHECK(event_base_once(server->context.base, -1, EV_TIMEOUT, on_told_to_stop, server, NULL) == 0);
     pthread_join(server->thread, NULL);
     destroy(server);
 }

@@ -14,7 +14,12 @@ struct http_server *http_server_start(const struct settings *settings, const str
 /* Differs from the settings' if they asked for port 0. */
 uint16_t http_server_port(const struct http_server *server);
 
-/* Whether a reply has yet to be made, or to be sent in full. Any thread. */
+/* From now on every reply closes its connection, and new connections serve only for what needs no model.
+ * Any thread. */
+void http_server_drain(struct http_server *server);
+
+/* After that: whether a request may be on its way, or a reply has yet to be made or sent in full. Any
+ * thread. */
 bool http_server_is_busy(const struct http_server *server);
 
 /* Closes every connection, and waits for its own tasks. */

@@ -227,7 +227,9 @@ def test_a_drain_finishes_the_call_and_those_that_wait_for_it(start, tiny, new):
     wait_for_metric(server, "open_requests", 2)
     server.process.terminate()
     assert next(statuses) == NOT_SERVING
-    assert status_of(lambda: load(server, tiny(OLD))) == (Code.UNAVAILABLE, "the server is shutting down")
+    assert status_of(lambda: load(server, tiny(OLD)))[0] == Code.UNAVAILABLE  # That port has closed.
+    status, reply = exchange(server, "/admin/weights", {"folder": str(tiny(OLD))})
+    assert (status, reply["error"]["message"]) == (503, "the server is shutting down")
     gather(running)
     assert call.result().fingerprint == new.get_model().fingerprint
     assert_same(gather(waiting), new.run(REQUEST))

@@ -2,23 +2,20 @@
 
 import contextlib
 import json
-import re
 import urllib.request
 from types import SimpleNamespace
 
 import grpc
 import pytest
 
-from support import ROOT
 from support.client import Client
 from support.command import Command, finish
 from support.examples import changed
 from support.faults import LONG_REQUEST, WIDE_MODEL, begin
+from support.fleet import haproxy
 from support.observing import metrics
-from support.pod import answers_get
 from support.reply import Token, gather
 from support.server import wait_until
-from support.tools import free_ports, running, tool
 
 pytestmark = pytest.mark.full
 
@@ -28,21 +25,8 @@ def proxy(start_server, tiny, tmp_path):
     """The replicas differ in all that must not matter."""
     model = tiny(WIDE_MODEL)
     replicas = [start_server(model, draft="none"), start_server(model, draft="ngram", tensor_parallel=2)]
-    grpc_port, http_port = free_ports(2)
-    ports = {"50050": grpc_port, "8000": http_port}
-    for number, replica in enumerate(replicas, 1):
-        ports[f"5005{number}"] = replica.grpc_address.rpartition(":")[2]
-        ports[f"800{number}"] = replica.http_url.rpartition(":")[2]
-    example = (ROOT / "deploy/haproxy.cfg").read_text()
-    config = tmp_path / "haproxy.cfg"
-    config.write_text(re.sub(r"\b\d{4,5}\b", lambda port: str(ports[port[0]]), example))
-    address, log = f"127.0.0.1:{grpc_port}", tmp_path / "log"
-    with running(log, tool("haproxy"), "-db", "-f", config):
-        wait_until(lambda: answers_get("HTTP", http_port, "/health"), "the proxy")
-        with contextlib.closing(Client(address)) as client:
-            yield SimpleNamespace(
-                client=client, address=address, http_port=http_port, replicas=replicas, log=log
-            )
+    with haproxy(replicas, tmp_path) as started, contextlib.closing(Client(started.grpc_address)) as client:
+        yield SimpleNamespace(client=client, replicas=replicas, **vars(started))
 
 
 def open_requests(replica):
@@ -73,7 +57,7 @@ def test_a_stream_resumes_on_the_other_replica_with_the_same_bits(proxy):
 def test_generate_resumes_through_the_proxy_by_itself(proxy, bin_dir):
     lockstep = Command(bin_dir)
     arguments = ["generate", "Hi", "--seed=3", "--max-tokens=900", "--json", "--server"]
-    process = lockstep.start(*arguments, proxy.address)
+    process = lockstep.start(*arguments, proxy.grpc_address)
 
     def generated(replica):
         return metrics(replica.http_url)["generated_tokens_total"]
@@ -97,7 +81,7 @@ def test_a_draining_replica_finishes_its_stream_while_the_other_takes_new_calls(
     body = json.dumps({"prompt": "Hi", "max_tokens": 1}).encode()
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     for _ in range(4):
-        with opener.open(f"http://127.0.0.1:{proxy.http_port}/v1/completions", body, timeout=60) as reply:
+        with opener.open(f"{proxy.http_url}/v1/completions", body, timeout=60) as reply:
             assert json.load(reply)["usage"]["completion_tokens"] == 1
     assert gather(stream) == idle.run(LONG_REQUEST)
     assert busy.process.wait(60) == 0

@@ -99,7 +99,7 @@ def test_prompt_gives_the_bits_of_its_ids(plain, prompt):
     assert plain.run(endless_request(prompt, 8, logprobs={"prompt_from": 0})) == plain.run(by_ids)
 
 
-@pytest.mark.parametrize("service", ["", SERVICE])
+@pytest.mark.parametrize("service", ["", SERVICE, "lockstep.v1.AdminService"])
 def test_health(plain, service):
     health = health_pb2_grpc.HealthStub(plain.channel)
     request = health_pb2.HealthCheckRequest(service=service)
