@@ -107,6 +107,13 @@ static void report_adapter(struct engine *engine, const struct change *change)
     if (is_first) engine->first_loads--;
 }
 
+/* KV events tell of an adapter's blocks only under the names that it has now. */
+static void note_name(struct engine *engine, const char *name)
+{
+    const struct adapter *adapter = adapter_table_find(engine->adapters, span_of(name));
+    journal_named(publisher_journal(engine->publisher), name, adapter ? &adapter->key : NULL);
+}
+
 static void settle_changes(struct engine *engine)
 {
     publish_pause(engine);
@@ -117,6 +124,8 @@ static void settle_changes(struct engine *engine)
         if (change->kind == CHANGE_LOAD_ADAPTER) report_adapter(engine, change);
         if (change->kind == CHANGE_UNLOAD_ADAPTER && change->failure.kind == ERROR_NONE)
             log_info("the adapter \"%s\" is unloaded", change->name);
+        if (change->kind == CHANGE_LOAD_ADAPTER || change->kind == CHANGE_UNLOAD_ADAPTER)
+            note_name(engine, change->name);
         update_settle(change);
     }
 }

@@ -5,6 +5,7 @@
 #include "common/message.h"
 #include "router/engine/model_description.h"
 #include "router/engine/state.h"
+#include "router/observe/gateway_gauges.h"
 
 /* The scheduler has rules that depend on the time, so an idle engine still looks now and then. */
 enum { IDLE_MILLISECONDS = 100 };
@@ -114,6 +115,7 @@ static void welcome_first_workers(struct engine *engine, const Lockstep__Worker_
         .draft_tokens = engine->settings->draft_tokens,
         .forced_drafts = !draft_is(engine, "none"),
         .sparsity = engine->model->sparsity,
+        .journal = publisher_journal(engine->publisher),
     };
     engine->scheduler = scheduler_create(capacity_of(hello), options);
     engine->adapters =
@@ -224,6 +226,7 @@ static void free_engine(struct engine *engine)
     if (engine->gate) gate_destroy(engine->gate);
     if (engine->adapters) adapter_table_destroy(engine->adapters);
     scheduler_destroy(engine->scheduler);
+    publisher_stop(engine->publisher);
     update_queue_destroy(engine->updates);
     mailbox_destroy(engine->mailbox);
     metrics_destroy(engine->metrics);
@@ -245,7 +248,9 @@ struct engine *engine_create(const struct settings *settings, struct error *err)
     engine->updates = update_queue_create(engine->model, engine->mailbox);
     engine->metrics = metrics_create();
     pthread_mutex_init(&engine->recovery_mutex, NULL);
-    if (engine->model && read_admin_flags(engine, err)) engine->link = link_create(settings, err);
+    if (engine->model && read_admin_flags(engine, err) &&
+        publisher_start(settings, engine->model->name, PUBLISHER_LIMITS, &engine->publisher, err))
+        engine->link = link_create(settings, err);
     if (!engine->link) {
         free_engine(engine);
         return NULL;
@@ -341,6 +346,7 @@ void engine_write_metrics(struct engine *engine, struct buffer *out)
     metrics_set(engine->metrics, METRIC_MEMORY_BUDGET_USED, engine->budget.used_bytes);
     metrics_set(engine->metrics, METRIC_REPLY_BYTES, engine->budget.reply_bytes);
     metrics_write(engine->metrics, out);
+    gateway_gauges_write(engine->metrics, engine->settings, engine->model->name, out);
 }
 
 void engine_drain(struct engine *engine)

@@ -7,6 +7,7 @@
 #include "router/engine/engine.h"
 #include "router/engine/link.h"
 #include "router/engine/update_queue.h"
+#include "router/events/publisher.h"
 
 enum engine_state {
     ENGINE_STARTING,
@@ -64,6 +65,7 @@ struct engine {
     struct memory_budget budget;
     struct mailbox *mailbox;
     struct metrics *metrics;
+    struct publisher *publisher; /* Of KV events, or NULL. */
     struct update_queue *updates;
     char *first_weights_dir; /* Where --weights-dir led at the start, for when the working folder has gone. */
     struct first_adapter first_adapters[1 + FLAG_MAX_TEXTS];
