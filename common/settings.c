@@ -75,6 +75,8 @@ static const struct flag rows[] = {
 
     {FLAG("grpc-listen", FLAG_TEXT, grpc_listen), .value_name = "HOST:PORT", .fallback = "127.0.0.1:50051",
      .audience = ROUTER, .help = "The gRPC address. Port 0 takes any free one."},
+    {FLAG("grpc-once-ready", FLAG_SWITCH, grpc_once_ready), .audience = ROUTER,
+     .help = "Hang up on gRPC clients until the model has loaded, so that they try their next address."},
     {FLAG("http-listen", FLAG_TEXT, http_listen), .value_name = "HOST:PORT", .fallback = "127.0.0.1:8000",
      .audience = ROUTER, .help = "The address of the OpenAI-compatible API."},
     {FLAG("api-key-file", FLAG_TEXT, api_key_file), .value_name = "FILE", .audience = ROUTER,
@@ -185,6 +187,9 @@ static const struct flag rows[] = {
      .help = "Where the other hosts reach host 0."},
     {FLAG("link-key-file", FLAG_TEXT, link_key_file), .value_name = "FILE",
      .help = "The secret that the hosts share, which authenticates and encrypts their link."},
+    {FLAG("leader-seconds", FLAG_COUNT, leader_seconds), .value_name = "N", .fallback = "360", .most = 86400,
+     .audience = WORKER,
+     .help = "How long another host waits for a host 0 that it has lost, before it ends. 0: for ever."},
     {FLAG("rank", FLAG_COUNT, rank), .value_name = "N", .fallback = "0", .most = MAX_RANKS - 1,
      .audience = FOR_WORKER, .help = "This worker's place in the group."},
 };

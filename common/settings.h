@@ -55,6 +55,7 @@ struct settings {
     const char *spool_dir;                                         /* Likewise. */
     const char *callers_file, *caller_header;                      /* Or NULL. */
     uint32_t max_connection_seconds;                               /* 0: no limit. */
+    bool grpc_once_ready;
     uint32_t max_spool_mib;
     uint32_t max_open_mib;
     uint32_t drain_delay_seconds, drain_seconds, frozen_seconds;
@@ -73,7 +74,7 @@ struct settings {
 
     uint32_t part;        /* enum serve_part */
     const char *link_dir; /* A private folder for the sockets between router and ranks. */
-    uint32_t hosts, host_index;
+    uint32_t hosts, host_index, leader_seconds;
     const char *leader, *link_key_file; /* NULL on one host. */
     uint32_t rank;
 };

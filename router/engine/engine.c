@@ -203,7 +203,10 @@ static void *run(void *context)
     while (!engine->stopping) {
         wait_for_news(engine);
         hear_workers(engine);
-        if (!engine->scheduler) continue;
+        if (!engine->scheduler) {
+            recovery_advance(engine);
+            continue;
+        }
         tend_jobs(engine);
         /* The next plan goes out first, so that the workers run while the last result is handed on. */
         if (!step_is_open(engine) && engine->state == ENGINE_SERVING && !engine->restoring)
@@ -285,6 +288,9 @@ const struct served_model *engine_running_model(struct engine *engine, struct er
         [ENGINE_FAILED] = "the server has failed",
     };
     const char *reason = reasons[apparent_state(engine)];
+    /* When the whole group is told to end, this host's own drain decides. */
+    if (!reason && engine->host_is_leaving && !engine->draining)
+        reason = "a host of the server's group is shutting down";
     if (!reason && engine->model_is_lost)
         reason = "the server cannot load the adapter that it serves again, and its log says why. It keeps "
                  "trying, so undo that change, or give the model's name another with LoadAdapter";

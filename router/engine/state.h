@@ -73,9 +73,10 @@ struct engine {
     pthread_t thread;
     _Atomic enum engine_state state;
     atomic_bool draining, stopping;
-    atomic_uint first_loads;   /* The first adapters that have yet to be loaded. */
-    atomic_bool restoring;     /* New workers lack adapters that jobs may run on. */
-    atomic_bool model_is_lost; /* The adapter that has the model's own name is. */
+    atomic_uint first_loads;     /* The first adapters that have yet to be loaded. */
+    atomic_bool restoring;       /* New workers lack adapters that jobs may run on. */
+    atomic_bool model_is_lost;   /* The adapter that has the model's own name is. */
+    atomic_bool host_is_leaving; /* Another host of the group has had SIGTERM. */
     atomic_uint open_batches;
     struct error failure;           /* Written before the state becomes ENGINE_FAILED. */
     pthread_mutex_t recovery_mutex; /* For writing the next, and the recovery's `folder`. */
