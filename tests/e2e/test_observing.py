@@ -212,14 +212,17 @@ def test_deploy_files_name_only_metrics_that_exist(server, path):
 
 
 def test_manual_lists_exactly_the_metrics(server):
-    listed = re.findall(r"`(lockstep_\w+)`", (ROOT / "docs/operations.md").read_text())
-    assert set(listed) == set(re.findall(r"# TYPE (\w+)", metrics_text(server.http_url)))
+    manual = "".join((ROOT / f"docs/{page}.md").read_text() for page in ("monitoring", "callers", "gateways"))
+    listed = re.findall(r"`((?:lockstep_|vllm:)\w+)[`{]", manual)
+    assert set(listed) == set(re.findall(r"# TYPE (\S+)", metrics_text(server.http_url)))
 
 
 @pytest.mark.skipif(not PROMTOOL, reason="needs promtool, which scripts/setup --full installs")
 def test_promtool_accepts_the_metrics_the_alerts_and_the_dashboards_queries(server, tmp_path):
     server.run(endless_request(prompt_ids(5), 20))
-    subprocess.run([PROMTOOL, "check", "metrics"], input=metrics_text(server.http_url), text=True, check=True)
+    # Its only objection to the names that gateways demand is their colon.
+    text = metrics_text(server.http_url).replace("vllm:", "vllm_")
+    subprocess.run([PROMTOOL, "check", "metrics"], input=text, text=True, check=True)
     queries = [target["expr"] for panel in read_json(DASHBOARD)["panels"] for target in panel["targets"]]
     rules = [
         {"record": f"query:{number}", "expr": query.replace("$__rate_interval", "1m")}

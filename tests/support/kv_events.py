@@ -36,6 +36,8 @@ class Index:
         assert isinstance(seconds, float)
         assert rank == 0
         for tag, *fields in events:
+            if tag != "AllBlocksCleared" and not self.tags["AllBlocksCleared"]:
+                continue  # A newcomer may hear some news before it is told everything.
             self.tags[tag] += 1
             {"BlockStored": self._store, "BlockRemoved": self._remove, "AllBlocksCleared": self._clear}[tag](
                 fields

@@ -1,0 +1,2 @@
+add_unit_test(test_event_mirror lockstep_events)
+add_unit_test(test_event_queues lockstep_events PkgConfig::zmq)
