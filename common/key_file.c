@@ -23,12 +23,37 @@ static struct span take_line(struct span *rest)
     return line;
 }
 
+static bool is_visible_ascii(struct span text)
+{
+    for (size_t i = 0; i < text.size; i++)
+        if (text.data[i] <= ' ' || text.data[i] > '~') return false;
+    return true;
+}
+
+/* A name needs its mark, or a key with a space in it would pass for a shorter key, and its rest be logged. */
+static bool split_off_caller(struct api_key *key, struct error *err)
+{
+    const struct span mark = span_of("caller=");
+    size_t size = 0;
+    while (size < key->text.size && !is_blank(key->text.data[size])) size++;
+    struct span rest = span_from(key->text, size);
+    while (rest.size > 0 && is_blank(rest.data[0])) rest = span_from(rest, 1);
+    if (!span_starts_with(rest, mark)) return true;
+    key->text.size = size;
+    key->caller = span_from(rest, mark.size);
+    return (key->caller.size > 0 && key->caller.size <= MAX_KEY_NAME_BYTES &&
+            is_visible_ascii(key->caller)) ||
+           error_set(err, ERROR_INVALID, "a caller's name is 1 to %d characters of ASCII without spaces",
+                     MAX_KEY_NAME_BYTES);
+}
+
 static bool add_key(struct key_file *file, struct api_key key, struct error *err)
 {
-    for (size_t i = 0; i < key.text.size; i++)
-        if (key.text.data[i] <= ' ' || key.text.data[i] > '~')
-            return error_set(err, ERROR_INVALID,
-                             "a key is ASCII without spaces, and a comment needs a line of its own");
+    if (!split_off_caller(&key, err)) return false;
+    if (!is_visible_ascii(key.text))
+        return error_set(err, ERROR_INVALID,
+                         "a key is ASCII without spaces, and only caller=NAME may follow it; a comment needs "
+                         "a line of its own");
     if (key.text.size > MAX_API_KEY_BYTES)
         return error_set(err, ERROR_INVALID, "a key has at most %d characters", MAX_API_KEY_BYTES);
     if (file->count == MAX_API_KEYS)
@@ -44,7 +69,7 @@ bool key_file_read(const char *path, struct key_file *file, struct error *err)
     struct span rest = buffer_span(&file->text);
     for (uint32_t line = 1; rest.size > 0; line++) {
         const struct span text = take_line(&rest);
-        if (text.size > 0 && text.data[0] != '#' && !add_key(file, (struct api_key){text, line}, err))
+        if (text.size > 0 && text.data[0] != '#' && !add_key(file, (struct api_key){text, .line = line}, err))
             return error_prefix(err, "%s: line %u", path, line);
     }
     return file->count > 0 || error_set(err, ERROR_INVALID, "%s: holds no key; write one to a line", path);

@@ -80,9 +80,10 @@ static const struct flag rows[] = {
     {FLAG("http-listen", FLAG_TEXT, http_listen), .value_name = "HOST:PORT", .fallback = "127.0.0.1:8000",
      .audience = ROUTER, .help = "The address of the OpenAI-compatible API."},
     {FLAG("api-key-file", FLAG_TEXT, api_key_file), .value_name = "FILE", .audience = ROUTER,
-     .help = "Demand one of these keys, one to a line, of every call but those for health and metrics."},
+     .help = "Demand one of these keys of every call but those for health and metrics. A line is KEY, or KEY "
+             "caller=NAME."},
     {FLAG("callers-file", FLAG_TEXT, callers_file), .value_name = "FILE", .audience = ROUTER,
-     .help = "Each caller's weight and limits. Default: equal weights, and no limits of their own."},
+     .help = "Each caller's weight and limits, in JSON. Default: equal weights, and no limits of their own."},
     {FLAG("caller-header", FLAG_TEXT, caller_header), .value_name = "NAME", .audience = ROUTER,
      .help = "Take the caller from this header. Only for one that a trusted proxy sets on every request."},
     {FLAG("tls-cert", FLAG_TEXT, tls_cert), .value_name = "FILE", .audience = ROUTER,

@@ -9,6 +9,10 @@
 /* A request up to this size needs no budget, so large ones cannot crowd it out. */
 enum { SMALL_REQUEST_BYTES = 64 << 10 };
 
+/* One up to this size may also use an eighth more than the budget, which a flood of others thus leaves free.
+ */
+enum { MEDIUM_REQUEST_BYTES = 2 << 20 };
+
 struct budget {
     size_t most_bytes;
     atomic_size_t used_bytes;
@@ -22,6 +26,10 @@ struct claim {
 
 /* If there is no room, the claim stays as it was, and the error is that of budget_refuse. */
 bool claim_grow(struct claim *claim, size_t more_bytes, struct error *err);
+
+/* For a request that has arrived, and whose caller has `waiting_bytes` of others that wait to be parsed.
+ * Fails likewise if that caller is what would use up the extra eighth. */
+bool claim_may_wait(const struct claim *claim, size_t waiting_bytes, struct error *err);
 
 /* To at most `bytes`. */
 void claim_shrink(struct claim *claim, size_t bytes);

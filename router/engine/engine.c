@@ -233,6 +233,8 @@ static void free_engine(struct engine *engine)
     update_queue_destroy(engine->updates);
     mailbox_destroy(engine->mailbox);
     metrics_destroy(engine->metrics);
+    usage_table_destroy(engine->usage);
+    rates_destroy(engine->rates);
     link_destroy(engine->link);
     recovery_free(&engine->recovery);
     free_admin_flags(engine);
@@ -246,10 +248,12 @@ struct engine *engine_create(const struct settings *settings, struct error *err)
     struct engine *engine = NEW(struct engine);
     engine->settings = settings;
     engine->model = served_model_load(settings, err);
-    engine->budget.most_bytes = (size_t)settings->max_open_mib << 20;
+    engine->budget = (struct memory_budget)MEMORY_BUDGET((size_t)settings->max_open_mib << 20);
     engine->mailbox = mailbox_create(&engine->budget);
     engine->updates = update_queue_create(engine->model, engine->mailbox);
     engine->metrics = metrics_create();
+    engine->usage = usage_table_create();
+    engine->rates = rates_create();
     pthread_mutex_init(&engine->recovery_mutex, NULL);
     if (engine->model && read_admin_flags(engine, err) &&
         publisher_start(settings, engine->model->name, PUBLISHER_LIMITS, &engine->publisher, err))
@@ -306,18 +310,34 @@ const struct served_model *engine_model(struct engine *engine, struct error *err
     return NULL;
 }
 
+/* The first of a batch stands for all. A request that finds no place costs none of its caller's allowance. */
+static bool admit(struct engine *engine, const struct request *request, struct error *err)
+{
+    const struct caller *caller = &request->origin.caller;
+    const uint32_t count = 1 + request->follower_count;
+    const uint64_t tokens = request->prompt.count + request->follower_tokens;
+    return request->follows || (mailbox_has_room(engine->mailbox, caller, count, err) &&
+                                rates_admit(engine->rates, caller, count, tokens, clock_seconds(), err));
+}
+
 struct stream *engine_submit(struct engine *engine, struct request *request, const struct origin *origin,
                              struct stream_waker waker, struct error *err)
 {
     request_set_origin(request, origin);
     const struct served_model *model = engine_running_model(engine, err);
-    struct job *job =
-        model ? job_create(request, model, draft_is(engine, "auto") || draft_is(engine, "ngram")) : NULL;
+    struct job *job = model && admit(engine, request, err)
+                          ? job_create(request, model, draft_is(engine, "auto") || draft_is(engine, "ngram"))
+                          : NULL;
     struct stream *stream = job ? mailbox_open(engine->mailbox, request, job, waker, err) : NULL;
     if (stream) return stream;
     if (job) job_destroy(job);
     request_destroy(request);
     return NULL;
+}
+
+uint32_t engine_retry_seconds(struct engine *engine, const struct caller *caller)
+{
+    return rates_retry_seconds(engine->rates, caller, clock_seconds());
 }
 
 struct memory_budget *engine_budget(struct engine *engine)
@@ -338,7 +358,7 @@ void engine_end_batch(struct engine *engine)
 
 void engine_report_refusal(struct engine *engine, const struct origin *origin, enum outcome outcome)
 {
-    report_refusal(engine->metrics, origin, outcome);
+    report_refusal(engine->metrics, engine->usage, origin, outcome);
 }
 
 void engine_write_metrics(struct engine *engine, struct buffer *out)
@@ -352,6 +372,7 @@ void engine_write_metrics(struct engine *engine, struct buffer *out)
     metrics_set(engine->metrics, METRIC_MEMORY_BUDGET_USED, engine->budget.used_bytes);
     metrics_set(engine->metrics, METRIC_REPLY_BYTES, engine->budget.reply_bytes);
     metrics_write(engine->metrics, out);
+    usage_table_write(engine->usage, out);
     gateway_gauges_write(engine->metrics, engine->settings, engine->model->name, out);
 }
 

@@ -29,6 +29,9 @@ const struct served_model *engine_running_model(struct engine *engine, struct er
 struct stream *engine_submit(struct engine *engine, struct request *request, const struct origin *origin,
                              struct stream_waker waker, struct error *err);
 
+/* After ERROR_EXHAUSTED from that: when the caller should try again. */
+uint32_t engine_retry_seconds(struct engine *engine, const struct caller *caller);
+
 /* For replies; the engine counts the requests. */
 struct memory_budget *engine_budget(struct engine *engine);
 

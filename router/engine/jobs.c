@@ -13,18 +13,19 @@ static void finish_with(struct engine *engine, struct job *job)
 }
 
 /* Call it before the job's chunks are delivered: a client that has its reply then finds it counted. */
-static void report_progress(struct job *job, bool cancelled)
+static void report_progress(struct engine *engine, struct job *job, bool cancelled)
 {
     struct progress *progress = stream_progress(job->owner);
     const double now_seconds = clock_seconds();
-    progress_update(progress, *reply_usage(job->reply), now_seconds);
+    const uint32_t new_tokens = progress_update(progress, *reply_usage(job->reply), now_seconds);
+    rates_charge_tokens(engine->rates, &job->request->origin.caller, new_tokens, now_seconds);
     if (cancelled || job_ended(job))
         progress_end(progress, cancelled ? OUTCOME_CANCELLED : outcome_of_error(&job->error), now_seconds);
 }
 
 static void deliver(struct engine *engine, struct job *job)
 {
-    report_progress(job, false);
+    report_progress(engine, job, false);
     stream_set_fingerprint(job->owner, job->fingerprint);
     const bool full = stream_deliver(job->owner, reply_take(job->reply), &job->error);
     if (job_ended(job))
@@ -42,8 +43,8 @@ static void welcome(struct engine *engine, struct job *job)
 {
     const char *name = job->request->model_name.data;
     *stream_progress(job->owner) =
-        progress_begin(engine->metrics, job->request, strcmp(name, engine->model->name) != 0 ? name : "",
-                       *reply_usage(job->reply));
+        progress_begin(engine->metrics, engine->usage, job->request,
+                       strcmp(name, engine->model->name) != 0 ? name : "", *reply_usage(job->reply));
     read_updates(engine);
     gate_add_job(engine->gate, job);
 }
@@ -55,7 +56,7 @@ void read_mail(struct engine *engine)
         job->owner = mail.stream;
         if (mail.is_new) welcome(engine, job);
         if (mail.released) {
-            report_progress(job, true);
+            report_progress(engine, job, true);
             finish_with(engine, job);
         } else if (!mail.is_new) {
             scheduler_pause(job, mail.full, clock_seconds());

@@ -5,8 +5,8 @@
 #include "router/request/memory_budget.h"
 #include "router/request/served_model.h"
 
-/* docs/api.md lists it. */
-enum { MAX_OPEN_REQUESTS = 4096 };
+/* Of one caller, and of all. docs/api.md lists these. */
+enum { MAX_OPEN_REQUESTS = 4096, MAX_ALL_OPEN_REQUESTS = 16384 };
 
 struct job;
 struct mailbox;
@@ -22,6 +22,10 @@ void mailbox_destroy(struct mailbox *mailbox);
 int mailbox_descriptor(const struct mailbox *mailbox);
 void mailbox_ring(struct mailbox *mailbox);
 void mailbox_silence(struct mailbox *mailbox);
+
+/* Any thread. Whether the caller could open this many more streams now. */
+bool mailbox_has_room(struct mailbox *mailbox, const struct caller *caller, uint32_t count,
+                      struct error *err);
 
 /* Any thread. Opens a stream, which then owns `request`, and posts it to the engine. */
 struct stream *mailbox_open(struct mailbox *mailbox, struct request *request, struct job *job,

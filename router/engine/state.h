@@ -4,6 +4,7 @@
 #include <pthread.h>
 #include <stdatomic.h>
 
+#include "router/callers/rates.h"
 #include "router/engine/engine.h"
 #include "router/engine/link.h"
 #include "router/engine/update_queue.h"
@@ -65,6 +66,8 @@ struct engine {
     struct memory_budget budget;
     struct mailbox *mailbox;
     struct metrics *metrics;
+    struct usage_table *usage;
+    struct rates *rates;
     struct publisher *publisher; /* Of KV events, or NULL. */
     struct update_queue *updates;
     char *first_weights_dir; /* Where --weights-dir led at the start, for when the working folder has gone. */

@@ -9,6 +9,8 @@
 #include "router/observe/progress.h"
 #include "router/request/reply.h"
 
+static const struct share_bounds open_bounds = {MAX_OPEN_REQUESTS, MAX_ALL_OPEN_REQUESTS, 1};
+
 struct stream {
     TAILQ_ENTRY(stream) link;
     struct mailbox *mailbox;
@@ -23,7 +25,7 @@ struct stream {
     struct chunk_queue chunks;
     size_t queued_bytes;
     struct error failure;
-    bool posted, is_new, full, reader_waits;
+    bool posted, is_new, full, reader_waits, holds_place;
     bool released, closed; /* By the reader, and by the engine. The later of the two frees it. */
 };
 
@@ -32,6 +34,7 @@ struct mailbox {
     int bell;
     TAILQ_HEAD(, stream) posted;
     uint32_t open_count;
+    struct shares places;
     struct memory_budget *budget;
 };
 
@@ -79,16 +82,51 @@ static void post(struct stream *stream)
     mailbox_ring(stream->mailbox);
 }
 
+static const struct caller *caller_of(const struct stream *stream)
+{
+    return &stream->request->origin.caller;
+}
+
+/* Under the mutex. */
+static bool has_room(struct mailbox *mailbox, const struct caller *caller, uint32_t count, struct error *err)
+{
+    const uint32_t limit = caller->limits.open_requests;
+    if (limit && count > limit)
+        return error_set(err, ERROR_INVALID,
+                         "the batch has %u prompts, but this caller's limit on open requests is %u", count,
+                         limit);
+    if (limit && shares_held(&mailbox->places, caller) + count > limit)
+        return error_set(err, ERROR_EXHAUSTED, "this caller is at its limit of %u open requests", limit);
+    if (shares_have_room(&mailbox->places, open_bounds, caller, count)) return true;
+    memory_budget_note_refusal(mailbox->budget);
+    return error_set(err, ERROR_UNAVAILABLE, "the server is full: it has %u open requests",
+                     mailbox->open_count);
+}
+
+bool mailbox_has_room(struct mailbox *mailbox, const struct caller *caller, uint32_t count, struct error *err)
+{
+    pthread_mutex_lock(&mailbox->mutex);
+    const bool ok = has_room(mailbox, caller, count, err);
+    pthread_mutex_unlock(&mailbox->mutex);
+    return ok;
+}
+
+/* Under the mutex. */
+static void give_up_place(struct stream *stream)
+{
+    if (stream->holds_place) shares_change(&stream->mailbox->places, open_bounds, caller_of(stream), -1);
+    stream->holds_place = false;
+}
+
 struct stream *mailbox_open(struct mailbox *mailbox, struct request *request, struct job *job,
                             struct stream_waker waker, struct error *err)
 {
+    const struct caller *caller = &request->origin.caller;
     const size_t bound_bytes = reply_memory_bound(request);
     struct stream *stream = NULL;
     pthread_mutex_lock(&mailbox->mutex);
-    if (mailbox->open_count == MAX_OPEN_REQUESTS) {
-        memory_budget_note_refusal(mailbox->budget);
-        error_set(err, ERROR_UNAVAILABLE, "the server is full: it has %d open requests", MAX_OPEN_REQUESTS);
-    } else if (memory_budget_take_request(mailbox->budget, bound_bytes, err)) {
+    if (has_room(mailbox, caller, 1, err) &&
+        memory_budget_take_request(mailbox->budget, caller, bound_bytes, err)) {
         stream = NEW(struct stream);
         *stream = (struct stream){.mailbox = mailbox,
                                   .request = request,
@@ -96,7 +134,9 @@ struct stream *mailbox_open(struct mailbox *mailbox, struct request *request, st
                                   .job = job,
                                   .waker = waker,
                                   .is_new = true,
-                                  .reader_waits = true};
+                                  .reader_waits = true,
+                                  .holds_place = true};
+        shares_change(&mailbox->places, open_bounds, caller, 1);
         mailbox->open_count++;
         post(stream);
     }
@@ -172,8 +212,11 @@ struct chunk *stream_take(struct stream *stream, struct error *err)
         stream->reader_waits = true;
     if (chunk && chunk->ends_reply) {
         const size_t kept_bytes = request_bytes(stream->request);
-        memory_budget_return_request(stream->mailbox->budget, stream->bound_bytes - kept_bytes);
+        memory_budget_return_request(stream->mailbox->budget, caller_of(stream),
+                                     stream->bound_bytes - kept_bytes);
         stream->bound_bytes = kept_bytes;
+        /* Its client may send the next request before this stream is released. */
+        if (!stream->request->follows && stream->request->follower_count == 0) give_up_place(stream);
     }
     if (stream->full && stream->queued_bytes < FULL_STREAM_BYTES / 2) {
         stream->full = false;
@@ -221,7 +264,8 @@ void stream_release(struct stream *stream)
     pthread_mutex_lock(&mailbox->mutex);
     stream->released = true;
     mailbox->open_count--;
-    memory_budget_return_request(mailbox->budget, stream->bound_bytes);
+    give_up_place(stream);
+    memory_budget_return_request(mailbox->budget, caller_of(stream), stream->bound_bytes);
     post(stream);
     const bool last = stream->closed;
     /* Freed here, since the engine's thread is often the last to let go, and all streams wait for it. */

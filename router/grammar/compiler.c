@@ -5,13 +5,13 @@
 #include <poll.h>
 #include <signal.h>
 #include <spawn.h>
-#include <sys/queue.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include "common/memory.h"
 #include "router/grammar/waiting.h"
+#include "router/request/task_pool.h"
 
 struct child {
     pid_t pid; /* 0 if none runs. */
@@ -28,14 +28,14 @@ struct job {
     bool lost_child;
     int exit_status; /* Of a lost child; -1 if a signal ended it. */
     pthread_cond_t has_child;
-    TAILQ_ENTRY(job) link;
+    struct rotation_entry place;
 };
 
 /* Slow grammars have children of their own, so that none holds up a quick one for longer than its quick try.
  */
 struct team {
     struct child children[COMPILERS_OF_A_KIND];
-    TAILQ_HEAD(, job) waiting;
+    struct rotation waiting;
     bool is_slow;
 };
 
@@ -149,7 +149,7 @@ static bool ensure_running(const struct compilers *compilers, struct job *job, b
     return send_vocabulary(compilers, job, err);
 }
 
-/* ---- Sharing the children, in the order of arrival */
+/* ---- Sharing the children, with callers in turn */
 
 static bool take_child(struct compilers *compilers, struct team *team, struct job *job, struct error *err)
 {
@@ -160,9 +160,10 @@ static bool take_child(struct compilers *compilers, struct team *team, struct jo
         job->child->is_taken = true;
     } else {
         pthread_cond_init(&job->has_child, NULL);
-        TAILQ_INSERT_TAIL(&team->waiting, job, link);
+        job->place.owner = job;
+        rotation_push(&team->waiting, &job->place, task_pool_running_caller()->id);
         while (!job->child && wait_a_moment(&job->has_child, &compilers->mutex, job->deadline, err)) continue;
-        if (!job->child) TAILQ_REMOVE(&team->waiting, job, link);
+        if (!job->child) rotation_remove(&team->waiting, &job->place);
         pthread_cond_destroy(&job->has_child);
     }
     pthread_mutex_unlock(&compilers->mutex);
@@ -172,10 +173,9 @@ static bool take_child(struct compilers *compilers, struct team *team, struct jo
 static void pass_on_child(struct compilers *compilers, struct team *team, struct child *child)
 {
     pthread_mutex_lock(&compilers->mutex);
-    struct job *next = TAILQ_FIRST(&team->waiting);
+    struct job *next = rotation_pop(&team->waiting);
     child->is_taken = next != NULL;
     if (next) {
-        TAILQ_REMOVE(&team->waiting, next, link);
         next->child = child;
         pthread_cond_signal(&next->has_child);
     }
@@ -229,8 +229,8 @@ struct compilers *compilers_create(const struct span *pieces, uint32_t count)
     compilers->pieces = pieces;
     compilers->piece_count = count;
     pthread_mutex_init(&compilers->mutex, NULL);
-    TAILQ_INIT(&compilers->quick.waiting);
-    TAILQ_INIT(&compilers->slow.waiting);
+    rotation_init(&compilers->quick.waiting);
+    rotation_init(&compilers->slow.waiting);
     compilers->slow.is_slow = true;
     return compilers;
 }

@@ -1,6 +1,7 @@
 #include "router/grpc/call.h"
 
 #include <grpc/byte_buffer_reader.h>
+#include <stdio.h>
 
 #include "common/check.h"
 #include "common/clock.h"
@@ -177,6 +178,17 @@ static void finish_with_status(struct call *call, grpc_status_code code, const c
     grpc_slice_unref(details);
 }
 
+/* The second is what gRPC's own retries heed. */
+static void tell_when_to_retry(struct call *call)
+{
+    const uint32_t seconds = engine_retry_seconds(call->context->engine, &call->origin.caller);
+    char text[16];
+    snprintf(text, sizeof text, "%u", seconds);
+    call_add_trailer(call, "retry-after", text);
+    snprintf(text, sizeof text, "%u000", seconds);
+    call_add_trailer(call, "grpc-retry-pushback-ms", text);
+}
+
 void call_finish(struct call *call, const struct error *err)
 {
     static const grpc_status_code codes[] = {
@@ -189,6 +201,7 @@ void call_finish(struct call *call, const struct error *err)
         [ERROR_EXHAUSTED] = GRPC_STATUS_RESOURCE_EXHAUSTED,
         [ERROR_INTERNAL] = GRPC_STATUS_INTERNAL,
     };
+    if (err && err->kind == ERROR_EXHAUSTED) tell_when_to_retry(call);
     finish_with_status(call, codes[err ? err->kind : ERROR_NONE], err ? err->message : "");
 }
 
@@ -212,6 +225,21 @@ static bool passes_meter(struct call *call, const struct method *method)
     return false;
 }
 
+/* Fails if the call lacks a key. */
+static bool identify(struct call *call, const struct method *method, struct error *err)
+{
+    const struct access *access = call->context->access;
+    if (method->needs_no_key) return true;
+    if (!(method->needs_admin_key ? access_check_admin : access_check)(access, header(call, "authorization"),
+                                                                       &call->origin, err))
+        return false;
+    const char *name = access_caller_header(access);
+    char peer[MAX_CALLER_NAME_BYTES];
+    access_identify(access, name ? header(call, name) : (struct span){0},
+                    ticket_peer(call_ticket(call), peer), &call->origin);
+    return true;
+}
+
 void call_begin(struct call *call, const struct method *method)
 {
     /* In a batch of its own, or a cancellation would not be seen until the others complete. */
@@ -224,9 +252,7 @@ void call_begin(struct call *call, const struct method *method)
         const struct span path = slice_span(&call->details.method);
         error_set(&err, ERROR_UNSUPPORTED, "%.*s: no such method", SPAN_EXCERPT(path));
         call_finish(call, &err);
-    } else if (!method->needs_no_key &&
-               !(method->needs_admin_key ? access_check_admin : access_check)(
-                   call->context->access, header(call, "authorization"), &call->origin, &err)) {
+    } else if (!identify(call, method, &err)) {
         engine_report_refusal(call->context->engine, &call->origin, OUTCOME_UNAUTHENTICATED);
         finish_with_status(call, GRPC_STATUS_UNAUTHENTICATED, err.message);
     } else if (passes_meter(call, method)) {
@@ -254,7 +280,7 @@ static void run_task(void *context)
 static void begin_task(struct call *call, void (*task)(struct call *))
 {
     call->task = task;
-    call->pool_task = (struct task){.run = run_task, .context = call};
+    call->pool_task = (struct task){.run = run_task, .context = call, .caller = &call->origin.caller};
     call->awaited++;
 }
 
@@ -267,7 +293,9 @@ static void forget_task(struct call *call)
 bool call_run_task(struct call *call, void (*task)(struct call *), struct error *err)
 {
     begin_task(call, task);
-    if (task_pool_admit(call->context->tasks, &call->pool_task, grpc_byte_buffer_length(call->received), err))
+    struct task_pool *tasks = call->context->tasks;
+    if (claim_may_wait(&call->claim, task_pool_waiting_bytes(tasks, &call->origin.caller), err) &&
+        task_pool_admit(tasks, &call->pool_task, grpc_byte_buffer_length(call->received), err))
         return true;
     forget_task(call);
     return false;

@@ -76,7 +76,7 @@ struct call {
     grpc_call *handle;
     grpc_call_details details;
     grpc_metadata_array headers;
-    grpc_metadata trailers[2];
+    grpc_metadata trailers[3];
     size_t trailer_count;
     grpc_byte_buffer *received, *sending;
     struct claim claim;         /* For `received`. */

@@ -143,6 +143,7 @@ static void begin(struct call *call)
 {
     struct inference_call *state = call->state;
     state->share = (struct reply_share){.budget = engine_budget(call->context->engine),
+                                        .caller = &call->origin.caller,
                                         .assured_bytes = SMALL_REQUEST_BYTES};
     state->model = engine_running_model(call->context->engine, &state->error);
     if (!state->model || !call_run_task(call, prepare, &state->error)) fail(call);

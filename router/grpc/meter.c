@@ -1,6 +1,7 @@
 #include "router/grpc/meter.h"
 
 #include <arpa/inet.h>
+#include <sodium.h>
 #include <stdio.h>
 
 #include "common/check.h"
@@ -17,6 +18,9 @@ enum {
     ASSURED_CALLS = 4,      /* A connection may have these even past MAX_CALLS, so probes are answered. */
     UNANSWERED_REFUSALS = 8 /* Of a connection. They cost gRPC as much memory as any call. */
 };
+
+/* A ticket is its number, and then the name of the peer in hexadecimal. */
+enum { TICKET_DIGITS = 10, MAX_PEER_DIGITS = 2 * MAX_CALLER_NAME_BYTES };
 
 struct frame {
     uint32_t size, stream;
@@ -41,6 +45,7 @@ struct meter {
     struct tickets *tickets;
     struct metered_call *calls; /* By stream. */
     size_t count, capacity, admitted_calls;
+    char peer_digits[MAX_PEER_DIGITS + 1];
     uint32_t last_stream;
     size_t header_bytes; /* Of the latest block of headers. */
     bool spare_connection, has_preface, owes_ticket, had_calls, had_upload;
@@ -72,8 +77,18 @@ void tickets_destroy(struct tickets *tickets)
 static uint32_t ticket_number(struct span ticket)
 {
     uint32_t number = 0;
-    for (size_t i = 0; i < ticket.size; i++) number = number * 10 + (uint32_t)(ticket.data[i] - '0');
+    for (size_t i = 0; i < ticket.size && i < TICKET_DIGITS; i++)
+        number = number * 10 + (uint32_t)(ticket.data[i] - '0');
     return number;
+}
+
+struct span ticket_peer(struct span ticket, char name[MAX_CALLER_NAME_BYTES])
+{
+    const struct span digits = span_from(ticket, TICKET_DIGITS);
+    size_t size;
+    const bool ok = sodium_hex2bin((uint8_t *)name, MAX_CALLER_NAME_BYTES, digits.data, digits.size, NULL,
+                                   &size, NULL) == 0;
+    return (struct span){name, ok ? size : 0};
 }
 
 enum verdict tickets_verdict(const struct tickets *tickets, struct span ticket)
@@ -107,6 +122,11 @@ struct meter *meter_create(struct tickets *tickets, bool spare_connection)
     struct meter *meter = NEW(struct meter);
     *meter = (struct meter){.tickets = tickets, .spare_connection = spare_connection};
     return meter;
+}
+
+void meter_set_peer(struct meter *meter, const char *name)
+{
+    sodium_bin2hex(meter->peer_digits, sizeof meter->peer_digits, (const uint8_t *)name, strlen(name));
 }
 
 static void close_call(struct meter *meter, struct metered_call *call)
@@ -208,16 +228,33 @@ static void write_head(struct evbuffer *to, struct frame frame)
     evbuffer_add(to, head, sizeof head);
 }
 
+/* RFC 7541, 5.1 and 5.2. */
+static void append_literal(struct buffer *out, const char *text)
+{
+    enum { SEVEN_BITS = 0x7f, MORE = 0x80 };
+    size_t size = strlen(text);
+    if (size >= SEVEN_BITS) {
+        buffer_append_byte(out, SEVEN_BITS);
+        for (size -= SEVEN_BITS; size > SEVEN_BITS; size >>= 7)
+            buffer_append_byte(out, (char)(MORE | (size & SEVEN_BITS)));
+    }
+    buffer_append_byte(out, (char)size);
+    buffer_append_string(out, text);
+}
+
 /* Ends the headers with a literal field that is not indexed, which leaves HPACK's table as the client has it.
  */
-static void write_ticket(struct evbuffer *to, const struct metered_call *call)
+static void write_ticket(const struct meter *meter, struct evbuffer *to, const struct metered_call *call)
 {
-    enum { DIGITS = 10 };
-    char field[64];
-    const int size = snprintf(field, sizeof field, "%c%c%s%c%0*u", 0, (int)strlen(TICKET_HEADER),
-                              TICKET_HEADER, DIGITS, DIGITS, call->ticket);
-    write_head(to, (struct frame){(uint32_t)size, call->stream, FRAME_CONTINUATION, END_HEADERS});
-    evbuffer_add(to, field, (size_t)size);
+    char ticket[TICKET_DIGITS + sizeof meter->peer_digits];
+    snprintf(ticket, sizeof ticket, "%0*u%s", TICKET_DIGITS, call->ticket, meter->peer_digits);
+    struct buffer field = {0};
+    buffer_append_byte(&field, 0);
+    append_literal(&field, TICKET_HEADER);
+    append_literal(&field, ticket);
+    write_head(to, (struct frame){(uint32_t)field.size, call->stream, FRAME_CONTINUATION, END_HEADERS});
+    evbuffer_add(to, field.data, field.size);
+    buffer_free(&field);
 }
 
 static bool opens_call(const struct meter *meter, struct frame frame)
@@ -243,7 +280,7 @@ static void pass_request_frame(struct meter *meter, struct frame frame, struct e
     evbuffer_drain(from, FRAME_HEAD_BYTES);
     evbuffer_remove_buffer(from, to, frame.size);
     if (adds_ticket) {
-        write_ticket(to, call);
+        write_ticket(meter, to, call);
         meter->owes_ticket = false;
         meter->had_calls = true;
     }

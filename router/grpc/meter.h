@@ -13,6 +13,7 @@
 
 #include "common/span.h"
 #include "router/access/budget.h"
+#include "router/callers/caller.h"
 
 enum { MAX_CALLS = 10000, MAX_CONNECTION_CALLS = 5000 };
 
@@ -36,6 +37,9 @@ struct tickets;
 struct tickets *tickets_create(uint32_t most_connections, struct budget *budget);
 void tickets_destroy(struct tickets *tickets);
 
+/* Any thread. What meter_set_peer was told for the call's connection, or nothing, in `name`. */
+struct span ticket_peer(struct span ticket, char name[MAX_CALLER_NAME_BYTES]);
+
 /* Any thread. It holds until the call has been answered or cancelled. */
 enum verdict tickets_verdict(const struct tickets *tickets, struct span ticket);
 
@@ -53,6 +57,9 @@ struct meter;
 
 struct meter *meter_create(struct tickets *tickets, bool spare_connection);
 void meter_destroy(struct meter *meter);
+
+/* Later tickets carry this name, from the client's certificate, since gRPC sees no TLS. */
+void meter_set_peer(struct meter *meter, const char *name);
 
 enum meter_state {
     METER_NEEDS_BYTES,

@@ -1,6 +1,7 @@
 #include "router/grpc/relay.h"
 
 #include <errno.h>
+#include <event2/bufferevent_ssl.h>
 #include <event2/event.h>
 #include <event2/thread.h>
 #include <grpc/grpc_posix.h>
@@ -21,6 +22,7 @@
 #include "common/log.h"
 #include "common/memory.h"
 #include "router/access/listener.h"
+#include "router/access/names.h"
 #include "router/request/request.h"
 
 enum {
@@ -157,12 +159,21 @@ static void ask_to_leave(struct passage *passage)
     say_farewell_if_due(passage);
 }
 
+/* The client's first bytes come after the handshake, and before any call. */
+static void introduce_client(struct passage *passage)
+{
+    char name[MAX_CALLER_NAME_BYTES + 1];
+    read_peer_name(bufferevent_openssl_get_ssl(passage->client), name);
+    meter_set_peer(passage->meter, name);
+}
+
 /* Moves what can be moved, and reads from each side only while the other keeps up. May end the passage. */
 static void pump(struct passage *passage)
 {
     struct bufferevent *client = passage->client;
     struct meter *meter = passage->meter;
     const bool had_calls = meter_has_calls(meter);
+    if (!meter_has_preface(meter)) introduce_client(passage);
     meter_pass_replies(meter, passage->from_server, bufferevent_get_output(client));
     say_farewell_if_due(passage);
     const enum meter_state state =

@@ -339,6 +339,12 @@ bool connection_is_late(const struct connection *connection)
     return connection->late;
 }
 
+void connection_make_room(struct connection *connection)
+{
+    const struct listener *listener = &connection->all->listener;
+    if (listener->regular > listener->most / 2) close_after_reply(connection->request);
+}
+
 struct claim connection_take_claim(struct connection *connection)
 {
     const struct claim claim = connection->claim;

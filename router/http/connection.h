@@ -44,6 +44,10 @@ bool connection_is_spare(const struct connection *connection);
 /* Whether it was made during the drain. */
 bool connection_is_late(const struct connection *connection);
 
+/* For a request that is refused for lack of room. If over half of the port's connections are taken, this one
+ * ends after the reply, or a flood's idle ones would shut other callers out. */
+void connection_make_room(struct connection *connection);
+
 /* Hands over the request's share of the budget, which would otherwise end with the reply. */
 struct claim connection_take_claim(struct connection *connection);
 

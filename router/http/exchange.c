@@ -1,9 +1,13 @@
 #include "router/http/exchange.h"
 
+#include <event2/bufferevent_ssl.h>
 #include <event2/keyvalq_struct.h>
+#include <stdio.h>
+#include <strings.h>
 
 #include "common/check.h"
 #include "common/memory.h"
+#include "router/access/names.h"
 #include "router/http/errors.h"
 
 /* The server's thread does only what a step gives an ordinary stream, which a task would delay. */
@@ -205,6 +209,20 @@ static void send_last_event(struct exchange *exchange)
     outlet_send_events(&exchange->outlet, &exchange->built, true);
 }
 
+static void send_failure(struct exchange *exchange)
+{
+    struct evhttp_request *request = exchange->outlet.request;
+    const enum error_kind kind = exchange->error.kind;
+    if (kind == ERROR_EXHAUSTED) {
+        char seconds[16];
+        snprintf(seconds, sizeof seconds, "%u",
+                 engine_retry_seconds(exchange->context->engine, &exchange->origin.caller));
+        evhttp_add_header(evhttp_request_get_output_headers(request), "Retry-After", seconds);
+    }
+    if (kind == ERROR_EXHAUSTED || kind == ERROR_UNAVAILABLE) connection_make_room(exchange->connection);
+    send_error(request, 0, &exchange->error);
+}
+
 /* The route is done. The exchange lives on until its last byte is sent, so that a drain waits for that. */
 static void conclude(struct exchange *exchange)
 {
@@ -216,7 +234,7 @@ static void conclude(struct exchange *exchange)
     if (exchange->has_events && (exchange->outlet.begun || rope_size(&exchange->built) > 0))
         send_last_event(exchange);
     else if (has_failed(exchange))
-        send_error(exchange->outlet.request, 0, &exchange->error);
+        send_failure(exchange);
     else
         outlet_send_whole(&exchange->outlet, exchange->route->content_type, &exchange->built);
     reply_share_set(&exchange->share, 0);
@@ -323,11 +341,31 @@ static bool start_preparing(struct exchange *exchange)
     }
     evbuffer_add_buffer(exchange->body, evhttp_request_get_input_buffer(exchange->outlet.request));
     exchange->work = prepare;
-    if (task_pool_admit(exchange->context->tasks, &exchange->task, evbuffer_get_length(exchange->body),
-                        &exchange->error))
+    struct task_pool *tasks = exchange->context->tasks;
+    if (claim_may_wait(&exchange->claim, task_pool_waiting_bytes(tasks, &exchange->origin.caller),
+                       &exchange->error) &&
+        task_pool_admit(tasks, &exchange->task, evbuffer_get_length(exchange->body), &exchange->error))
         return true;
     exchange->work = NULL;
     return false;
+}
+
+/* A proxy that adds its own header to the client's puts it last. `name` may be NULL. */
+static struct span last_header(struct evhttp_request *request, const char *name)
+{
+    struct span value = {0};
+    const struct evkeyval *each = name ? evhttp_request_get_input_headers(request)->tqh_first : NULL;
+    for (; each; each = each->next.tqe_next)
+        if (strcasecmp(each->key, name) == 0) value = span_of(each->value);
+    return value;
+}
+
+static void identify(const struct access *access, struct evhttp_request *request, struct origin *origin)
+{
+    struct bufferevent *socket = evhttp_connection_get_bufferevent(evhttp_request_get_connection(request));
+    char peer[MAX_CALLER_NAME_BYTES + 1];
+    read_peer_name(bufferevent_openssl_get_ssl(socket), peer);
+    access_identify(access, last_header(request, access_caller_header(access)), span_of(peer), origin);
 }
 
 void exchange_begin(struct http_context *context, const struct route *route, struct evhttp_request *request,
@@ -335,22 +373,25 @@ void exchange_begin(struct http_context *context, const struct route *route, str
 {
     struct memory_budget *budget = engine_budget(context->engine);
     struct exchange *exchange = NEW(struct exchange);
+    const struct caller *caller = &exchange->origin.caller;
     *exchange = (struct exchange){
         .context = context,
         .route = route,
         .origin = *origin,
-        .share = {.budget = budget, .assured_bytes = SMALL_REQUEST_BYTES},
+        .share = {.budget = budget, .caller = caller, .assured_bytes = SMALL_REQUEST_BYTES},
         .connection = connection,
         .body = evbuffer_new(),
         .claim = connection_take_claim(connection),
-        .task = {.run = run_task, .context = exchange},
+        .task = {.run = run_task, .context = exchange, .caller = caller},
         .task_done = event_new(context->base, -1, 0, on_task_done, exchange),
         .woken = event_new(context->base, -1, 0, on_woken, exchange),
     };
     CHECK(exchange->body && exchange->task_done && exchange->woken);
+    identify(context->access, request, &exchange->origin);
     const char *query = evhttp_uri_get_query(evhttp_request_get_evhttp_uri(request));
     if (query && route->takes_query) buffer_append_string(&exchange->query, query);
-    outlet_init(&exchange->outlet, request, budget, exchange_wake, exchange);
+    outlet_init(&exchange->outlet, request, (struct reply_share){budget, .caller = caller}, exchange_wake,
+                exchange);
     context->open_exchanges++;
     connection_await_end(connection, on_end, exchange);
     connection_demand_reading(connection, false);

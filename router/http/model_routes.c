@@ -21,6 +21,7 @@ static bool metrics(struct exchange *exchange, struct json_object *body, struct 
     (void)body;
     (void)err;
     engine_write_metrics(exchange->context->engine, &exchange->answer);
+    access_write_metrics(exchange->context->access, &exchange->answer);
     return true;
 }
 

@@ -10,10 +10,10 @@
 
 static const char JSON_TYPE[] = "application/json";
 
-void outlet_init(struct outlet *outlet, struct evhttp_request *request, struct memory_budget *budget,
+void outlet_init(struct outlet *outlet, struct evhttp_request *request, struct reply_share empty_share,
                  void (*on_room)(void *context), void *context)
 {
-    *outlet = (struct outlet){request, evbuffer_new(), {.budget = budget}, on_room, .context = context};
+    *outlet = (struct outlet){request, evbuffer_new(), empty_share, on_room, .context = context};
     CHECK(outlet->unsent != NULL);
 }
 
@@ -41,7 +41,8 @@ void send_error(struct evhttp_request *request, int status, const struct error *
     write_error(&json, err);
     if (!status) status = error_status(err);
     const struct retry_header retry = retry_header(status);
-    add_header(request, retry.name, retry.value);
+    if (!evhttp_find_header(evhttp_request_get_output_headers(request), "Retry-After"))
+        add_header(request, retry.name, retry.value);
     add_header(request, "Content-Type", JSON_TYPE);
     if (wants_body(request)) evbuffer_add(evhttp_request_get_output_buffer(request), json.data, json.size);
     buffer_free(&json);

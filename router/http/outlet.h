@@ -22,7 +22,7 @@ struct outlet {
     bool begun, complete;
 };
 
-void outlet_init(struct outlet *outlet, struct evhttp_request *request, struct memory_budget *budget,
+void outlet_init(struct outlet *outlet, struct evhttp_request *request, struct reply_share empty_share,
                  void (*on_room)(void *context), void *context);
 
 /* Any thread, once the request is over. It may be called again. */

@@ -9,6 +9,7 @@
 #define OUTCOME_FIELDS(outcome, origin)                                                         \
     {"outcome", .text = outcome_name(outcome)}, {"api", .text = (origin)->api},                 \
         {"request_id", .text = (origin)->request_id}, {"trace_id", .text = (origin)->trace_id}, \
+        {"caller", .text = (origin)->caller.name},                                              \
         optional_number("key_line", (origin)->key_line != 0, (origin)->key_line)
 
 static struct log_field optional_number(const char *name, bool present, double number)
@@ -16,11 +17,14 @@ static struct log_field optional_number(const char *name, bool present, double n
     return (struct log_field){name, present ? NULL : "", number};
 }
 
-struct progress progress_begin(struct metrics *metrics, const struct request *request, const char *adapter,
-                               struct usage usage)
+struct progress progress_begin(struct metrics *metrics, struct usage_table *callers,
+                               const struct request *request, const char *adapter, struct usage usage)
 {
+    _Atomic uint64_t *used = usage_table_row(callers, &request->origin.caller);
+    used[USED_OPEN_REQUESTS]++;
     /* The tokens that a choice resumes after are in its usage from the start, but are no new work. */
-    return (struct progress){.metrics = metrics, .request = request, .adapter = adapter, .counted = usage};
+    return (struct progress){
+        .metrics = metrics, .used = used, .request = request, .adapter = adapter, .counted = usage};
 }
 
 /* Both at one time, so that their ratio is the cache's hit rate over any interval. */
@@ -28,6 +32,8 @@ static void count_prompt(const struct progress *progress)
 {
     metrics_add(progress->metrics, METRIC_PROMPT_TOKENS, progress->counted.prompt_tokens);
     metrics_add(progress->metrics, METRIC_CACHED_PROMPT_TOKENS, progress->counted.cached_prompt_tokens);
+    progress->used[USED_PROMPT_TOKENS] += progress->counted.prompt_tokens;
+    progress->used[USED_CACHED_PROMPT_TOKENS] += progress->counted.cached_prompt_tokens;
 }
 
 static void time_tokens(const struct progress *progress, double now_seconds)
@@ -46,7 +52,7 @@ static uint32_t told_tokens(const struct progress *progress, uint32_t completion
     return progress->request->classifying ? 0 : completion_tokens;
 }
 
-void progress_update(struct progress *progress, struct usage usage, double now_seconds)
+uint32_t progress_update(struct progress *progress, struct usage usage, double now_seconds)
 {
     struct metrics *metrics = progress->metrics;
     const struct usage before = progress->counted;
@@ -55,17 +61,19 @@ void progress_update(struct progress *progress, struct usage usage, double now_s
     metrics_add(metrics, METRIC_ACCEPTED_DRAFT_TOKENS,
                 usage.accepted_draft_tokens - before.accepted_draft_tokens);
     const uint32_t new_tokens = usage.completion_tokens - before.completion_tokens;
-    if (new_tokens == 0) return;
+    if (new_tokens == 0) return 0;
 
     const bool scoring = progress->request->scoring;
-    metrics_add(metrics, scoring ? METRIC_SCORED_TOKENS : METRIC_GENERATED_TOKENS,
-                told_tokens(progress, new_tokens));
+    const uint32_t told = told_tokens(progress, new_tokens);
+    metrics_add(metrics, scoring ? METRIC_SCORED_TOKENS : METRIC_GENERATED_TOKENS, told);
+    progress->used[USED_COMPLETION_TOKENS] += told;
     if (!scoring) time_tokens(progress, now_seconds);
     progress->last_token_seconds = now_seconds;
-    if (progress->has_tokens) return;
+    if (progress->has_tokens) return told;
     progress->has_tokens = true;
     progress->first_token_seconds = now_seconds;
     count_prompt(progress);
+    return told;
 }
 
 static double milliseconds_since_arrival(const struct origin *origin, double seconds)
@@ -83,6 +91,7 @@ static void log_end(const struct progress *progress, enum outcome outcome, doubl
                          : progress->request->scoring   ? "score"
                                                         : "generate"},
         {"adapter", .text = progress->adapter},
+        optional_number("priority", progress->request->priority != 0, (double)progress->request->priority),
         {"prompt_tokens", .number = usage->prompt_tokens},
         {"cached_prompt_tokens", .number = usage->cached_prompt_tokens},
         {"completion_tokens", .number = told_tokens(progress, usage->completion_tokens)},
@@ -103,6 +112,8 @@ void progress_end(const struct progress *progress, enum outcome outcome, double 
                         now_seconds - progress->request->origin.arrived_seconds);
     }
     metrics_count_request(progress->metrics, outcome);
+    progress->used[USED_REQUESTS]++;
+    progress->used[USED_OPEN_REQUESTS]--;
     log_end(progress, outcome, now_seconds);
 }
 
@@ -111,15 +122,22 @@ enum outcome outcome_of_error(const struct error *err)
     switch (err->kind) {
     case ERROR_NONE: return OUTCOME_OK;
     case ERROR_UNAVAILABLE: return OUTCOME_UNAVAILABLE;
+    case ERROR_EXHAUSTED: return OUTCOME_LIMITED;
     case ERROR_INTERNAL: return OUTCOME_FAILED;
     default: return OUTCOME_INVALID;
     }
 }
 
 /* The error's message stays out of the log, since it may quote the request. */
-void report_refusal(struct metrics *metrics, const struct origin *origin, enum outcome outcome)
+void report_refusal(struct metrics *metrics, struct usage_table *callers, const struct origin *origin,
+                    enum outcome outcome)
 {
     const struct log_field fields[] = {OUTCOME_FIELDS(outcome, origin)};
     metrics_count_request(metrics, outcome);
+    if (outcome != OUTCOME_UNAUTHENTICATED) {
+        _Atomic uint64_t *used = usage_table_row(callers, &origin->caller);
+        used[USED_REQUESTS]++;
+        used[USED_REFUSALS] += outcome == OUTCOME_LIMITED || outcome == OUTCOME_UNAVAILABLE;
+    }
     log_fields("request", fields, COUNT_OF(fields));
 }

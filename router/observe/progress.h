@@ -2,12 +2,14 @@
 #pragma once
 
 #include "common/error.h"
+#include "router/callers/usage.h"
 #include "router/observe/metrics.h"
 #include "router/request/chunk.h"
 
 /* What has been counted of one request. One thread at a time. */
 struct progress {
     struct metrics *metrics;
+    _Atomic uint64_t *used; /* Its caller's row of the usage table. */
     const struct request *request;
     const char *adapter;
     struct usage counted;
@@ -17,11 +19,11 @@ struct progress {
 
 /* `usage` is that of a request that has yet to run. `adapter` is the name that it gave, or "". The
  * pointers must outlive the result. */
-struct progress progress_begin(struct metrics *metrics, const struct request *request, const char *adapter,
-                               struct usage usage);
+struct progress progress_begin(struct metrics *metrics, struct usage_table *callers,
+                               const struct request *request, const char *adapter, struct usage usage);
 
-/* Counts what `usage` has gained. */
-void progress_update(struct progress *progress, struct usage usage, double now_seconds);
+/* Counts what `usage` has gained. Returns the new tokens of its output. */
+uint32_t progress_update(struct progress *progress, struct usage usage, double now_seconds);
 
 /* Once, after the last update. */
 void progress_end(const struct progress *progress, enum outcome outcome, double now_seconds);
@@ -29,4 +31,5 @@ void progress_end(const struct progress *progress, enum outcome outcome, double 
 enum outcome outcome_of_error(const struct error *err);
 
 /* For a request that never reached the engine. Any thread. */
-void report_refusal(struct metrics *metrics, const struct origin *origin, enum outcome outcome);
+void report_refusal(struct metrics *metrics, struct usage_table *callers, const struct origin *origin,
+                    enum outcome outcome);

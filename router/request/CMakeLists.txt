@@ -1,5 +1,5 @@
 add_library(lockstep_task_pool STATIC task_pool.c)
-target_link_libraries(lockstep_task_pool PUBLIC lockstep_base)
+target_link_libraries(lockstep_task_pool PUBLIC lockstep_callers)
 
 add_library(lockstep_request STATIC
     chat_fields.c choice_text.c chunk.c classify.c constraint_fields.c memory_budget.c option_fields.c origin.c parsed_choice.c

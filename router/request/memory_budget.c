@@ -2,18 +2,37 @@
 
 #include "common/clock.h"
 
-static bool take(struct memory_budget *budget, size_t bytes, size_t most_bytes, struct error *err)
+static struct share_bounds bounds_of(const struct memory_budget *budget)
 {
-    size_t used = budget->used_bytes;
-    do {
-        if (used + bytes > most_bytes) {
-            memory_budget_note_refusal(budget);
-            return error_set(err, ERROR_UNAVAILABLE,
-                             "the server is full: its open requests and unread replies may take %zu MiB",
-                             used >> 20);
-        }
-    } while (!atomic_compare_exchange_weak(&budget->used_bytes, &used, used + bytes));
-    return true;
+    enum { ASSURED_BYTES = 1 << 20 };
+    return (struct share_bounds){budget->most_bytes, budget->most_bytes + budget->most_bytes / 4,
+                                 ASSURED_BYTES};
+}
+
+/* Takes `bytes` if there is room for `spared_bytes` more. */
+static bool take(struct memory_budget *budget, const struct caller *caller, size_t bytes, size_t spared_bytes,
+                 struct error *err)
+{
+    pthread_mutex_lock(&budget->mutex);
+    const bool fits = shares_have_room(&budget->shares, bounds_of(budget), caller, bytes + spared_bytes);
+    if (fits) shares_change(&budget->shares, bounds_of(budget), caller, (int64_t)bytes);
+    pthread_mutex_unlock(&budget->mutex);
+    if (fits) {
+        budget->used_bytes += bytes;
+        return true;
+    }
+    memory_budget_note_refusal(budget);
+    return error_set(err, ERROR_UNAVAILABLE,
+                     "the server is full: its open requests and unread replies may take %zu MiB",
+                     budget->used_bytes >> 20);
+}
+
+static void count(struct memory_budget *budget, const struct caller *caller, int64_t change)
+{
+    pthread_mutex_lock(&budget->mutex);
+    shares_change(&budget->shares, bounds_of(budget), caller, change);
+    pthread_mutex_unlock(&budget->mutex);
+    budget->used_bytes += (size_t)change; /* Unsigned sums wrap, so this subtracts as well. */
 }
 
 static bool check_fits_alone(const char *what, size_t bytes, size_t most_bytes, struct error *err)
@@ -25,15 +44,15 @@ static bool check_fits_alone(const char *what, size_t bytes, size_t most_bytes, 
                what, most_bytes >> 20);
 }
 
-bool memory_budget_take_request(struct memory_budget *budget, size_t bytes, struct error *err)
+bool memory_budget_take_request(struct memory_budget *budget, const struct caller *caller, size_t bytes,
+                                struct error *err)
 {
-    return check_fits_alone("request", bytes, budget->most_bytes, err) &&
-           take(budget, bytes, budget->most_bytes, err);
+    return check_fits_alone("request", bytes, budget->most_bytes, err) && take(budget, caller, bytes, 0, err);
 }
 
-void memory_budget_return_request(struct memory_budget *budget, size_t bytes)
+void memory_budget_return_request(struct memory_budget *budget, const struct caller *caller, size_t bytes)
 {
-    budget->used_bytes -= bytes;
+    count(budget, caller, -(int64_t)bytes);
 }
 
 size_t memory_budget_most_reply_bytes(const struct memory_budget *budget)
@@ -60,7 +79,8 @@ bool reply_share_ask(struct reply_share *share, size_t bytes, struct error *err)
     }
     const size_t most_bytes = memory_budget_most_reply_bytes(share->budget);
     if (!check_fits_alone("reply", bytes, most_bytes, err) ||
-        !take(share->budget, bytes - share->bytes, most_bytes, err))
+        !take(share->budget, share->caller, bytes - share->bytes, share->budget->most_bytes - most_bytes,
+              err))
         return false;
     share->budget->reply_bytes += bytes - share->bytes;
     share->bytes = bytes;
@@ -69,10 +89,9 @@ bool reply_share_ask(struct reply_share *share, size_t bytes, struct error *err)
 
 void reply_share_set(struct reply_share *share, size_t bytes)
 {
-    /* Unsigned sums wrap, so this subtracts as well. */
-    const size_t change = bytes - share->bytes;
+    const int64_t change = (int64_t)bytes - (int64_t)share->bytes;
     if (change == 0) return;
-    share->budget->used_bytes += change;
-    share->budget->reply_bytes += change;
+    count(share->budget, share->caller, change);
+    share->budget->reply_bytes += (size_t)change;
     share->bytes = bytes;
 }

@@ -4,16 +4,9 @@
 #include <stdint.h>
 
 #include "common/span.h"
+#include "router/callers/caller.h"
 
 enum { MAX_REQUEST_ID_BYTES = 128, TRACE_ID_BYTES = 32 };
-enum { MAX_CALLER_NAME_BYTES = 255, MAX_CALLER_WEIGHT = 1000 };
-
-/* Whose request it is. Callers share the server by weight, and share no cached prefix. */
-struct caller {
-    uint64_t id;     /* The same on every replica and after every reload. 0 for the anonymous one. */
-    uint32_t weight; /* From 1. A reload may change it, so a caller's latest request has the say. */
-    char name[MAX_CALLER_NAME_BYTES + 1]; /* UTF-8 without control characters; empty for the anonymous one. */
-};
 
 struct origin {
     const char *api; /* "grpc" or "http" */

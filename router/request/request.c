@@ -21,12 +21,15 @@ void request_set_origin(struct request *request, const struct origin *origin)
     buffer_free(&salt);
 }
 
-void request_lead(struct request *first, const struct request *other)
+void request_lead(struct request *first, struct request *other)
 {
     const uint32_t most = MIN(first->prompt.count - first->unshared_tokens, other->prompt.count - 1);
     uint32_t shared = 0;
     while (shared < most && first->prompt.ids[shared] == other->prompt.ids[shared]) shared++;
     first->unshared_tokens = first->prompt.count - shared;
+    first->follower_count++;
+    first->follower_tokens += other->prompt.count;
+    other->follows = true;
 }
 
 struct request *request_borrow(struct request *shared)

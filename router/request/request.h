@@ -99,6 +99,9 @@ struct request {
     bool prompt_is_agentic;            /* See conversation_is_agentic. */
     uint32_t generation_prompt_tokens; /* The last of a chat's. Counted only for a model that has states. */
     uint32_t unshared_tokens;          /* See request_lead. */
+    uint32_t follower_count;           /* Likewise, as are the next two. */
+    uint64_t follower_tokens;          /* Of their prompts. */
+    bool follows;
     struct chat_time chat_time;
     struct span model_name; /* The adapter's, or else the served model's. A reply repeats it. */
     struct span cache_salt;
@@ -142,8 +145,10 @@ struct ids ids_copy(const uint32_t *ids, size_t count, struct arena *arena);
 void request_set_origin(struct request *request, const struct origin *origin);
 
 /* For the first request of a batch, and each of the others: raises `unshared_tokens` to those at the end of
- * its prompt that the other cannot take from it. It may be running before the others have been submitted. */
-void request_lead(struct request *first, const struct request *other);
+ * its prompt that the other cannot take from it. It may be running before the others have been submitted.
+ * It also answers for the other before the caller's limits, so that a batch passes them whole or not at all.
+ */
+void request_lead(struct request *first, struct request *other);
 
 /* A copy that borrows all that `shared` points to, and keeps that alive. */
 struct request *request_borrow(struct request *shared);

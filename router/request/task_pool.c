@@ -6,6 +6,7 @@
 #include "common/cancel.h"
 #include "common/check.h"
 #include "common/memory.h"
+#include "router/callers/shares.h"
 
 /* docs/operations.md lists these. */
 enum { MOST_SMALL_BYTES = 64 << 10, MOST_MEDIUM_BYTES = 2 << 20, MOST_THREADS = 4 };
@@ -18,28 +19,33 @@ static const int thread_counts[LANE_COUNT] = {
     [LANE_FREEING] = 1,
 };
 
+static const struct share_bounds waiting_bounds = {MAX_WAITING_REQUESTS, MAX_ALL_WAITING_REQUESTS, 1};
+static const struct share_bounds aside_bounds = {MAX_TASKS_ASIDE, MAX_ALL_TASKS_ASIDE, 1};
+static const struct caller anonymous = {.weight = 1};
+
 struct queue {
     pthread_mutex_t mutex;
     pthread_cond_t changed;
     pthread_t threads[MOST_THREADS];
-    TAILQ_HEAD(, task) tasks;
+    struct rotation tasks;
+    struct shares waiting, aside;
     size_t count;
     bool stopping;
     uint32_t aside_count, stand_in_count; /* A stand-in ends when there are more of the second. */
 };
 
 static _Thread_local struct queue *own_queue;
+static _Thread_local const struct caller *own_caller = &anonymous;
 
 struct task_pool {
     struct queue queues[LANE_COUNT];
 };
 
-/* Under the mutex. */
-static void dequeue(struct queue *queue, struct task *task)
+/* Under the mutex, for a task that has left the rotation. */
+static void stop_counting(struct queue *queue, struct task *task)
 {
-    TAILQ_REMOVE(&queue->tasks, task, link);
+    shares_change(&queue->waiting, waiting_bounds, task->caller, -1);
     queue->count--;
-    task->waits = false;
 }
 
 /* Under the mutex. */
@@ -54,8 +60,8 @@ static struct task *next_task(struct queue *queue, bool is_stand_in)
     pthread_mutex_lock(&queue->mutex);
     while (queue->count == 0 && !queue->stopping && !is_spare(queue, is_stand_in))
         pthread_cond_wait(&queue->changed, &queue->mutex);
-    struct task *task = is_spare(queue, is_stand_in) ? NULL : TAILQ_FIRST(&queue->tasks);
-    if (task) dequeue(queue, task);
+    struct task *task = is_spare(queue, is_stand_in) ? NULL : rotation_pop(&queue->tasks);
+    if (task) stop_counting(queue, task);
     if (!task && is_stand_in) {
         queue->stand_in_count--;
         /* It may have been woken for a task, and task_pool_destroy may be waiting for it. */
@@ -70,6 +76,7 @@ static void *serve(struct queue *queue, bool is_stand_in)
     own_queue = queue;
     for (struct task *task; (task = next_task(queue, is_stand_in));) {
         cancel_watch(&task->cancelled);
+        own_caller = task->caller;
         task->run(task->context);
         cancel_watch(NULL);
     }
@@ -94,7 +101,7 @@ struct task_pool *task_pool_create(void)
         struct queue *queue = &pool->queues[lane];
         pthread_mutex_init(&queue->mutex, NULL);
         pthread_cond_init(&queue->changed, NULL);
-        TAILQ_INIT(&queue->tasks);
+        rotation_init(&queue->tasks);
         for (int i = 0; i < thread_counts[lane]; i++)
             CHECK(pthread_create(&queue->threads[i], NULL, run_tasks, queue) == 0);
     }
@@ -119,16 +126,18 @@ void task_pool_destroy(struct task_pool *pool)
     free(pool);
 }
 
-static bool enqueue(struct task_pool *pool, struct task *task, enum lane lane, size_t most_waiting)
+static bool enqueue(struct task_pool *pool, struct task *task, enum lane lane, size_t bytes, bool may_refuse)
 {
     struct queue *queue = &pool->queues[lane];
+    if (!task->caller) task->caller = &anonymous;
     pthread_mutex_lock(&queue->mutex);
-    const bool fits = queue->count < most_waiting;
+    const bool fits = !may_refuse || shares_have_room(&queue->waiting, waiting_bounds, task->caller, 1);
     if (fits) {
         task->lane = lane;
-        task->waits = true;
         task->cancelled = false;
-        TAILQ_INSERT_TAIL(&queue->tasks, task, link);
+        task->place = (struct rotation_entry){task, .bytes = bytes};
+        rotation_push(&queue->tasks, &task->place, task->caller->id);
+        shares_change(&queue->waiting, waiting_bounds, task->caller, 1);
         queue->count++;
         pthread_cond_signal(&queue->changed);
     }
@@ -141,22 +150,37 @@ bool task_pool_admit(struct task_pool *pool, struct task *task, size_t bytes, st
     const enum lane lane = bytes <= MOST_SMALL_BYTES    ? LANE_SMALL_REQUESTS
                            : bytes <= MOST_MEDIUM_BYTES ? LANE_MEDIUM_REQUESTS
                                                         : LANE_LARGE_REQUESTS;
-    return enqueue(pool, task, lane, MAX_WAITING_REQUESTS) ||
+    return enqueue(pool, task, lane, bytes, true) ||
            error_set(err, ERROR_UNAVAILABLE, "the server is full: %d requests wait to be read",
                      MAX_WAITING_REQUESTS);
 }
 
+size_t task_pool_waiting_bytes(struct task_pool *pool, const struct caller *caller)
+{
+    size_t bytes = 0;
+    for (enum lane lane = LANE_SMALL_REQUESTS; lane <= LANE_LARGE_REQUESTS; lane++) {
+        struct queue *queue = &pool->queues[lane];
+        pthread_mutex_lock(&queue->mutex);
+        bytes += rotation_bytes(&queue->tasks, caller->id);
+        pthread_mutex_unlock(&queue->mutex);
+    }
+    return bytes;
+}
+
 void task_pool_run(struct task_pool *pool, struct task *task, enum lane lane)
 {
-    enqueue(pool, task, lane, SIZE_MAX);
+    enqueue(pool, task, lane, 0, false);
 }
 
 bool task_pool_cancel(struct task_pool *pool, struct task *task)
 {
     struct queue *queue = &pool->queues[task->lane];
     pthread_mutex_lock(&queue->mutex);
-    const bool withdrawn = task->waits;
-    if (withdrawn) dequeue(queue, task);
+    const bool withdrawn = task->place.line != NULL;
+    if (withdrawn) {
+        rotation_remove(&queue->tasks, &task->place);
+        stop_counting(queue, task);
+    }
     task->cancelled = true;
     pthread_mutex_unlock(&queue->mutex);
     return withdrawn;
@@ -178,8 +202,9 @@ bool task_pool_step_aside(struct error *err)
     if (!queue) return true;
     pthread_mutex_lock(&queue->mutex);
     const uint32_t count = queue->aside_count;
-    const bool ok = count < MAX_TASKS_ASIDE && find_stand_in(queue);
+    const bool ok = shares_have_room(&queue->aside, aside_bounds, own_caller, 1) && find_stand_in(queue);
     queue->aside_count += ok;
+    shares_change(&queue->aside, aside_bounds, own_caller, ok);
     pthread_mutex_unlock(&queue->mutex);
     return ok ||
            error_set(err, ERROR_UNAVAILABLE, "the server is full: %u requests wait for grammars", count);
@@ -191,6 +216,12 @@ void task_pool_step_back(void)
     if (!queue) return;
     pthread_mutex_lock(&queue->mutex);
     queue->aside_count--;
+    shares_change(&queue->aside, aside_bounds, own_caller, -1);
     pthread_cond_broadcast(&queue->changed);
     pthread_mutex_unlock(&queue->mutex);
+}
+
+const struct caller *task_pool_running_caller(void)
+{
+    return own_caller;
 }

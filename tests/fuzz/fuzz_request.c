@@ -20,7 +20,7 @@ static struct settings settings = {.model = MODEL_FOLDER,
                                    .draft = "none",
                                    .output_format = "auto",
                                    .max_open_mib = OPEN_MIB};
-static struct memory_budget budget = {.most_bytes = OPEN_MIB << 20};
+static struct memory_budget budget = MEMORY_BUDGET(OPEN_MIB << 20);
 static struct served_model *model;
 static struct http_context context = {.settings = &settings};
 
@@ -118,7 +118,9 @@ static bool post(const struct route *route, struct span text, struct error *err)
 {
     struct json_object *body = json_parse_object(text, err);
     if (!body) return false;
-    struct exchange exchange = {.context = &context, .route = route, .model = model, .share.budget = &budget};
+    struct exchange exchange = {
+        .context = &context, .route = route, .model = model, .origin.caller.weight = 1};
+    exchange.share = (struct reply_share){&budget, .caller = &exchange.origin.caller};
     const bool ok = route->prepare(&exchange, body, err);
     json_object_put(body);
     if (ok) check_answer(&exchange);
