@@ -2,17 +2,14 @@
  *
  * A sequence is admitted when those of its known tokens that it shares with nobody would fit, and takes
  * blocks as it comes to them. Of sliding pages it needs only a window's.
- * When outputs outgrow the cache, the latest sequence is preempted, to run again from its tokens. The
- * earliest one can take everything, and nobody is admitted past one that waits for room, so nobody starves.
+ * When outputs outgrow the cache, its tenant's last sequence is preempted, to run again from its tokens. The
+ * earliest of the tenants' first sequences can take everything, so one always gets on.
  */
 #include <math.h>
 
 #include "common/check.h"
 #include "common/numbers.h"
 #include "router/schedule/state.h"
-
-/* A reader that is only a little slow should not lose its blocks to a newcomer. */
-static const double PAUSE_GRACE_SECONDS = 0.5;
 
 /* Workers run steps in order, so its slot and blocks can go to another at once. */
 static void drop_open_work(struct scheduler *scheduler, struct sequence *sequence)
@@ -39,15 +36,18 @@ static void stop_running(struct scheduler *scheduler, struct sequence *sequence)
     block_pool_release(scheduler->states, sequence->state);
     stop_watching(scheduler, sequence);
     id_list_push(&scheduler->free_slots, sequence->slot);
-    sequence->job->running_count--;
+    tenants_stop_sequence(sequence);
+    weigh_pages(scheduler, sequence->job->tenant);
     sequence->job->party->running_count--;
 }
 
 void preempt_sequence(struct scheduler *scheduler, struct sequence *sequence)
 {
+    sequence->reached = MAX(sequence->reached, sequence->prefix.computed);
     stop_running(scheduler, sequence);
     sequence->counts_cached = false;
     TAILQ_INSERT_HEAD(&sequence->job->preempted, sequence, link);
+    tenant_set_waits(sequence->job->tenant, true);
 }
 
 void retire_sequence(struct scheduler *scheduler, struct sequence *sequence)
@@ -61,8 +61,7 @@ static bool paused_since(const struct job *job, double seconds)
     return job->paused && job->paused_at_seconds <= seconds;
 }
 
-/* Preempts one sequence that has been paused since `seconds`. */
-static bool preempt_paused(struct scheduler *scheduler, double seconds)
+bool preempt_paused(struct scheduler *scheduler, double seconds)
 {
     struct sequence *sequence;
     TAILQ_FOREACH_REVERSE(sequence, &scheduler->running, sequence_list, link) {
@@ -73,41 +72,39 @@ static bool preempt_paused(struct scheduler *scheduler, double seconds)
     return false;
 }
 
-/* Drops the stem of one job: any, or only one that has been paused since `seconds`. */
-static bool drop_stem(struct scheduler *scheduler, bool any, double seconds)
+bool drop_stem(struct scheduler *scheduler, bool any, double seconds)
 {
     struct job *job;
-    TAILQ_FOREACH_REVERSE(job, &scheduler->jobs, job_list, link) {
-        if (job->stem.blocks.count == 0 || !(any || paused_since(job, seconds))) continue;
+    TAILQ_FOREACH_REVERSE(job, &scheduler->stems, job_list, stem_link) {
+        if (!any && !paused_since(job, seconds)) continue;
         release_stem(scheduler, job);
         return true;
     }
     return false;
 }
 
-static bool preempt_later(struct scheduler *scheduler, const struct sequence *needy)
+/* One that has no work in this plan, or NULL: the last after `needy` in its tenant. A tenant's first may also
+ * take the latest of a later job than its own. */
+static struct sequence *find_later(const struct scheduler *scheduler, const struct sequence *needy)
 {
-    struct sequence *sequence;
-    TAILQ_FOREACH_REVERSE(sequence, &scheduler->running, sequence_list, link) {
-        if (sequence == needy) break;
-        if (sequence->planned_step == scheduler->step) continue;
-        preempt_sequence(scheduler, sequence);
-        return true;
-    }
-    return false;
+    const struct tenant *tenant = needy->job->tenant;
+    struct sequence *sequence = TAILQ_LAST(&tenant->running, sequence_list);
+    for (; sequence != needy; sequence = TAILQ_PREV(sequence, sequence_list, tenant_link))
+        if (sequence->planned_step != scheduler->step) return sequence;
+    if (needy != TAILQ_FIRST(&tenant->running)) return NULL;
+    struct sequence *latest = NULL;
+    TAILQ_FOREACH(sequence, &scheduler->running, link)
+        if (sequence->planned_step != scheduler->step && sequence->job->number > needy->job->number &&
+            (!latest || sequence->job->number >= latest->job->number))
+            latest = sequence;
+    return latest;
 }
 
-/* One request may use every slot, but gives up to half of them to those who have none. */
-static bool preempt_for_newcomer(struct scheduler *scheduler, const struct job *newcomer)
+static bool preempt_later(struct scheduler *scheduler, const struct sequence *needy)
 {
-    if (scheduler->free_slots.count > 0 || newcomer->party->running_count > 0) return false;
-    struct sequence *sequence;
-    TAILQ_FOREACH_REVERSE(sequence, &scheduler->running, sequence_list, link) {
-        if (sequence->job->party->running_count <= DIVIDE_UP(scheduler->capacity.slots, 2)) continue;
-        preempt_sequence(scheduler, sequence);
-        return true;
-    }
-    return false;
+    struct sequence *sequence = find_later(scheduler, needy);
+    if (sequence) preempt_sequence(scheduler, sequence);
+    return sequence != NULL;
 }
 
 bool secure_blocks(struct scheduler *scheduler, struct sequence *sequence, uint32_t positions)
@@ -123,8 +120,11 @@ uint32_t chunk_limit(const struct scheduler *scheduler, const struct sequence *s
 {
     const struct capacity *capacity = &scheduler->capacity;
     if (capacity->cache.sliding_pages == 0) return UINT32_MAX;
-    /* Every other sequence is left its next block. */
-    const uint32_t others = capacity->slots - (uint32_t)scheduler->free_slots.count - 1;
+    /* Every other sequence is left its next block, unless this one is another caller's way in. */
+    const uint32_t others =
+        is_shared(scheduler) && sequence->is_short && sequence->job->tenant->running_count == 1
+            ? 0
+            : running_count(scheduler) - 1 + scheduler->kept_pages / cache_block_pages(capacity->cache);
     const uint32_t room = block_pool_room(scheduler->pool) / cache_block_pages(capacity->cache);
     const uint32_t blocks = (uint32_t)sequence->prefix.blocks.count + room - MIN(room, others);
     /* Its open step will give pages back. Without one, it must go on. */
@@ -139,23 +139,45 @@ static int64_t count_pages(struct cache_shape shape, struct block_counts blocks,
            (int64_t)MIN(blocks.sliding, most_sliding) * shape.sliding_pages;
 }
 
-/* The pages that nobody holds or counts on. Each running sequence counts on the blocks for its known
- * tokens and one more, so that admitting a newcomer does not lead straight to preempting it. It does not
- * count on getting back the window that it has, which others may share. */
-static int64_t spare_pages(const struct scheduler *scheduler)
+/* The blocks that it lacks for its known tokens and `further` more. */
+static struct block_counts blocks_to_come(const struct sequence *sequence, uint32_t further)
+{
+    const uint32_t wanted = DIVIDE_UP(sequence_run_end(sequence), TOKENS_PER_BLOCK) + further;
+    const uint32_t more = wanted - MIN(wanted, (uint32_t)sequence->prefix.blocks.count);
+    return (struct block_counts){more, more};
+}
+
+int64_t promised_pages(const struct scheduler *scheduler, const struct sequence *sequence)
 {
     const struct cache_shape shape = scheduler->capacity.cache;
+    return count_pages(shape, blocks_to_come(sequence, sequence->draws), cache_sliding_blocks(shape));
+}
+
+int64_t most_pages_of(const struct scheduler *scheduler, const struct sequence *sequence)
+{
+    const uint32_t blocks = (uint32_t)sequence->prefix.blocks.count;
+    const struct block_counts held = {blocks, blocks - sequence->prefix.passed_blocks};
+    return count_pages(scheduler->capacity.cache, held, UINT32_MAX) + promised_pages(scheduler, sequence);
+}
+
+int64_t spare_pages(const struct scheduler *scheduler)
+{
     int64_t spare = block_pool_room(scheduler->pool);
     const struct sequence *sequence;
-    TAILQ_FOREACH(sequence, &scheduler->running, link) {
-        const uint32_t wanted = DIVIDE_UP(sequence_run_end(sequence), TOKENS_PER_BLOCK) + sequence->draws;
-        const uint32_t more = wanted - MIN(wanted, (uint32_t)sequence->prefix.blocks.count);
-        spare -= count_pages(shape, (struct block_counts){more, more}, cache_sliding_blocks(shape));
-    }
+    TAILQ_FOREACH(sequence, &scheduler->running, link) spare -= promised_pages(scheduler, sequence);
     return spare;
 }
 
-static int64_t pages_to_start(const struct scheduler *scheduler, const struct sequence *sequence)
+int64_t pages_after_known_tokens(const struct scheduler *scheduler)
+{
+    int64_t left = block_pool_room(scheduler->pool);
+    const struct sequence *sequence;
+    TAILQ_FOREACH(sequence, &scheduler->running, link)
+        left -= count_pages(scheduler->capacity.cache, blocks_to_come(sequence, 0), 1);
+    return left;
+}
+
+int64_t pages_to_start(const struct scheduler *scheduler, const struct sequence *sequence)
 {
     const struct capacity *capacity = &scheduler->capacity;
     const struct prefix *stem = &sequence->job->stem;
@@ -171,48 +193,23 @@ static int64_t pages_to_start(const struct scheduler *scheduler, const struct se
                        cache_sliding_blocks(capacity->cache) + chunk_blocks);
 }
 
-static bool can_start_sequence(const struct job *job)
-{
-    if (job->paused) return false;
-    if (!TAILQ_EMPTY(&job->preempted)) return true;
-    if (job->started_count == job->sequence_count) return false;
-    /* While a sibling computes the stem, the others wait for it. */
-    return job->stem_makers == 0 || job->stem.computed == job_stem_length(job);
-}
-
-/* The stems of a batch may have half of the states for snapshots. A further prompt would find none for its
- * own, and be computed again, so its slot is better left to their branches. `stems` counts the jobs so far
- * that have one or are about to. */
-static bool waits_for_stems(const struct scheduler *scheduler, const struct job *job, uint32_t *stems)
-{
-    if (job->sequence_count == 1 || job->paused) return false;
-    *stems += job_has_waiting_branches(job) && (job->stem.computed > 0 || job->stem_makers > 0);
-    return job->started_count == 0 && job->party->running_count > 0 &&
-           *stems > (scheduler->capacity.states - scheduler->capacity.slots) / 2;
-}
-
-/* The earliest job of the party with the fewest running sequences, so that a request with many branches or
- * prompts does not shut others out. */
-static struct job *next_job(struct scheduler *scheduler)
-{
-    struct job *job, *best = NULL;
-    uint32_t stems = 0;
-    TAILQ_FOREACH(job, &scheduler->jobs, link) {
-        if (scheduler->states && waits_for_stems(scheduler, job, &stems)) continue;
-        if (best && job->party->running_count >= best->party->running_count) continue;
-        if (!can_start_sequence(job) || follows_another(scheduler, job)) continue;
-        if (job->party->running_count == 0) return job;
-        best = job;
-    }
-    return best;
-}
-
 static struct prefix share_prompt(struct scheduler *scheduler, const struct job *job,
                                   const struct prefix *source, uint32_t positions)
 {
     struct prefix shared = prefix_share(source, scheduler->pool, positions);
     shared.key = shared.keyed_blocks ? job->prompt_keys.keys[shared.keyed_blocks - 1] : job->salt;
+    shared.holder = &job->tenant->pages;
     return shared;
+}
+
+static void list_stem(struct scheduler *scheduler, struct job *job)
+{
+    struct job *before = TAILQ_LAST(&scheduler->stems, job_list);
+    while (before && before->number > job->number) before = TAILQ_PREV(before, job_list, stem_link);
+    if (before)
+        TAILQ_INSERT_AFTER(&scheduler->stems, before, job, stem_link);
+    else
+        TAILQ_INSERT_HEAD(&scheduler->stems, job, stem_link);
 }
 
 void leave_stem(struct scheduler *scheduler, struct sequence *sequence, uint32_t state)
@@ -226,12 +223,14 @@ void leave_stem(struct scheduler *scheduler, struct sequence *sequence, uint32_t
         return;
     }
     job->stem = share_prompt(scheduler, job, &sequence->prefix, length);
+    list_stem(scheduler, job);
     job->stem_state = state;
     block_pool_retain(scheduler->states, state);
 }
 
 void release_stem(struct scheduler *scheduler, struct job *job)
 {
+    if (job->stem.computed > 0) TAILQ_REMOVE(&scheduler->stems, job, stem_link);
     prefix_release(&job->stem, scheduler->pool);
     block_pool_release(scheduler->states, job->stem_state);
     job->stem_state = BLOCK_NONE;
@@ -254,21 +253,25 @@ static void start_prefix(struct scheduler *scheduler, struct sequence *sequence)
     fork->computed = stem->computed;
 }
 
-static bool try_admit(struct scheduler *scheduler, struct job *job)
+struct sequence *next_sequence(struct job *job)
 {
-    if (scheduler->free_slots.count == 0) return false;
     if (TAILQ_EMPTY(&job->preempted)) {
         struct sequence *started = job_start_sequence(job);
         started->counts_cached = started->number == 0;
         TAILQ_INSERT_HEAD(&job->preempted, started, link);
     }
-    struct sequence *sequence = TAILQ_FIRST(&job->preempted);
-    if (pages_to_start(scheduler, sequence) > spare_pages(scheduler) || !make_room_for_state(scheduler))
-        return false;
+    return TAILQ_FIRST(&job->preempted);
+}
+
+enum lack try_admit(struct scheduler *scheduler, struct job *job)
+{
+    if (scheduler->free_slots.count == 0) return LACKS_SLOT;
+    struct sequence *sequence = next_sequence(job);
+    if (missing_pages(scheduler, sequence) > 0) return LACKS_PAGES;
+    if (!make_room_for_state(scheduler)) return LACKS_STATE;
 
     TAILQ_REMOVE(&job->preempted, sequence, link);
     TAILQ_INSERT_TAIL(&scheduler->running, sequence, link);
-    job->running_count++;
     job->party->running_count++;
     sequence->slot = scheduler->free_slots.ids[--scheduler->free_slots.count];
     sequence->sent_tokens = sequence->sent_blocks = 0;
@@ -276,18 +279,8 @@ static bool try_admit(struct scheduler *scheduler, struct job *job)
     start_prefix(scheduler, sequence);
     if (scheduler->states) start_state(scheduler, sequence);
     if (!job_has_waiting_branches(job)) release_stem(scheduler, job);
-    return true;
-}
-
-void admit_sequences(struct scheduler *scheduler, double now_seconds)
-{
-    const double long_ago = now_seconds - PAUSE_GRACE_SECONDS;
-    scheduler->round++;
-    for (struct job *job = next_job(scheduler); job; job = next_job(scheduler)) {
-        if (try_admit(scheduler, job) || preempt_paused(scheduler, long_ago) ||
-            preempt_for_newcomer(scheduler, job))
-            continue;
-        const bool lacks_room = scheduler->free_slots.count > 0;
-        if (!lacks_room || !drop_stem(scheduler, TAILQ_EMPTY(&scheduler->running), long_ago)) return;
-    }
+    sequence->is_short = sequence_rows_left(sequence) <= SHORT_ROWS;
+    tenants_start_sequence(sequence);
+    note_admission(scheduler, sequence);
+    return LACKS_NOTHING;
 }

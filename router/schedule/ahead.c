@@ -7,11 +7,16 @@ static const double AHEAD_SECONDS_PER_SEQUENCE = 300e-6;
 enum { LEAST_AHEAD_SEQUENCES = 32 };
 
 /* A suspect must have the workers to itself, whether it runs already or is about to. */
-static bool has_suspect(const struct scheduler *scheduler)
+static bool has_suspect(struct scheduler *scheduler)
 {
+    if (!scheduler->may_have_suspect) return false;
+    bool has_struck = false;
     const struct job *job;
-    TAILQ_FOREACH(job, &scheduler->jobs, link)
+    TAILQ_FOREACH(job, &scheduler->jobs, link) {
         if (is_suspect(job)) return true;
+        has_struck |= job->strikes >= STRIKES_TO_SUSPECT;
+    }
+    scheduler->may_have_suspect = has_struck;
     return false;
 }
 

@@ -9,8 +9,10 @@
 
 #include <stdbool.h>
 #include <stdint.h>
+#include <sys/queue.h>
 
 #include "common/cache_shape.h"
+#include "router/schedule/heap.h"
 
 /* Also the block of a kind that has no pages. Retaining, releasing or publishing it does nothing. */
 #define BLOCK_NONE UINT32_MAX
@@ -22,6 +24,27 @@ enum block_kind { BLOCK_FULL, BLOCK_SLIDING };
 struct block_key {
     uint8_t bytes[32];
 };
+
+/* A holder's cached blocks go in this order, and then the oldest first. */
+enum watched { WATCHED_BY_NONE, WATCHED_BY_ONE, WATCHED_BY_SEVERAL };
+
+TAILQ_HEAD(page_list, page);
+
+/* Whose a block is: the one who last took or found it. When room is needed, the holder with the most pages
+ * for its weight loses a cached block. A holder belongs to one pool, and must stay where it is. */
+struct holder {
+    uint32_t weight;
+    uint32_t referenced, cached; /* In pages. The pool keeps these, and the rest. */
+    struct heap_node node;
+    struct page_list lists[WATCHED_BY_SEVERAL + 1];
+};
+
+void holder_init(struct holder *holder, uint32_t weight);
+
+static inline double holder_load(const struct holder *holder)
+{
+    return (double)(holder->referenced + holder->cached) / holder->weight;
+}
 
 struct block_pool;
 struct block_content;
@@ -40,16 +63,19 @@ struct cache_shape block_pool_shape(const struct block_pool *pool);
 /* The pages that can be taken. */
 uint32_t block_pool_room(const struct block_pool *pool);
 
-/* Cached blocks go in this order, and then the oldest first. */
-enum watched { WATCHED_BY_NONE, WATCHED_BY_ONE, WATCHED_BY_SEVERAL };
+/* The cached pages of all holders together. */
+uint32_t block_pool_owned_cached(const struct block_pool *pool);
 
 bool block_pool_has_cached(const struct block_pool *pool, enum watched watched);
 /* Whether the next page could be taken and no watched block be lost. */
 bool block_pool_has_unwatched_room(const struct block_pool *pool);
 
-/* A block with one reference, for which there must be room. It takes free pages, or else those of the blocks
- * cached longest. */
-uint32_t block_pool_take(struct block_pool *pool, enum block_kind kind);
+/* Whether it could be taken at no loss to one who has less for its weight. */
+bool block_pool_has_room_for(const struct block_pool *pool, const struct holder *holder);
+
+/* A block with one reference, for which there must be room. It takes free pages, or else those of cached
+ * blocks. */
+uint32_t block_pool_take(struct block_pool *pool, enum block_kind kind, struct holder *holder);
 void block_pool_retain(struct block_pool *pool, uint32_t block);
 void block_pool_release(struct block_pool *pool, uint32_t block);
 
@@ -61,7 +87,11 @@ void block_pool_publish(struct block_pool *pool, uint32_t block, const struct bl
                         const struct block_content *content);
 
 /* The block with this key and one more reference, or BLOCK_NONE. */
-uint32_t block_pool_find(struct block_pool *pool, enum block_kind kind, const struct block_key *key);
+uint32_t block_pool_find(struct block_pool *pool, enum block_kind kind, const struct block_key *key,
+                         struct holder *holder);
+
+/* For a holder that goes, and has no reference. Its blocks stay findable, but go before all holders'. */
+void block_pool_disown(struct block_pool *pool, struct holder *holder);
 
 /* Adds a watcher to the block with this key, if there is one, or takes one away. A cached block that
  * has any still counts as room, but goes later. */

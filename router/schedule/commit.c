@@ -95,6 +95,10 @@ static void commit_work(struct scheduler *scheduler, const struct planned *work,
     struct job *job = sequence->job;
     sequence->open_rows -= work->count;
     sequence->open_draws -= work->draws;
+    if (work->first + work->count <= sequence->reached)
+        sequence->owed_steps++;
+    else if (sequence->owed_steps > 0)
+        sequence->owed_steps--;
     reply_usage(job->reply)->drafted_tokens += drafted;
     if (!work->guessed)
         draft_policy_observe(&scheduler->drafts, &sequence->acceptance, drafted, accepted);

@@ -72,8 +72,10 @@ static void add_draft(struct scheduler *scheduler, struct planned *work, struct 
     const uint32_t end = work->first + work->count, words = row_words(work->sequence, end);
     uint32_t tokens = MIN(choice->tokens, MIN(budget->rows, budget->report_words / words));
     if (work->masked_rows > 0) tokens = MIN(tokens, affordable_masks(scheduler, work->sequence, budget));
-    if (!prefix_grow(prefix, scheduler->pool, end + tokens))
-        tokens = (uint32_t)prefix->blocks.count * TOKENS_PER_BLOCK - end;
+    if (block_pool_room(scheduler->pool) >=
+        scheduler->kept_pages + cache_block_pages(scheduler->capacity.cache))
+        prefix_grow(prefix, scheduler->pool, end + tokens);
+    tokens = MIN(tokens, (uint32_t)prefix->blocks.count * TOKENS_PER_BLOCK - end);
     work->draft_tokens = tokens;
     work->usual_draft_tokens = choice->usual_tokens;
     work->draft_row_words = words;

@@ -13,6 +13,7 @@ struct job *job_create(const struct request *request, const struct served_model 
 {
     struct job *job = NEW(struct job);
     job->request = request;
+    job->priority = request->priority;
     job->arrived_seconds = request->origin.arrived_seconds;
     job->reply = reply_create(request, model);
     job->salt = salt_key(request->cache_salt);

@@ -12,7 +12,8 @@
 
 /* One branch, from its first admission to its end. While it is preempted it holds no slot or block. */
 struct sequence {
-    TAILQ_ENTRY(sequence) link; /* In the scheduler's `running`, or its job's `preempted`. */
+    TAILQ_ENTRY(sequence) link;        /* In the scheduler's `running`, or its job's `preempted`. */
+    TAILQ_ENTRY(sequence) tenant_link; /* In its tenant's `running`. */
     struct job *job;
     uint32_t number;       /* Of its branch. */
     bool draws;            /* Its last position draws a token. Otherwise all its tokens are known. */
@@ -21,9 +22,19 @@ struct sequence {
     struct acceptance acceptance;
     struct cursor *cursor; /* NULL without a grammar. */
     struct acceptance forced_acceptance;
-    bool has_passing_key; /* See `passing_key`. */
+    bool has_passing_key;  /* See `passing_key`. */
+    uint32_t reached;      /* The most positions that it had computed when it was preempted. */
+    uint64_t yielded_step; /* When it gave way to another tenant, until it runs again; or 0. */
+    /* Steps of new work that it is owed before it may go as its tenant's last: for having waited, and one for
+     * each that it has had to do again, or that could be all that it ever does. */
+    uint32_t owed_steps;
+    bool keeps_to_line; /* It has passed the head of the line and lost its work for that, so it does not
+                           again. */
 
     /* While it runs: */
+    uint64_t admitted_round;
+    uint64_t passed_head; /* The number of the head that it was admitted past, or 0. */
+    bool is_short;        /* It had at most SHORT_ROWS to run. */
     uint32_t slot;
     uint32_t state; /* BLOCK_NONE for a model without recurrent layers. */
     struct prefix prefix;
@@ -42,6 +53,9 @@ struct sequence {
 
 TAILQ_HEAD(sequence_list, sequence);
 
+/* A prompt of so many rows starts at once beside other callers' floods. docs/callers.md lists it. */
+enum { SHORT_ROWS = 128 };
+
 /* The jobs that came as one request: a single one, or the prompts of a batch. */
 struct party {
     uint32_t job_count, running_count;
@@ -52,7 +66,8 @@ struct party {
 enum hold { HOLD_NONE, HOLD_PAUSE, HOLD_ADAPTER, HOLD_WEIGHTS };
 
 struct job {
-    TAILQ_ENTRY(job) link, changed_link;
+    TAILQ_ENTRY(job) link, tenant_link, changed_link, stem_link;
+    int64_t priority; /* The request's, kept beside the links that are searched by it. */
     const struct request *request;
     struct reply *reply;
     void *owner; /* For whoever added it. */
@@ -73,7 +88,9 @@ struct job {
     uint32_t found_blocks;    /* See count_found_blocks. */
     bool *partings; /* NULL, or for each count of the prompt's blocks: whether another prompt parts there. */
     double arrived_seconds;
-    struct party *party;     /* While it is scheduled. */
+    struct tenant *tenant; /* While it is scheduled, as are the next two. */
+    struct party *party;
+    uint64_t number;         /* In order of arrival. */
     uint32_t sequence_count; /* One for each branch, or one that only runs the prompt. */
     uint32_t started_count, running_count;
     struct sequence_list preempted;

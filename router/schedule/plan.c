@@ -60,56 +60,111 @@ static void add_chunk(struct scheduler *scheduler, struct sequence *sequence, st
     add_work(scheduler, sequence, MIN(end, chunk_limit(scheduler, sequence)), budget);
 }
 
-static bool wants_work(struct scheduler *scheduler, const struct sequence *sequence, const struct job *only)
+static bool wants_prompt_rows(struct scheduler *scheduler, const struct sequence *sequence)
 {
-    return sequence->planned_step != scheduler->step && (!only || sequence->job == only) &&
-           may_have_work(scheduler, sequence);
+    return !sequence_decodes(sequence) && wants_work(scheduler, sequence);
 }
 
-/* A short prompt that waits for a long one's first blocks lends it its place. */
-static uint32_t urgent_rows(const struct scheduler *scheduler, const struct sequence *sequence)
+static bool has_waiting_prompt(struct scheduler *scheduler)
 {
-    const uint32_t own = sequence_rows_left(sequence);
-    return sequence->followed_round == scheduler->round ? MIN(own, sequence->follower_rows) : own;
-}
-
-/* The sequence with the least left to prefill, or NULL if none has any. */
-static struct sequence *shortest_prefill(struct scheduler *scheduler, const struct job *only)
-{
-    struct sequence *sequence, *shortest = NULL;
-    TAILQ_FOREACH(sequence, &scheduler->running, link)
-        if (!sequence_decodes(sequence) && wants_work(scheduler, sequence, only) &&
-            (!shortest || urgent_rows(scheduler, sequence) < urgent_rows(scheduler, shortest)))
-            shortest = sequence;
-    return shortest;
-}
-
-static uint32_t furthest_prefill(struct scheduler *scheduler, const struct job *only)
-{
-    uint32_t position = 0;
     const struct sequence *sequence;
     TAILQ_FOREACH(sequence, &scheduler->running, link)
-        if (wants_work(scheduler, sequence, only) && !sequence_decodes(sequence))
-            position = MAX(position, sequence_run_start(sequence));
+        if (wants_prompt_rows(scheduler, sequence)) return true;
+    return false;
+}
+
+static uint32_t furthest_prefill(struct turns turns)
+{
+    uint32_t position = 0;
+    for (const struct turn *turn = turns.first; turn < turns.end; turn++)
+        position = MAX(position, sequence_run_start(turn->sequence));
     return position;
 }
 
-static void add_prefills(struct scheduler *scheduler, const struct job *only, struct step_budget *budget)
+/* Serves the turns in order, or the short ones alone. Returns the rows that they took. */
+static uint32_t serve_turns(struct scheduler *scheduler, struct turns turns, enum row_kind kind,
+                            bool only_short, struct step_budget *budget)
 {
-    /* Every other step begins with the shortest, so that it does not wait out a long prompt. */
-    struct sequence *sequence = scheduler->step % 2 ? shortest_prefill(scheduler, only) : NULL;
-    if (sequence && budget->rows > 0) add_chunk(scheduler, sequence, budget);
-    TAILQ_FOREACH(sequence, &scheduler->running, link)
-        if (budget->rows > 0 && wants_work(scheduler, sequence, only) && !sequence_decodes(sequence))
+    const uint32_t rows = budget->rows;
+    for (const struct turn *turn = turns.first; turn < turns.end && budget->rows > 0; turn++) {
+        struct sequence *sequence = turn->sequence;
+        /* An earlier turn may have preempted it. */
+        if ((only_short && !turn->is_short) || !sequence->prefix.holder || !wants_work(scheduler, sequence) ||
+            sequence_decodes(sequence) != (kind == STREAM_ROWS))
+            continue;
+        const uint32_t before = budget->rows;
+        if (kind == STREAM_ROWS)
+            add_work(scheduler, sequence, sequence_run_end(sequence), budget);
+        else
             add_chunk(scheduler, sequence, budget);
+        charge_rows(scheduler, sequence->job->tenant, kind, before - budget->rows);
+    }
+    return rows - budget->rows;
 }
 
-static void add_decodes(struct scheduler *scheduler, const struct job *only, struct step_budget *budget)
+/* What goes first to tenants who have only a short prompt: half of all, if others wait too. In a crowd they
+ * get the rows to be through in four steps, whatever the pace. */
+static struct step_budget budget_for_short(const struct scheduler *scheduler, struct turns turns,
+                                           uint32_t paced_rows, struct step_budget budget)
 {
+    bool others_wait = false;
+    for (const struct turn *turn = turns.first; turn < turns.end; turn++) others_wait |= !turn->is_short;
+    if (others_wait) {
+        const uint32_t odd = scheduler->step / 2 % 2; /* Rounds up half of the time. */
+        budget =
+            (struct step_budget){(budget.rows + odd) / 2, budget.report_words / 2, (budget.masks + odd) / 2};
+        paced_rows = DIVIDE_UP(paced_rows, 2);
+    }
+    const bool is_crowded = running_count(scheduler) + scheduler->tenants.waiting_jobs > 2;
+    budget.rows = MIN(budget.rows, MAX(paced_rows, is_crowded ? SHORT_ROWS / 4 : 0));
+    return budget;
+}
+
+/* Returns the rows that they took. */
+static uint32_t add_short_prompts(struct scheduler *scheduler, struct turns turns, uint32_t paced_rows,
+                                  struct step_budget *budget)
+{
+    const struct step_budget given = budget_for_short(scheduler, turns, paced_rows, *budget);
+    struct step_budget left = given;
+    const uint32_t taken = serve_turns(scheduler, turns, PROMPT_ROWS, true, &left);
+    budget->rows -= taken;
+    budget->report_words -= given.report_words - left.report_words;
+    budget->masks -= given.masks - left.masks;
+    return taken;
+}
+
+/* Leaves in the budget the rows that the pace still allows. */
+static void add_prefills(struct scheduler *scheduler, struct step_budget *budget)
+{
+    struct step *step = next_step(scheduler);
+    const struct turns turns = list_turns(scheduler, PROMPT_ROWS);
+    const uint32_t stream_rows = scheduler->capacity.batch_rows - budget->rows;
+    uint32_t rows = budget->rows;
+    if (step->paced)
+        rows = MIN(rows, pace_prompt_rows(&scheduler->pace, &scheduler->drafts.verify, stream_rows,
+                                          furthest_prefill(turns)));
+    const uint32_t taken = add_short_prompts(scheduler, turns, rows, budget);
+    /* The pace learns only from steps that kept to it. */
+    if (taken > DIVIDE_UP(rows, 2)) step->paced = false;
+    budget->rows = MIN(budget->rows, rows - MIN(taken, DIVIDE_UP(rows, 2)));
+    serve_turns(scheduler, turns, PROMPT_ROWS, false, budget);
+}
+
+/* Returns whether some were left out. Mostly there is room for all, and the order does not matter. */
+static bool add_decodes(struct scheduler *scheduler, struct step_budget *budget)
+{
+    if (scheduler->streams_compete) {
+        const struct turns turns = list_turns(scheduler, STREAM_ROWS);
+        return serve_turns(scheduler, turns, STREAM_ROWS, false, budget) < turns.end - turns.first;
+    }
+    bool left_out = false;
     struct sequence *sequence;
-    TAILQ_FOREACH(sequence, &scheduler->running, link)
-        if (wants_work(scheduler, sequence, only) && sequence_decodes(sequence))
-            add_work(scheduler, sequence, sequence_run_end(sequence), budget);
+    TAILQ_FOREACH(sequence, &scheduler->running, link) {
+        if (!wants_work(scheduler, sequence) || !sequence_decodes(sequence)) continue;
+        add_work(scheduler, sequence, sequence_run_end(sequence), budget);
+        left_out |= sequence->planned_step != scheduler->step;
+    }
+    return left_out;
 }
 
 /* A running suspect, or NULL. */
@@ -124,15 +179,19 @@ static const struct job *find_suspect(const struct scheduler *scheduler)
 /* Whether all that is left of it is a short end behind a long prefix. */
 static bool is_short_tail(const struct sequence *sequence)
 {
-    enum { SHORT_ROWS = 4 * TOKENS_PER_BLOCK, MOST_TAIL_ROWS = 16 * TOKENS_PER_BLOCK, PREFIX_PER_TAIL = 8 };
+    enum {
+        LEAST_TAIL_ROWS = 4 * TOKENS_PER_BLOCK,
+        MOST_TAIL_ROWS = 16 * TOKENS_PER_BLOCK,
+        PREFIX_PER_TAIL = 8
+    };
     const uint32_t start = sequence_run_start(sequence);
-    const uint32_t tail_rows = MIN(MAX(start / PREFIX_PER_TAIL, SHORT_ROWS), MOST_TAIL_ROWS);
-    return start >= SHORT_ROWS && sequence_rows_left(sequence) <= tail_rows;
+    const uint32_t tail_rows = MIN(MAX(start / PREFIX_PER_TAIL, LEAST_TAIL_ROWS), MOST_TAIL_ROWS);
+    return start >= LEAST_TAIL_ROWS && sequence_rows_left(sequence) <= tail_rows;
 }
 
 /* Whether the next step's streams are owed a steady pace beside the prompts. Nobody is owed one beside
  * their own batch, and streams that have only just begun let those who came with them catch up. */
-static bool streams_need_pace(struct scheduler *scheduler, const struct job *only)
+static bool streams_need_pace(struct scheduler *scheduler)
 {
     enum { MOST_YOUNG_TOKENS = 16 };
     const struct step *step = next_step(scheduler);
@@ -146,38 +205,43 @@ static bool streams_need_pace(struct scheduler *scheduler, const struct job *onl
         all_young &= sequence->tokens.count <= sequence->job->request->prompt.count + MOST_YOUNG_TOKENS;
     }
     TAILQ_FOREACH(sequence, &scheduler->running, link)
-        if (wants_work(scheduler, sequence, only) && !sequence_decodes(sequence) &&
-            sequence->job->party != sole && !(all_young && is_short_tail(sequence)))
+        if (wants_prompt_rows(scheduler, sequence) && sequence->job->party != sole &&
+            !(all_young && is_short_tail(sequence)))
             return true;
     return false;
+}
+
+/* A quarter of the rows and masks is kept for prompts, and goes back if they cannot use it. A lone row is the
+ * streams', which come to an end as the prompts may not. But another caller's streams need not, so among
+ * several that row is kept in every other step, and so is a part of the report, of which one row may need
+ * all. */
+static struct step_budget kept_for_prompts(const struct scheduler *scheduler)
+{
+    const struct capacity *capacity = &scheduler->capacity;
+    const bool keeps_more = is_shared(scheduler) && scheduler->step % 2;
+    return (struct step_budget){
+        capacity->batch_rows > 1 || keeps_more ? DIVIDE_UP(capacity->batch_rows, 4) : 0,
+        keeps_more ? capacity->report_words / 4 : 0, DIVIDE_UP(capacity->mask_places, 4)};
 }
 
 static void choose_work(struct scheduler *scheduler)
 {
     const struct capacity *capacity = &scheduler->capacity;
-    const struct job *only = find_suspect(scheduler);
-    const bool prompt_waits = shortest_prefill(scheduler, only) != NULL;
-
-    /* A quarter of the rows and masks is kept for prompts, and goes back if they cannot use it. A lone row is
-     * the streams', which come to an end as the prompts may not. */
-    const uint32_t kept_rows =
-        prompt_waits && capacity->batch_rows > 1 ? DIVIDE_UP(capacity->batch_rows, 4) : 0;
-    const uint32_t kept_masks = prompt_waits ? DIVIDE_UP(capacity->mask_places, 4) : 0;
-    struct step_budget budget = {capacity->batch_rows - kept_rows, capacity->report_words,
-                                 capacity->mask_places - kept_masks};
-    add_decodes(scheduler, only, &budget);
+    scheduler->only = find_suspect(scheduler);
+    const bool prompt_waits = has_waiting_prompt(scheduler);
+    const struct step_budget kept = prompt_waits ? kept_for_prompts(scheduler) : (struct step_budget){0};
+    struct step_budget budget = {capacity->batch_rows - kept.rows, capacity->report_words - kept.report_words,
+                                 capacity->mask_places - kept.masks};
+    scheduler->streams_compete = add_decodes(scheduler, &budget);
     if (scheduler->open_steps == 0) add_drafts(scheduler, prompt_waits, &budget);
-    budget.rows += kept_rows;
-    budget.masks += kept_masks;
     if (!prompt_waits) return;
 
-    const uint32_t stream_rows = capacity->batch_rows - budget.rows;
-    next_step(scheduler)->paced = streams_need_pace(scheduler, only);
-    if (next_step(scheduler)->paced)
-        budget.rows = MIN(budget.rows, pace_prompt_rows(&scheduler->pace, &scheduler->drafts.verify,
-                                                        stream_rows, furthest_prefill(scheduler, only)));
-    add_prefills(scheduler, only, &budget);
-    add_decodes(scheduler, only, &budget);
+    budget.rows += kept.rows;
+    budget.report_words += kept.report_words;
+    budget.masks += kept.masks;
+    next_step(scheduler)->paced = streams_need_pace(scheduler);
+    add_prefills(scheduler, &budget);
+    add_decodes(scheduler, &budget);
 }
 
 static void open_step(struct scheduler *scheduler)

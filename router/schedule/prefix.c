@@ -84,8 +84,8 @@ bool prefix_grow(struct prefix *prefix, struct block_pool *pool, uint32_t positi
 {
     while (prefix->blocks.count * TOKENS_PER_BLOCK < positions) {
         if (block_pool_room(pool) < cache_block_pages(block_pool_shape(pool))) return false;
-        const uint32_t full = block_pool_take(pool, BLOCK_FULL);
-        push_blocks(prefix, pool, full, block_pool_take(pool, BLOCK_SLIDING));
+        const uint32_t full = block_pool_take(pool, BLOCK_FULL, prefix->holder);
+        push_blocks(prefix, pool, full, block_pool_take(pool, BLOCK_SLIDING, prefix->holder));
     }
     return true;
 }
@@ -131,8 +131,9 @@ uint32_t prefix_skip_cached(struct prefix *prefix, struct block_pool *pool, stru
     for (; prefix->keyed_blocks < end; prefix->keyed_blocks++) {
         prefix->key = key_of(prefix->keyed_blocks, &prefix->key, tokens);
         const bool in_window = prefix->keyed_blocks >= passed;
-        push_blocks(prefix, pool, block_pool_find(pool, BLOCK_FULL, &prefix->key),
-                    in_window ? block_pool_find(pool, BLOCK_SLIDING, &prefix->key) : BLOCK_NONE);
+        push_blocks(prefix, pool, block_pool_find(pool, BLOCK_FULL, &prefix->key, prefix->holder),
+                    in_window ? block_pool_find(pool, BLOCK_SLIDING, &prefix->key, prefix->holder)
+                              : BLOCK_NONE);
         prefix->computed += TOKENS_PER_BLOCK;
     }
     prefix_slide(prefix, pool);

@@ -9,6 +9,7 @@ struct prefix {
     /* One reference to each. If the cache has no full pages, `blocks` are all BLOCK_NONE. If it has no
      * sliding ones, `sliding` is empty; otherwise it is as long, and BLOCK_NONE before `passed_blocks`. */
     struct id_list blocks, sliding;
+    struct holder *holder; /* Of the blocks that it takes or finds. */
     uint32_t passed_blocks;
     uint32_t computed;     /* Positions whose keys and values the blocks hold. */
     uint32_t keyed_blocks; /* Full blocks that have been found in the cache or offered to it. */
@@ -84,5 +85,6 @@ void prefix_publish(struct prefix *prefix, struct block_pool *pool, struct keyed
                     struct span salt);
 
 /* A prefix of the first `positions` of `source`, with the same blocks. `source` must hold their window.
- * If the last block is not full, only one of the two may write to it. The caller sets its `key`. */
+ * If the last block is not full, only one of the two may write to it. The caller sets its `key` and `holder`.
+ */
 struct prefix prefix_share(const struct prefix *source, struct block_pool *pool, uint32_t positions);

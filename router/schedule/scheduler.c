@@ -15,6 +15,7 @@ static void take_capacity(struct scheduler *scheduler, struct capacity capacity)
     scheduler->capacity = capacity;
     block_pool_destroy(scheduler->pool);
     block_pool_destroy(scheduler->states);
+    tenants_reset_holders(&scheduler->tenants);
     /* A prefix whose window or snapshot has gone runs again beside its old full blocks. Those would be the
      * next to go, and take the prefix with them. */
     const bool renews = capacity.cache.sliding_pages > 0 || capacity.states > 0;
@@ -29,8 +30,10 @@ static void take_capacity(struct scheduler *scheduler, struct capacity capacity)
     }
     free(scheduler->choices);
     free(scheduler->work);
+    free(scheduler->turns);
     scheduler->choices = NEW_ARRAY(struct draft_choice, capacity.slots);
     scheduler->work = NEW_ARRAY(struct work_row, capacity.slots);
+    scheduler->turns = NEW_ARRAY(struct turn, 2 * (size_t)capacity.slots);
     scheduler->open_steps = 0;
     reset_masks(scheduler);
     scheduler->free_slots.count = 0;
@@ -56,7 +59,9 @@ struct scheduler *scheduler_create(struct capacity capacity, struct scheduler_op
     scheduler->step = 1;
     TAILQ_INIT(&scheduler->jobs);
     TAILQ_INIT(&scheduler->changed);
+    TAILQ_INIT(&scheduler->stems);
     TAILQ_INIT(&scheduler->running);
+    tenants_init(&scheduler->tenants);
     take_capacity(scheduler, capacity);
     return scheduler;
 }
@@ -67,9 +72,11 @@ void scheduler_destroy(struct scheduler *scheduler)
     CHECK(TAILQ_EMPTY(&scheduler->jobs) && block_pool_census(scheduler->pool).referenced == 0);
     block_pool_destroy(scheduler->pool);
     block_pool_destroy(scheduler->states);
+    tenants_free(&scheduler->tenants);
     id_list_free(&scheduler->free_slots);
     free(scheduler->choices);
     free(scheduler->work);
+    free(scheduler->turns);
     id_list_free(&scheduler->ids);
     free_masks(scheduler);
     buffer_free(&scheduler->rows);
@@ -79,18 +86,20 @@ void scheduler_destroy(struct scheduler *scheduler)
 }
 
 /* The prompts of a batch have one time of arrival, and are added in a row but for a few others between. */
-static struct party *party_of(struct scheduler *scheduler, const struct job *job)
+static struct party *party_of(const struct job *job)
 {
     enum { MOST_BETWEEN = 256 };
-    const struct job *other = TAILQ_LAST(&scheduler->jobs, job_list);
-    for (int i = 0; other && i <= MOST_BETWEEN; i++, other = TAILQ_PREV(other, job_list, link))
+    const struct job *other = TAILQ_PREV(job, job_list, tenant_link);
+    for (int i = 0; other && i <= MOST_BETWEEN; i++, other = TAILQ_PREV(other, job_list, tenant_link))
         if (other->arrived_seconds == job->arrived_seconds) return other->party;
     return NEW(struct party);
 }
 
 void scheduler_add(struct scheduler *scheduler, struct job *job)
 {
-    job->party = party_of(scheduler, job);
+    tenants_add_job(&scheduler->tenants, job);
+    job->number = scheduler->added_jobs++;
+    job->party = party_of(job);
     job->party->job_count++;
     job->scheduled = true;
     job->found_blocks = count_found_blocks(scheduler, job);
@@ -122,9 +131,10 @@ struct job *scheduler_next_changed(struct scheduler *scheduler)
 
 void end_job(struct scheduler *scheduler, struct job *job)
 {
-    for (struct sequence *sequence = TAILQ_FIRST(&scheduler->running), *next; job->running_count > 0;
+    struct tenant *tenant = job->tenant;
+    for (struct sequence *sequence = TAILQ_FIRST(&tenant->running), *next; job->running_count > 0;
          sequence = next) {
-        next = TAILQ_NEXT(sequence, link);
+        next = TAILQ_NEXT(sequence, tenant_link);
         if (sequence->job == job) retire_sequence(scheduler, sequence);
     }
     for (struct sequence *sequence = TAILQ_FIRST(&job->preempted), *next; sequence; sequence = next) {
@@ -134,6 +144,8 @@ void end_job(struct scheduler *scheduler, struct job *job)
     TAILQ_INIT(&job->preempted);
     release_stem(scheduler, job);
     TAILQ_REMOVE(&scheduler->jobs, job, link);
+    tenants_remove_job(job);
+    if (scheduler->head.tenant == tenant && TAILQ_EMPTY(&tenant->jobs)) scheduler->head.tenant = NULL;
     if (--job->party->job_count == 0) free(job->party);
     job->party = NULL;
     job->scheduled = false;
@@ -154,8 +166,12 @@ void scheduler_remove(struct scheduler *scheduler, struct job *job)
 
 void scheduler_pause(struct job *job, bool paused, double now_seconds)
 {
-    if (paused && !job->paused) job->paused_at_seconds = now_seconds;
-    job->paused = paused;
+    if (paused == job->paused) return;
+    if (paused) job->paused_at_seconds = now_seconds;
+    if (job->scheduled)
+        tenants_pause_job(job, paused);
+    else
+        job->paused = paused;
 }
 
 uint32_t scheduler_open_steps(const struct scheduler *scheduler)
@@ -224,7 +240,7 @@ void scheduler_blame_open_steps(struct scheduler *scheduler)
     struct job *job, *last = NULL;
     TAILQ_FOREACH(job, &scheduler->jobs, link) {
         if (job->running_count == 0 || !has_work(scheduler, job)) continue;
-        job->strikes++;
+        scheduler->may_have_suspect |= ++job->strikes >= STRIKES_TO_SUSPECT;
         blamed++;
         last = job;
     }
@@ -239,8 +255,7 @@ void scheduler_restart(struct scheduler *scheduler, struct capacity capacity)
 {
     while (!TAILQ_EMPTY(&scheduler->running))
         preempt_sequence(scheduler, TAILQ_LAST(&scheduler->running, sequence_list));
-    struct job *job;
-    TAILQ_FOREACH(job, &scheduler->jobs, link) release_stem(scheduler, job);
+    while (!TAILQ_EMPTY(&scheduler->stems)) release_stem(scheduler, TAILQ_FIRST(&scheduler->stems));
     take_capacity(scheduler, capacity);
 }
 
@@ -274,11 +289,5 @@ struct cache_census scheduler_count_states(const struct scheduler *scheduler)
 
 struct scheduler_load scheduler_count_load(const struct scheduler *scheduler)
 {
-    struct scheduler_load load = {0};
-    const struct job *job;
-    TAILQ_FOREACH(job, &scheduler->jobs, link) {
-        load.waiting_jobs += job->running_count == 0 && !job->paused;
-        load.running_sequences += job->running_count;
-    }
-    return load;
+    return (struct scheduler_load){scheduler->tenants.waiting_jobs, running_count(scheduler)};
 }

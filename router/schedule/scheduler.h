@@ -2,6 +2,10 @@
  * when blocks run out, and turns results into replies. It does no I/O and is told the time, so that a
  * seeded simulation runs this very code. One thread.
  *
+ * Callers share slots, pages, cached prefixes and rows by their weights, and what one leaves goes to the
+ * others. A request's priority counts only among its caller's. Callers must share no prefix; see
+ * request_set_origin.
+ *
  * A step is open from scheduler_plan to scheduler_commit. Jobs may be added, paused and removed at any
  * time. Where the router's own time would leave a fast device idle, a step is planned ahead: while the one
  * before it is open. A sequence that turns out to have ended then runs one row too many, which is dropped. */

@@ -106,7 +106,7 @@ bool follows_another(struct scheduler *scheduler, struct job *job)
     if (scheduler->states) forget_lost_snapshots(scheduler, job);
     struct sequence *sequence, *leader = NULL;
     uint32_t most_blocks = 0;
-    TAILQ_FOREACH_REVERSE(sequence, &scheduler->running, sequence_list, link) {
+    TAILQ_FOREACH_REVERSE(sequence, &job->tenant->running, sequence_list, tenant_link) {
         const uint32_t blocks = blocks_to_await(scheduler, sequence, job);
         if (blocks <= most_blocks) continue;
         leader = sequence;

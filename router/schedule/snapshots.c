@@ -58,8 +58,9 @@ static void add_snapshot(struct scheduler *scheduler, struct planned *work, uint
 {
     struct step *step = next_step(scheduler);
     RESERVE(step->snapshots, step->snapshot_capacity, step->snapshot_count + 1);
-    step->snapshots[step->snapshot_count++] =
-        (struct snapshot){work->sequence->slot, positions, block_pool_take(scheduler->states, BLOCK_FULL)};
+    step->snapshots[step->snapshot_count++] = (struct snapshot){
+        work->sequence->slot, positions,
+        block_pool_take(scheduler->states, BLOCK_FULL, &work->sequence->job->tenant->states)};
     work->snapshot_count++;
 }
 
@@ -69,7 +70,9 @@ static void add_boundaries(struct scheduler *scheduler, struct planned *work, ui
 {
     const uint32_t latest = (work->first + work->count + work->draft_tokens) / TOKENS_PER_BLOCK;
     for (uint32_t blocks = first / TOKENS_PER_BLOCK + 1; blocks <= last / TOKENS_PER_BLOCK; blocks++) {
-        if (!scheduler->prefix_cache || spare_states(scheduler) <= spared) return;
+        if (!scheduler->prefix_cache || spare_states(scheduler) <= spared ||
+            !block_pool_has_room_for(scheduler->states, &work->sequence->job->tenant->states))
+            return;
         const enum worth worth = worth_of(work->sequence, blocks, blocks == latest);
         if (worth == WORTH_ANOTHER ||
             (worth != WORTH_NOTHING && block_pool_has_unwatched_room(scheduler->states)))
@@ -175,7 +178,7 @@ static uint32_t find_start(struct scheduler *scheduler, const struct sequence *s
     const struct job *job = sequence->job;
     if (sequence->prefix.computed == 0) return BLOCK_NONE;
     if (sequence->prefix.computed > job->stem.computed)
-        return block_pool_find(scheduler->states, BLOCK_FULL, &sequence->prefix.key);
+        return block_pool_find(scheduler->states, BLOCK_FULL, &sequence->prefix.key, &job->tenant->states);
     block_pool_retain(scheduler->states, job->stem_state);
     return job->stem_state;
 }
@@ -189,7 +192,7 @@ void start_state(struct scheduler *scheduler, struct sequence *sequence)
         block_pool_release(scheduler->states, start);
         start = BLOCK_NONE;
     }
-    sequence->state = block_pool_take(scheduler->states, BLOCK_FULL);
+    sequence->state = block_pool_take(scheduler->states, BLOCK_FULL, &job->tenant->states);
     if (start != BLOCK_NONE) add_state_copy(scheduler, start, sequence->state);
     leave_stem(scheduler, sequence, sequence->prefix.computed == job_stem_length(job) ? start : BLOCK_NONE);
     block_pool_release(scheduler->states, start);

@@ -5,6 +5,7 @@
 #include "router/schedule/mask_table.h"
 #include "router/schedule/pace.h"
 #include "router/schedule/scheduler.h"
+#include "router/schedule/tenants.h"
 
 /* With this many strikes a job runs alone, so that a further one can only be its own. */
 enum { STRIKES_TO_SUSPECT = 2, STRIKES_TO_FAIL = 3 };
@@ -63,6 +64,21 @@ struct masking {
     Lockstep__Worker__V1__Masks message;
 };
 
+/* The tenant that is first in line for pages. */
+struct head {
+    struct tenant *tenant; /* Or NULL. */
+    uint64_t number;       /* Counts the heads, from 1. */
+    uint64_t step;         /* Since when. */
+};
+
+/* A sequence's place in the order of a step's rows. */
+struct turn {
+    struct sequence *sequence;
+    double time;
+    uint32_t order;
+    bool is_short; /* It is short, and its tenant has no other prompt that waits. */
+};
+
 struct scheduler {
     struct capacity capacity;
     bool prefix_cache, forced_drafts;
@@ -75,15 +91,25 @@ struct scheduler {
     struct pace pace;
     struct masking masking;
 
-    struct job_list jobs;    /* In order of arrival. */
-    struct job_list changed; /* By changed_link. */
-    struct sequence_list
-        running; /* In order of admission. The first is never preempted for another's sake. */
+    struct job_list jobs;         /* In order of arrival. */
+    struct job_list changed;      /* By changed_link. */
+    struct job_list stems;        /* Those that hold one, by stem_link and in order of arrival. */
+    struct sequence_list running; /* In order of admission. */
+    uint64_t added_jobs;
+    bool may_have_suspect;
+
+    struct tenants tenants;
+    struct head head;
+    uint32_t kept_pages; /* Cached ones that a tenant who runs on many leaves to the others, in this round. */
+    uint64_t yields;     /* How often a sequence has been preempted for another tenant. */
+    double row_times[ROW_KINDS]; /* Where a tenant's account starts. */
+    bool streams_compete;        /* The last step lacked room for some. */
 
     struct step steps[MAX_OPEN_STEPS]; /* The open ones, oldest first, and then empty ones. */
     uint32_t open_steps;
-    uint64_t step;  /* The number of the next. */
-    uint64_t round; /* Of admission. One that leads to no step counts too. */
+    uint64_t step;      /* The number of the next. */
+    uint64_t round;     /* Of admission. One that leads to no step counts too. */
+    double now_seconds; /* Of that round. */
 
     /* The latest result: */
     struct buffer rows; /* A copy, which is aligned and which unsettled replies point into. */
@@ -92,6 +118,9 @@ struct scheduler {
     /* The latest plan: */
     struct draft_choice *choices; /* [slots] */
     struct work_row *work;        /* [slots] */
+    struct turn *turns;           /* [2 * slots] */
+    uint64_t listing;             /* Counts their lists. */
+    const struct job *only;       /* A suspect that has the step to itself, or NULL. */
     struct id_list ids;
     struct arena arena; /* What few plans have: copies, snapshots, new sequences and selected ids. */
     Lockstep__Worker__V1__Plan plan;
@@ -103,6 +132,17 @@ static inline struct step *next_step(struct scheduler *scheduler)
     return &scheduler->steps[scheduler->open_steps];
 }
 
+/* Whether several callers have jobs. */
+static inline bool is_shared(const struct scheduler *scheduler)
+{
+    return scheduler->tenants.busy_count > 1;
+}
+
+static inline uint32_t running_count(const struct scheduler *scheduler)
+{
+    return scheduler->capacity.slots - (uint32_t)scheduler->free_slots.count;
+}
+
 /* ---- scheduler.c */
 
 void mark_changed(struct scheduler *scheduler, struct job *job);
@@ -112,10 +152,75 @@ void end_job(struct scheduler *scheduler, struct job *job);
 
 void close_oldest_step(struct scheduler *scheduler);
 
-/* ---- admission.c */
+/* ---- line.c */
 
 /* Starts waiting sequences while slots and blocks allow. */
 void admit_sequences(struct scheduler *scheduler, double now_seconds);
+
+/* ---- shares.c. Those that return a bool say whether they have freed something. */
+
+/* Brings its place in the line up to date with the pages that it holds or counts on. */
+void weigh_pages(const struct scheduler *scheduler, struct tenant *tenant);
+
+void note_admission(const struct scheduler *scheduler, struct sequence *sequence);
+
+/* Who must give the tenant a slot, or NULL. A tenant `is_new` in the round after it has got a job. */
+struct tenant *find_slot_giver(const struct scheduler *scheduler, const struct tenant *tenant, bool is_new);
+bool give_way(struct scheduler *scheduler, struct tenant *giver);
+
+/* How many more pages would have to be spare, or its tenant's, for the sequence to start. 0 or less if none.
+ */
+int64_t missing_pages(const struct scheduler *scheduler, const struct sequence *sequence);
+
+bool claim_pages(struct scheduler *scheduler, struct sequence *sequence);
+bool claim_state(struct scheduler *scheduler, const struct tenant *tenant);
+
+/* Preempts the heaviest tenants until the running sequences' known tokens fit. Once a step is being filled,
+ * that choice is gone, since those with work must stay. Sets `kept_pages`. */
+void keep_promises(struct scheduler *scheduler);
+
+/* ---- turns.c */
+
+struct turns {
+    struct turn *first, *end;
+};
+
+/* The sequences that want such rows, perhaps twice. It is valid until the next call. */
+struct turns list_turns(struct scheduler *scheduler, enum row_kind kind);
+void charge_rows(struct scheduler *scheduler, struct tenant *tenant, enum row_kind kind, uint32_t rows);
+
+/* ---- admission.c */
+
+enum lack { LACKS_NOTHING, LACKS_JOB, LACKS_SLOT, LACKS_PAGES, LACKS_STATE };
+
+/* The one that the job would start. It must have waiting branches. */
+struct sequence *next_sequence(struct job *job);
+enum lack try_admit(struct scheduler *scheduler, struct job *job);
+
+/* One that has just been admitted may have copies in the plan, whose targets must not change hands. */
+static inline bool may_be_displaced(const struct scheduler *scheduler, const struct sequence *sequence)
+{
+    return sequence->admitted_round != scheduler->round;
+}
+
+/* What a running sequence counts on: the blocks for its known tokens and one more, so that admitting a
+ * newcomer does not lead straight to preempting it. It does not count on getting back the window that it has,
+ * which others may share. */
+int64_t promised_pages(const struct scheduler *scheduler, const struct sequence *sequence);
+/* Those and the ones that it holds, as if it shared none. */
+int64_t most_pages_of(const struct scheduler *scheduler, const struct sequence *sequence);
+
+/* The pages that nobody holds or counts on. */
+int64_t spare_pages(const struct scheduler *scheduler);
+/* The most that can be left when the running sequences have blocks for their known tokens. */
+int64_t pages_after_known_tokens(const struct scheduler *scheduler);
+int64_t pages_to_start(const struct scheduler *scheduler, const struct sequence *sequence);
+
+/* Preempts one sequence that has been paused since `seconds`. */
+bool preempt_paused(struct scheduler *scheduler, double seconds);
+
+/* Drops the stem of one job: any, or only one that has been paused since `seconds`. */
+bool drop_stem(struct scheduler *scheduler, bool any, double seconds);
 
 /* Gives the sequence blocks for `positions`, preempting later ones with no work in this plan if it must. */
 bool secure_blocks(struct scheduler *scheduler, struct sequence *sequence, uint32_t positions);
@@ -212,6 +317,12 @@ bool next_row_is_turned_away(struct scheduler *scheduler, const struct sequence 
 static inline bool may_have_work(struct scheduler *scheduler, const struct sequence *sequence)
 {
     return sequence_can_run(sequence) && !(sequence->cursor && next_row_is_turned_away(scheduler, sequence));
+}
+
+static inline bool wants_work(struct scheduler *scheduler, const struct sequence *sequence)
+{
+    return sequence->planned_step != scheduler->step &&
+           (!scheduler->only || sequence->job == scheduler->only) && may_have_work(scheduler, sequence);
 }
 
 /* How many of the budget's masks the sequence may have. */

@@ -157,8 +157,8 @@ struct request *random_request(struct random *random)
     return request;
 }
 
-static struct request *request_on_text(uint64_t seed, uint32_t shared_tokens, uint32_t prompt_tokens,
-                                       uint32_t max_tokens, uint32_t choices)
+struct request *request_on_text(uint64_t seed, uint32_t shared_tokens, uint32_t prompt_tokens,
+                                uint32_t max_tokens, uint32_t choices)
 {
     struct arena arena = {0};
     struct error err;
@@ -182,6 +182,29 @@ struct request *forking_request(uint64_t seed, uint32_t shared_tokens, uint32_t 
                                 uint32_t max_tokens)
 {
     return request_on_text(seed, shared_tokens, prompt_tokens, max_tokens, 1);
+}
+
+struct request *scoring_request(uint64_t seed, uint32_t prompt_tokens)
+{
+    struct arena arena = {0};
+    struct error err;
+    Lockstep__V1__ScoreRequest *message = CREATE(score_request, &arena);
+    message->prompt =
+        make_prompt(make_ids(&(struct random){.seed = seed}, prompt_tokens, 0, 0, &arena), &arena);
+    message->logprobs = CREATE(logprob_options, &arena);
+    message->logprobs->row = true;
+    SET_OPTIONAL(message->logprobs, prompt_from, 0);
+    struct request *request = validate_score(fake_model(), message, &err);
+    if (!request) ck_abort_msg("%s", err.message);
+    arena_free(&arena);
+    return request;
+}
+
+struct request *from_caller(struct request *request, uint64_t caller, uint32_t weight)
+{
+    request_set_origin(request, &(struct origin){.arrived_seconds = request->origin.arrived_seconds,
+                                                 .caller = {.id = caller, .weight = weight}});
+    return request;
 }
 
 static void fit_to_grammar(const struct request *request, struct ids known, struct random *random)

@@ -7,7 +7,9 @@
 #include "tests/sim/fake_worker.h"
 #include "tests/sim/random.h"
 
-enum { MOST_BRANCHES = 6 };
+#ifndef MOST_BRANCHES
+#define MOST_BRANCHES 6
+#endif
 
 /* What a stream said, whatever the grouping into chunks and the order among branches. */
 struct transcript {
@@ -41,6 +43,16 @@ struct request *plain_request(uint64_t seed, uint32_t prompt_tokens, uint32_t ma
 /* The same with one choice, but only the first `shared_tokens` are of that text. */
 struct request *forking_request(uint64_t seed, uint32_t shared_tokens, uint32_t prompt_tokens,
                                 uint32_t max_tokens);
+
+/* Both of those at once. */
+struct request *request_on_text(uint64_t seed, uint32_t shared_tokens, uint32_t prompt_tokens,
+                                uint32_t max_tokens, uint32_t choices);
+
+/* Scores a random prompt, with whole rows. */
+struct request *scoring_request(uint64_t seed, uint32_t prompt_tokens);
+
+/* At most once for a request. It keeps its time of arrival. */
+struct request *from_caller(struct request *request, uint64_t caller, uint32_t weight);
 
 /* Gives the request a fake grammar, in place of what may not come with one. It rewrites known tokens to fit:
  * all that are resumed, and most that are scored. */

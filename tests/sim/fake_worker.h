@@ -7,7 +7,11 @@
 
 #include "router/schedule/scheduler.h"
 
-enum { FAKE_VOCABULARY = 24, FAKE_EOS_ID = 0, FAKE_CONTEXT = 96, FAKE_ROUTED_WORDS = 3 };
+#ifndef FAKE_CONTEXT
+#define FAKE_CONTEXT 96
+#endif
+
+enum { FAKE_VOCABULARY = 24, FAKE_EOS_ID = 0, FAKE_ROUTED_WORDS = 3 };
 enum { CONTEXT_BLOCKS = FAKE_CONTEXT / TOKENS_PER_BLOCK, FAKE_ADAPTER_PLACES = 6 };
 
 struct fake_worker;

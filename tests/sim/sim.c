@@ -4,8 +4,9 @@
 
 #include "common/memory.h"
 #include "router/schedule/state.h"
+#include "tests/sim/require.h"
 
-const struct capacity AMPLE = {.kv_blocks = 64,
+const struct capacity AMPLE = {.kv_blocks = MAX(64, CONTEXT_BLOCKS),
                                .slots = 8,
                                .batch_rows = 512,
                                .report_words = 1 << 20,
@@ -144,6 +145,33 @@ static void take_state_census(const struct scheduler *scheduler)
         ck_abort_msg("a state is lost");
 }
 
+/* The counts that the scheduler keeps as it goes are those of its lists, and a tenant holds what its
+ * sequences and stems do. */
+static void take_tenant_census(const struct scheduler *scheduler)
+{
+    struct scheduler_load load = {0};
+    uint32_t referenced = 0;
+    uint64_t weight = 0;
+    const struct tenant *tenant;
+    TAILQ_FOREACH(tenant, &scheduler->tenants.busy, link) {
+        uint32_t running = 0;
+        const struct job *job;
+        TAILQ_FOREACH(job, &tenant->jobs, tenant_link) {
+            running += job->running_count;
+            load.waiting_jobs += job->running_count == 0 && !job->paused;
+            REQUIRE(tenant->line || job->paused || !job_has_waiting_branches(job));
+        }
+        REQUIRE(running == tenant->running_count);
+        load.running_sequences += running;
+        referenced += tenant->pages.referenced;
+        weight += tenant->weight;
+    }
+    const struct scheduler_load kept = scheduler_count_load(scheduler);
+    REQUIRE(kept.waiting_jobs == load.waiting_jobs && kept.running_sequences == load.running_sequences);
+    REQUIRE(referenced == scheduler_count_pages(scheduler).referenced &&
+            weight == scheduler->tenants.busy_weight);
+}
+
 void sim_run(struct sim *sim, const Lockstep__Worker__V1__Plan *plan)
 {
     if (plan) fake_worker_run(sim->worker, plan);
@@ -156,6 +184,7 @@ void sim_run(struct sim *sim, const Lockstep__Worker__V1__Plan *plan)
     clients_receive(sim->scheduler);
     take_census(sim);
     take_state_census(sim->scheduler);
+    take_tenant_census(sim->scheduler);
 }
 
 void sim_crash(struct sim *sim)

@@ -32,11 +32,12 @@ static void visit(struct run *run)
     struct request *request = random_request(&run->random);
     if (world->batch_is_open) {
         request->model_name = visitor[-1].client.request->model_name;
-        request->origin = visitor[-1].client.request->origin;
+        request_set_origin(request, &visitor[-1].client.request->origin);
         visitor->submitted_seconds = visitor[-1].submitted_seconds;
     } else {
         request->model_name = span_of(NAMES[random_between(&run->random, 0, 3)]);
         visitor->submitted_seconds = world_now(world);
+        from_caller(request, run->random.seed & 4 ? random_between(&run->random, 0, 3) : 0, 1);
         /* Some have been tokenized for a while. */
         request->origin.arrived_seconds =
             visitor->submitted_seconds - (one_in(&run->random, 5) ? 0.30005 : 0);

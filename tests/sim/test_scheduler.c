@@ -11,6 +11,7 @@ enum {
     MOST_IN_FLIGHT = 8,
     FREE_SEEDS = 1000,
     MASKED_SEEDS = 500, /* In these, most requests have a grammar. */
+    SHARED_SEEDS = 400, /* These have callers, weights and priorities, and half of them grammars. */
 };
 
 struct visitor {
@@ -40,13 +41,23 @@ static bool has_a_suspect(const struct visitor *visitors, uint32_t count)
     return false;
 }
 
+/* A caller's weight keeps changing, and now and then all who have no request are forgotten. */
+static void share_out(struct sim *sim, struct request *request, struct random *random)
+{
+    const uint64_t caller = random_between(random, 0, 4);
+    from_caller(request, caller, one_in(random, 8) ? MAX_CALLER_WEIGHT : random_between(random, 1, 3));
+    request->priority = (int64_t)random_between(random, 0, 2) - 1;
+    if (one_in(random, 10)) sim->now_seconds += 1000;
+}
+
 /* The most steps that all the requests in flight could need, at one row a step and run twice over. */
 enum { PATIENCE_STEPS = 2 * MOST_IN_FLIGHT * MOST_BRANCHES * FAKE_CONTEXT };
 
 START_TEST(every_stream_equals_its_solo_run)
 {
     struct random random = {.seed = (uint64_t)_i};
-    const bool with_masks = _i >= FREE_SEEDS;
+    const bool is_shared = _i >= FREE_SEEDS + MASKED_SEEDS;
+    const bool with_masks = _i >= FREE_SEEDS && (!is_shared || _i & 4);
     struct sim sim = random_sim(&random, with_masks);
     struct visitor *visitors = NEW_ARRAY(struct visitor, CLIENT_COUNT);
     uint32_t arrived = 0, in_flight = 0, last_crash_step = 0;
@@ -57,6 +68,7 @@ START_TEST(every_stream_equals_its_solo_run)
             if (with_masks && !one_in(&random, 4))
                 constrained(request, random_between(&random, 0, FAKE_GRAMMARS - 1), &random);
             if (one_in(&random, 2)) request->origin.arrived_seconds = 1 + (double)(arrived >> 3);
+            if (is_shared) share_out(&sim, request, &random);
             client_start(&visitors[arrived++].client, request, sim.scheduler, one_in(&random, 2));
         }
         const Lockstep__Worker__V1__Plan *plan = sim_plan(&sim);
@@ -371,7 +383,7 @@ END_TEST
 void add_tests(TCase *tests)
 {
     if (sodium_init() < 0) abort();
-    tcase_add_loop_test(tests, every_stream_equals_its_solo_run, 0, FREE_SEEDS + MASKED_SEEDS);
+    tcase_add_loop_test(tests, every_stream_equals_its_solo_run, 0, FREE_SEEDS + MASKED_SEEDS + SHARED_SEEDS);
     tcase_add_test(tests, a_large_request_is_not_starved_by_endless_small_ones);
     tcase_add_test(tests, a_stream_is_not_starved_by_endless_prompts_in_steps_of_one_row);
     tcase_add_loop_test(tests, choices_share_one_run_of_the_prompt, 1, 8);
