@@ -90,10 +90,10 @@ static bool serve(struct router *router, struct error *err)
     for (bool announced = false; !told_to_end();) {
         if (engine_failed(router->engine, err)) return false;
         const struct served_model *model = announced ? NULL : engine_model(router->engine, err);
-        if (model)
-            banner_print(&router->settings, model, rpc_server_port(router->rpc),
-                         http_server_port(router->http));
-        announced |= model != NULL;
+        if (!model) continue;
+        rpc_server_open(router->rpc);
+        banner_print(&router->settings, model, rpc_server_port(router->rpc), http_server_port(router->http));
+        announced = true;
     }
     return true;
 }

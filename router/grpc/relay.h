@@ -17,6 +17,9 @@ struct relay *relay_start(const struct settings *settings, const struct access *
 
 uint16_t relay_port(const struct relay *relay);
 
+/* With --grpc-once-ready, connections are closed unanswered until this. Any thread. */
+void relay_open(struct relay *relay);
+
 /* What the meter has decided about the call with this ticket. Fills `err` unless it is VERDICT_NONE. Any
  * thread. */
 enum verdict relay_verdict(const struct relay *relay, struct span ticket, struct error *err);

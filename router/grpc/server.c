@@ -163,6 +163,11 @@ uint16_t rpc_server_port(const struct rpc_server *server)
     return relay_port(server->context.relay);
 }
 
+void rpc_server_open(struct rpc_server *server)
+{
+    relay_open(server->context.relay);
+}
+
 void rpc_server_drain(struct rpc_server *server)
 {
     relay_drain(server->context.relay);

@@ -15,6 +15,9 @@ struct rpc_server *rpc_server_start(const struct settings *settings, const struc
 /* Differs from the settings' if they asked for port 0. */
 uint16_t rpc_server_port(const struct rpc_server *server);
 
+/* Tells it that the model has loaded, for --grpc-once-ready. */
+void rpc_server_open(struct rpc_server *server);
+
 /* Takes no further connection, and sends GOAWAY on the others, whose calls are still served. This and what
  * follows are for the thread that stops the server. */
 void rpc_server_drain(struct rpc_server *server);

@@ -57,6 +57,18 @@ def test_a_call_that_crosses_the_goaway_is_served_however_slowly_it_arrives(star
     assert server.process.wait(60) == 0
 
 
+@pytest.mark.full
+def test_a_drain_does_not_wait_for_an_idle_client_that_has_vanished(start_server, tiny):
+    server = start_server(tiny())
+    with contextlib.closing(BareConnection(server.grpc_address)) as connection:
+        connection.send(connection.encode_call("Generate", REQUEST))
+        assert connection.status() == "0"
+        time.sleep(0.3)  # For its last acknowledgement.
+        connection.vanish()
+        server.process.terminate()
+        assert server.process.wait(60) == 0
+
+
 def test_requests_on_connections_from_before_the_drain_are_served_and_close_them(start_server, tiny):
     server = start_server(tiny())
     waiting, arriving, kept, idle = connections = [connect(server) for _ in range(4)]

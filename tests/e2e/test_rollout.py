@@ -6,7 +6,7 @@ import json
 import socket
 
 import grpc
-import httpx
+import httpx2
 import openai
 import pytest
 import requests
@@ -20,6 +20,7 @@ from support.observing import metrics
 from support.reply import Token, gather
 from support.server import wait_until
 from support.tiny_tokenizer import prompt_ids
+from support.tools import free_ports
 
 REQUEST = endless_request(prompt_ids(20), 24)
 BODY = {"model": "m", "prompt": "the cat", "max_tokens": 24, "seed": 1, "logprobs": 2}
@@ -30,7 +31,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # Says the openai 
 
 @pytest.fixture
 def start(start_server, tiny):
-    return functools.partial(start_server, tiny(), draft="none", model_name="m")
+    return functools.partial(start_server, tiny(), draft="none", model_name="m", grpc_once_ready=True)
 
 
 @pytest.fixture
@@ -44,8 +45,9 @@ def padded(request):
     return type(request).FromString(request.SerializeToString() + b"\xc2\x3e\x80\x80\x20" + bytes(1 << 19))
 
 
-def stub_for(stack, target, policy):
-    options = [("grpc.lb_policy_name", policy), ("grpc.enable_http_proxy", 0)]
+def stub_for(stack, target, policy, **config):
+    config["loadBalancingConfig"] = [{policy: {}}]
+    options = [("grpc.service_config", json.dumps(config)), ("grpc.enable_http_proxy", 0)]
     options.append(("grpc.use_local_subchannel_pool", 1))  # As clients in separate processes have.
     return rpc.InferenceServiceStub(stack.enter_context(grpc.insecure_channel(target, options)))
 
@@ -54,8 +56,8 @@ def target_of(replicas):
     return "ipv4:" + ",".join(replica.grpc_address for replica in replicas)
 
 
-def grpc_callers(stack, target, policy):
-    stub, large = stub_for(stack, target, policy), padded(REQUEST)
+def grpc_callers(stack, target, policy, **config):
+    stub, large = stub_for(stack, target, policy, **config), padded(REQUEST)
     return {
         policy: lambda: gather(stub.Generate(REQUEST, timeout=60)),
         f"{policy}, large": lambda: gather(stub.Generate(large, timeout=60)),
@@ -64,7 +66,7 @@ def grpc_callers(stack, target, policy):
 
 def http_callers(stack, url, padding=0):
     """Each keeps its connections."""
-    pooled = stack.enter_context(httpx.Client(trust_env=False, timeout=60))
+    pooled = stack.enter_context(httpx2.Client(trust_env=False, timeout=60))
     official = stack.enter_context(openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0))
     session = stack.enter_context(requests.Session())
     session.trust_env = False
@@ -79,7 +81,7 @@ def http_callers(stack, url, padding=0):
         return [value for chunk in chunks for value in chunk.choices[0].logprobs.token_logprobs]
 
     return {
-        "httpx": lambda: choices(pooled.post(f"{url}/v1/completions", content=body)),
+        "httpx2": lambda: choices(pooled.post(f"{url}/v1/completions", content=body)),
         "requests": lambda: choices(session.post(f"{url}/v1/completions", json=BODY, timeout=60)),
         "openai": stream,
     }
@@ -137,10 +139,32 @@ def test_http_clients_with_a_name_for_the_ready_replicas(start, stack, monkeypat
 
 @pytest.mark.parametrize(("delay", "padding"), [full(0, 0), full(3, 1 << 19)])
 def test_behind_haproxy(start, stack, tmp_path, delay, padding):
-    replicas = [start(drain_delay_seconds=delay) for _ in range(3)]
+    replicas = [start(drain_delay_seconds=delay, max_connection_seconds=1) for _ in range(3)]
     proxy = stack.enter_context(haproxy(replicas, tmp_path))
     callers = grpc_callers(stack, proxy.grpc_address, "pick_first")
+    if not padding:
+        del callers["pick_first, large"]  # HAProxy could not send it again.
     replace_under_load(start, replicas, callers | http_callers(stack, proxy.http_url, padding))
+
+
+@pytest.mark.parametrize(
+    ("once_ready", "policy", "config"),
+    [
+        (True, "pick_first", {}),
+        (True, "round_robin", {}),
+        (False, "round_robin", {"healthCheckConfig": {"serviceName": ""}}),
+    ],
+)
+def test_a_replica_that_is_loading_gets_no_call(start, stack, faults, once_ready, policy, config):
+    serving, (port,) = start(), free_ports(1)
+    faults.stop_at("start")
+    start(wait=False, grpc_listen=f"127.0.0.1:{port}", grpc_once_ready=once_ready, **faults.flags)
+    faults.wait_at("start")
+    with load(
+        grpc_callers(stack, f"ipv4:127.0.0.1:{port},{serving.grpc_address}", policy, **config)
+    ) as await_answers:
+        await_answers()
+    faults.go_on("start")
 
 
 def test_a_client_finds_a_new_replica_when_its_connection_has_aged(start, stack):

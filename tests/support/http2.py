@@ -1,5 +1,6 @@
 """gRPC calls over bare HTTP/2, which shows the frames that a gRPC library hides."""
 
+import ctypes
 import socket
 import struct
 from typing import Any
@@ -76,6 +77,12 @@ class BareConnection:
 
     def send(self, data: bytes) -> None:
         self._socket.sendall(data)
+
+    def vanish(self) -> None:
+        """The kernel drops all that comes for this socket from now on, as if its host were off."""
+        attach_filter, return_nothing = 26, ctypes.create_string_buffer(struct.pack("HBBI", 6, 0, 0, 0))
+        program = struct.pack("HP", 1, ctypes.addressof(return_nothing))
+        self._socket.setsockopt(socket.SOL_SOCKET, attach_filter, program)
 
     def _next_frame(self) -> Any:
         if not (head := self._reader.read(9)):
