@@ -1,3 +1,4 @@
+add_unit_test(test_callers lockstep_access)
 add_unit_test(test_choice_text lockstep_request)
 add_unit_test(test_draft_policy lockstep_draft)
 add_unit_test(test_draft_policy_experts lockstep_draft)

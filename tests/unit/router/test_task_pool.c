@@ -79,6 +79,38 @@ START_TEST(smaller_requests_pass_large_ones_and_a_withdrawn_one_never_runs)
 }
 END_TEST
 
+START_TEST(another_caller_is_taken_by_a_full_lane_and_runs_next_but_one)
+{
+    enum { TAKEN = LARGE_THREADS + 4096 };
+    struct gate busy[LARGE_THREADS], flood, own;
+    gate_init(&flood);
+    gate_init(&own);
+    struct task_pool *pool = task_pool_create();
+    struct task *tasks = NEW_ARRAY(struct task, TAKEN + 1);
+    struct error err;
+    for (int i = 0; i < LARGE_THREADS; i++) {
+        gate_init(&busy[i]);
+        ck_assert(admit(pool, &tasks[i], &busy[i], LARGE_BYTES, &err));
+        sem_wait(&busy[i].entered);
+    }
+    for (int i = LARGE_THREADS; i <= TAKEN; i++)
+        ck_assert(admit(pool, &tasks[i], &flood, LARGE_BYTES, &err) == (i < TAKEN));
+    const struct caller other = {1, .weight = 1};
+    struct task task = {pass_gate, &own, .caller = &other};
+    ck_assert(task_pool_admit(pool, &task, LARGE_BYTES, &err));
+    ck_assert_uint_eq(task_pool_waiting_bytes(pool, &other), LARGE_BYTES);
+
+    sem_post(&flood.opened);
+    sem_post(&busy[0].opened);
+    sem_wait(&own.entered);
+    ck_assert_int_eq(flood.passed, 1);
+    sem_post(&own.opened);
+    sem_post(&busy[1].opened);
+    task_pool_destroy(pool);
+    free(tasks);
+}
+END_TEST
+
 static void run_until_cancelled(void *context)
 {
     struct gate *gate = context;
@@ -148,6 +180,7 @@ void add_tests(TCase *tests)
 {
     tcase_add_test(tests, a_full_pool_refuses_and_still_runs_all_that_it_took);
     tcase_add_test(tests, smaller_requests_pass_large_ones_and_a_withdrawn_one_never_runs);
+    tcase_add_test(tests, another_caller_is_taken_by_a_full_lane_and_runs_next_but_one);
     tcase_add_test(tests, a_running_task_is_told_to_stop_and_may_run_again);
     tcase_add_test(tests, tasks_that_step_aside_hold_up_nobody_and_are_bounded);
 }
