@@ -13,7 +13,8 @@ add_library(lockstep_cli STATIC
     verify/classifier.c verify/compare.c verify/probes.c verify/sequel.c verify/trial.c
     verify/verify.c)
 target_link_libraries(lockstep_cli PUBLIC
-    lockstep_common lockstep_credentials lockstep_proto PkgConfig::curl PkgConfig::grpc PkgConfig::sodium)
+    lockstep_common lockstep_credentials lockstep_link_key lockstep_proto PkgConfig::curl PkgConfig::grpc
+    PkgConfig::sodium)
 
 add_executable(lockstep main.c)
 target_link_libraries(lockstep PRIVATE lockstep_cli)

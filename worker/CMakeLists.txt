@@ -28,8 +28,8 @@ file(CONFIGURE OUTPUT generated/families.h CONTENT "#define FAMILIES(X) ${famili
 
 # The whole program but its CUDA back end, which the tests replace with an emulated one.
 add_library(lockstep_worker STATIC
-    adapter_loader.c caches.c channel.c device_choice.c errand.c gpu_presence.c hello.c link.c mode.c
-    plan_message.c sizing.c staging.c watchdog.c weights_loader.c worker.c
+    adapter_loader.c agreement.c caches.c channel.c crossing.c device_choice.c errand.c gpu_presence.c hello.c
+    link.c mode.c plan_message.c sizing.c staging.c watchdog.c weights_loader.c worker.c
     eagle/folder.c
     group/group.c
     model/cast.c model/catalog.c model/checkpoint.c model/folder.c model/safetensors.c model/served_types.c
@@ -43,7 +43,7 @@ add_library(lockstep_worker STATIC
     torch/pickle.c torch/saved_tensor.c torch/state_dict.c torch/zip.c)
 target_include_directories(lockstep_worker PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/generated)
 target_link_libraries(lockstep_worker
-    PUBLIC lockstep_decoder lockstep_common lockstep_cpu lockstep_proto PkgConfig::xxhash PkgConfig::zmq)
+    PUBLIC lockstep_decoder lockstep_common lockstep_cpu lockstep_link_key lockstep_proto PkgConfig::xxhash)
 
 add_executable(lockstep-worker main.c)
 target_link_libraries(lockstep-worker PRIVATE lockstep_worker lockstep_cuda)

@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <zmq.h>
 
+#include "common/buffer.h"
 #include "common/clock.h"
 #include "common/heartbeat.h"
 #include "common/memory.h"
@@ -14,6 +15,7 @@ struct channel {
     void *losses; /* Gets a message when the peer disconnects, or misses its heartbeats. */
     char *peer;
     zmq_msg_t frame;
+    struct buffer packed;
 };
 
 static const struct {
@@ -28,16 +30,26 @@ static bool fail(const struct channel *channel, enum error_kind kind, struct err
     return error_set(err, kind, "%s: %s", channel->peer, zmq_strerror(errno));
 }
 
-static bool create_sockets(struct channel *channel, void *context, const char *name)
+static struct channel *create(const char *peer)
 {
+    struct channel *channel = NEW(struct channel);
+    channel->peer = string_format("%s", peer);
+    zmq_msg_init(&channel->frame);
+    return channel;
+}
+
+static bool create_sockets(struct channel *channel, void *context, bool reports_losses)
+{
+    static atomic_uint made_count;
     channel->socket = zmq_socket(context, ZMQ_DEALER);
     channel->losses = zmq_socket(context, ZMQ_PAIR);
     bool ok = channel->socket && channel->losses;
     for (size_t i = 0; ok && i < COUNT_OF(options); i++)
         ok =
             zmq_setsockopt(channel->socket, options[i].name, &options[i].value, sizeof options[i].value) == 0;
-    char *address = string_format("inproc://losses-%s", name);
-    ok = ok && zmq_socket_monitor(channel->socket, address, ZMQ_EVENT_DISCONNECTED) == 0 &&
+    char *address = string_format("inproc://losses-%u", made_count++);
+    ok = ok &&
+         zmq_socket_monitor(channel->socket, address, reports_losses ? ZMQ_EVENT_DISCONNECTED : 0) == 0 &&
          zmq_connect(channel->losses, address) == 0;
     free(address);
     return ok;
@@ -46,15 +58,28 @@ static bool create_sockets(struct channel *channel, void *context, const char *n
 struct channel *channel_open(void *context, const char *folder, const char *name, enum channel_end end,
                              const char *peer, struct error *err)
 {
-    struct channel *channel = NEW(struct channel);
-    channel->peer = string_format("%s", peer);
-    zmq_msg_init(&channel->frame);
+    struct channel *channel = create(peer);
     char *address = string_format("ipc://%s/%s", folder, name);
-    const bool ok = create_sockets(channel, context, name) &&
+    const bool ok = create_sockets(channel, context, true) &&
                     (end == CHANNEL_BIND ? zmq_bind : zmq_connect)(channel->socket, address) == 0;
     if (!ok) error_set(err, ERROR_INVALID, "--link-dir: %s: %s", address, zmq_strerror(errno));
     free(address);
     if (ok) return channel;
+    channel_close(channel);
+    return NULL;
+}
+
+struct channel *channel_open_tcp(void *context, const struct link_key *key, struct address *address,
+                                 enum channel_end end, const char *peer, struct error *err)
+{
+    struct channel *channel = create(peer);
+    const int retry_milliseconds = end == CHANNEL_CONNECT_ONCE ? -1 : 100;
+    if (!create_sockets(channel, context, end != CHANNEL_BIND) ||
+        zmq_setsockopt(channel->socket, ZMQ_RECONNECT_IVL, &retry_milliseconds, sizeof(int)) != 0)
+        fail(channel, ERROR_INTERNAL, err);
+    else if (end == CHANNEL_BIND ? link_key_listen(key, channel->socket, address, err)
+                                 : link_key_connect(key, channel->socket, address, err))
+        return channel;
     channel_close(channel);
     return NULL;
 }
@@ -68,6 +93,7 @@ void channel_close(struct channel *channel)
         zmq_close(channel->socket);
     }
     if (channel->losses) zmq_close(channel->losses);
+    buffer_free(&channel->packed);
     free(channel->peer);
     free(channel);
 }
@@ -127,6 +153,14 @@ bool channel_send(struct channel *channel, struct span frame, bool more_follow, 
         if (!wait_for(channel, ZMQ_POLLOUT, CHANNEL_ARRIVAL_MILLISECONDS, err)) return false;
     }
     return true;
+}
+
+bool channel_send_message(struct channel *channel, const ProtobufCMessage *message, bool more_follow,
+                          struct error *err)
+{
+    char *bytes = buffer_at_least(&channel->packed, protobuf_c_message_get_packed_size(message));
+    const size_t size = protobuf_c_message_pack(message, (uint8_t *)bytes);
+    return channel_send(channel, (struct span){bytes, size}, more_follow, err);
 }
 
 bool channel_receive(struct channel *channel, int timeout_milliseconds, struct span *frame, struct error *err)

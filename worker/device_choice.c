@@ -1,20 +1,25 @@
 #include "worker/device_choice.h"
 
+#include "common/hosts.h"
 #include "common/log.h"
 #include "kernels/cpu/kernels.h"
 #include "kernels/cuda/cuda.h"
+#include "worker/agreement.h"
 #include "worker/gpu_presence.h"
 
 /* Far longer than a step. A rank that dies is noticed at once by whatever started it. */
 enum { NCCL_TIMEOUT_SECONDS = 120 };
 
-static bool are_enough_gpus(uint32_t gpus, uint32_t ranks, struct error *why_not)
+static bool are_enough_gpus(uint32_t gpus, const struct settings *settings, struct error *why_not)
 {
+    const uint32_t ranks = ranks_per_host(settings);
+    char needed[32] = "as many GPUs";
+    if (settings->hosts > 1) snprintf(needed, sizeof needed, "%u GPUs on each host", ranks);
     if (gpus > 0 && gpus < ranks)
         error_set(why_not, ERROR_INVALID,
-                  "--tensor-parallel %u needs as many GPUs, but only %u can be used; lower it, or check "
+                  "--tensor-parallel %u needs %s, but only %u can be used; lower it, or check "
                   "CUDA_VISIBLE_DEVICES",
-                  ranks, gpus);
+                  settings->tensor_parallel, needed, gpus);
     return gpus >= ranks;
 }
 
@@ -36,15 +41,15 @@ static enum activations cpu_activations(const struct settings *settings)
 
 static struct device *open_cpu(const struct settings *settings, struct group *group, struct error *err)
 {
-    const uint32_t ranks = settings->tensor_parallel;
     const struct cpu_options options = {.kernels = settings->cpu_kernels,
                                         .threads = settings->threads,
-                                        .ranks = ranks,
+                                        .ranks = ranks_per_host(settings),
                                         .kv_16_bit = settings->kv_cache_type == KV_CACHE_F16,
                                         .activations = cpu_activations(settings)};
     struct backend *backend = cpu_backend_create(&options, err);
     if (!backend) return NULL;
-    return device_create(backend, ranks > 1 ? group_collective_create(group, backend) : NULL);
+    return device_create(backend,
+                         settings->tensor_parallel > 1 ? group_collective_create(group, backend) : NULL);
 }
 
 static struct collective *join_nccl(const struct settings *settings, struct group *group,
@@ -72,7 +77,7 @@ static struct device *open_cuda(const struct settings *settings, struct group *g
                   settings->activations == CHOOSE_ACTIVATIONS_F32 ? "f32" : "int8");
         return NULL;
     }
-    const struct cuda_options options = {.device = settings->rank, .graphs = !settings->no_cuda_graphs};
+    const struct cuda_options options = {.device = local_rank(settings), .graphs = !settings->no_cuda_graphs};
     struct backend *backend = cuda_backend_create(&options, err);
     if (!backend) return NULL;
     if (settings->tensor_parallel == 1) return device_create(backend, NULL);
@@ -82,22 +87,32 @@ static struct device *open_cuda(const struct settings *settings, struct group *g
     return NULL;
 }
 
-struct device *device_choose(const struct settings *settings, struct group *group, struct error *err)
+static bool choose_kind(const struct settings *settings, bool *on_gpu, struct error *err)
 {
-    if (settings->device == DEVICE_CPU) return open_cpu(settings, group, err);
+    *on_gpu = false;
+    if (settings->device == DEVICE_CPU) return true;
     const bool announces = settings->device == DEVICE_AUTO && settings->rank == 0;
     struct error why_not = {0};
     const uint32_t gpus = cuda_device_count(&why_not);
-    if (are_enough_gpus(gpus, settings->tensor_parallel, &why_not)) {
+    *on_gpu = are_enough_gpus(gpus, settings, &why_not);
+    if (*on_gpu) {
         if (announces) log_info("--device auto chose cuda, since every rank has a GPU");
-        return open_cuda(settings, group, err);
+        return true;
     }
-    if (settings->device == DEVICE_CUDA) {
-        error_set(err, ERROR_INVALID, "--device cuda: %s; --device cpu needs no GPU", why_not.message);
-        return NULL;
-    }
+    if (settings->device == DEVICE_CUDA)
+        return error_set(err, ERROR_INVALID, "--device cuda: %s; --device cpu needs no GPU", why_not.message);
     if (announces) announce_cpu(gpus, &why_not);
-    return open_cpu(settings, group, err);
+    return true;
+}
+
+struct device *device_choose(const struct settings *settings, struct group *group, struct error *err)
+{
+    bool on_gpu;
+    if (!choose_kind(settings, &on_gpu, err)) return NULL;
+    const char *complaint =
+        on_gpu ? "--device: cuda, but cpu on host 0" : "--device: cpu, but cuda on host 0";
+    if (!agree_on(settings, group, span_of(on_gpu ? "cuda" : "cpu"), complaint, err)) return NULL;
+    return (on_gpu ? open_cuda : open_cpu)(settings, group, err);
 }
 
 void device_log_faster_flags(const struct device *device, const struct settings *settings,

@@ -3,11 +3,13 @@
 #include <unistd.h>
 
 #include "common/file.h"
+#include "common/hosts.h"
 #include "common/memory.h"
 #include "common/message.h"
 #include "common/version.h"
 #include "worker/adapter_loader.h"
 #include "worker/channel.h"
+#include "worker/crossing.h"
 #include "worker/hello.h"
 #include "worker/plan_message.h"
 #include "worker/weights_loader.h"
@@ -17,9 +19,10 @@ enum { ROUTER_PATIENCE_MILLISECONDS = 2000 };
 struct link {
     const struct settings *settings;
     const struct worker *worker;
-    struct channel *channel;
-    struct arena arena; /* The messages of one step. */
-    char *folder;       /* The one that it has loaded. */
+    struct crossing *crossing; /* NULL on one host. */
+    struct channel *channel;   /* Across hosts, NULL until it has joined. */
+    struct arena arena;        /* The messages of one step. */
+    char *folder;              /* The one that it has loaded. */
     bool sent_away, lost_router;
     uint64_t step;
 
@@ -29,18 +32,20 @@ struct link {
 
 struct link *link_open(const struct settings *settings, void *context, struct error *err)
 {
-    struct channel *channel =
-        channel_open(context, settings->link_dir, "router", CHANNEL_CONNECT, "the router", err);
-    if (!channel) return NULL;
-    struct link *link = NEW(struct link);
-    *link = (struct link){.settings = settings, .channel = channel};
-    return link;
+    struct link link = {.settings = settings};
+    if (settings->hosts > 1)
+        link.crossing = crossing_create(settings, context, err);
+    else
+        link.channel =
+            channel_open(context, settings->link_dir, "router", CHANNEL_CONNECT, "the router", err);
+    return link.crossing || link.channel ? memory_duplicate(&link, sizeof link) : NULL;
 }
 
 void link_close(struct link *link)
 {
     if (!link) return;
     channel_close(link->channel);
+    crossing_destroy(link->crossing);
     weights_loader_free(&link->weights);
     adapter_loader_destroy(link->adapters);
     free(link->folder);
@@ -52,9 +57,7 @@ static bool send_reply(struct link *link, Lockstep__Worker__V1__Reply *reply, bo
                        struct error *err)
 {
     reply->rank = link->settings->rank;
-    uint8_t *bytes = ARENA_ARRAY(&link->arena, uint8_t, protobuf_c_message_get_packed_size(&reply->base));
-    const size_t size = protobuf_c_message_pack(&reply->base, bytes);
-    return channel_send(link->channel, (struct span){(const char *)bytes, size}, more_follow, err);
+    return channel_send_message(link->channel, &reply->base, more_follow, err);
 }
 
 static bool send_hello(struct link *link, struct error *err)
@@ -111,16 +114,31 @@ static const Lockstep__Worker__V1__Order *receive_order(struct link *link, struc
 
 static const char *folder_of(struct link *link, const Lockstep__Worker__V1__Order *order)
 {
-    return arena_copy(&link->arena, message_span(order->folder)).data;
+    const char *base = link->settings->host_index ? hosts_folder(link->settings, order->base_folder) : NULL;
+    if (!base) return arena_copy(&link->arena, message_span(order->folder)).data;
+    char *joined = string_format("%s%.*s", base, (int)order->below.len, message_span(order->below).data);
+    char *resolved = realpath(joined, NULL);
+    const char *folder = arena_copy(&link->arena, span_of(resolved ? resolved : joined)).data;
+    free(resolved);
+    free(joined);
+    return folder;
+}
+
+static Lockstep__Worker__V1__Question question_of(const struct link *link)
+{
+    Lockstep__Worker__V1__Question question = LOCKSTEP__WORKER__V1__QUESTION__INIT;
+    question.version = message_bytes(span_of(lockstep_link_version()));
+    question.ranks = link->settings->tensor_parallel;
+    question.hosts = link->settings->hosts;
+    question.host_index = link->settings->host_index;
+    question.takes_new_weights = settings_takes_new_weights(link->settings);
+    if (link->folder) question.folder = message_bytes(span_of(link->folder));
+    return question;
 }
 
 static bool send_question(struct link *link, struct error *err)
 {
-    Lockstep__Worker__V1__Question question = LOCKSTEP__WORKER__V1__QUESTION__INIT;
-    question.version = message_bytes(span_of(lockstep_version()));
-    question.ranks = link->settings->tensor_parallel;
-    question.takes_new_weights = settings_takes_new_weights(link->settings);
-    if (link->folder) question.folder = message_bytes(span_of(link->folder));
+    Lockstep__Worker__V1__Question question = question_of(link);
     Lockstep__Worker__V1__Reply reply = LOCKSTEP__WORKER__V1__REPLY__INIT;
     reply.kind_case = LOCKSTEP__WORKER__V1__REPLY__KIND_QUESTION;
     reply.question = &question;
@@ -140,11 +158,34 @@ static bool wait_for_router(struct link *link, struct error *err)
            channel_receive(link->channel, CHANNEL_FOREVER, &empty, err);
 }
 
-bool link_ask(struct link *link, struct assignment *assignment, struct error *err)
+static bool join_across_hosts(struct link *link, struct watchdog *watchdog, struct error *err)
+{
+    uint64_t process;
+    link->channel = crossing_join(link->crossing, question_of(link), err);
+    struct channel *beats = link->channel ? crossing_open_beats(link->crossing, &process, err) : NULL;
+    if (!beats) return false;
+    watchdog_report_to(watchdog, beats, process);
+    struct span empty;
+    return channel_receive(link->channel, CHANNEL_FOREVER, &empty, err);
+}
+
+static const Lockstep__Worker__V1__Order *await_start(struct link *link, struct watchdog *watchdog,
+                                                      struct error *err)
+{
+    if (!(link->crossing ? join_across_hosts(link, watchdog, err)
+                         : send_question(link, err) && wait_for_router(link, err)))
+        return NULL;
+    const Lockstep__Worker__V1__Order *order = receive_order(link, err);
+    if (!order || !crossing_check_order(order, err)) return NULL;
+    if (order->kind == LOCKSTEP__WORKER__V1__ORDER__KIND__KIND_START) return order;
+    error_set(err, ERROR_UNAVAILABLE, "the router has sent the rank away");
+    return NULL;
+}
+
+bool link_ask(struct link *link, struct watchdog *watchdog, struct assignment *assignment, struct error *err)
 {
     link->folder = realpath(link->settings->model, NULL);
-    if (!send_question(link, err) || !wait_for_router(link, err)) return false;
-    const Lockstep__Worker__V1__Order *order = receive_order(link, err);
+    const Lockstep__Worker__V1__Order *order = await_start(link, watchdog, err);
     if (!order) return false;
     const char *named = folder_of(link, order);
     /* The router's container may have the model in another place. */
@@ -162,7 +203,7 @@ bool link_ask(struct link *link, struct assignment *assignment, struct error *er
         .served_types = arena_copy(&link->arena, message_span(order->served_types)).data,
         .configuration = arena_copy(&link->arena, message_span(order->configuration)).data,
     };
-    return true;
+    return !link->crossing || (assignment->remote = crossing_reach_ranks(link->crossing, order, err));
 }
 
 bool link_report_unable(struct link *link, const struct error *cause)

@@ -1,6 +1,7 @@
 /* The worker's side of step.proto. */
 #pragma once
 
+#include "worker/watchdog.h"
 #include "worker/worker.h"
 
 struct link;
@@ -12,8 +13,8 @@ struct link *link_open(const struct settings *settings, void *context, struct er
 void link_close(struct link *link);
 
 /* Waits for the router, and until it has something for this rank to load. The assignment is valid until
- * link_serve. */
-bool link_ask(struct link *link, struct assignment *assignment, struct error *err);
+ * link_serve. Across hosts, the watchdog gets a channel to the router. */
+bool link_ask(struct link *link, struct watchdog *watchdog, struct assignment *assignment, struct error *err);
 
 /* Tells the router why the assignment cannot be loaded. Returns whether it has heard. */
 bool link_report_unable(struct link *link, const struct error *cause);

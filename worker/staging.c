@@ -1,6 +1,7 @@
 #include "worker/staging.h"
 
 #include "common/check.h"
+#include "common/hosts.h"
 #include "common/memory.h"
 #include "common/numbers.h"
 #include "kernels/cpu/machine.h"
@@ -34,7 +35,7 @@ static bool allocate_numbers(struct staging *staging, struct error *err)
     for (const struct destination *each = staging->worker->destinations; each; each = each->next)
         bytes += staged_bytes(each);
     /* Every rank takes as much from the same host. */
-    const uint64_t needed_bytes = (uint64_t)bytes * staging->worker->device->ranks;
+    const uint64_t needed_bytes = (uint64_t)bytes * ranks_per_host(staging->worker->settings);
     const uint64_t free_bytes = machine_free_bytes("");
     if (needed_bytes > free_bytes)
         return error_set(err, ERROR_UNAVAILABLE,

@@ -1,8 +1,11 @@
 #include "worker/worker.h"
 
+#include "common/bounds.h"
 #include "common/file.h"
+#include "common/hosts.h"
 #include "common/memory.h"
 #include "common/numbers.h"
+#include "worker/agreement.h"
 #include "worker/caches.h"
 #include "worker/device_choice.h"
 #include "worker/draft/eagle_drafter.h"
@@ -76,8 +79,8 @@ static bool open_folders(struct worker *worker, const struct assignment *assignm
     spec_set_context(spec, folders->context_tokens);
     worker->config.other_eos =
         (struct special_ids){{assignment->tokenizer_eos_id}, assignment->tokenizer_eos_id < spec->vocabulary};
-    const struct checkpoint_options options = {.rank = settings->rank,
-                                               .ranks = settings->tensor_parallel,
+    const struct checkpoint_options options = {.rank = local_rank(settings),
+                                               .ranks = ranks_per_host(settings),
                                                .types = *types ? types : settings_dtype(settings)};
     folders->target = checkpoint_open(path, spec, options, err);
     if (!folders->target) return false;
@@ -191,11 +194,14 @@ static bool check_dtype(const struct worker *worker, struct error *err)
                dtype);
 }
 
-static bool join_and_open_device(struct worker *worker, void *context, struct error *err)
+static bool join_and_open_device(struct worker *worker, void *context, struct channel **remote,
+                                 struct error *err)
 {
     const struct settings *settings = worker->settings;
-    worker->group = group_join(context, settings->link_dir, settings->rank, settings->tensor_parallel, err);
-    if (worker->group) worker->device = device_choose(settings, worker->group, err);
+    worker->group =
+        group_join(context, settings->link_dir, settings->rank, settings->tensor_parallel, remote, err);
+    if (worker->group && agree_on_configuration(worker, err))
+        worker->device = device_choose(settings, worker->group, err);
     return worker->device && check_dtype(worker, err);
 }
 
@@ -203,19 +209,23 @@ static bool choose_mode(struct worker *worker, const struct folders *folders, st
 {
     const struct stored_weights stored = stored_weights_of(folders->target, &worker->config.spec);
     return mode_choose(worker->settings, worker->device->backend->shares_host_memory, stored, &worker->mode,
-                       err);
+                       err) &&
+           agree_on_arithmetic(worker, err);
 }
 
-/* A tensor is hashed by one rank and loaded by all, so the hash holds only if all have read the same files.
- */
+/* A tensor is hashed by one rank of each host and loaded by all, so the hash holds only if they have read the
+ * same files. */
 static bool check_files(struct worker *worker, const struct folders *folders, struct error *err)
 {
-    uint64_t stamp;
-    if (!checkpoint_stamp(folders->target, &stamp, err)) return false;
-    uint64_t first_stamp = stamp;
-    return group_broadcast(worker->group, &first_stamp, sizeof first_stamp, err) &&
-           (stamp == first_stamp ||
-            error_set(err, ERROR_UNAVAILABLE, "the model's files changed while the ranks read them"));
+    const uint32_t rank = worker->settings->rank;
+    uint64_t stamps[MAX_RANKS];
+    if (!checkpoint_stamp(folders->target, &stamps[rank], err) ||
+        !group_gather(worker->group, stamps, sizeof *stamps, err))
+        return false;
+    if (stamps[rank] != stamps[rank - local_rank(worker->settings)])
+        return error_set(err, ERROR_UNAVAILABLE, "the model's files changed while the ranks read them");
+    return agree_on_weights(worker, err) &&
+           agree_on_drafter(worker, folders->draft ? folders->draft : folders->head.checkpoint, err);
 }
 
 bool worker_start(struct worker *worker, const struct settings *settings, const struct assignment *assignment,
@@ -224,8 +234,8 @@ bool worker_start(struct worker *worker, const struct settings *settings, const 
     *worker = (struct worker){.settings = settings, .adapter_mib = assignment->adapter_mib};
     struct folders folders = {0};
     const bool ok = open_folders(worker, assignment, &folders, err) &&
-                    join_and_open_device(worker, context, err) && choose_mode(worker, &folders, err) &&
-                    load_target(worker, &folders, err) &&
+                    join_and_open_device(worker, context, assignment->remote, err) &&
+                    choose_mode(worker, &folders, err) && load_target(worker, &folders, err) &&
                     (!folders.draft || load_draft_model(worker, &folders, err)) &&
                     (!folders.head.checkpoint || load_head(worker, &folders, err)) &&
                     check_files(worker, &folders, err) && device_connect_ranks(worker->device, err) &&
@@ -243,8 +253,8 @@ bool worker_start(struct worker *worker, const struct settings *settings, const 
 struct checkpoint *worker_open_weights(const struct worker *worker, const char *folder, struct error *err)
 {
     const struct mode *mode = &worker->mode;
-    const struct checkpoint_options options = {.rank = worker->device->rank,
-                                               .ranks = worker->device->ranks,
+    const struct checkpoint_options options = {.rank = local_rank(worker->settings),
+                                               .ranks = ranks_per_host(worker->settings),
                                                .types = worker->served_types,
                                                .counts_rounding = true,
                                                .bf16_matrices = mode->quantize == QUANTIZE_NONE &&

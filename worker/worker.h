@@ -31,6 +31,7 @@ struct assignment {
     uint32_t context_tokens, tokenizer_eos_id, adapter_mib;
     /* An earlier worker's, or empty. The folder is then cast and judged as by its worker_open_weights. */
     const char *served_types, *configuration;
+    struct channel **remote; /* For group_join. */
 };
 
 /* `context` is ZeroMQ's. Stop the worker even if this fails. */

@@ -7,6 +7,8 @@
 #include "cli/serve/supervisor.h"
 #include "common/address.h"
 #include "common/arena.h"
+#include "common/hosts.h"
+#include "common/link_key.h"
 #include "common/log.h"
 #include "common/memory.h"
 
@@ -21,6 +23,13 @@ static bool check_addresses(const struct settings *settings, struct error *err)
     struct address address;
     return (address_parse(settings->grpc_listen, &address, err) || error_prefix(err, "--grpc-listen")) &&
            (address_parse(settings->http_listen, &address, err) || error_prefix(err, "--http-listen"));
+}
+
+static bool check_hosts(const struct settings *settings, struct error *err)
+{
+    struct link_key key;
+    return hosts_check(settings, err) &&
+           (settings->hosts == 1 || link_key_read(settings->link_key_file, &key, err));
 }
 
 static bool serve_folders(struct settings *settings, struct error *err)
@@ -54,7 +63,9 @@ static bool settle(struct resolved *resolved, const char *flag, const char **set
     }
     error_prefix(err, "%s", flag);
     const struct settings *settings = &resolved->settings;
-    if (settings->part != PART_WORKERS || !link_folder_finds_router(settings->link_dir)) return false;
+    if (settings->part != PART_WORKERS || settings->host_index > 0 ||
+        !link_folder_finds_router(settings->link_dir))
+        return false;
     log_warning("%s; the router will say what to load", err->message);
     return true;
 }
@@ -92,11 +103,12 @@ static bool run_serve(const struct invocation *invocation, struct error *err)
 {
     const struct settings *settings = invocation->options;
     log_set_format(settings->log_format);
-    if (!check_addresses(settings, err)) return false;
+    if (!check_addresses(settings, err) || !check_hosts(settings, err)) return false;
     if (!lora_modules_check(settings, err)) return error_prefix(err, "--lora-modules");
-    if (settings->part != PART_BOTH && !settings->link_dir)
+    if (settings->part != PART_BOTH && settings->host_index == 0 && !settings->link_dir)
         return error_set(err, ERROR_INVALID, "--part: needs --link-dir, where the two parts meet");
     struct resolved resolved = {.settings = *settings};
+    if (settings->host_index > 0) resolved.settings.part = PART_WORKERS;
     const bool ok = resolve_lora_modules(&resolved, err) && resolve_model(&resolved, err) &&
                     resolve_draft(&resolved, err) && serve_folders(&resolved.settings, err);
     arena_free(&resolved.names);

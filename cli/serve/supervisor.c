@@ -15,6 +15,7 @@
 #include "common/bounds.h"
 #include "common/clock.h"
 #include "common/heartbeat.h"
+#include "common/hosts.h"
 #include "common/link_dir.h"
 #include "common/log.h"
 #include "common/memory.h"
@@ -37,6 +38,9 @@ struct supervisor {
     int router_output;                /* The router writes to it when it is first ready. -1 once closed. */
     pid_t router, workers[MAX_RANKS]; /* 0 if not running. */
     bool was_ready, draining;
+    double signalled_seconds;
+    uint32_t leader_seconds; /* As given. The first workers wait without a limit, as the leader may be
+                                downloading. */
 
     struct restarts restarts;
     bool group_wanted;          /* Workers are to start, */
@@ -49,6 +53,12 @@ struct supervisor {
 static bool runs_only_workers(const struct supervisor *supervisor)
 {
     return supervisor->settings.part == PART_WORKERS;
+}
+
+/* Whether the router is on another host. */
+static bool follows(const struct supervisor *supervisor)
+{
+    return supervisor->settings.host_index > 0;
 }
 
 static bool take_signals(struct supervisor *supervisor, struct error *err)
@@ -128,23 +138,31 @@ static void tend_folder(struct supervisor *supervisor)
 
 static bool start_workers(struct supervisor *supervisor, struct error *err)
 {
-    for (uint32_t rank = 0; rank < supervisor->settings.tensor_parallel; rank++)
+    const uint32_t count = ranks_per_host(&supervisor->settings),
+                   first = supervisor->settings.host_index * count;
+    for (uint32_t rank = first; rank < first + count; rank++)
         if (!heartbeat_begin(supervisor->folder.path, rank, clock_seconds() + LAUNCH_SECONDS, err))
             return !folder_is_whole(supervisor); /* It has just gone, and will be mended. */
     supervisor->group_wanted = false;
-    for (uint32_t rank = 0; rank < supervisor->settings.tensor_parallel; rank++) {
+    for (uint32_t rank = first; rank < first + count; rank++) {
         supervisor->settings.rank = rank;
         supervisor->workers[rank] = child_start(FOR_WORKER, &supervisor->settings, STDERR_FILENO, err);
         if (!supervisor->workers[rank]) return false;
     }
+    supervisor->settings.leader_seconds = supervisor->leader_seconds;
     return true;
+}
+
+static void signal_workers(const struct supervisor *supervisor, int signal_number)
+{
+    for (uint32_t rank = 0; rank < MAX_RANKS; rank++)
+        if (supervisor->workers[rank]) kill(supervisor->workers[rank], signal_number);
 }
 
 /* Workers hold nothing worth saving, and one that is stuck would heed no other signal. */
 static void kill_workers(const struct supervisor *supervisor)
 {
-    for (uint32_t rank = 0; rank < MAX_RANKS; rank++)
-        if (supervisor->workers[rank]) kill(supervisor->workers[rank], SIGKILL);
+    signal_workers(supervisor, SIGKILL);
 }
 
 static void end_children(const struct supervisor *supervisor)
@@ -181,12 +199,15 @@ static bool on_worker_end(struct supervisor *supervisor, uint32_t rank, int stat
     const int exit_status = WIFEXITED(status) ? WEXITSTATUS(status) : -1;
     if (exit_status == EXIT_CANNOT_START && !supervisor->was_ready && folder_is_whole(supervisor))
         return error_set(err, ERROR_INTERNAL, "worker %u could not start; its message is above", rank);
+    if (supervisor->draining && follows(supervisor)) want_new_group(supervisor, 0);
     if (supervisor->group_wanted || (supervisor->draining && exit_status == 0)) return true;
     if (exit_status == EXIT_SENT_AWAY) {
         want_new_group(supervisor, 0);
         return true;
     }
-    char *end = child_describe_end(status);
+    char *end = follows(supervisor) && exit_status == 0
+                    ? string_format("has lost the leader at %s", supervisor->settings.leader)
+                    : child_describe_end(status);
     const bool ok = plan_restart(supervisor, rank, end, err);
     free(end);
     return ok;
@@ -227,6 +248,8 @@ static bool on_signal(struct supervisor *supervisor, struct error *err)
         return error_set(err, ERROR_INTERNAL, "stopped by a second signal, before the streams had finished");
     log_info("stopping once the running streams have finished; a second signal stops at once");
     supervisor->draining = true;
+    supervisor->signalled_seconds = clock_seconds();
+    if (follows(supervisor)) signal_workers(supervisor, SIGTERM);
     if (supervisor->router) kill(supervisor->router, SIGTERM);
     return true;
 }
@@ -282,6 +305,11 @@ static bool handle_next_event(struct supervisor *supervisor, struct error *err)
 static bool has_work(const struct supervisor *supervisor)
 {
     if (!runs_only_workers(supervisor)) return supervisor->router != 0;
+    /* There the workers end once the router has no open request. */
+    if (follows(supervisor))
+        return !supervisor->draining ||
+               (!supervisor->group_wanted &&
+                clock_seconds() < supervisor->signalled_seconds + supervisor->settings.drain_seconds);
     return !supervisor->draining || link_folder_has_router(supervisor->claim) ||
            clock_seconds() < supervisor->mended_seconds + MENDING_SECONDS ||
            (!supervisor->folder_is_unusable && !folder_is_whole(supervisor));
@@ -289,8 +317,11 @@ static bool has_work(const struct supervisor *supervisor)
 
 bool supervise(const struct settings *settings, struct error *err)
 {
-    struct supervisor supervisor = {
-        .settings = *settings, .router_output = -1, .group_wanted = settings->part != PART_ROUTER};
+    struct supervisor supervisor = {.settings = *settings,
+                                    .router_output = -1,
+                                    .group_wanted = settings->part != PART_ROUTER,
+                                    .leader_seconds = settings->leader_seconds};
+    supervisor.settings.leader_seconds = 0;
     if (!take_signals(&supervisor, err)) return false;
     supervisor.claim = link_folder_claim(settings->link_dir, settings->part, err);
     supervisor.folder = link_dir_note(settings->link_dir);

@@ -6,12 +6,13 @@
 
 struct link *link_create(const struct settings *settings, struct error *err)
 {
+    if (!hosts_check(settings, err)) return NULL;
     struct link *link = NEW(struct link);
     link->settings = settings;
     link->rank_count = settings->tensor_parallel;
     for (size_t i = 0; i < MAX_OPEN_STEPS; i++) zmq_msg_init(&link->answers[i].rows);
     zmq_msg_init(&link->sent_plan);
-    if (link_socket_open(&link->socket, settings->link_dir, err)) return link;
+    if (link_socket_open(&link->socket, settings->link_dir, err) && hosts_open(link, err)) return link;
     link_destroy(link);
     return NULL;
 }
@@ -21,6 +22,7 @@ void link_destroy(struct link *link)
     if (!link) return;
     link_socket_close(&link->socket);
     for (uint32_t i = 0; i < link->rank_count; i++) buffer_free(&link->ranks[i].identity);
+    hosts_close(link);
     free(link->own_folder);
     buffer_free(&link->arithmetic);
     arena_free(&link->hello_arena);
@@ -49,12 +51,23 @@ void send_order(struct link *link, struct span identity, const Lockstep__Worker_
     free(packed);
 }
 
-Lockstep__Worker__V1__Order order_of(Lockstep__Worker__V1__Order__Kind kind, const char *folder)
+Lockstep__Worker__V1__Order order_of(Lockstep__Worker__V1__Order__Kind kind)
 {
     Lockstep__Worker__V1__Order order = LOCKSTEP__WORKER__V1__ORDER__INIT;
     order.kind = kind;
-    order.folder = message_bytes(span_of(folder ? folder : ""));
     return order;
+}
+
+void order_folder(const struct link *link, Lockstep__Worker__V1__Order *order, const char *folder)
+{
+    order->folder = message_bytes(span_of(folder));
+    if (is_across_hosts(link)) hosts_translate_folder(link, order, folder);
+}
+
+void send_sender_away(struct link *link, const struct received *received)
+{
+    const Lockstep__Worker__V1__Order end = order_of(ORDER_KIND(END));
+    send_order(link, received->frames[FRAME_IDENTITY], &end);
 }
 
 void order_group(struct link *link, Lockstep__Worker__V1__Order order)
@@ -68,12 +81,15 @@ bool is_from(const struct rank *rank, enum rank_state state, const struct receiv
     return rank->state == state && span_equal(received->frames[FRAME_IDENTITY], buffer_span(&rank->identity));
 }
 
-void take_error(uint32_t number, ProtobufCBinaryData message, struct error *err)
+void take_error(const struct link *link, uint32_t rank, uint32_t number, ProtobufCBinaryData message,
+                struct error *err)
 {
     /* To the caller of LoadWeights, "unsupported" means that the call itself is off. */
     const enum error_kind kind = MIN(MAX(number, (uint32_t)ERROR_INVALID), (uint32_t)ERROR_INTERNAL);
     error_set(err, kind == ERROR_UNSUPPORTED ? ERROR_INVALID : kind, "%.*s", (int)message.len,
               message_span(message).data);
+    const uint32_t host = host_of_rank(link->settings, rank);
+    if (host > 0) error_prefix(err, "host %u", host);
 }
 
 void keep_reply(struct link *link, struct arena *kept)
@@ -89,6 +105,7 @@ static enum link_event_kind take_reply(struct link *link, struct received *recei
         &lockstep__worker__v1__reply__descriptor, received->frames[FRAME_REPLY], &link->reply_arena, err);
     if (!reply) return LINK_BROKEN;
     const bool is_question = reply->kind_case == LOCKSTEP__WORKER__V1__REPLY__KIND_QUESTION;
+    if (is_question && is_across_hosts(link) && !hosts_screen(link, reply, received)) return LINK_QUIET;
     if (is_question && !check_question(link, reply->question, err)) return LINK_BROKEN;
     if (reply->rank >= link->rank_count || reply->kind_case == LOCKSTEP__WORKER__V1__REPLY__KIND__NOT_SET) {
         error_set(err, ERROR_INTERNAL, "a message from rank %u makes no sense", reply->rank);
@@ -98,9 +115,10 @@ static enum link_event_kind take_reply(struct link *link, struct received *recei
     case LOCKSTEP__WORKER__V1__REPLY__KIND_QUESTION: return take_question(link, reply, received);
     case LOCKSTEP__WORKER__V1__REPLY__KIND_UNABLE: return take_unable(link, reply, received, err);
     case LOCKSTEP__WORKER__V1__REPLY__KIND_HELLO: return take_hello(link, reply, received, err);
-    case LOCKSTEP__WORKER__V1__REPLY__KIND_STAGED: return take_staged(link, reply->staged, err);
+    case LOCKSTEP__WORKER__V1__REPLY__KIND_STAGED: return take_staged(link, reply->rank, reply->staged, err);
     case LOCKSTEP__WORKER__V1__REPLY__KIND_ADAPTER_LOADED:
-        return take_adapter_loaded(link, reply->adapter_loaded);
+        return take_adapter_loaded(link, reply->rank, reply->adapter_loaded);
+    case LOCKSTEP__WORKER__V1__REPLY__KIND_BEAT: take_beat(link, reply, received); return LINK_QUIET;
     case LOCKSTEP__WORKER__V1__REPLY__KIND_DRAFTS: return take_drafts(link, reply, received);
     default: return take_result(link, reply, received);
     }
@@ -129,12 +147,15 @@ void link_receive(struct link *link, struct link_event *event)
 {
     /* First, since a new rank's connection can reuse an old one's descriptor. */
     event->kind = watch_group(link);
-    while (event->kind == LINK_QUIET)
-        if (!receive_one(link, event)) return;
+    while (event->kind == LINK_QUIET) {
+        if (receive_one(link, event)) continue;
+        event->kind = watch_beats(link);
+        return;
+    }
     event->hello = link->hello;
     event->drafts = link->drafts;
     event->adapter = &link->adapter_load.report;
-    event->weights = event->kind == LINK_STAGED ? link->staged.weights : link->weights;
+    event->weights = event->kind == LINK_STAGED ? link->staged.hosts[0].weights : link->weights;
     event->rounded_values = link->staged.rounded_values;
     if (event->kind != LINK_RESULT) return;
     event->result = link->completed->result;

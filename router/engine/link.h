@@ -32,13 +32,16 @@ void link_start(struct link *link, const struct link_start *start);
 /* Ends the group, with no LINK_GROUP_LOST. */
 void link_send_away(struct link *link);
 
-/* Whether any rank is connected, be it only waiting. */
+/* Whether some rank of every host is connected, be it only waiting. */
 bool link_has_ranks(const struct link *link);
 
-/* Whether, and why, no rank could connect. */
+/* Whether, and why, ranks are missing. */
 bool link_trouble(const struct link *link, struct error *err);
 
-/* Where the workers' own --model led when they last asked, or "". */
+/* Whether another host has been told to end. It is let go while the server is `idle`. */
+bool link_tend_leaving_hosts(struct link *link, bool idle);
+
+/* Where the own --model of this host's workers led when they last asked, or "". */
 const char *link_own_folder(const struct link *link);
 
 /* At most MAX_OPEN_STEPS may be unanswered. A rank that has gone does not get it; a new group will then take
@@ -76,7 +79,7 @@ enum link_event_kind {
     LINK_BROKEN,         /* A rank said something that no worker of this build would. */
 };
 
-/* The hashes of all ranks' tensors, summed; see Hello in step.proto. */
+/* The hashes of one host's ranks' tensors, summed; see Hello in step.proto. */
 struct weights_sum {
     uint64_t low, high;
 };

@@ -28,22 +28,25 @@ static void forget_group(struct link *link)
 static enum link_event_kind lose_group(struct link *link)
 {
     const bool was_whole = is_whole(link);
-    if (link->greeted_count > 0 && link_dir_restore(link->socket.folder, &link->trouble))
+    if (link->greeted_count > 0 && !is_across_hosts(link) &&
+        link_dir_restore(link->socket.folder, &link->trouble))
         heartbeat_dismiss(link->settings->link_dir, link->group);
+    if (was_whole) link->hosts.refusal = (struct error){0}; /* It had nothing to do with this loss. */
     forget_group(link);
     return was_whole ? LINK_GROUP_LOST : LINK_START_LOST;
 }
 
 void link_send_away(struct link *link)
 {
-    order_group(link, order_of(ORDER_KIND(END), NULL));
+    order_group(link, order_of(ORDER_KIND(END)));
     forget_group(link);
 }
 
 static void start_waiting_ranks(struct link *link)
 {
-    if (!link->start.folder) return;
-    Lockstep__Worker__V1__Order order = order_of(ORDER_KIND(START), link->start.folder);
+    if (!link->start.folder || (is_across_hosts(link) && !hosts_can_start(link))) return;
+    Lockstep__Worker__V1__Order order = order_of(ORDER_KIND(START));
+    order_folder(link, &order, link->start.folder);
     order.again = link->start.again;
     order.without_drafter = link->start.without_drafter;
     order.context_tokens = link->start.context_tokens;
@@ -55,7 +58,10 @@ static void start_waiting_ranks(struct link *link)
     }
     for (struct rank *rank = link->ranks; rank < link->ranks + link->rank_count; rank++) {
         if (rank->state != RANK_WAITING) continue;
-        send_order(link, buffer_span(&rank->identity), &order);
+        if (is_across_hosts(link))
+            hosts_send_start(link, (uint32_t)(rank - link->ranks), order);
+        else
+            send_order(link, buffer_span(&rank->identity), &order);
         rank->state = RANK_LOADING;
     }
 }
@@ -67,16 +73,29 @@ void link_start(struct link *link, const struct link_start *start)
     start_waiting_ranks(link);
 }
 
-bool link_has_ranks(const struct link *link)
+static bool host_has_ranks(const struct link *link, uint32_t host)
 {
     for (uint32_t i = 0; i < link->rank_count; i++)
-        if (link->ranks[i].state != RANK_ABSENT) return true;
+        if (link->ranks[i].state != RANK_ABSENT && host_of_rank(link->settings, i) == host) return true;
     return false;
+}
+
+bool link_has_ranks(const struct link *link)
+{
+    for (uint32_t host = 0; host < link->settings->hosts; host++)
+        if (!host_has_ranks(link, host)) return false;
+    return true;
 }
 
 bool link_trouble(const struct link *link, struct error *err)
 {
     *err = link->trouble;
+    for (uint32_t host = 1; host < link->settings->hosts && err->kind == ERROR_NONE; host++) {
+        if (host_has_ranks(link, host)) continue;
+        const struct error *refusal = &link->hosts.refusal;
+        error_set(err, ERROR_UNAVAILABLE, "waiting for host %u at %s%s%s", host, link->settings->leader,
+                  refusal->kind == ERROR_NONE ? "" : "; it has refused ", refusal->message);
+    }
     return err->kind != ERROR_NONE;
 }
 
@@ -88,12 +107,15 @@ const char *link_own_folder(const struct link *link)
 bool check_question(const struct link *link, const Lockstep__Worker__V1__Question *question,
                     struct error *err)
 {
-    if (!span_is(message_span(question->version), lockstep_version()))
+    if (!span_is(message_span(question->version), lockstep_link_version()))
         return error_set(err, ERROR_INTERNAL, "a worker has version %.*s, and the router %s",
-                         SPAN_EXCERPT(message_span(question->version)), lockstep_version());
+                         SPAN_EXCERPT(message_span(question->version)), lockstep_link_version());
     if (question->ranks != link->rank_count)
         return error_set(err, ERROR_INVALID, "--tensor-parallel: %u for a worker, and %u for the router",
                          question->ranks, link->rank_count);
+    if (question->hosts != link->settings->hosts)
+        return error_set(err, ERROR_INVALID, "--hosts: %u for a worker, and %u for the router",
+                         question->hosts, link->settings->hosts);
     return !settings_takes_new_weights(link->settings) || question->takes_new_weights ||
            error_set(err, ERROR_INVALID, "%s: the router has it, so the workers need it too",
                      link->settings->weights_dir ? "--weights-dir" : "--spool-dir");
@@ -109,16 +131,13 @@ enum link_event_kind take_question(struct link *link, const Lockstep__Worker__V1
     buffer_append(&rank->identity, received->frames[FRAME_IDENTITY]);
     rank->descriptor = zmq_msg_get(&received->parts[FRAME_REPLY], ZMQ_SRCFD);
     const struct span folder = message_span(reply->question->folder);
-    free(link->own_folder);
-    link->own_folder = string_format("%.*s", (int)folder.size, folder.data);
+    if (reply->question->host_index == 0) {
+        free(link->own_folder);
+        link->own_folder = string_format("%.*s", (int)folder.size, folder.data);
+    }
+    if (is_across_hosts(link)) hosts_admit(link, rank, reply->question);
     start_waiting_ranks(link);
     return kind;
-}
-
-static void send_sender_away(struct link *link, const struct received *received)
-{
-    const Lockstep__Worker__V1__Order end = order_of(ORDER_KIND(END), NULL);
-    send_order(link, received->frames[FRAME_IDENTITY], &end);
 }
 
 enum link_event_kind take_unable(struct link *link, const Lockstep__Worker__V1__Reply *reply,
@@ -126,7 +145,8 @@ enum link_event_kind take_unable(struct link *link, const Lockstep__Worker__V1__
 {
     send_sender_away(link, received);
     if (!is_from(&link->ranks[reply->rank], RANK_LOADING, received)) return LINK_QUIET;
-    take_error(reply->unable->error_kind, reply->unable->error, err);
+    take_error(link, reply->rank, reply->unable->error_kind, reply->unable->error, err);
+    if (!link->start.again) hosts_note_refusal(link, err);
     link_send_away(link);
     return LINK_UNABLE;
 }
@@ -149,8 +169,11 @@ enum link_event_kind take_hello(struct link *link, const Lockstep__Worker__V1__R
     }
     rank->state = RANK_GREETED;
     link->group = reply->hello->group;
-    link->weights.low += reply->hello->weights_hash_low;
-    link->weights.high += reply->hello->weights_hash_high;
+    /* The hosts have compared theirs. */
+    if (host_of_rank(link->settings, reply->rank) == 0) {
+        link->weights.low += reply->hello->weights_hash_low;
+        link->weights.high += reply->hello->weights_hash_high;
+    }
     if (reply->rank == 0) {
         link->hello = reply->hello;
         keep_reply(link, &link->hello_arena);
@@ -167,6 +190,10 @@ static bool lost_a_rank(struct link *link)
     for (int descriptor; (descriptor = link_socket_next_loss(&link->socket)) >= 0;) {
         for (struct rank *rank = link->ranks; rank < link->ranks + link->rank_count; rank++) {
             if (rank->state == RANK_ABSENT || rank->descriptor != descriptor) continue;
+            const uint32_t number = (uint32_t)(rank - link->ranks);
+            if (!lost && rank->state != RANK_WAITING && is_across_hosts(link))
+                log_warning("worker %u on host %u has ended or been cut off", number,
+                            host_of_rank(link->settings, number));
             lost |= rank->state != RANK_WAITING;
             rank->state = RANK_ABSENT;
         }
@@ -193,11 +220,34 @@ static bool look_at_folder(struct link *link)
     if (now_seconds < link->next_heartbeat_seconds) return false;
     link->next_heartbeat_seconds = now_seconds + HEARTBEAT_MILLISECONDS * 1e-3;
     link->trouble.kind = ERROR_NONE;
-    if (!is_whole(link)) link_socket_mend(&link->socket, link_has_ranks(link), &link->trouble);
-    return has_a_frozen_rank(link);
+    if (!is_whole(link)) link_socket_mend(&link->socket, host_has_ranks(link, 0), &link->trouble);
+    return !is_across_hosts(link) && has_a_frozen_rank(link);
 }
 
 enum link_event_kind watch_group(struct link *link)
 {
     return lost_a_rank(link) || look_at_folder(link) ? lose_group(link) : LINK_QUIET;
+}
+
+enum link_event_kind watch_beats(struct link *link)
+{
+    if (!is_across_hosts(link)) return LINK_QUIET;
+    if (link->socket.met_other_key) {
+        struct error cause;
+        error_set(&cause, ERROR_PRECONDITION, "a host with another secret in its --link-key-file");
+        hosts_note_refusal(link, &cause);
+        link->socket.met_other_key = false;
+    }
+    const double now_seconds = clock_seconds();
+    for (uint32_t number = 0; number < link->rank_count; number++) {
+        struct rank *rank = &link->ranks[number];
+        if (rank->state == RANK_ABSENT || now_seconds <= rank->until_seconds) continue;
+        log_warning("worker %u on host %u is frozen or cut off", number,
+                    host_of_rank(link->settings, number));
+        if (rank->state != RANK_WAITING) return lose_group(link);
+        const Lockstep__Worker__V1__Order end = order_of(ORDER_KIND(END));
+        send_order(link, buffer_span(&rank->identity), &end);
+        rank->state = RANK_ABSENT;
+    }
+    return LINK_QUIET;
 }

@@ -6,9 +6,11 @@
 #include <zmq.h>
 
 #include "common/check.h"
+#include "common/link_key.h"
 #include "common/log.h"
 #include "common/memory.h"
 #include "common/numbers.h"
+#include "common/socket_event.h"
 
 /* ZeroMQ's own thread in a worker answers heartbeats. They watch the connection, and the heartbeat the work.
  */
@@ -45,9 +47,29 @@ bool link_socket_open(struct link_socket *socket, const char *folder, struct err
     socket->monitor = zmq_socket(socket->context, ZMQ_PAIR);
     for (size_t i = 0; i < COUNT_OF(options); i++)
         CHECK(zmq_setsockopt(socket->handle, options[i][0], &options[i][1], sizeof(int)) == 0);
-    CHECK(zmq_socket_monitor(socket->handle, MONITOR_ENDPOINT, ZMQ_EVENT_DISCONNECTED) == 0);
+    CHECK(zmq_socket_monitor(socket->handle, MONITOR_ENDPOINT,
+                             ZMQ_EVENT_DISCONNECTED | ZMQ_EVENT_HANDSHAKE_FAILED_PROTOCOL) == 0);
     CHECK(zmq_connect(socket->monitor, MONITOR_ENDPOINT) == 0);
     return bind_endpoint(socket, err);
+}
+
+static void limit_messages(struct link_socket *socket, int64_t bytes)
+{
+    CHECK(zmq_setsockopt(socket->handle, ZMQ_MAXMSGSIZE, &bytes, sizeof bytes) == 0);
+}
+
+bool link_socket_open_to_hosts(struct link_socket *socket, const struct settings *settings, struct error *err)
+{
+    enum { MAX_REMOTE_MESSAGE_BYTES = 16 << 20 }; /* Only rank 0 sends rows. */
+    struct link_key key;
+    struct address address;
+    if (!link_key_read(settings->link_key_file, &key, err)) return false;
+    link_key_guard(&key, socket->context);
+    limit_messages(socket, MAX_REMOTE_MESSAGE_BYTES);
+    const bool ok = address_parse(settings->leader, &address, err) &&
+                    link_key_listen(&key, socket->handle, &address, err);
+    limit_messages(socket, -1);
+    return ok || error_prefix(err, "--leader");
 }
 
 void link_socket_close(struct link_socket *socket)
@@ -69,13 +91,11 @@ void link_socket_wait(struct link_socket *socket, int descriptor, int millisecon
 
 int link_socket_next_loss(struct link_socket *socket)
 {
-    /* An event is two frames: its kind in 16 bits with the descriptor in 32, and the endpoint. */
-    char event[6];
-    if (zmq_recv(socket->monitor, event, sizeof event, ZMQ_DONTWAIT) != sizeof event) return -1;
-    int descriptor;
-    memcpy(&descriptor, event + 2, sizeof descriptor);
-    zmq_recv(socket->monitor, event, 0, 0);
-    return descriptor;
+    for (struct socket_event event; socket_event_next(socket->monitor, &event);) {
+        if (event.kind == ZMQ_EVENT_DISCONNECTED) return event.value;
+        socket->met_other_key |= event.value == ZMQ_PROTOCOL_ERROR_ZMTP_CRYPTOGRAPHIC;
+    }
+    return -1;
 }
 
 bool link_socket_mend(struct link_socket *socket, bool in_use, struct error *err)

@@ -2,17 +2,23 @@
 #pragma once
 
 #include "common/link_dir.h"
+#include "common/settings.h"
 
 struct link_socket {
     void *context, *handle, *monitor;
     struct link_dir folder;
     char *endpoint;
-    ino_t inode; /* Of the file that it has bound. */
+    ino_t inode;        /* Of the file that it has bound. */
+    bool met_other_key; /* Someone has connected with one. Its owner clears this. */
 };
 
 /* `folder` must outlive it. Close it even if this fails. */
 bool link_socket_open(struct link_socket *socket, const char *folder, struct error *err);
 void link_socket_close(struct link_socket *socket);
+
+/* Listens for the ranks of other hosts too, at --leader. */
+bool link_socket_open_to_hosts(struct link_socket *socket, const struct settings *settings,
+                               struct error *err);
 
 /* Sleeps until a message or a loss has come, `descriptor` is readable, or the time is up. */
 void link_socket_wait(struct link_socket *socket, int descriptor, int milliseconds);

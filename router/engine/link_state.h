@@ -5,6 +5,7 @@
 
 #include "common/bounds.h"
 #include "common/buffer.h"
+#include "common/hosts.h"
 #include "router/engine/link.h"
 #include "router/engine/link_socket.h"
 
@@ -14,6 +15,20 @@ struct rank {
     enum rank_state state;
     struct buffer identity;
     int descriptor; /* Of its connection, by which the monitor knows it. */
+
+    /* Across hosts: */
+    Lockstep__Worker__V1__Question *question; /* Its last, in `arena`. */
+    struct arena arena;
+    double until_seconds; /* By its last Beat. */
+    bool leaving;
+};
+
+struct hosts {
+    char **folders; /* Where those of common/hosts.h led at the start, by number. Each may be NULL. */
+    uint32_t folder_count;
+    struct error refusal;  /* The last. */
+    double logged_seconds; /* When that was. */
+    bool may_leave;
 };
 
 /* What has come back of one plan. */
@@ -32,14 +47,18 @@ struct answers {
 struct staged {
     uint64_t number;
     uint32_t awaited_count;
-    uint64_t files_stamp, rounded_values;
-    struct weights_sum weights;
+    uint64_t rounded_values;
+    struct host_staged {
+        bool heard;
+        uint64_t files_stamp;
+        struct weights_sum weights;
+    } hosts[MAX_RANKS];
 };
 
 /* Likewise of the last LOAD_ADAPTER order. */
 struct adapter_load {
     uint64_t number;
-    uint32_t awaited_count;
+    uint32_t awaited_count, first_host; /* The one that has answered first. */
     struct adapter_report report;
 };
 
@@ -50,6 +69,7 @@ struct link {
     struct link_start start; /* Its folder is NULL while ranks are kept waiting. */
     char *own_folder;
     double next_heartbeat_seconds;
+    struct hosts hosts;
     struct staged staged;
     struct adapter_load adapter_load;
     uint32_t rank_count;
@@ -91,8 +111,12 @@ struct received {
 
 #define ORDER_KIND(name) LOCKSTEP__WORKER__V1__ORDER__KIND__KIND_##name
 
-Lockstep__Worker__V1__Order order_of(Lockstep__Worker__V1__Order__Kind kind, const char *folder);
+Lockstep__Worker__V1__Order order_of(Lockstep__Worker__V1__Order__Kind kind);
+/* The order borrows it. */
+void order_folder(const struct link *link, Lockstep__Worker__V1__Order *order, const char *folder);
 void send_order(struct link *link, struct span identity, const Lockstep__Worker__V1__Order *order);
+
+void send_sender_away(struct link *link, const struct received *received);
 
 /* To every rank that has said hello. */
 void order_group(struct link *link, Lockstep__Worker__V1__Order order);
@@ -100,9 +124,11 @@ void order_group(struct link *link, Lockstep__Worker__V1__Order order);
 /* Whether the sender is that rank of the present group, in that state. */
 bool is_from(const struct rank *rank, enum rank_state state, const struct received *received);
 
-void take_error(uint32_t number, ProtobufCBinaryData message, struct error *err);
+/* Names the host, if the rank is not of this one. */
+void take_error(const struct link *link, uint32_t rank, uint32_t number, ProtobufCBinaryData message,
+                struct error *err);
 
-/* Keeps a message of rank 0 by taking the arena that it lives in, in exchange for another. */
+/* Keeps a message by taking the arena that it lives in, in exchange for another. */
 void keep_reply(struct link *link, struct arena *kept);
 
 /* ---- link_group.c */
@@ -119,6 +145,36 @@ enum link_event_kind take_hello(struct link *link, const Lockstep__Worker__V1__R
 /* Gives the group up if a rank has died or frozen. */
 enum link_event_kind watch_group(struct link *link);
 
+/* Likewise if one's Beats have stopped. Call it when all messages have been read. */
+enum link_event_kind watch_beats(struct link *link);
+
+/* ---- link_hosts.c */
+
+static inline bool is_across_hosts(const struct link *link)
+{
+    return link->settings->hosts > 1;
+}
+
+bool hosts_open(struct link *link, struct error *err);
+void hosts_close(struct link *link);
+
+/* Has the order name its folder in the terms of other hosts too. */
+void hosts_translate_folder(const struct link *link, Lockstep__Worker__V1__Order *order, const char *folder);
+
+/* Keeps the cause for link_trouble, and logs it unless it has just done so. */
+void hosts_note_refusal(struct link *link, const struct error *cause);
+
+/* Tells a rank of another host if it cannot join. */
+bool hosts_screen(struct link *link, const Lockstep__Worker__V1__Reply *reply,
+                  const struct received *received);
+void hosts_admit(struct link *link, struct rank *rank, Lockstep__Worker__V1__Question *question);
+
+/* Whether all ranks wait, and have the same flags. Refuses those that have not. */
+bool hosts_can_start(struct link *link);
+void hosts_send_start(struct link *link, uint32_t rank, Lockstep__Worker__V1__Order order);
+
+void take_beat(struct link *link, const Lockstep__Worker__V1__Reply *reply, const struct received *received);
+
 /* ---- link_steps.c */
 
 enum link_event_kind take_drafts(struct link *link, const Lockstep__Worker__V1__Reply *reply,
@@ -128,6 +184,7 @@ enum link_event_kind take_result(struct link *link, const Lockstep__Worker__V1__
 
 /* ---- link_loads.c */
 
-enum link_event_kind take_staged(struct link *link, const Lockstep__Worker__V1__Staged *reply,
+enum link_event_kind take_staged(struct link *link, uint32_t rank, const Lockstep__Worker__V1__Staged *reply,
                                  struct error *err);
-enum link_event_kind take_adapter_loaded(struct link *link, const Lockstep__Worker__V1__AdapterLoaded *reply);
+enum link_event_kind take_adapter_loaded(struct link *link, uint32_t rank,
+                                         const Lockstep__Worker__V1__AdapterLoaded *reply);

@@ -40,14 +40,20 @@ static void keep_text(char **kept, struct span text)
 
 /* ---- Saying why */
 
-/* A new one is in the log before /health can show it. No other thread writes it. */
+/* No other thread writes it. */
+static void publish_obstacle(struct engine *engine, const struct error *obstacle)
+{
+    pthread_mutex_lock(&engine->recovery_mutex);
+    engine->obstacle = *obstacle;
+    pthread_mutex_unlock(&engine->recovery_mutex);
+}
+
+/* A new one is in the log before /health can show it. */
 static void set_obstacle(struct engine *engine, const struct error *obstacle)
 {
     if (obstacle->kind != ERROR_NONE && strcmp(engine->obstacle.message, obstacle->message) != 0)
         log_error("%s", obstacle->message);
-    pthread_mutex_lock(&engine->recovery_mutex);
-    engine->obstacle = *obstacle;
-    pthread_mutex_unlock(&engine->recovery_mutex);
+    publish_obstacle(engine, obstacle);
 }
 
 bool recovery_obstacle(struct engine *engine, struct error *err)
@@ -163,9 +169,17 @@ static void fail_start(struct engine *engine, const struct error *cause, bool dr
 void recovery_hear_failure(struct engine *engine, const struct error *cause)
 {
     engine->recovery.lost_starts = 0;
+    /* At a first start only another host reports one. It then ends, and a better one may come. */
+    if (!engine->scheduler) {
+        start_group(engine);
+        return;
+    }
+    const struct span message = span_of(cause->message);
+    const char *after_host = span_starts_with(message, span_of("host ")) ? strstr(message.data, ": ") : NULL;
+    const char *fault = after_host ? after_host + strlen(": ") : message.data;
     /* An error begins with what is at fault. If that is a flag, and no file of the model, then it is --draft
      * or asks for memory that a drafter takes too. */
-    fail_start(engine, cause, span_starts_with(span_of(cause->message), span_of("--")));
+    fail_start(engine, cause, span_starts_with(span_of(fault), span_of("--")));
 }
 
 void recovery_hear_lost_start(struct engine *engine)
@@ -302,8 +316,21 @@ static void miss_workers(struct engine *engine, double absent_seconds)
     if (absent_seconds > ABSENT_FOR_GOOD_SECONDS) engine->state = ENGINE_STRANDED;
 }
 
+static void await_first_hosts(struct engine *engine)
+{
+    struct error trouble;
+    if (!link_trouble(engine->link, &trouble)) trouble = (struct error){0};
+    if (trouble.kind != ERROR_NONE && strcmp(trouble.message, engine->obstacle.message) != 0)
+        log_info("%s", trouble.message);
+    publish_obstacle(engine, &trouble);
+}
+
 void recovery_advance(struct engine *engine)
 {
+    if (engine->settings->hosts > 1) {
+        if (!engine->scheduler) await_first_hosts(engine);
+        engine->host_is_leaving = link_tend_leaving_hosts(engine->link, engine_open_requests(engine) == 0);
+    }
     struct recovery *recovery = &engine->recovery;
     const double now_seconds = clock_seconds(), absent_seconds = now_seconds - recovery->heard_seconds;
     const bool searching = engine->state == ENGINE_RESTARTING || engine->state == ENGINE_STRANDED;

@@ -1,7 +1,8 @@
 /* The real worker, with faults that a test sets off by making files in the folder $FAULTS. The first thread
  * of rank R to pass a point takes a byte off POINT-R.crash and dies, or renames POINT-R.wait to
  * POINT-R.waiting and waits until that has gone. A request with POISON_SEED ends every worker that runs it.
- * The size of the file free-memory, if there is one, is the machine's free memory.
+ * The size of the file free-memory, if there is one, is the machine's free memory. $FAULTY_VERSION replaces
+ * the version.
  */
 #include <signal.h>
 #include <stdio.h>
@@ -11,6 +12,7 @@
 
 #include "common/file.h"
 #include "common/memory.h"
+#include "common/version.h"
 #include "kernels/cpu/machine.h"
 #include "worker/staging.h"
 
@@ -46,6 +48,13 @@ WRAP(staging_start);
 WRAP(staging_apply);
 WRAP(machine_free_bytes);
 WRAP(peft_open);
+WRAP(lockstep_link_version);
+
+const char *faulty_lockstep_link_version(void)
+{
+    const char *version = getenv("FAULTY_VERSION");
+    return version ? version : real_lockstep_link_version();
+}
 
 uint64_t faulty_machine_free_bytes(const char *root)
 {

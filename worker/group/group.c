@@ -29,7 +29,7 @@ static bool receive_part(struct group *group, uint32_t rank, char *part, size_t 
     return true;
 }
 
-static bool all_gather(struct group *group, void *parts, size_t part_bytes, struct error *err)
+bool group_gather(struct group *group, void *parts, size_t part_bytes, struct error *err)
 {
     const struct span own = {(char *)parts + group->rank * part_bytes, part_bytes};
     for (uint32_t rank = 0; rank < group->ranks; rank++)
@@ -45,7 +45,7 @@ bool group_broadcast(struct group *group, void *bytes, size_t size, struct error
 {
     char *parts = memory_allocate(group->ranks, size);
     memcpy(parts + group->rank * size, bytes, size);
-    const bool ok = all_gather(group, parts, size, err);
+    const bool ok = group_gather(group, parts, size, err);
     memcpy(bytes, parts, size);
     free(parts);
     return ok;
@@ -55,7 +55,7 @@ bool group_least(struct group *group, uint64_t *value, struct error *err)
 {
     uint64_t values[MAX_RANKS] = {0};
     values[group->rank] = *value;
-    if (!all_gather(group, values, sizeof *value, err)) return false;
+    if (!group_gather(group, values, sizeof *value, err)) return false;
     for (uint32_t rank = 0; rank < group->ranks; rank++) *value = MIN(*value, values[rank]);
     return true;
 }
@@ -65,7 +65,7 @@ bool group_least(struct group *group, uint64_t *value, struct error *err)
 static bool open_channels(struct group *group, void *context, const char *link_dir, struct error *err)
 {
     for (uint32_t rank = 0; rank < group->ranks; rank++) {
-        if (rank == group->rank) continue;
+        if (rank == group->rank || group->channels[rank]) continue;
         char name[32], peer[32];
         snprintf(name, sizeof name, "%u-%u", MIN(rank, group->rank), MAX(rank, group->rank));
         snprintf(peer, sizeof peer, "rank %u", rank);
@@ -84,12 +84,16 @@ static bool agree_on_id(struct group *group, struct error *err)
 }
 
 struct group *group_join(void *context, const char *link_dir, uint32_t rank, uint32_t ranks,
-                         struct error *err)
+                         struct channel **remote, struct error *err)
 {
     CHECK(rank < ranks && ranks <= MAX_RANKS);
     struct group *group = NEW(struct group);
     *group =
         (struct group){.rank = rank, .ranks = ranks, .timeout_milliseconds = CHANNEL_ARRIVAL_MILLISECONDS};
+    for (uint32_t other = 0; remote && other < ranks; other++) {
+        group->channels[other] = remote[other];
+        remote[other] = NULL;
+    }
     if (!open_channels(group, context, link_dir, err) || !agree_on_id(group, err)) {
         group_leave(group);
         return NULL;
@@ -130,7 +134,7 @@ struct host_collective {
 static void collective_all_gather(struct collective *collective, void *parts, size_t part_bytes)
 {
     struct host_collective *host = (struct host_collective *)collective;
-    if (host->failure.kind == ERROR_NONE) all_gather(host->group, parts, part_bytes, &host->failure);
+    if (host->failure.kind == ERROR_NONE) group_gather(host->group, parts, part_bytes, &host->failure);
 }
 
 static bool collective_finish(struct collective *collective, struct error *err)

@@ -6,11 +6,13 @@
 
 #include "kernels/collective.h"
 
+struct channel;
 struct group;
 
-/* Waits for all ranks, which need not have loaded anything. `context` is ZeroMQ's. */
+/* Waits for all ranks, which need not have loaded anything. `context` is ZeroMQ's. `remote` is NULL on
+ * one host. Otherwise it has a channel for each rank of another, which the group takes out. */
 struct group *group_join(void *context, const char *link_dir, uint32_t rank, uint32_t ranks,
-                         struct error *err);
+                         struct channel **remote, struct error *err);
 void group_leave(struct group *group);
 
 /* Drawn at random by rank 0. */
@@ -18,6 +20,9 @@ uint64_t group_id(const struct group *group);
 
 /* Whether every other rank is still there. */
 bool group_is_whole(struct group *group);
+
+/* Fills in the other ranks' `parts`. */
+bool group_gather(struct group *group, void *parts, size_t part_bytes, struct error *err);
 
 /* Replaces `bytes` with rank 0's. */
 bool group_broadcast(struct group *group, void *bytes, size_t size, struct error *err);

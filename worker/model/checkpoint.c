@@ -238,6 +238,25 @@ bool checkpoint_hash(struct checkpoint *checkpoint, struct weights_hash *hash, s
     return true;
 }
 
+bool checkpoint_hash_stored(struct checkpoint *checkpoint, struct weights_hash *hash, struct error *err)
+{
+    *hash = (struct weights_hash){0};
+    for (size_t i = 0; i < checkpoint->count; i++) {
+        const struct entry *entry = &checkpoint->entries[i];
+        if (entry->stored->strided && !entry->found) continue; /* It may not be readable. */
+        const char *name = checkpoint->catalog.items[i].name;
+        XXH128_hash_t digest = XXH3_128bits(name, strlen(name));
+        for (uint64_t offset = 0; offset < entry->stored->bytes; offset += SCAN_BYTES) {
+            const size_t bytes = MIN(entry->stored->bytes - offset, (uint64_t)SCAN_BYTES);
+            if (!read_stored(checkpoint, entry, offset, bytes, checkpoint->scan, err)) return false;
+            digest = XXH3_128bits_withSeed(checkpoint->scan, bytes, digest.low64);
+        }
+        hash->low += digest.low64;
+        hash->high += digest.high64;
+    }
+    return true;
+}
+
 uint64_t checkpoint_rounded_values(const struct checkpoint *checkpoint)
 {
     return checkpoint->rounded_values;

@@ -49,6 +49,9 @@ char *checkpoint_served_types(const struct checkpoint *checkpoint);
  * unless they are harmless, or has rank 0 warn of them if the spec tolerates them. */
 bool checkpoint_hash(struct checkpoint *checkpoint, struct weights_hash *hash, struct error *err);
 
+/* Of all tensors as they are stored, for a drafter. It is not the hash that Hello defines. */
+bool checkpoint_hash_stored(struct checkpoint *checkpoint, struct weights_hash *hash, struct error *err);
+
 /* After checkpoint_hash: this rank's part of the count of values that rounding changed. The sum over ranks
  * does not depend on their number. */
 uint64_t checkpoint_rounded_values(const struct checkpoint *checkpoint);

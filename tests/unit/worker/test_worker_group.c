@@ -23,7 +23,7 @@ static void *take_part(void *argument)
 {
     struct member *member = argument;
     void *context = zmq_ctx_new();
-    struct group *group = group_join(context, member->folder, member->rank, RANKS, &member->err);
+    struct group *group = group_join(context, member->folder, member->rank, RANKS, NULL, &member->err);
     member->least = 10 - member->rank;
     member->broadcast = 20 + member->rank;
     member->agreed = group && group_least(group, &member->least, &member->err) &&
@@ -74,7 +74,7 @@ START_TEST(a_missing_folder_is_named)
 {
     void *context = zmq_ctx_new();
     struct error err;
-    ck_assert_ptr_null(group_join(context, "/no/such/folder", 0, 2, &err));
+    ck_assert_ptr_null(group_join(context, "/no/such/folder", 0, 2, NULL, &err));
     assert_error(&err, "--link-dir: ipc:///no/such/folder");
     zmq_ctx_term(context);
 }
