@@ -15,7 +15,8 @@ enum {
 
     /* Grammars that no request holds are dropped past the first; new ones are refused past the second. */
     GRAMMAR_CACHE_MIB = 256,
-    MAX_HELD_GRAMMARS_MIB = 1024,
+    MAX_HELD_GRAMMARS_MIB = 1024, /* By one caller. */
+    MAX_ALL_HELD_GRAMMARS_MIB = 1280,
 
     /* Matching, in steps of the parser's inner loops. A mask may have to try every id. To accept tokens an
      * output has an allowance, and earns more with each byte. */

@@ -6,6 +6,7 @@
 #include "common/check.h"
 #include "common/memory.h"
 #include "common/sampling.h"
+#include "router/callers/shares.h"
 #include "router/grammar/compiled.h"
 #include "router/grammar/compiler.h"
 #include "router/grammar/waiting.h"
@@ -13,6 +14,9 @@
 
 /* Unpacked, each state's mask has a few vectors and a node of a hash table around it. */
 enum { BUCKET_COUNT = 1 << 14, MEMORY_PER_PACKED_BYTE = 2, ENTRY_BYTES = 4096 };
+
+static const struct share_bounds held_bounds = {.alone = (uint64_t)MAX_HELD_GRAMMARS_MIB << 20,
+                                                .together = (uint64_t)MAX_ALL_HELD_GRAMMARS_MIB << 20};
 
 enum entry_state {
     UNCOMPILED, /* Also after an attempt that failed through no fault of the grammar. */
@@ -30,6 +34,7 @@ struct entry {
     enum entry_state state;
     struct error refusal;
     size_t bytes, holder_count; /* Those that wait for it hold it too. */
+    struct caller payer;        /* The first of its present holders. */
     pthread_cond_t changed;
     LIST_ENTRY(entry) bucket_link;
     TAILQ_ENTRY(entry) idle_link; /* While it has no holder. */
@@ -50,7 +55,8 @@ struct grammars {
     pthread_mutex_t mutex;
     LIST_HEAD(, entry) buckets[BUCKET_COUNT];
     struct entry_queue idle; /* The least recently used is first. */
-    size_t idle_bytes, held_bytes;
+    size_t idle_bytes;
+    struct shares held;
     uint64_t entries_made;
 };
 
@@ -85,7 +91,7 @@ void grammars_reserve_token(struct grammars *grammars, uint32_t id)
 void grammars_destroy(struct grammars *grammars)
 {
     if (!grammars) return;
-    CHECK(grammars->held_bytes == 0);
+    CHECK(grammars->held.counted == 0);
     destroy_entries(&grammars->idle);
     compilers_destroy(grammars->compilers);
     shim_vocabulary_destroy(grammars->vocabulary);
@@ -163,14 +169,16 @@ static struct entry *hold_entry(struct grammars *grammars, struct span format, u
         entry = LIST_NEXT(entry, bucket_link);
     if (entry && entry->holder_count == 0) leave_idle(grammars, entry);
     if (!entry) entry = add_entry(grammars, format, hash);
-    if (entry->holder_count++ == 0) grammars->held_bytes += entry->bytes;
+    if (entry->holder_count++ > 0) return entry;
+    entry->payer = *task_pool_running_caller();
+    shares_change(&grammars->held, held_bounds, &entry->payer, (int64_t)entry->bytes);
     return entry;
 }
 
 static void let_go(struct grammars *grammars, struct entry *entry)
 {
     if (--entry->holder_count > 0) return;
-    grammars->held_bytes -= entry->bytes;
+    shares_change(&grammars->held, held_bounds, &entry->payer, -(int64_t)entry->bytes);
     grammars->idle_bytes += entry->bytes;
     TAILQ_INSERT_TAIL(&grammars->idle, entry, idle_link);
 }
@@ -188,7 +196,7 @@ static void evict(struct grammars *grammars, struct entry_queue *evicted)
 
 static bool has_room(const struct grammars *grammars, struct error *err)
 {
-    return grammars->held_bytes <= (size_t)MAX_HELD_GRAMMARS_MIB << 20 ||
+    return shares_have_room(&grammars->held, held_bounds, task_pool_running_caller(), 0) ||
            error_set(err, ERROR_UNAVAILABLE, "the server is full: its requests hold over %d MiB of grammars",
                      MAX_HELD_GRAMMARS_MIB);
 }
@@ -208,7 +216,7 @@ static bool compile_entry(struct grammars *grammars, struct entry *entry, double
         entry->state = COMPILED;
         entry->grammar.shim = shim;
         entry->bytes += bytes;
-        grammars->held_bytes += bytes;
+        shares_change(&grammars->held, held_bounds, &entry->payer, (int64_t)bytes);
     } else {
         shim_grammar_destroy(shim);
         entry->state = failure.kind == ERROR_INVALID ? REFUSED : UNCOMPILED;
