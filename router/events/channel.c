@@ -22,7 +22,7 @@ struct channel {
     uint64_t next_number;
 
     /* With a replayer: every message from number 0 on. ZeroMQ shares their bytes with all its queues. */
-    zmq_msg_t **history;
+    void **history; /* Of zmq_msg_t, which must not move. */
     size_t history_count, history_capacity, history_bytes;
     struct history_limits limits, full_at;
 };
@@ -54,7 +54,7 @@ static bool read_endpoint(const char *endpoint, struct address *address, struct 
 
 static bool join(void *socket, const char *endpoint, bool always_listens, struct error *err)
 {
-    struct address address;
+    struct address address = {0};
     if (!read_endpoint(endpoint, &address, err)) return false;
     const struct span host = span_of(address.host);
     const bool listens =

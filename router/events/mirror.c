@@ -3,6 +3,7 @@
 #include <sys/queue.h>
 #include <xxhash.h>
 
+#include "common/check.h"
 #include "common/memory.h"
 
 enum { FIRST_BUCKETS = 256 };
@@ -88,6 +89,7 @@ static struct node *find_or_add(struct mirror *mirror, const struct block_key *k
 static void free_node(struct mirror *mirror, struct node **link)
 {
     struct node *node = *link;
+    CHECK(node != NULL);
     *link = node->next_in_bucket;
     mirror->node_count--;
     free(node->own_start);

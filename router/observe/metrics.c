@@ -170,7 +170,7 @@ void metrics_append_label(struct buffer *out, const char *name, struct span valu
     for (size_t i = 0; i < text.size; i++) {
         const char byte = text.data[i];
         if (byte == '\\' || byte == '"' || byte == '\n') buffer_append_byte(out, '\\');
-        buffer_append_byte(out, byte == '\n' ? 'n' : byte);
+        buffer_append_byte(out, (char)(byte == '\n' ? 'n' : byte));
     }
     buffer_append_byte(out, '"');
     buffer_free(&text);

@@ -208,7 +208,9 @@ def test_metrics_are_served_before_any_worker_has_come(bin_dir, tiny, tmp_path_f
 def test_deploy_files_name_only_metrics_that_exist(server, path):
     named = set(re.findall(r"lockstep_(\w+)", path.read_text()))
     assert named
-    assert named <= {name.partition("{")[0] for name in metrics(server.http_url)}
+    # Some have samples only with a flag, or once a caller has come.
+    declared = set(re.findall(r"# TYPE lockstep_(\w+)", metrics_text(server.http_url)))
+    assert named <= declared | {name.partition("{")[0] for name in metrics(server.http_url)}
 
 
 def test_manual_lists_exactly_the_metrics(server):
