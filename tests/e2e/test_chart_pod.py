@@ -6,7 +6,9 @@ import signal
 import threading
 from dataclasses import replace
 
+import grpc
 import pytest
+import zmq
 
 from support.adapters import write_adapter
 from support.admin import upload
@@ -17,6 +19,7 @@ from support.command import Command
 from support.examples import endless_request
 from support.faults import LONG_REQUEST, WIDE_MODEL, begin
 from support.kubernetes import Kubernetes
+from support.kv_events import open_socket
 from support.mock_hub import MockHub, Storage
 from support.pod import Pod
 from support.reply import gather
@@ -37,19 +40,23 @@ def model(tiny):
     return tiny(WIDE_MODEL)
 
 
+def render(folder, values):
+    grpc_port, http_port = free_ports(2)
+    usual = {
+        "listen": {"host": "127.0.0.1", "grpcPort": grpc_port, "httpPort": http_port},
+        "model": FROM_CLAIM,
+        "flags": {"tensor-parallel": 2, "threads": 1},
+        "drain": {"delaySeconds": 1},
+    }
+    return Kubernetes(folder).render(usual | values)
+
+
 @pytest.fixture
 def make_pod(bin_dir, model, tmp_path):
     with contextlib.ExitStack() as stack:
 
         def make(values, sources=None):
-            grpc_port, http_port = free_ports(2)
-            usual = {
-                "listen": {"host": "127.0.0.1", "grpcPort": grpc_port, "httpPort": http_port},
-                "model": FROM_CLAIM,
-                "flags": {"tensor-parallel": 2, "threads": 1},
-                "drain": {"delaySeconds": 1},
-            }
-            spec = Kubernetes(tmp_path).render(usual | values)["Deployment"]["spec"]["template"]["spec"]
+            spec = render(tmp_path, values)["Deployment"]["spec"]["template"]["spec"]
             return stack.enter_context(Pod(spec, tmp_path, {"model": model} | (sources or {}), bin_dir))
 
         yield make
@@ -244,3 +251,67 @@ def test_a_pod_whose_weights_have_gone_stays_alive_for_its_rescue(
         rpc.AdminServiceStub(client.channel).LoadWeights(pb.LoadWeightsRequest(folder="/weights"), timeout=60)
         pod.wait_until_ready()
         assert client.run(request) == serve(newer).run(request)
+
+
+def test_a_pod_publishes_kv_events_under_its_address_and_the_name_that_clients_send(make_pod):
+    port, replay_port = free_ports(2)
+    events = {"enabled": True, "port": port, "replayPort": replay_port}
+    pod = make_pod({"kvEvents": events, "flags": {"model-name": "chat"}, "router": {"memoryMiB": 512}})
+    pod.start_all()
+    with open_socket(zmq.SUB) as subscriber:
+        subscriber.subscribe("kv@")
+        subscriber.connect(f"tcp://127.0.0.1:{port}")
+        assert subscriber.recv_multipart()[0].decode() == f"kv@127.0.0.1:{pod.port('http')}@chat"
+
+
+def test_the_router_heeds_the_callers_that_the_chart_writes(make_pod, make_secret, tmp_path):
+    callers = {
+        "default": {"requests_per_minute": 1},
+        "named": {"chat": {"weight": 4, "requests_per_minute": None, "tokens_per_minute": 20_000_000}},
+        "header": "x-team",
+    }
+    config = render(tmp_path, {"callers": callers})["ConfigMap"]
+    pod = make_pod({"callers": callers}, {config["metadata"]["name"]: make_secret(config["data"])})
+    pod.start_all()
+    with client_of(pod) as client:
+
+        def ask(team):
+            generate = rpc.InferenceServiceStub(client.channel).Generate
+            return gather(generate(endless_request(prompt_ids(5), 1), metadata=[("x-team", team)]))
+
+        assert ask("chat") == ask("chat") == ask("other")
+        with pytest.raises(grpc.RpcError, match="RESOURCE_EXHAUSTED"):
+            ask("other")
+
+
+def as_member(template, index):
+    """Adds the variables that LeaderWorkerSet's webhook does."""
+    added = {"LWS_LEADER_ADDRESS": "127.0.0.1", "LWS_WORKER_INDEX": str(index)}
+    for container in template["spec"]["containers"]:
+        container["env"] += [{"name": name, "value": value} for name, value in added.items()]
+    return template["spec"]
+
+
+def test_a_stream_outlives_a_groups_other_pod(make_secret, bin_dir, serve, model, tmp_path, tmp_path_factory):
+    values = {"enabled": True, "linkKeySecret": "link", "linkPort": free_ports(1)[0]}
+    rendered = render(tmp_path, {"leaderWorkerSet": values, "flags": {"threads": 1}})
+    group = rendered["LeaderWorkerSet"]["spec"]["leaderWorkerTemplate"]
+    specs = as_member(group["leaderTemplate"], 0), as_member(group["workerTemplate"], 1)
+    sources = {"model": model, "link": make_secret({"key": "0123456789abcdef" * 4})}
+    leader, other, successor = (
+        Pod(spec, tmp_path_factory.mktemp("pod"), sources, bin_dir) for spec in (*specs, specs[1])
+    )
+    with leader, other, successor:
+        other.start("workers")
+        leader.start_all()
+        with client_of(leader) as client:
+            stream = begin(client)
+            other.first_process("workers").kill()
+            wait_until(lambda: not leader.probe("readinessProbe"), "readiness to fail")
+            assert leader.probe("livenessProbe")
+            successor.start("workers")
+            assert gather(stream) == serve(model).run(LONG_REQUEST)
+        leader.delete()
+        assert (leader.wait("router"), leader.wait("workers")) == (0, 0)
+        successor.delete()
+        assert successor.wait("workers") == 0
