@@ -71,6 +71,13 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} cannot load {{ $value }} of its adapters again. Its log says why."
 
+      - alert: LockstepStaleFile
+        expr: lockstep_stale_file == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} refused a changed {{ $labels.flag }}, and uses the old one. Its log says why."
+
       - alert: LockstepPaused
         expr: lockstep_paused == 1 and lockstep_waiting_requests > 0
         for: 15m

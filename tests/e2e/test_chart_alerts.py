@@ -46,6 +46,10 @@ STORIES = {
         | replica("a", up="0x5 1x60", lockstep_ready="_x6 0 0 1x58"),
         {5: [], 9: [], 13: [], 60: []},
     ),
+    "a changed key file is bad": (
+        replica("a", lockstep_stale_file="0 1x9 0"),
+        {5: [], 6: ['alertname="LockstepStaleFile",instance="a"'], 11: []},
+    ),
     "a download never ends": (WELL | replica("a", up="0x60"), {29: [], 30: [LATE]}),
     "the last pod is gone": (
         replica("a", up=READY, lockstep_ready=READY) | replica("b", "other-lockstep", lockstep_ready="1x90"),

@@ -276,8 +276,8 @@ def test_the_router_heeds_the_callers_that_the_chart_writes(make_pod, make_secre
     with client_of(pod) as client:
 
         def ask(team):
-            generate = rpc.InferenceServiceStub(client.channel).Generate
-            return gather(generate(endless_request(prompt_ids(5), 1), metadata=[("x-team", team)]))
+            request = endless_request(prompt_ids(5), 1)
+            return gather(client.stub.Generate(request, metadata=[("x-team", team)]))
 
         assert ask("chat") == ask("chat") == ask("other")
         with pytest.raises(grpc.RpcError, match="RESOURCE_EXHAUSTED"):
