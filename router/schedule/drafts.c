@@ -83,7 +83,7 @@ static void add_draft(struct scheduler *scheduler, struct planned *work, struct 
     work->guess = &choice->guess;
     budget->rows -= tokens;
     budget->report_words -= tokens * words;
-    if (work->masked_rows > 0) take_masks(work->sequence, tokens, budget);
+    if (work->masked_rows > 0) take_masks(scheduler, work->sequence, tokens, budget);
 }
 
 /* Spares the rows that could never be accepted. */

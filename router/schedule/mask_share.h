@@ -15,7 +15,7 @@ struct mask_grants {
     uint64_t least_owed; /* By those that this step has turned away; 0 if there is none. */
 };
 
-/* A request's. Both start as zeros. */
+/* A request's, or a caller's. Both start as zeros. */
 struct mask_share {
     uint64_t paid_at;                            /* When so much has been granted, it is out of debt. */
     uint64_t work_per_row, earlier_work_per_row; /* Foreseen after the last step, and before it. */

@@ -24,9 +24,23 @@ void free_masks(struct scheduler *scheduler)
     id_list_free(&masking->words);
 }
 
+/* Requests' shares add up, so one caller's many costly grammars would hold all others' steps up. They have
+ * one share together too, with those whose cost is not known yet. NULL for a sequence that has no part in it.
+ */
+static struct mask_share *tenant_share(const struct scheduler *scheduler, const struct sequence *sequence)
+{
+    const struct mask_share *own = &sequence->job->party->masks;
+    const bool may_be_costly = mask_share_is_costly(own) || own->worked_step == 0;
+    return is_shared(scheduler) && may_be_costly ? &sequence->job->tenant->masks : NULL;
+}
+
 bool next_row_is_turned_away(struct scheduler *scheduler, const struct sequence *sequence)
 {
-    if (!mask_share_sits_out(&sequence->job->party->masks, &scheduler->masking.grants)) return false;
+    struct mask_grants *grants = &scheduler->masking.grants;
+    const struct mask_share *joint = tenant_share(scheduler, sequence);
+    if (!mask_share_sits_out(&sequence->job->party->masks, grants) &&
+        !(joint && mask_share_sits_out(joint, grants)))
+        return false;
     const uint32_t position = sequence_run_start(sequence);
     const struct row_range wanted = sequence_wanted_rows(sequence);
     return row_is_masked(sequence, position) && position >= wanted.first && position < wanted.end;
@@ -37,13 +51,18 @@ uint32_t affordable_masks(struct scheduler *scheduler, const struct sequence *se
 {
     if (!sequence->cursor) return 0;
     const uint32_t left = mask_share_rows_left(&sequence->job->party->masks, &scheduler->masking.grants);
-    return MIN(left, budget->masks);
+    struct mask_share *joint = tenant_share(scheduler, sequence);
+    const uint32_t joint_left = joint ? mask_share_rows_left(joint, &scheduler->masking.grants) : left;
+    return MIN(MIN(left, joint_left), budget->masks);
 }
 
-void take_masks(const struct sequence *sequence, uint32_t rows, struct step_budget *budget)
+void take_masks(const struct scheduler *scheduler, const struct sequence *sequence, uint32_t rows,
+                struct step_budget *budget)
 {
     if (rows == 0) return;
     mask_share_take_rows(&sequence->job->party->masks, rows);
+    struct mask_share *joint = tenant_share(scheduler, sequence);
+    if (joint) mask_share_take_rows(joint, rows);
     budget->masks -= rows;
 }
 
@@ -120,11 +139,11 @@ static void mask_rows(struct scheduler *scheduler, struct planned *work)
 {
     struct sequence *sequence = work->sequence;
     struct cursor *cursor = sequence->cursor;
-    struct mask_share *share = &sequence->job->party->masks;
+    struct mask_share *share = &sequence->job->party->masks, *joint = tenant_share(scheduler, sequence);
     const uint64_t step = oldest_step_number(scheduler);
     const uint32_t end = work->first + work->count;
     for (uint32_t position = end - work->masked_rows; position < end + work->draft_tokens; position++) {
-        work->put_off = mask_share_is_spent(share, step);
+        work->put_off = mask_share_is_spent(share, step) || (joint && mask_share_is_spent(joint, step));
         if (work->put_off) {
             work->barred_token = position + 1;
             break;
@@ -132,7 +151,9 @@ static void mask_rows(struct scheduler *scheduler, struct planned *work)
         const bool within = position < end ? cursor_seek(cursor, sequence_output(sequence, position + 1))
                                            : cursor_try(cursor, work->guess->ids[position - end]);
         const bool masked = within && add_mask(scheduler, cursor);
-        mask_share_charge(share, &scheduler->masking.grants, step, cursor_take_work(cursor));
+        const uint64_t cost = cursor_take_work(cursor);
+        mask_share_charge(share, &scheduler->masking.grants, step, cost);
+        if (joint) mask_share_charge(joint, &scheduler->masking.grants, step, cost);
         if (masked) continue;
         if (within || work->draws) work->barred_token = position + 1;
         break;

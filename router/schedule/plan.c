@@ -46,7 +46,7 @@ static void add_work(struct scheduler *scheduler, struct sequence *sequence, uin
     };
     budget->rows = left.rows;
     budget->report_words = left.report_words;
-    take_masks(sequence, most_masks - left.masks, budget);
+    take_masks(scheduler, sequence, most_masks - left.masks, budget);
 }
 
 static void add_chunk(struct scheduler *scheduler, struct sequence *sequence, struct step_budget *budget)
@@ -212,16 +212,19 @@ static bool streams_need_pace(struct scheduler *scheduler)
 }
 
 /* A quarter of the rows and masks is kept for prompts, and goes back if they cannot use it. A lone row is the
- * streams', which come to an end as the prompts may not. But another caller's streams need not, so among
- * several that row is kept in every other step, and so is a part of the report, of which one row may need
- * all. */
+ * streams', which come to an end as the prompts may not. Several callers' need not, so there a lone row or
+ * mask changes hands with each step. So does a quarter of the report, of which one row may need all. */
 static struct step_budget kept_for_prompts(const struct scheduler *scheduler)
 {
     const struct capacity *capacity = &scheduler->capacity;
-    const bool keeps_more = is_shared(scheduler) && scheduler->step % 2;
-    return (struct step_budget){
-        capacity->batch_rows > 1 || keeps_more ? DIVIDE_UP(capacity->batch_rows, 4) : 0,
-        keeps_more ? capacity->report_words / 4 : 0, DIVIDE_UP(capacity->mask_places, 4)};
+    struct step_budget kept = {DIVIDE_UP(capacity->batch_rows, 4), 0, DIVIDE_UP(capacity->mask_places, 4)};
+    if (is_shared(scheduler) && scheduler->step % 2) {
+        kept.report_words = capacity->report_words / 4;
+        return kept;
+    }
+    if (capacity->batch_rows == 1) kept.rows = 0;
+    if (capacity->mask_places == 1 && is_shared(scheduler)) kept.masks = 0;
+    return kept;
 }
 
 static void choose_work(struct scheduler *scheduler)

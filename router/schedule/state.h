@@ -328,7 +328,8 @@ static inline bool wants_work(struct scheduler *scheduler, const struct sequence
 /* How many of the budget's masks the sequence may have. */
 uint32_t affordable_masks(struct scheduler *scheduler, const struct sequence *sequence,
                           const struct step_budget *budget);
-void take_masks(const struct sequence *sequence, uint32_t rows, struct step_budget *budget);
+void take_masks(const struct scheduler *scheduler, const struct sequence *sequence, uint32_t rows,
+                struct step_budget *budget);
 
 /* Of a step that has just been planned. */
 enum mask_state first_mask_state(const struct step *step);

@@ -1,7 +1,5 @@
 #include "router/schedule/tenants.h"
 
-#include <search.h>
-
 #include "common/check.h"
 #include "common/memory.h"
 
@@ -105,12 +103,6 @@ void tenants_init(struct tenants *tenants)
     TAILQ_INIT(&tenants->with_news);
 }
 
-static int compare_ids(const void *left, const void *right)
-{
-    const uint64_t first = *(const uint64_t *)left, second = *(const uint64_t *)right;
-    return (first > second) - (first < second);
-}
-
 static void reset_holders(struct tenant *tenant)
 {
     holder_init(&tenant->pages, tenant->weight);
@@ -139,32 +131,21 @@ static void end_rest(struct tenants *tenants, struct tenant *tenant)
 
 static struct tenant *find_or_add(struct tenants *tenants, uint64_t id)
 {
-    struct tenant **found = tfind(&id, &tenants->by_id, compare_ids);
-    if (found) return *found;
-    struct tenant *tenant = NEW(struct tenant);
+    struct tenant *tenant = id_tree_find(&tenants->by_id, id);
+    if (tenant) return tenant;
+    tenant = id_tree_add(&tenants->by_id, id, sizeof *tenant);
     *tenant = (struct tenant){.id = id, .weight = 1, .all = tenants};
     TAILQ_INIT(&tenant->running);
     TAILQ_INIT(&tenant->jobs);
     reset_holders(tenant);
-    CHECK(tsearch(tenant, &tenants->by_id, compare_ids));
     rest(tenant);
     return tenant;
-}
-
-static void forget(struct tenants *tenants, struct tenant *tenant)
-{
-    end_rest(tenants, tenant);
-    tdelete(tenant, &tenants->by_id, compare_ids);
-    free(tenant);
 }
 
 void tenants_free(struct tenants *tenants)
 {
     CHECK(tenants->busy_count == 0);
-    for (struct tenant *tenant = TAILQ_FIRST(&tenants->idle), *next; tenant; tenant = next) {
-        next = TAILQ_NEXT(tenant, link);
-        forget(tenants, tenant);
-    }
+    id_tree_clear(&tenants->by_id);
     heap_free(&tenants->running);
     heap_free(&tenants->slotless);
     heap_free(&tenants->slotted);
@@ -181,7 +162,8 @@ void tenants_forget_idle(struct tenants *tenants, struct pools pools, double now
         if (is_recent || tenant->states.referenced > 0) return;
         block_pool_disown(pools.pages, &tenant->pages);
         if (pools.states) block_pool_disown(pools.states, &tenant->states);
-        forget(tenants, tenant);
+        end_rest(tenants, tenant);
+        id_tree_remove(&tenants->by_id, tenant);
     }
 }
 

@@ -2,6 +2,7 @@
  * takes longer than the logarithm of their number, but for those that say so. */
 #pragma once
 
+#include "router/callers/id_tree.h"
 #include "router/schedule/job.h"
 
 /* Prompts and streams have rows of their own in a step, so each kind is shared by itself. */
@@ -24,8 +25,9 @@ struct tenant {
     struct job_list jobs;         /* By priority, and then in order of arrival. */
     struct holder pages, states;
     struct row_account rows[ROW_KINDS];
-    uint64_t listing;       /* The last list of turns that it is in. */
-    uint64_t yielded_round; /* The last round of admission in which it gave way to another. */
+    struct mask_share masks; /* Of its requests whose grammars may be costly, beside other tenants. */
+    uint64_t listing;        /* The last list of turns that it is in. */
+    uint64_t yielded_round;  /* The last round of admission in which it gave way to another. */
 
     /* The rest is for tenants.c. */
     struct tenants *all;
@@ -47,7 +49,7 @@ struct tenants {
     struct heap running;   /* Those with slots. */
 
     /* The rest is for tenants.c. */
-    void *by_id;
+    struct id_tree by_id;
     struct tenant_list busy, idle, with_news;
     SLIST_HEAD(, tenant) aside;
     struct heap slotless, slotted; /* Those who may have a sequence to start. */

@@ -15,7 +15,7 @@ static void destroy_all(struct crowd *crowds, size_t count, struct sim *sim)
     sim_destroy(sim);
 }
 
-static struct load random_load(struct random *random)
+static struct load random_load(struct random *random, bool with_masks)
 {
     const uint32_t prompt_tokens = random_between(random, 1, one_in(random, 2) ? 10 : FAKE_CONTEXT - 1);
     return (struct load){
@@ -26,6 +26,7 @@ static struct load random_load(struct random *random)
         .shared_tokens = random_between(random, 0, prompt_tokens),
         .choices = one_in(random, 4) ? 3 : 1,
         .is_batch = one_in(random, 3),
+        .grammar = with_masks && one_in(random, 2) ? random_between(random, 1, UNEVEN_GRAMMAR + 1) : 0,
         .scores = prompt_tokens > 1 && one_in(random, 5),
         .priority = -(int64_t)random_between(random, 0, 1000),
     };
@@ -38,20 +39,23 @@ enum { PATIENCE_STEPS = 2 * 13 * MOST_BRANCHES * FAKE_CONTEXT };
 START_TEST(nobody_starves_beside_endless_floods)
 {
     struct random random = {.seed = (uint64_t)_i};
-    struct sim sim = random_sim(&random, false);
+    const bool with_masks = _i & 4;
+    struct sim sim = random_sim(&random, with_masks);
     /* A real report has room for a draft of the largest rows. */
     sim.capacity.report_words *= MAX_DRAFT_TOKENS + 1;
     sim_crash(&sim);
+    /* A slow grammar earns a mask in 50 steps. */
+    const uint32_t patience = with_masks ? 10 * PATIENCE_STEPS : PATIENCE_STEPS;
     struct crowd crowds[3];
     const size_t count = random_between(&random, 1, COUNT_OF(crowds));
     for (size_t i = 0; i < count; i++)
-        crowds[i] = crowd_create(i + 1, random_between(&random, 1, 4), random_load(&random));
+        crowds[i] = crowd_create(i + 1, random_between(&random, 1, 4), random_load(&random, with_masks));
     for (uint32_t visit = 0; visit < 3; visit++) {
         crowds_run(crowds, count, &sim, random_between(&random, 1, 30));
         struct client client;
         client_start(&client, from_caller(random_request(&random), 0, 1), sim.scheduler, false);
         for (uint32_t steps = 0; client.job; steps++) {
-            if (steps == PATIENCE_STEPS) ck_abort_msg("a visitor starves");
+            if (steps == patience) ck_abort_msg("a visitor starves");
             crowds_run(crowds, count, &sim, 1);
         }
         require_solo_transcript(&client);
@@ -59,7 +63,7 @@ START_TEST(nobody_starves_beside_endless_floods)
     }
     for (struct crowd *crowd = crowds; crowd < crowds + count; crowd++) {
         for (uint32_t steps = 0, finished = crowd->finished; crowd->finished == finished; steps++) {
-            if (steps == 4 * PATIENCE_STEPS) ck_abort_msg("a flood starves");
+            if (steps == 4 * patience) ck_abort_msg("a flood starves");
             crowds_run(crowds, count, &sim, 1);
         }
     }
@@ -143,6 +147,26 @@ START_TEST(callers_do_not_keep_preempting_each_other)
     const uint64_t finished = crowds[0].finished + crowds[1].finished;
     ck_assert_uint_le(fake_worker_totals(sim.worker).openings, finished + finished / 10 + capacity.slots);
     destroy_all(crowds, COUNT_OF(crowds), &sim);
+}
+END_TEST
+
+/* The masks that so many requests get beside another caller's streams. */
+static uint64_t count_masks(uint32_t grammar, uint32_t open)
+{
+    struct sim sim = sim_create(AMPLE, (struct scheduler_options){0}, 0);
+    struct crowd crowds[] = {crowd_create(1, 1, (struct load){open, 4, 5, .grammar = grammar + 1}),
+                             crowd_create(2, 1, (struct load){2, 4, .max_tokens = 60})};
+    crowds_run(crowds, COUNT_OF(crowds), &sim, 2000);
+    const uint64_t masks = fake_worker_totals(sim.worker).masked_rows;
+    ck_assert_uint_gt(crowds[0].finished, 0);
+    destroy_all(crowds, COUNT_OF(crowds), &sim);
+    return masks;
+}
+
+START_TEST(a_callers_costly_grammars_hold_others_up_as_one_does)
+{
+    ck_assert_uint_le(count_masks(SLOW_GRAMMAR, 6), count_masks(SLOW_GRAMMAR, 1) + 6);
+    ck_assert_uint_gt(count_masks(0, 6), 5 * count_masks(0, 1));
 }
 END_TEST
 
@@ -269,6 +293,7 @@ void add_tests(TCase *tests)
     tcase_add_loop_test(tests, shares_follow_weights, 0, 2 * COUNT_OF(SHORTAGES));
     tcase_add_test(tests, what_a_heavy_caller_leaves_goes_to_a_light_one);
     tcase_add_loop_test(tests, callers_do_not_keep_preempting_each_other, 0, 6);
+    tcase_add_test(tests, a_callers_costly_grammars_hold_others_up_as_one_does);
     tcase_add_loop_test(tests, requests_start_in_order_of_priority_and_then_of_arrival, 0, 2);
     tcase_add_loop_test(tests, an_urgent_request_preempts_only_its_own_caller, 0, 4);
     tcase_add_loop_test(tests, a_flood_leaves_another_callers_prefix_in_the_cache, 0, 12);
