@@ -111,6 +111,7 @@ const struct method_list health_methods = {methods, COUNT_OF(methods)};
 
 void health_update_watches(struct call_context *context)
 {
+    if (context->health_watches == 0) return;
     struct call *call;
     TAILQ_FOREACH(call, &context->calls, link)
         if (call->method && call->method->on_ready == continue_watch && !call->closed && watch_has_news(call))

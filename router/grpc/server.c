@@ -17,6 +17,8 @@ enum {
 };
 
 static const double STOP_GRACE_SECONDS = 1;
+/* Between searches for calls that are late, each of which visits all. Their limits are whole seconds. */
+static const double SWEEP_SECONDS = 0.25;
 
 struct rpc_server {
     grpc_server *handle;
@@ -27,7 +29,7 @@ struct rpc_server {
     atomic_bool asked_to_stop;
 
     /* The server's thread only: */
-    double next_tick_seconds, cancel_seconds;
+    double next_tick_seconds, next_sweep_seconds, cancel_seconds;
     bool shut_down;
 };
 
@@ -74,9 +76,11 @@ static void tick(struct rpc_server *server, double now_seconds)
     if (server->context.stopping && now_seconds > server->cancel_seconds)
         grpc_server_cancel_all_calls(server->handle);
     health_update_watches(&server->context);
+    server->next_tick_seconds = now_seconds + TICK_MILLISECONDS * 1e-3;
+    if (now_seconds < server->next_sweep_seconds) return;
     call_expire_reads(&server->context, now_seconds);
     call_expire_writes(&server->context);
-    server->next_tick_seconds = now_seconds + TICK_MILLISECONDS * 1e-3;
+    server->next_sweep_seconds = now_seconds + SWEEP_SECONDS;
 }
 
 static void *run(void *context)
