@@ -8,9 +8,11 @@ from pathlib import Path
 
 from bench import (
     adapters,
+    callers,
     constraints,
     experts,
     footprint,
+    hosts,
     hybrid,
     hybrid_model,
     latency,
@@ -36,6 +38,8 @@ PARTS: dict[str, Callable[[Bench], None]] = {
     "prefill": rates.prefill,
     "latency": latency.beside_prefill,
     "gap": router.gap,
+    "callers": callers.callers,
+    "callers-gap": callers.callers_gap,
     "logprobs": options.logprobs,
     "scoring": options.scoring,
     "memory": footprint.memory,
@@ -53,6 +57,7 @@ PARTS: dict[str, Callable[[Bench], None]] = {
     "adapter-rate": adapters.adapter_rate,
     "adapter-load": adapters.adapter_load,
     "upload": uploads.upload,
+    "gathers": hosts.gathers,
     "scaling": scaling.scaling,
     "health": scaling.health,
     "stalls": stalls.stalls,
