@@ -5,8 +5,12 @@
 #include <stddef.h>
 #include <stdint.h>
 
+/* Ids are hashes, so a search among thousands takes a step or two, and few even if they were chosen to meet.
+ */
+enum { ID_TREE_ROOTS = 256 };
+
 struct id_tree {
-    void *root;
+    void *roots[ID_TREE_ROOTS];
     uint32_t count;
 };
 

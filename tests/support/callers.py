@@ -42,7 +42,7 @@ class Caller:
 
     def status(self, **body: Any) -> int:
         """Of a short completion, unless `body` says otherwise."""
-        return self.post(**({"prompt": [5], "max_tokens": 1} | body))[0].status
+        return self.post(COMPLETIONS, **({"prompt": [5], "max_tokens": 1} | body))[0].status
 
 
 def named(server: Server, name: str) -> Caller:

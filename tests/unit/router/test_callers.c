@@ -25,7 +25,7 @@ START_TEST(a_lone_caller_gets_the_same_at_any_weight_and_leaves_nothing_behind)
     for (struct caller caller = {.weight = 1}; caller.weight <= MAX_CALLER_WEIGHT; caller.weight *= 10) {
         ck_assert_uint_eq(flood(&shares, caller), bounds.alone);
         shares_change(&shares, bounds, &caller, -(int64_t)bounds.alone);
-        ck_assert(shares.counted == 0 && shares.weights == 0 && shares.holders.root == NULL);
+        ck_assert(shares.counted == 0 && shares.weights == 0 && shares.holders.count == 0);
     }
 }
 END_TEST
@@ -106,7 +106,7 @@ START_TEST(callers_take_turns_and_keep_their_own_order)
     rotation_remove(&rotation, &entries[2]);
     ck_assert_uint_eq(rotation_bytes(&rotation, 1), 20);
     for (const char *name = "abcAB"; *name; name++) ck_assert_int_eq(*(char *)rotation_pop(&rotation), *name);
-    ck_assert(rotation_pop(&rotation) == NULL && rotation.lines.root == NULL);
+    ck_assert(rotation_pop(&rotation) == NULL && rotation.lines.count == 0);
 }
 END_TEST
 
