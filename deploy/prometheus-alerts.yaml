@@ -76,7 +76,7 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.instance }} refused a changed {{ $labels.flag }}, and uses the old one. Its log says why."
+          summary: "{{ $labels.instance }} refused a changed {{ $labels.flag }}, and keeps the old one."
 
       - alert: LockstepPaused
         expr: lockstep_paused == 1 and lockstep_waiting_requests > 0
