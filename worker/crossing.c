@@ -200,9 +200,9 @@ enum outcome { ADMITTED, UNANSWERED, HUNG_UP, PLACE_TAKEN, FAILED };
 
 static enum outcome await_answer(const struct crossing *crossing, struct channel *channel, struct error *err)
 {
-    struct span frame;
+    struct span empty, frame;
     const int milliseconds = crossing->settings->host_index ? ANSWER_MILLISECONDS : CHANNEL_FOREVER;
-    if (!channel_receive(channel, milliseconds, &frame, err) ||
+    if (!channel_receive(channel, milliseconds, &empty, err) ||
         !channel_receive(channel, milliseconds, &frame, err)) {
         const bool hung_up = !channel_check(channel, err) && crossing->settings->host_index > 0;
         error_set(err, ERROR_UNAVAILABLE, hung_up ? "it hangs up" : "it does not answer");
@@ -255,7 +255,8 @@ static bool is_worth_retrying(const struct settings *settings, enum outcome outc
         return error_set(err, ERROR_PRECONDITION,
                          "--leader: %s has been gone for %u seconds: %s; see --leader-seconds",
                          settings->leader, settings->leader_seconds, cause.message);
-    if (outcome == UNANSWERED && local_rank(settings) == 0 && now_seconds > patience->reminded_seconds) {
+    const bool speaks_for_host = settings->rank == settings->host_index * ranks_per_host(settings);
+    if (outcome == UNANSWERED && speaks_for_host && now_seconds > patience->reminded_seconds) {
         log_info("waiting for the leader at %s: %s", settings->leader, cause.message);
         patience->reminded_seconds = now_seconds + REMINDER_SECONDS;
     }

@@ -301,15 +301,20 @@ static bool handle_next_event(struct supervisor *supervisor, struct error *err)
     return !sources[1].revents || on_signal(supervisor, err);
 }
 
+/* After a signal. They end once the router has no open request, or has gone. */
+static bool leader_needs_workers(const struct supervisor *supervisor)
+{
+    const struct settings *settings = &supervisor->settings;
+    return !supervisor->group_wanted && clock_seconds() < supervisor->signalled_seconds +
+                                                              settings->drain_delay_seconds +
+                                                              settings->drain_seconds;
+}
+
 /* A pod's containers get SIGTERM together, and the router cannot drain without its workers. */
 static bool has_work(const struct supervisor *supervisor)
 {
     if (!runs_only_workers(supervisor)) return supervisor->router != 0;
-    /* There the workers end once the router has no open request. */
-    if (follows(supervisor))
-        return !supervisor->draining ||
-               (!supervisor->group_wanted &&
-                clock_seconds() < supervisor->signalled_seconds + supervisor->settings.drain_seconds);
+    if (follows(supervisor)) return !supervisor->draining || leader_needs_workers(supervisor);
     return !supervisor->draining || link_folder_has_router(supervisor->claim) ||
            clock_seconds() < supervisor->mended_seconds + MENDING_SECONDS ||
            (!supervisor->folder_is_unusable && !folder_is_whole(supervisor));

@@ -329,7 +329,9 @@ void recovery_advance(struct engine *engine)
 {
     if (engine->settings->hosts > 1) {
         if (!engine->scheduler) await_first_hosts(engine);
-        engine->host_is_leaving = link_tend_leaving_hosts(engine->link, engine_open_requests(engine) == 0);
+        /* A router that drains may still take requests, and lets all hosts go by ending. */
+        const bool idle = !engine->draining && engine_open_requests(engine) == 0;
+        engine->host_is_leaving = link_tend_leaving_hosts(engine->link, idle);
     }
     struct recovery *recovery = &engine->recovery;
     const double now_seconds = clock_seconds(), absent_seconds = now_seconds - recovery->heard_seconds;

@@ -6,6 +6,7 @@ import http
 import secrets
 import shutil
 import socket
+import subprocess
 
 import grpc
 import psutil
@@ -112,7 +113,9 @@ def test_hosts_change_no_bit(make_hosts, plain, tiny, tmp_path):
 )
 def test_hosts_in_namespaces_change_no_bit(make_hosts, serve, tiny, model, count, draft):
     drafter = draft if draft == "self" else tiny(TinyHead(draft))
-    leader, _ = make_hosts(model, count, apart=True, draft=drafter, draft_tokens=2).start_all()
+    # Only a resolver takes this for 10.0.0.1, so the leader listens as it does for a name.
+    hosts = make_hosts(model, count, apart=True, leader="10.1:50052", draft=drafter, draft_tokens=2)
+    leader, _ = hosts.start_all()
     alone = serve(tiny(model), **hybrids.COLD)
     assert leader.run_together(REQUESTS) == [alone.run(request) for request in REQUESTS]
     assert leader.get_model().fingerprint == alone.get_model().fingerprint
@@ -348,6 +351,7 @@ def test_a_host_that_stays_cut_off_frees_its_memory_and_joins_again(make_hosts, 
     hosts = make_hosts(WIDE_MODEL, apart=True)
     leader, (other,) = hosts.start_all()
     stream, old = begin(leader), other.workers
+    wait_until_idle(other)
     hosts.network.cut(1)
     wait_until(lambda: other.workers not in ([], old), "the rank to end")
     assert "worker 1 has lost the leader" in other.log
@@ -367,13 +371,23 @@ def test_one_host_joins_a_new_leader_and_an_impatient_one_ends(make_hosts, plain
     assert patient.running
 
 
-@pytest.mark.parametrize("leader_too", [False, full(True)])
-def test_a_host_that_is_told_to_end_finishes_the_streams(make_hosts, expected, leader_too):
+def test_a_host_that_is_told_to_end_finishes_the_streams(make_hosts, expected):
     hosts = make_hosts(WIDE_MODEL, tensor_parallel=4)
     leader, (other,) = hosts.start_all()
     stream = begin(leader)
-    for host in [other, leader] if leader_too else [other]:
-        host.process.terminate()
-    wait_until(lambda: "shutting down" in why_not_ready(hosts), "readiness to drop")
+    other.process.terminate()
+    wait_until(lambda: "a host of the server's group is shutting down" in why_not_ready(hosts), "the reason")
     assert gather(stream) == expected
     assert other.process.wait(60) == 0
+    assert leader.running
+
+
+@pytest.mark.full
+def test_hosts_that_are_all_told_to_end_serve_through_the_delay(make_hosts, plain):
+    leader, (other,) = make_hosts(drain_delay_seconds=5).start_all()
+    for host in leader, other:
+        host.process.terminate()
+    with pytest.raises(subprocess.TimeoutExpired):
+        other.process.wait(1.5)
+    assert leader.run(SHORT_REQUEST) == plain.run(SHORT_REQUEST)
+    assert [host.process.wait(60) for host in (leader, other)] == [0, 0]

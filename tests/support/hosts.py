@@ -89,7 +89,7 @@ class Hosts:
         front = self.network.front if self.network else "127.0.0.1"
         link_port, http_port = (50052, 8000) if self.network else free_ports(2)
         self.http_url = f"http://{front}:{http_port}"
-        self.flags = {
+        self.flags: dict[str, Any] = {
             "hosts": count,
             "tensor_parallel": count,
             "leader": f"{self.network.address(0) if self.network else front}:{link_port}",
