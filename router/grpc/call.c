@@ -18,10 +18,12 @@ static void start_batch(struct call *call, const grpc_op *ops, size_t count, enu
     CHECK(grpc_call_start_batch(call->handle, ops, count, &call->tags[event], NULL) == GRPC_CALL_OK);
 }
 
-void call_await(struct call_context *context, grpc_server *server, grpc_completion_queue *queue)
+void call_await(struct call_context *context, grpc_server *server)
 {
     struct call *call = NEW(struct call);
     call->context = context;
+    call->queue = queues_choose(&context->queues);
+    call->queue->call_count++;
     call->awaited = 1;
     call->claim.budget = &context->budget;
     for (enum call_event event = 0; event < CALL_EVENT_COUNT; event++)
@@ -29,7 +31,8 @@ void call_await(struct call_context *context, grpc_server *server, grpc_completi
     grpc_call_details_init(&call->details);
     grpc_metadata_array_init(&call->headers);
     TAILQ_INSERT_TAIL(&context->calls, call, link);
-    CHECK(grpc_server_request_call(server, &call->handle, &call->details, &call->headers, queue, queue,
+    CHECK(grpc_server_request_call(server, &call->handle, &call->details, &call->headers, call->queue->handle,
+                                   context->queues.each[0].handle,
                                    &call->tags[CALL_ARRIVED]) == GRPC_CALL_OK);
 }
 
@@ -43,6 +46,7 @@ static void drop_message(struct call *call)
 static void destroy(struct call *call)
 {
     TAILQ_REMOVE(&call->context->calls, call, link);
+    call->queue->call_count--;
     drop_message(call);
     for (size_t i = 0; i < call->trailer_count; i++) grpc_slice_unref(call->trailers[i].value);
     grpc_call_details_destroy(&call->details);

@@ -1,4 +1,4 @@
-/* One call, over gRPC's C core. All is done on the server's thread, unless it says otherwise. */
+/* One call, over gRPC's C core. All is done under the mutex of its queues, unless it says otherwise. */
 #pragma once
 
 #include <grpc/grpc.h>
@@ -8,6 +8,7 @@
 
 #include "router/access/access.h"
 #include "router/engine/engine.h"
+#include "router/grpc/queues.h"
 #include "router/grpc/relay.h"
 #include "router/request/task_pool.h"
 
@@ -43,6 +44,7 @@ struct call_context {
     struct task_pool *tasks;
     const struct reflection *reflection;
     struct relay *relay;
+    struct queues queues;
     struct budget budget;
     uint32_t receive_seconds, health_watches, uploads;
     TAILQ_HEAD(, call) calls;
@@ -73,6 +75,7 @@ struct call {
     struct origin origin;
     void *state;
 
+    struct queue *queue;
     grpc_call *handle;
     grpc_call_details details;
     grpc_metadata_array headers;
@@ -94,7 +97,7 @@ struct call {
 /* ---- For the server */
 
 /* Asks for the next call; CALL_ARRIVED comes when there is one, or when the server stops. */
-void call_await(struct call_context *context, grpc_server *server, grpc_completion_queue *queue);
+void call_await(struct call_context *context, grpc_server *server);
 
 /* `method` is NULL if the path is unknown. */
 void call_begin(struct call *call, const struct method *method);

@@ -22,13 +22,12 @@ static const double SWEEP_SECONDS = 0.25;
 
 struct rpc_server {
     grpc_server *handle;
-    grpc_completion_queue *queue;
     struct reflection *reflection;
     struct call_context context;
     pthread_t thread;
     atomic_bool asked_to_stop;
 
-    /* The server's thread only: */
+    /* Under the queues' mutex: */
     double next_tick_seconds, next_sweep_seconds, cancel_seconds;
     bool shut_down;
 };
@@ -49,15 +48,21 @@ static bool holds_up_drain(const struct method *method)
     return method && !method->needs_no_key && !method->needs_admin_key && !method->reads_many;
 }
 
-static void handle(struct rpc_server *server, grpc_event event)
+static grpc_completion_queue *first_queue(const struct rpc_server *server)
 {
+    return server->context.queues.each[0].handle;
+}
+
+static void handle(void *context, grpc_event event)
+{
+    struct rpc_server *server = context;
     if (event.tag == server) {
         server->shut_down = true;
         return;
     }
     struct call_tag *tag = event.tag;
     if (tag->event == CALL_ARRIVED && event.success) {
-        if (!server->context.stopping) call_await(&server->context, server->handle, server->queue);
+        if (!server->context.stopping) call_await(&server->context, server->handle);
         const struct method *method = find_method(tag->call->details.method);
         if (!holds_up_drain(method))
             tickets_excuse(relay_tickets(server->context.relay), call_ticket(tag->call));
@@ -71,7 +76,7 @@ static void tick(struct rpc_server *server, double now_seconds)
     if (server->asked_to_stop && !server->context.stopping) {
         server->context.stopping = true;
         server->cancel_seconds = now_seconds + STOP_GRACE_SECONDS;
-        grpc_server_shutdown_and_notify(server->handle, server->queue, server);
+        grpc_server_shutdown_and_notify(server->handle, first_queue(server), server);
     }
     if (server->context.stopping && now_seconds > server->cancel_seconds)
         grpc_server_cancel_all_calls(server->handle);
@@ -86,15 +91,15 @@ static void tick(struct rpc_server *server, double now_seconds)
 static void *run(void *context)
 {
     struct rpc_server *server = context;
-    for (int i = 0; i < AWAITED_CALLS; i++) call_await(&server->context, server->handle, server->queue);
+    struct queues *queues = &server->context.queues;
+    pthread_mutex_lock(&queues->mutex);
+    for (int i = 0; i < AWAITED_CALLS; i++) call_await(&server->context, server->handle);
     while (!server->shut_down || !TAILQ_EMPTY(&server->context.calls)) {
-        const gpr_timespec deadline =
-            gpr_time_add(gpr_now(GPR_CLOCK_MONOTONIC), gpr_time_from_millis(TICK_MILLISECONDS, GPR_TIMESPAN));
-        const grpc_event event = grpc_completion_queue_next(server->queue, deadline, NULL);
-        if (event.type == GRPC_OP_COMPLETE) handle(server, event);
+        queues_run_first(queues, TICK_MILLISECONDS);
         const double now_seconds = clock_seconds();
         if (now_seconds >= server->next_tick_seconds) tick(server, now_seconds);
     }
+    pthread_mutex_unlock(&queues->mutex);
     return NULL;
 }
 
@@ -120,11 +125,7 @@ static grpc_server *create_handle(void)
 static void destroy(struct rpc_server *server)
 {
     grpc_server_destroy(server->handle);
-    grpc_completion_queue_shutdown(server->queue);
-    while (grpc_completion_queue_next(server->queue, gpr_inf_future(GPR_CLOCK_MONOTONIC), NULL).type !=
-           GRPC_QUEUE_SHUTDOWN)
-        continue;
-    grpc_completion_queue_destroy(server->queue);
+    queues_free(&server->context.queues);
     if (server->context.relay) relay_destroy(server->context.relay);
     grpc_shutdown();
     reflection_destroy(server->reflection);
@@ -138,7 +139,6 @@ struct rpc_server *rpc_server_start(const struct settings *settings, const struc
     grpc_init();
     struct rpc_server *server = NEW(struct rpc_server);
     server->handle = create_handle();
-    server->queue = grpc_completion_queue_create_for_next(NULL);
     server->reflection = reflection_create();
     server->context = (struct call_context){
         .access = access,
@@ -150,11 +150,12 @@ struct rpc_server *rpc_server_start(const struct settings *settings, const struc
         .receive_seconds = settings->receive_seconds,
     };
     TAILQ_INIT(&server->context.calls);
-    grpc_server_register_completion_queue(server->handle, server->queue, NULL);
+    queues_init(&server->context.queues, handle, server);
+    grpc_server_register_completion_queue(server->handle, first_queue(server), NULL);
     grpc_server_start(server->handle);
     server->context.relay = relay_start(settings, access, &server->context.budget, server->handle, err);
     if (!server->context.relay) {
-        grpc_server_shutdown_and_notify(server->handle, server->queue, server);
+        grpc_server_shutdown_and_notify(server->handle, first_queue(server), server);
         destroy(server);
         return NULL;
     }
