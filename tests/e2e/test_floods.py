@@ -133,6 +133,17 @@ def test_floods_that_have_filled_the_queue_leave_room_for_another_caller(start_s
     assert len(gather(stream).only.tokens) == 4
 
 
+def test_calls_past_one_completion_queue_get_the_same_bits_and_let_the_server_stop(start_server, tiny):
+    server = start_server(tiny(MODEL), caller_header=HEADER)
+    callers = [named(server, f"caller-{number}") for number in range(26)]
+    with steps_held(server):
+        streams = [caller.start(SHORT) for caller in callers for _ in range(100)]
+        wait_for_metric(server, "open_requests", len(streams))
+    alone = server.run(SHORT).only.tokens
+    assert all(gather(stream).only.tokens == alone for stream in streams)
+    assert server.stop() == 0
+
+
 def test_flood_that_has_taken_the_memory_leaves_room_for_another_caller(start_server, tiny, stack):
     server = start_server(tiny(MODEL), caller_header=HEADER, max_open_mib=64)
     wide = endless_request("x", 4000, logprobs={"row": True})

@@ -32,7 +32,7 @@ static const struct flood {
     {"several callers' full cache", {30, 150, .max_tokens = 100}, 2, 4},
 };
 
-enum setting { PLAIN, AHEAD, SLIDING, HYBRID, DRAFTS, OUTWEIGHED, SETTINGS };
+enum setting { PLAIN, AHEAD, SLIDING, HYBRID, DRAFTS, OUTWEIGHED, HAS_STREAM, SETTINGS };
 
 static struct sim flooded_sim(const struct flood *flood, enum setting setting)
 {
@@ -67,10 +67,11 @@ START_TEST(a_short_request_has_its_first_token_within_eight_steps)
     const struct flood *flood = &FLOODS[_i / SETTINGS];
     const enum setting setting = _i % SETTINGS;
     struct sim sim = flooded_sim(flood, setting);
-    struct crowd crowds[MOST_FLOODERS];
-    const size_t count = flood->callers;
+    struct crowd crowds[MOST_FLOODERS + 1];
+    size_t count = flood->callers;
     for (size_t i = 0; i < count; i++)
         crowds[i] = crowd_create(i + 1, setting == OUTWEIGHED ? MAX_CALLER_WEIGHT : 1, flood->load);
+    if (setting == HAS_STREAM) crowds[count++] = crowd_create(0, 1, (struct load){1, 8, .max_tokens = 100});
     for (uint32_t number = 0; number < 4; number++) {
         /* A lone sequence that loses its last window runs again from the start, and is left alone meanwhile.
          */
