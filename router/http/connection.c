@@ -37,6 +37,7 @@ struct connection {
     struct arrival arrival;
     struct claim claim;
     bool admitted;
+    uint64_t *borrower; /* Its place among the borrowers, or NULL. */
     int refusal_status;
     struct error refusal;
     void (*on_end)(void *context, bool sent);
@@ -59,6 +60,8 @@ static void end_request(struct connection *connection, bool sent)
     if (connection->on_end) connection->on_end(connection->on_end_context, sent);
     connection->on_end = NULL;
     connection->admitted = false;
+    if (connection->borrower) *connection->borrower = 0;
+    connection->borrower = NULL;
     arrival_reset(&connection->arrival);
     claim_shrink(&connection->claim, 0);
 }
@@ -310,6 +313,12 @@ void connections_drain(struct connections *connections)
     }
 }
 
+/* Then no connection is kept alive, or the idle ones that a flood leaves behind would shut others out. */
+static bool is_crowded(const struct listener *listener)
+{
+    return listener->regular > listener->most - listener->most / 4;
+}
+
 struct connection *connection_take_request(struct connections *connections, struct evhttp_request *request)
 {
     struct bufferevent *socket = evhttp_connection_get_bufferevent(evhttp_request_get_connection(request));
@@ -318,7 +327,8 @@ struct connection *connection_take_request(struct connections *connections, stru
     connection->request = request;
     event_del(connection->alarm);
     evhttp_request_set_on_complete_cb(request, on_sent, connection);
-    if (connection->spare || connections->draining || clock_seconds() >= connection->old_age_seconds)
+    if (connection->spare || connections->draining || is_crowded(&connections->listener) ||
+        clock_seconds() >= connection->old_age_seconds)
         close_after_reply(request);
     /* libevent stops reading once it has a request, and so would not see the client leave. Reading goes on
      * without its callback, which would take a pipelined request for a broken invariant. */
@@ -339,10 +349,18 @@ bool connection_is_late(const struct connection *connection)
     return connection->late;
 }
 
-void connection_make_room(struct connection *connection)
+bool connection_lend(struct connection *connection, uint64_t caller)
 {
-    const struct listener *listener = &connection->all->listener;
-    if (listener->regular > listener->most / 2) close_after_reply(connection->request);
+    uint64_t *borrowers = connection->all->borrowers, *unused = NULL;
+    uint32_t own_count = 0;
+    for (uint64_t *each = borrowers; each < borrowers + LENT_CONNECTIONS; each++) {
+        if (*each == 0) unused = each;
+        own_count += *each == caller;
+    }
+    if (caller == 0 || !unused || own_count == LENT_TO_ONE_CALLER) return false;
+    *unused = caller;
+    connection->borrower = unused;
+    return true;
 }
 
 struct claim connection_take_claim(struct connection *connection)

@@ -13,6 +13,9 @@
 
 enum { STATUS_UNAUTHORIZED = 401, STATUS_REQUEST_TIMEOUT = 408 };
 
+/* The other spare connections are left to probes and refusals. */
+enum { LENT_CONNECTIONS = SPARE_CONNECTIONS / 2, LENT_TO_ONE_CALLER = 4 };
+
 struct connection;
 
 /* What all connections share. */
@@ -25,8 +28,9 @@ struct connections {
     struct connection **by_descriptor; /* The owner frees it, after evhttp_free. */
     size_t capacity;
     LIST_HEAD(, connection) open;
-    atomic_bool draining; /* Any thread may set it, and then has connections_drain called. */
-    atomic_uint timely;   /* The open ones that came before that. Any thread may read it. */
+    uint64_t borrowers[LENT_CONNECTIONS]; /* Callers' ids, or 0. */
+    atomic_bool draining;                 /* Any thread may set it, and then has connections_drain called. */
+    atomic_uint timely;                   /* The open ones that came before that. Any thread may read it. */
 };
 
 /* For evhttp_set_bevcb, with a `struct connections`. */
@@ -44,9 +48,9 @@ bool connection_is_spare(const struct connection *connection);
 /* Whether it was made during the drain. */
 bool connection_is_late(const struct connection *connection);
 
-/* For a request that is refused for lack of room. If over half of the port's connections are taken, this one
- * ends after the reply, or a flood's idle ones would shut other callers out. */
-void connection_make_room(struct connection *connection);
+/* Whether a spare connection may serve this request all the same, so that a caller who has filled the port
+ * shuts no other out. Never for the anonymous caller, who cannot be told from the flood. */
+bool connection_lend(struct connection *connection, uint64_t caller);
 
 /* Hands over the request's share of the budget, which would otherwise end with the reply. */
 struct claim connection_take_claim(struct connection *connection);

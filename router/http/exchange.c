@@ -1,13 +1,10 @@
 #include "router/http/exchange.h"
 
-#include <event2/bufferevent_ssl.h>
 #include <event2/keyvalq_struct.h>
 #include <stdio.h>
-#include <strings.h>
 
 #include "common/check.h"
 #include "common/memory.h"
-#include "router/access/names.h"
 #include "router/http/errors.h"
 
 /* The server's thread does only what a step gives an ordinary stream, which a task would delay. */
@@ -212,14 +209,12 @@ static void send_last_event(struct exchange *exchange)
 static void send_failure(struct exchange *exchange)
 {
     struct evhttp_request *request = exchange->outlet.request;
-    const enum error_kind kind = exchange->error.kind;
-    if (kind == ERROR_EXHAUSTED) {
+    if (exchange->error.kind == ERROR_EXHAUSTED) {
         char seconds[16];
         snprintf(seconds, sizeof seconds, "%u",
                  engine_retry_seconds(exchange->context->engine, &exchange->origin.caller));
         evhttp_add_header(evhttp_request_get_output_headers(request), "Retry-After", seconds);
     }
-    if (kind == ERROR_EXHAUSTED || kind == ERROR_UNAVAILABLE) connection_make_room(exchange->connection);
     send_error(request, 0, &exchange->error);
 }
 
@@ -350,24 +345,6 @@ static bool start_preparing(struct exchange *exchange)
     return false;
 }
 
-/* A proxy that adds its own header to the client's puts it last. `name` may be NULL. */
-static struct span last_header(struct evhttp_request *request, const char *name)
-{
-    struct span value = {0};
-    const struct evkeyval *each = name ? evhttp_request_get_input_headers(request)->tqh_first : NULL;
-    for (; each; each = each->next.tqe_next)
-        if (strcasecmp(each->key, name) == 0) value = span_of(each->value);
-    return value;
-}
-
-static void identify(const struct access *access, struct evhttp_request *request, struct origin *origin)
-{
-    struct bufferevent *socket = evhttp_connection_get_bufferevent(evhttp_request_get_connection(request));
-    char peer[MAX_CALLER_NAME_BYTES + 1];
-    read_peer_name(bufferevent_openssl_get_ssl(socket), peer);
-    access_identify(access, last_header(request, access_caller_header(access)), span_of(peer), origin);
-}
-
 void exchange_begin(struct http_context *context, const struct route *route, struct evhttp_request *request,
                     struct connection *connection, const struct origin *origin)
 {
@@ -387,7 +364,6 @@ void exchange_begin(struct http_context *context, const struct route *route, str
         .woken = event_new(context->base, -1, 0, on_woken, exchange),
     };
     CHECK(exchange->body && exchange->task_done && exchange->woken);
-    identify(context->access, request, &exchange->origin);
     const char *query = evhttp_uri_get_query(evhttp_request_get_evhttp_uri(request));
     if (query && route->takes_query) buffer_append_string(&exchange->query, query);
     outlet_init(&exchange->outlet, request, (struct reply_share){budget, .caller = caller}, exchange_wake,

@@ -1,12 +1,16 @@
 #include "router/http/server.h"
 
 #include <event2/buffer.h>
+#include <event2/bufferevent_ssl.h>
+#include <event2/keyvalq_struct.h>
 #include <event2/thread.h>
 #include <pthread.h>
+#include <strings.h>
 
 #include "common/check.h"
 #include "common/memory.h"
 #include "common/numbers.h"
+#include "router/access/names.h"
 #include "router/http/arrival.h"
 #include "router/http/routes.h"
 #include "router/http/token_names.h"
@@ -65,6 +69,34 @@ static struct span header(struct evhttp_request *request, const char *name)
     return span_of(value ? value : "");
 }
 
+/* A proxy that adds its own header to the client's puts it last. `name` may be NULL. */
+static struct span last_header(struct evhttp_request *request, const char *name)
+{
+    struct span value = {0};
+    const struct evkeyval *each = name ? evhttp_request_get_input_headers(request)->tqh_first : NULL;
+    for (; each; each = each->next.tqe_next)
+        if (strcasecmp(each->key, name) == 0) value = span_of(each->value);
+    return value;
+}
+
+static void identify(const struct access *access, struct evhttp_request *request, struct origin *origin)
+{
+    struct bufferevent *socket = evhttp_connection_get_bufferevent(evhttp_request_get_connection(request));
+    char peer[MAX_CALLER_NAME_BYTES + 1];
+    read_peer_name(bufferevent_openssl_get_ssl(socket), peer);
+    access_identify(access, last_header(request, access_caller_header(access)), span_of(peer), origin);
+}
+
+static bool borrow_spare_connection(const struct access *access, struct evhttp_request *request,
+                                    struct connection *connection)
+{
+    struct origin origin = {0};
+    struct error err;
+    if (!access_check(access, header(request, "authorization"), &origin, &err)) return false;
+    identify(access, request, &origin);
+    return connection_lend(connection, origin.caller.id);
+}
+
 /* Answers the request if it lacks a key. */
 static bool admit(const struct http_context *context, const struct route *route,
                   struct evhttp_request *request, struct origin *origin)
@@ -110,11 +142,13 @@ static void on_request(struct evhttp_request *request, void *context)
         send_error(request, HTTP_BADMETHOD, &err);
     } else if (!check_body_size(body_bytes, &err)) {
         send_error(request, HTTP_ENTITYTOOLARGE, &err);
-    } else if (connection_is_spare(connection) && !may_use_spare_connection(route)) {
+    } else if (connection_is_spare(connection) && !may_use_spare_connection(route) &&
+               !borrow_spare_connection(server->context.access, request, connection)) {
         listener_refuse(&server->connections.listener, &err);
         engine_report_refusal(server->context.engine, &origin, OUTCOME_UNAVAILABLE);
         send_error(request, 0, &err);
     } else if (route->needs_no_key || admit(&server->context, route, request, &origin)) {
+        identify(server->context.access, request, &origin);
         if (connection_is_late(connection) && !route->needs_no_model)
             refuse_late_request(&server->context, route, request, &origin);
         else

@@ -6,10 +6,11 @@ from pathlib import Path
 
 import pytest
 
-from support.callers import HEADER, named, used, wait_for_open, with_key
+from support.callers import COMPLETIONS, HEADER, Caller, named, used, wait_for_open, with_key
 from support.client import score_request
 from support.examples import endless_request
 from support.faults import steps_held
+from support.http_api import connect
 from support.observing import metrics, wait_for_metric
 from support.reply import gather
 from support.server import wait_until
@@ -194,3 +195,33 @@ def test_refused_requests_do_not_keep_the_last_connections(start_server, tiny, t
         with stack.enter_context(first.send(prompt="x")).getresponse() as response:
             assert (response.status, json.load(response)["error"]["type"]) == (429, "rate_limit_error")
     assert named(server, "second").status() == 200
+
+
+def test_a_pool_that_a_flood_has_grown_does_not_keep_the_last_connections(start_server, tiny, stack):
+    server = start_server(tiny(MODEL), max_connections=8)
+    pool = [stack.enter_context(contextlib.closing(connect(server))) for _ in range(8)]
+    for connection in pool:
+        connection.request("POST", COMPLETIONS, json.dumps({"prompt": [5], "max_tokens": 1}))
+        with connection.getresponse() as response:
+            assert (response.status, len(json.load(response)["choices"])) == (200, 1)
+    assert sum(connection.sock is not None for connection in pool) == 6
+    assert Caller(server, {}).status() == 200
+
+
+def test_each_caller_may_run_a_few_requests_on_a_full_port(start_server, tiny, tmp_path, stack):
+    (tmp_path / "keys").write_text("".join(f"key-{number}\n" for number in range(1, 10)))
+    server = start_server(tiny(MODEL), api_key_file=tmp_path / "keys", max_connections=1)
+    stack.enter_context(HttpUpload(server))
+    *others, last = [with_key(server, f"key-{number}") for number in range(1, 10)]
+    taken = []
+    assert with_key(server, "no-key").status() == 503
+    with steps_held(server):
+        for line, caller in enumerate(others, 1):
+            taken += [stack.enter_context(caller.send(prompt=[5], max_tokens=1)) for _ in range(4)]
+            wait_for_open(server, f"key-line-{line}", 4)
+            assert caller.status() == 503
+        assert last.status() == 503
+    for connection in taken:
+        with connection.getresponse() as response:
+            assert (response.status, len(json.load(response)["choices"])) == (200, 1)
+    assert last.status() == 200
