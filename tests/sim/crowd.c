@@ -28,7 +28,8 @@ static struct request *next_request(struct crowd *crowd)
                                                              load->max_tokens, MAX(load->choices, 1));
     if (load->grammar) constrained(request, load->grammar - 1, &(struct random){.seed = seed});
     /* Two batches are open at a time. */
-    if (load->is_batch) request->origin.arrived_seconds = 1 + crowd->sent / (load->open / 2);
+    const uint32_t batch = load->is_batch ? 1 + crowd->sent / (load->open / 2) : 0;
+    request->origin.arrived_seconds = batch;
     request->priority = load->priority;
     crowd->sent++;
     return from_caller(request, crowd->caller.id, crowd->caller.weight);
