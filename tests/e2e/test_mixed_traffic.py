@@ -16,10 +16,12 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from support.adapters import make_adapter, save_adapter
 from support.admin import load_adapter, pause, resume, unload_adapter, upload, upload_adapter
+from support.callers import HEADER, named
 from support.classifiers import Classifier, bits_of, classify, classify_request, logits_of
 from support.client import Client, generate_request, score_request
 from support.examples import changed, endless_request
 from support.http_api import connect, exchange
+from support.kv_events import Subscriber, endpoint_of
 from support.marks import full
 from support.observing import metrics, wait_for_metric
 from support.random_requests import CONSTRAINTS
@@ -115,6 +117,15 @@ def observe(server):
     return served(server, "/v1/models")["data"][0]["id"]
 
 
+def follow_events(server):
+    with Subscriber(endpoint_of(server, "published")) as newcomer:
+        newcomer.await_clear()
+
+
+def call_by_name(server):
+    return [named(server, name).run(GENERATE) for name in ("first", "second")]
+
+
 def replace_an_adapter(server, successor):
     load_adapter(server, "a", "adapter")
     running = server.start(changed(LARGE, model="a"))
@@ -141,6 +152,8 @@ CLIENTS = [
     leave_http,
     abandon_uploads,
     observe,
+    follow_events,
+    call_by_name,
     pause_and_resume,
 ]
 
@@ -149,9 +162,21 @@ CLIENTS = [
 def test_clients_get_what_they_get_alone_through_a_restart_and_a_drain(start_server, tiny, tmp_path, model):
     save_adapter(tmp_path / "adapter", *make_adapter(model))
     clients = [*CLIENTS, functools.partial(replace_an_adapter, successor=make_adapter(model, seed=1))]
-    server = start_server(tiny(model), draft="ngram", weights_dir=tmp_path, spool_dir=tmp_path / "spool")
+    callers = tmp_path / "callers.json"
+    callers.write_text("{}")
+    server = start_server(
+        tiny(model),
+        draft="ngram",
+        weights_dir=tmp_path,
+        spool_dir=tmp_path / "spool",
+        caller_header=HEADER,
+        callers_file=callers,
+        max_connection_seconds=1,
+        kv_events_endpoint="tcp://*:0",
+        kv_events_replay_endpoint="tcp://127.0.0.1:0",
+    )
     alone = {client: client(server) for client in clients}
-    turns, ended = Counter(), threading.Event()
+    turns, told_to_drain, ended = Counter(), threading.Event(), threading.Event()
 
     def keep_calling(client):
         while not ended.wait(0.01):
@@ -160,6 +185,8 @@ def test_clients_get_what_they_get_alone_through_a_restart_and_a_drain(start_ser
                 turns[client] += 1
             except NotServing:
                 pass
+            except ConnectionRefusedError:  # A drain closes the gRPC port.
+                assert told_to_drain.is_set()
             except grpc.RpcError as failure:
                 if failure.code() != grpc.StatusCode.UNAVAILABLE and not ended.is_set():
                     raise
@@ -175,12 +202,15 @@ def test_clients_get_what_they_get_alone_through_a_restart_and_a_drain(start_ser
     with ThreadPoolExecutor(len(clients)) as threads:
         running = [threads.submit(keep_calling, client) for client in clients]
         try:
+            callers.write_text(json.dumps({"default": {"weight": 2, "tokens_per_minute": 10**9}}))
             await_turns()
             server.workers[0].kill()
             wait_for_metric(server, "worker_restarts_total", 1)
             await_turns()
+            wait_until(lambda: "--callers-file: reloaded" in server.log, "the reload")
             held = server.start(endless_request("x", 1000, n=4, logprobs={"row": True}))
             first = next(held)  # It keeps the drain from ending while the others go on calling.
+            told_to_drain.set()
             server.process.terminate()
             wait_until(lambda: exchange(server, "/health")[0] == 503, "the drain")
         finally:
