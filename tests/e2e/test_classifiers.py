@@ -282,6 +282,14 @@ def test_classifying_counts_prompt_tokens_and_no_others(start_server, folder):
     assert sorted(counts) == [(5, 0), (7, 0)]
 
 
+def test_priority_reaches_every_prompt_on_both_ports(start_server, folder):
+    server = start_server(folder, log_format="json")
+    assert bits_of(classify(server, [5], [6], priority=-3)) == bits_of(classify(server, [5], [6]))
+    post(server, "/classify", input=[[5], [6]], priority=4)
+    assert [record.get("priority") for record in request_records(server)] == [-3, -3, None, None, 4, 4]
+    assert exchange(server, "/classify", {"input": [5], "priority": "high"})[0] == 400
+
+
 # ---- HTTP
 
 

@@ -1,8 +1,10 @@
 """A server under grammars that pass its limits. `scripts/test router` adds sanitizers."""
 
 import contextlib
+import json
 import re
 import shutil
+import time
 
 import grpc
 import psutil
@@ -11,6 +13,7 @@ import pytest
 from support.client import generate_request
 from support.examples import endless_request, refused
 from support.grammar_formats import AMBIGUOUS_EBNF, DEEP_LARK, HUGE_LARK, SLOW_EBNF
+from support.http_api import connect, exchange
 from support.reply import gather
 from support.server import has_ended, wait_until
 from support.tiny_tokenizer import prompt_ids
@@ -80,6 +83,29 @@ def test_the_compilers_end_with_the_server(start_server, tiny):
     assert server.process.wait(60) == 0
     assert all(map(has_ended, compilers))
     assert stream.code() != grpc.StatusCode.INVALID_ARGUMENT  # The compile did not run to its limit.
+
+
+def test_a_drain_waits_for_requests_whose_grammars_are_compiling(start_server, tiny):
+    server = start_server(tiny())
+    server.run(under('root ::= "a"'))
+    (compiler,) = server.router.children()
+    body = {"prompt": "x", "structured_outputs": {"grammar": 'root ::= "c"'}}
+    compiler.suspend()
+    try:
+        stream = server.start(under('root ::= "b"'))
+        server.get_model()  # The calls of a connection arrive in order.
+        connection = connect(server)
+        connection.request("POST", "/v1/completions", json.dumps(body))
+        exchange(server, "/health")  # Connections are accepted in order.
+        server.process.terminate()
+        wait_until(lambda: exchange(server, "/health")[0] == 503, "the drain")
+        time.sleep(1.5)  # Longer than a drain waits for a silent connection.
+    finally:
+        compiler.resume()
+    assert gather(stream).only.text == "b"
+    with contextlib.closing(connection):
+        assert json.load(connection.getresponse())["choices"][0]["text"] == "c"
+    assert server.process.wait(60) == 0
 
 
 def test_a_compiler_starts_after_the_routers_file_was_replaced(start_server, tiny, bin_dir, tmp_path):
