@@ -41,6 +41,9 @@ static bool split_off_caller(struct api_key *key, struct error *err)
     if (!span_starts_with(rest, mark)) return true;
     key->text.size = size;
     key->caller = span_from(rest, mark.size);
+    /* They would be part of the name, which no entry of --callers-file would then match. */
+    if (span_starts_with(key->caller, span_of("\"")) || span_starts_with(key->caller, span_of("'")))
+        return error_set(err, ERROR_INVALID, "write a caller's name without quotes");
     return (key->caller.size > 0 && key->caller.size <= MAX_KEY_NAME_BYTES &&
             is_visible_ascii(key->caller)) ||
            error_set(err, ERROR_INVALID, "a caller's name is 1 to %d characters of ASCII without spaces",

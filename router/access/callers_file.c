@@ -2,6 +2,7 @@
 
 #include "common/file.h"
 #include "common/json.h"
+#include "common/log.h"
 #include "common/memory.h"
 #include "router/access/names.h"
 #include "router/callers/id_tree.h"
@@ -65,10 +66,25 @@ static bool read_terms(struct json_object *object, struct terms *terms, struct e
     return true;
 }
 
+/* An entry that no request matches would leave its caller without limits, and nobody would know. */
+static bool check_name(struct span name, struct error *err)
+{
+    if (name.size == 0) return error_set(err, ERROR_INVALID, "a name is empty");
+    if (name.data[0] == ' ' || name.data[name.size - 1] == ' ')
+        return error_set(err, ERROR_INVALID, "\"%.*s\": a name begins or ends with a space",
+                         SPAN_EXCERPT(name));
+    if (span_is(name, "anonymous") || span_starts_with(name, span_of("key-line-")))
+        log_warning(
+            "--callers-file: \"%.*s\" does not match those who are only shown so, for lack of a name. "
+            "They get the default",
+            SPAN_EXCERPT(name));
+    return true;
+}
+
 static bool read_caller(struct callers_file *file, const char *name, struct json_object *object,
                         struct error *err)
 {
-    if (!name[0]) return error_set(err, ERROR_INVALID, "a name is empty");
+    if (!check_name(span_of(name), err)) return false;
     struct caller caller;
     caller_set_name(&caller, span_of(name));
     if (id_tree_find(&file->listed, caller.id))

@@ -260,6 +260,9 @@ def test_tokens_of_prompts_and_outputs_are_limited_but_no_stream_is_cut(server):
         ("callers_file", '{"callers": {"team": {"wieght": 1}}}', "team: wieght: not weight"),
         ("callers_file", '{"default": {"open_requests": 0}}', "default: open_requests: must be an integer"),
         ("api_key_file", "made-up made-up", "only caller=NAME may follow"),
+        ("callers_file", '{"callers": {"team ": {}}}', '"team ": a name begins or ends with a space'),
+        ("api_key_file", 'made-up caller="a"', "line 1: write a caller's name without quotes"),
+        ("api_key_file", "made-up caller='a'", "line 1: write a caller's name without quotes"),
         ("api_key_file", "made-up caller=", "line 1: a caller's name is 1 to 255"),
         ("api_key_file", "made-up caller=a # b", "line 1: a caller's name is 1 to 255"),
         ("api_key_file", "made-up caller=a\nmade-up", "lines 1 and 2 give one key to two callers"),
@@ -270,6 +273,12 @@ def test_bad_file_stops_the_server(failed_start, tiny, tmp_path, flag, text, cau
     log = failed_start(tiny(), **{flag: tmp_path / "file"})
     assert cause in log
     assert "made-up" not in log
+
+
+def test_limits_for_a_label_that_is_no_name_get_a_warning(start_server, tiny, tmp_path):
+    (tmp_path / "file").write_text('{"callers": {"key-line-2": {}, "anonymous": {}, "team": {}}}')
+    log = start_server(tiny(), callers_file=tmp_path / "file").log
+    assert re.findall(r'warning: --callers-file: "(.*?)"', log) == ["key-line-2", "anonymous"]
 
 
 def test_bad_header_stops_the_server(failed_start, tiny):
