@@ -3,6 +3,7 @@
 import codecs
 import contextlib
 import http
+import os
 import secrets
 import shutil
 import socket
@@ -131,6 +132,20 @@ def test_a_leader_in_two_parts_waits_for_a_host_and_says_so(make_hosts, plain, t
     hosts.start(1, part="workers")
     with client_of(router) as client:
         assert_same_model(client, plain)
+
+
+@pytest.mark.full
+def test_nccl_meets_over_the_link_on_each_hosts_own_gpus(make_hosts, start_server, emulated_dir, tiny):
+    model = TinyModel(layers=1, hidden=128, heads=4, kv_heads=2, head_size=64, intermediate=128)
+    flags = {"device": "cuda", "draft": "none", "max_context": 64, "max_sequences": 1, "frozen_seconds": 600}
+    flags |= {"max_batch_tokens": 64, "bin_dir": emulated_dir}
+    hosts = make_hosts(model, tensor_parallel=4)
+    other = hosts.start(1, os.environ | {"NCCL_HOSTID": "1"}, **flags)
+    leader = hosts.lead(os.environ | {"NCCL_HOSTID": "0"}, **flags)
+    assert "rank 2 has GPU 0 of host 1" in other.log
+    assert "rank 3 has GPU 1 of host 1" in other.log
+    request = endless_request(prompt_ids(5), 3)
+    assert leader.run(request) == start_server(tiny(model), **flags).run(request)
 
 
 # ---- Hosts that differ

@@ -5,6 +5,7 @@
  *   its state is polled, and then takes a thread. NCCL_COMM_BLOCKING overrides the caller's choice.
  * - A collective's size picks its algorithm. Each is connected at its first use, which needs free memory.
  * - A collective waits for a lost rank for ever, and reports nothing. Two ranks cannot share a device.
+ *   NCCL_HOSTID tells hosts apart; here it is a number.
  * - ncclCommAbort frees what waits at once, but does not return while a graph holds a collective. It opens a
  *   context on the calling thread's device.
  *
@@ -168,7 +169,9 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int nranks, ncclUniqueId c
     auto *mailboxes = static_cast<mailbox *>(mapping);
     int device;
     cudaGetDevice(&device);
-    mailboxes[rank].device_plus_one = device + 1;
+    const char *host = getenv("NCCL_HOSTID");
+    if (host) fprintf(stderr, "rank %d has GPU %d of host %s\n", rank, device, host);
+    mailboxes[rank].device_plus_one = (host ? atoi(host) * MAX_RANKS : 0) + device + 1;
     const std::shared_ptr<member> self(new member{mailboxes, rank, nranks, device, {false}});
     *comm = new ncclComm{self, is_blocking(*config)};
     if (!(*comm)->blocking) return ncclInProgress;
