@@ -70,12 +70,14 @@ static bool judge_next(const struct guard *guard)
     }
     /* The mechanism is the listener's, so NULL is that of a folder's socket, which its permissions guard. */
     const struct span mechanism = {(const char *)frames[ZAP_MECHANISM], sizes[ZAP_MECHANISM]};
-    const bool allowed = span_is(mechanism, "NULL") ||
-                         (sizes[ZAP_PUBLIC_KEY] == LINK_KEY_BYTES &&
-                          sodium_memcmp(frames[ZAP_PUBLIC_KEY], guard->allowed, LINK_KEY_BYTES) == 0);
+    const bool is_local = span_is(mechanism, "NULL");
+    const bool allowed =
+        is_local || (sizes[ZAP_PUBLIC_KEY] == LINK_KEY_BYTES &&
+                     sodium_memcmp(frames[ZAP_PUBLIC_KEY], guard->allowed, LINK_KEY_BYTES) == 0);
     CHECK(sizes[ZAP_REQUEST_ID] <= LINK_KEY_BYTES);
     const struct span id = {(const char *)frames[ZAP_REQUEST_ID], sizes[ZAP_REQUEST_ID]}, none = {"", 0};
-    const struct span reply[] = {span_of("1.0"), id, span_of(allowed ? "200" : "400"), none, none};
+    const struct span user = span_of(is_local ? "" : "host");
+    const struct span reply[] = {span_of("1.0"), id, span_of(allowed ? "200" : "400"), none, user};
     for (size_t i = 0; i < COUNT_OF(reply); i++)
         zmq_send(guard->socket, reply[i].data, reply[i].size, ZMQ_SNDMORE);
     zmq_send(guard->socket, "", 0, 0);
@@ -111,6 +113,12 @@ void link_key_guard(const struct link_key *key, void *context)
     CHECK(zmq_bind(guard->socket, "inproc://zeromq.zap.01") == 0);
     pthread_t thread;
     CHECK(pthread_create(&thread, NULL, keep_guard, guard) == 0 && pthread_detach(thread) == 0);
+}
+
+bool link_key_was_shown(const zmq_msg_t *frame)
+{
+    const char *user = zmq_msg_gets(frame, "User-Id");
+    return user && *user;
 }
 
 /* ---- Sockets */

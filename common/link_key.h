@@ -5,6 +5,7 @@
 #pragma once
 
 #include <stdint.h>
+#include <zmq.h>
 
 #include "common/address.h"
 
@@ -22,6 +23,9 @@ bool link_key_read(const char *path, struct link_key *key, struct error *err);
 /* Starts the thread that checks the keys of those who connect to the sockets of `context`. Call it once,
  * before any listens. It ends with the context. */
 void link_key_guard(const struct link_key *key, void *context);
+
+/* Whether the frame's sender has passed that check, and so has not come through a folder's socket. */
+bool link_key_was_shown(const zmq_msg_t *frame);
 
 /* Listens at the address if it is a number that this host has, and otherwise on every interface. Port 0 is
  * replaced by the one taken. What the socket binds later is not encrypted. */

@@ -103,9 +103,9 @@ static enum link_event_kind take_reply(struct link *link, struct received *recei
 {
     const Lockstep__Worker__V1__Reply *reply = message_unpack(
         &lockstep__worker__v1__reply__descriptor, received->frames[FRAME_REPLY], &link->reply_arena, err);
+    if (is_across_hosts(link) && !hosts_screen(link, reply, received)) return LINK_QUIET;
     if (!reply) return LINK_BROKEN;
     const bool is_question = reply->kind_case == LOCKSTEP__WORKER__V1__REPLY__KIND_QUESTION;
-    if (is_question && is_across_hosts(link) && !hosts_screen(link, reply, received)) return LINK_QUIET;
     if (is_question && !check_question(link, reply->question, err)) return LINK_BROKEN;
     if (reply->rank >= link->rank_count || reply->kind_case == LOCKSTEP__WORKER__V1__REPLY__KIND__NOT_SET) {
         error_set(err, ERROR_INTERNAL, "a message from rank %u makes no sense", reply->rank);
@@ -131,11 +131,12 @@ static bool receive_one(struct link *link, struct link_event *event)
     zmq_msg_t *parts = received.parts;
     size_t count = 0;
     for (size_t i = 0; i < FRAME_COUNT; i++) zmq_msg_init(&parts[i]);
-    for (bool more = true;
-         more && count < FRAME_COUNT && zmq_msg_recv(&parts[count], link->socket.handle, ZMQ_DONTWAIT) >= 0;
-         count++) {
-        received.frames[count] = (struct span){zmq_msg_data(&parts[count]), zmq_msg_size(&parts[count])};
-        more = zmq_msg_more(&parts[count]);
+    /* Frames to spare replace the last, or they would be taken for the next message. */
+    for (bool more = true; more; count++) {
+        const size_t i = MIN(count, (size_t)FRAME_ROWS);
+        if (zmq_msg_recv(&parts[i], link->socket.handle, ZMQ_DONTWAIT) < 0) break;
+        received.frames[i] = (struct span){zmq_msg_data(&parts[i]), zmq_msg_size(&parts[i])};
+        more = zmq_msg_more(&parts[i]);
     }
     if (count > 0) event->kind = take_reply(link, &received, &event->error);
     arena_clear(&link->reply_arena);

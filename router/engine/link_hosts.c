@@ -1,5 +1,6 @@
 /* What only a group across hosts needs: who may join, where the ranks find each other, and their beats. */
 #include "common/clock.h"
+#include "common/link_key.h"
 #include "common/log.h"
 #include "common/memory.h"
 #include "common/message.h"
@@ -67,11 +68,16 @@ static void refuse(struct link *link, struct span identity, uint32_t host, struc
     hosts_note_refusal(link, &cause);
 }
 
+static bool is_of_another_host(const struct link *link, uint32_t rank)
+{
+    return rank < link->rank_count && host_of_rank(link->settings, rank) > 0;
+}
+
 /* A newcomer must not end a group that works. If it replaces a host that has died, it has only to wait. */
 static bool check_place(const struct link *link, const Lockstep__Worker__V1__Reply *reply, struct error *err)
 {
     const uint32_t host = reply->question->host_index;
-    if (reply->rank >= link->rank_count || host_of_rank(link->settings, reply->rank) != host)
+    if (!is_of_another_host(link, reply->rank) || host_of_rank(link->settings, reply->rank) != host)
         return error_set(err, ERROR_INVALID, "--rank: %u is not a rank of that host", reply->rank);
     return link->ranks[reply->rank].state == RANK_ABSENT ||
            error_set(err, ERROR_UNAVAILABLE, "--host-index: another host has joined as %u", host);
@@ -80,11 +86,19 @@ static bool check_place(const struct link *link, const Lockstep__Worker__V1__Rep
 bool hosts_screen(struct link *link, const Lockstep__Worker__V1__Reply *reply,
                   const struct received *received)
 {
+    if (!link_key_was_shown(&received->parts[FRAME_REPLY])) return true;
     struct error cause;
-    const uint32_t host = reply->question->host_index;
-    if (host == 0 || (check_question(link, reply->question, &cause) && check_place(link, reply, &cause)))
+    if (reply && reply->kind_case == LOCKSTEP__WORKER__V1__REPLY__KIND_QUESTION) {
+        if (check_question(link, reply->question, &cause) && check_place(link, reply, &cause)) return true;
+        refuse(link, received->frames[FRAME_IDENTITY], reply->question->host_index, cause);
+        return false;
+    }
+    if (reply && reply->kind_case != LOCKSTEP__WORKER__V1__REPLY__KIND__NOT_SET &&
+        is_of_another_host(link, reply->rank))
         return true;
-    refuse(link, received->frames[FRAME_IDENTITY], host, cause);
+    send_sender_away(link, received);
+    error_set(&cause, ERROR_INVALID, "a message from another host that makes no sense");
+    hosts_note_refusal(link, &cause);
     return false;
 }
 

@@ -164,7 +164,8 @@ void hosts_translate_folder(const struct link *link, Lockstep__Worker__V1__Order
 /* Keeps the cause for link_trouble, and logs it unless it has just done so. */
 void hosts_note_refusal(struct link *link, const struct error *cause);
 
-/* Tells a rank of another host if it cannot join. */
+/* Whether to heed a message. If it is another host's and makes no sense, or its sender cannot join, that is
+ * told so and nothing else is disturbed. `reply` is NULL if it could not be unpacked. */
 bool hosts_screen(struct link *link, const Lockstep__Worker__V1__Reply *reply,
                   const struct received *received);
 void hosts_admit(struct link *link, struct rank *rank, Lockstep__Worker__V1__Question *question);

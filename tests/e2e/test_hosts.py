@@ -193,6 +193,19 @@ def test_a_host_that_differs_is_refused_by_name(make_hosts, plain, tiny, differe
         assert_same_model(client, plain)
 
 
+# Replies of step.proto, and how the Order that answers each begins.
+END, REFUSE = b"\x08\x05", b"\x08\x09"
+NONSENSE = [
+    ([b"\xff"], END),  # No Reply at all.
+    ([b"\x08\x01"], END),  # Of no kind.
+    ([b"\x08\x63\x12\x00"], END),  # Rank 99's Hello.
+    ([b"\x2a\x00"], END),  # Staged, for a rank of host 0.
+    ([b"\x22\x00"], REFUSE),  # A Question that claims to be host 0's.
+    ([b"\x08\x01\x4a\x00", b"", b"more", b"\xff"], END),  # A Beat with frames to spare.
+    ([b"\x22\x00"], REFUSE),
+]
+
+
 def test_newcomers_and_stray_connections_leave_a_serving_group_alone(make_hosts, plain, differences):
     hosts = make_hosts()
     leader, (other,) = hosts.start_all()
@@ -213,6 +226,11 @@ def test_newcomers_and_stray_connections_leave_a_serving_group_alone(make_hosts,
             probe.sendall(b"GET /health HTTP/1.1\r\n\r\n")
             while probe.recv(1024):
                 pass
+    with hosts.connect() as peer:
+        for frames, answer in NONSENSE:
+            peer.send_multipart(frames)
+            assert peer.recv_multipart()[1].startswith(answer), frames
+    assert "refused a message from another host that makes no sense" in leader.log
     assert_same_model(leader, plain)
     assert leader.workers + other.workers == workers
 

@@ -1,15 +1,19 @@
 """One server over several hosts: on loopback, or in network namespaces that are made here."""
 
 import contextlib
+import hashlib
 import ipaddress
 import secrets
 import shlex
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
+
+import zmq
+from zmq.utils import z85
 
 from support.server import Server, ServerProcess, serve_arguments
 from support.tools import free_ports
@@ -73,6 +77,15 @@ class Network:
         return folder
 
 
+def derive_pair(key_file: Path, purpose: str) -> tuple[bytes, bytes]:
+    """The public and the secret key, as common/link_key.c has libsodium make them."""
+    seed = hashlib.blake2b(
+        key_file.read_bytes().strip(), digest_size=32, key=f"lockstep link: {purpose}".encode()
+    )
+    secret = z85.encode(hashlib.sha512(seed.digest()).digest()[:32])
+    return zmq.curve_public(secret), secret
+
+
 class Hosts:
     """Starts hosts with the same flags, each on a copy of the model. All end with the `with` statement."""
 
@@ -120,6 +133,18 @@ class Hosts:
     def start_all(self) -> tuple[Server, list[ServerProcess]]:
         others = [self.start(index) for index in range(1, self.flags["hosts"])]
         return self.lead(), others
+
+    @contextlib.contextmanager
+    def connect(self) -> Iterator[zmq.Socket[bytes]]:
+        """To the router, with the key."""
+        with zmq.Context() as context, context.socket(zmq.DEALER) as peer:
+            peer.linger, peer.rcvtimeo = 0, 60000
+            peer.curve_serverkey, _ = derive_pair(self.flags["link_key_file"], "listening")
+            peer.curve_publickey, peer.curve_secretkey = derive_pair(
+                self.flags["link_key_file"], "connecting"
+            )
+            peer.connect(f"tcp://{self.flags['leader']}")
+            yield peer
 
     def __enter__(self) -> Self:
         return self
