@@ -74,7 +74,9 @@ struct channel *channel_open_tcp(void *context, const struct link_key *key, stru
 {
     struct channel *channel = create(peer);
     const int retry_milliseconds = end == CHANNEL_CONNECT_ONCE ? -1 : 100;
+    const int64_t most_bytes = end == CHANNEL_BIND ? 2 * CHANNEL_FRAME_BYTES : -1;
     if (!create_sockets(channel, context, end != CHANNEL_BIND) ||
+        zmq_setsockopt(channel->socket, ZMQ_MAXMSGSIZE, &most_bytes, sizeof most_bytes) != 0 ||
         zmq_setsockopt(channel->socket, ZMQ_RECONNECT_IVL, &retry_milliseconds, sizeof(int)) != 0)
         fail(channel, ERROR_INTERNAL, err);
     else if (end == CHANNEL_BIND ? link_key_listen(key, channel->socket, address, err)

@@ -19,6 +19,10 @@ enum channel_end {
 
 enum { CHANNEL_FOREVER = -1, CHANNEL_ARRIVAL_MILLISECONDS = 60000 };
 
+/* Send no more in one frame to an end that binds over TCP. It hangs up on much longer ones, since ZeroMQ
+ * would hold a stranger's first frame whole before it asked for the key. */
+enum { CHANNEL_FRAME_BYTES = 4 << 20 };
+
 /* Opens the socket `name` in `folder`. `peer` is what errors call the other end. `context` is ZeroMQ's. */
 struct channel *channel_open(void *context, const char *folder, const char *name, enum channel_end end,
                              const char *peer, struct error *err);

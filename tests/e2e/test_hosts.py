@@ -193,6 +193,8 @@ def test_a_host_that_differs_is_refused_by_name(make_hosts, plain, tiny, differe
         assert_same_model(client, plain)
 
 
+# ZeroMQ's RFC 23. A command of any length may follow, before the key is asked for.
+CURVE_GREETING = b"\xff" + bytes(8) + b"\x7f\x03\x00" + b"CURVE".ljust(52, b"\0")
 # Replies of step.proto, and how the Order that answers each begins.
 END, REFUSE = b"\x08\x05", b"\x08\x09"
 NONSENSE = [
@@ -226,6 +228,8 @@ def test_newcomers_and_stray_connections_leave_a_serving_group_alone(make_hosts,
             probe.sendall(b"GET /health HTTP/1.1\r\n\r\n")
             while probe.recv(1024):
                 pass
+        with socket.create_connection(("127.0.0.1", port)) as stranger, pytest.raises(ConnectionError):
+            stranger.sendall(CURVE_GREETING + b"\x06" + (1 << 30).to_bytes(8) + bytes(64 << 20))
     with hosts.connect() as peer:
         for frames, answer in NONSENSE:
             peer.send_multipart(frames)

@@ -17,23 +17,32 @@ struct group {
     int timeout_milliseconds;            /* Once all have met, heartbeats tell who is lost. */
 };
 
+static bool send_part(struct channel *channel, struct span part, struct error *err)
+{
+    for (; part.size > CHANNEL_FRAME_BYTES; part = span_from(part, CHANNEL_FRAME_BYTES))
+        if (!channel_send(channel, (struct span){part.data, CHANNEL_FRAME_BYTES}, true, err)) return false;
+    return channel_send(channel, part, false, err);
+}
+
 static bool receive_part(struct group *group, uint32_t rank, char *part, size_t part_bytes, struct error *err)
 {
-    struct span frame;
-    if (!channel_receive(group->channels[rank], group->timeout_milliseconds, &frame, err)) return false;
-    if (frame.size != part_bytes)
-        return error_set(err, ERROR_INTERNAL,
-                         "rank %u: sent %zu bytes, not %zu; all ranks need the same flags", rank, frame.size,
-                         part_bytes);
-    memcpy(part, frame.data, part_bytes);
-    return true;
+    size_t bytes = 0;
+    do {
+        struct span frame;
+        if (!channel_receive(group->channels[rank], group->timeout_milliseconds, &frame, err)) return false;
+        if (bytes + frame.size <= part_bytes) memcpy(part + bytes, frame.data, frame.size);
+        bytes += frame.size;
+    } while (channel_has_more(group->channels[rank]));
+    return bytes == part_bytes ||
+           error_set(err, ERROR_INTERNAL, "rank %u: sent %zu bytes, not %zu; all ranks need the same flags",
+                     rank, bytes, part_bytes);
 }
 
 bool group_gather(struct group *group, void *parts, size_t part_bytes, struct error *err)
 {
     const struct span own = {(char *)parts + group->rank * part_bytes, part_bytes};
     for (uint32_t rank = 0; rank < group->ranks; rank++)
-        if (rank != group->rank && !channel_send(group->channels[rank], own, false, err)) return false;
+        if (rank != group->rank && !send_part(group->channels[rank], own, err)) return false;
     for (uint32_t rank = 0; rank < group->ranks; rank++)
         if (rank != group->rank &&
             !receive_part(group, rank, (char *)parts + rank * part_bytes, part_bytes, err))

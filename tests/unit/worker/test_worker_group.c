@@ -4,8 +4,10 @@
 #include <stdlib.h>
 #include <zmq.h>
 
+#include "common/memory.h"
 #include "tests/unit/unit.h"
 #include "tests/unit/worker/support.h"
+#include "worker/channel.h"
 #include "worker/group/group.h"
 
 enum { RANKS = 3 };
@@ -19,6 +21,17 @@ struct member {
     struct error err;
 };
 
+static bool gathers_parts_of_several_frames(struct group *group, struct member *member)
+{
+    const uint32_t words = 2 * CHANNEL_FRAME_BYTES / sizeof(uint32_t) + 3;
+    uint32_t *parts = NEW_ARRAY(uint32_t, RANKS * words);
+    for (uint32_t i = member->rank * words; i < (member->rank + 1) * words; i++) parts[i] = i;
+    bool ok = group_gather(group, parts, words * sizeof *parts, &member->err);
+    for (uint32_t i = 0; i < RANKS * words; i++) ok &= parts[i] == i;
+    free(parts);
+    return ok;
+}
+
 static void *take_part(void *argument)
 {
     struct member *member = argument;
@@ -27,7 +40,8 @@ static void *take_part(void *argument)
     member->least = 10 - member->rank;
     member->broadcast = 20 + member->rank;
     member->agreed = group && group_least(group, &member->least, &member->err) &&
-                     group_broadcast(group, &member->broadcast, sizeof member->broadcast, &member->err);
+                     group_broadcast(group, &member->broadcast, sizeof member->broadcast, &member->err) &&
+                     gathers_parts_of_several_frames(group, member);
     pthread_barrier_wait(member->all_agree);
     if (member->agreed) member->id = group_id(group);
     if (member->agreed && member->rank != 0)
