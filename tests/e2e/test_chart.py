@@ -221,6 +221,13 @@ def test_a_groups_other_hosts_get_gpus_and_the_links_key_but_no_other_secret(off
     assert [each["secret"]["secretName"] for each in other["volumes"] if "secret" in each] == ["link"]
 
 
+def test_a_groups_other_hosts_drain_for_as_long_as_its_router(offline):
+    leader, other = pods_of_group(offline.render(GROUP | {"drain": {"seconds": 600}}))
+    for pod in leader, other:
+        assert "--drain-seconds=600" in pod["spec"]["containers"][0]["args"]
+        assert pod["spec"]["terminationGracePeriodSeconds"] == 615
+
+
 def test_groups_have_names_of_their_own_that_leave_room_for_their_pods(offline):
     names = set()
     for release in "chat", "x" * 52 + "a", "x" * 52 + "b":
@@ -360,6 +367,7 @@ def test_the_chart_has_the_programs_version(bin_dir):
         ({"workers": {"gpus": 17}}, "gpus"),
         ({"workers": {"gpu": 1}}, "gpu"),
         ({"drain": {"seconds": "2m"}}, "seconds"),
+        ({"flags": {"drain-delay-seconds": 30}}, "drain-delay-seconds"),
         ({"model": {"name": "/elsewhere"}}, "name"),
         ({"model": {"name": "/models/a"}}, "model.volume: required"),
         ({"flags": {"grpc-listen": "127.0.0.1:1"}}, "grpc-listen"),

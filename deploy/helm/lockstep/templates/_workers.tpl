@@ -21,6 +21,10 @@ once and together. Their supervisor finds frozen ranks, so they need no probe.
     - serve
     - --part=workers
     {{- include "lockstep.flags" $ | nindent 4 }}
+    {{- if .leaderWorkerSet.enabled }}
+    {{- /* A host without a router keeps its ranks for this long after SIGTERM. */}}
+    - --drain-seconds={{ int .drain.seconds }}
+    {{- end }}
   resources: {{ toJson $resources }}
   volumeMounts:
     {{- include "lockstep.mounts" $ | nindent 4 }}
