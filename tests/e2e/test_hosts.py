@@ -397,6 +397,7 @@ def test_a_host_that_stays_cut_off_frees_its_memory_and_joins_again(make_hosts, 
     assert gather(stream) == expected
 
 
+@pytest.mark.full
 def test_one_host_joins_a_new_leader_and_an_impatient_one_ends(make_hosts, plain):
     hosts = make_hosts(count=3)
     patient, impatient, leader = hosts.start(1), hosts.start(2, leader_seconds=1), hosts.lead()
