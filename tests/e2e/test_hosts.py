@@ -122,6 +122,13 @@ def test_hosts_in_namespaces_change_no_bit(make_hosts, serve, tiny, model, count
     assert leader.get_model().fingerprint == alone.get_model().fingerprint
 
 
+@pytest.mark.full
+def test_a_gather_may_be_longer_than_any_frame_that_a_rank_takes(make_hosts, serve, tiny):
+    model, request = TinyModel(layers=1, intermediate=65536), endless_request(prompt_ids(200), 2)
+    leader, _ = make_hosts(model).start_all()
+    assert leader.run(request) == serve(tiny(model)).run(request)
+
+
 @pytest.mark.parametrize("name", ["localhost", full("[::1]")])
 def test_a_leader_in_two_parts_waits_for_a_host_and_says_so(make_hosts, plain, tmp_path_factory, name):
     hosts = make_hosts()
