@@ -6,9 +6,11 @@ from pathlib import Path
 
 import pytest
 
+from support.adapters import write_adapter
+from support.admin import load_adapter
 from support.callers import COMPLETIONS, HEADER, Caller, named, used, wait_for_open, with_key
 from support.client import score_request
-from support.examples import endless_request
+from support.examples import changed, endless_request
 from support.faults import steps_held
 from support.http_api import connect
 from support.observing import metrics, wait_for_metric
@@ -29,6 +31,12 @@ ENDLESS = {"max_tokens": 4000, "ignore_eos": True}
 def stack():
     with contextlib.ExitStack() as opened:
         yield opened
+
+
+@pytest.fixture
+def keys(tmp_path):
+    (tmp_path / "keys").write_text("first-key\nsecond-key\n")
+    return tmp_path / "keys"
 
 
 class Stepper:
@@ -83,6 +91,26 @@ def scored_items(caller, stack):
     return start_all(caller, stack, [score_request(prompt_ids(8, seed), *items) for seed in range(2)])
 
 
+def assert_starts_within_8_steps(server, faults, stack, flood, short):
+    first, second = with_key(server, "first-key"), with_key(server, "second-key")
+    stepper = Stepper(faults)
+    wait_for_open(server, "key-line-1", flood(first, stack))
+    for _ in range(12):  # It has taken all the slots and blocks that it can.
+        stepper.step()
+
+    before = metrics(server.http_url)["steps_total"]
+    stream = second.start(short)
+    wait_for_open(server, "key-line-2", 1)
+    for _ in range(MOST_STEPS):
+        stepper.step()
+    wait_for_metric(server, "steps_total", before + MOST_STEPS)
+    wait_until(lambda: used(server, "completion_tokens_total", "key-line-2") > 0, "its first token", 10)
+
+    stack.close()
+    faults.go_on("step")
+    assert gather(stream) == first.run(short)
+
+
 @pytest.mark.parametrize(
     ("flood", "flags"),
     [
@@ -96,26 +124,27 @@ def scored_items(caller, stack):
     ],
     ids=lambda value: getattr(value, "__name__", None) or ("small cache" if value else "default"),
 )
-def test_short_request_starts_within_8_steps(start_server, tiny, faults, tmp_path, stack, flood, flags):
-    (tmp_path / "keys").write_text("first-key\nsecond-key\n")
-    server = start_server(tiny(MODEL), api_key_file=tmp_path / "keys", **faults.flags, **flags)
-    first, second = with_key(server, "first-key"), with_key(server, "second-key")
-    stepper = Stepper(faults)
-    wait_for_open(server, "key-line-1", flood(first, stack))
-    for _ in range(12):  # It has taken all the slots and blocks that it can.
-        stepper.step()
+def test_short_request_starts_within_8_steps(start_server, tiny, faults, keys, stack, flood, flags):
+    server = start_server(tiny(MODEL), api_key_file=keys, **faults.flags, **flags)
+    assert_starts_within_8_steps(server, faults, stack, flood, SHORT)
 
-    before = metrics(server.http_url)["steps_total"]
-    stream = second.start(SHORT)
-    wait_for_open(server, "key-line-2", 1)
-    for _ in range(MOST_STEPS):
-        stepper.step()
-    wait_for_metric(server, "steps_total", before + MOST_STEPS)
-    wait_until(lambda: used(server, "completion_tokens_total", "key-line-2") > 0, "its first token", 10)
 
-    stack.close()
-    faults.go_on("step")
-    assert gather(stream) == first.run(SHORT)
+def test_short_request_on_an_adapter_starts_beside_a_flood_on_adapters(
+    start_server, tiny, faults, keys, stack, tmp_path
+):
+    names = [f"adapter-{seed}" for seed in range(4)]
+
+    def on_adapters(caller, stack):
+        requests = [endless_request(prompt_ids(8, seed), None, model=names[seed % 3]) for seed in range(600)]
+        return start_all(caller, stack, requests)
+
+    (admin := tmp_path / "admin").write_text("admin-key\n")
+    flags = {"api_key_file": keys, "admin_key_file": admin, "weights_dir": tmp_path}
+    server = start_server(tiny(MODEL), **flags, **faults.flags)
+    for seed, name in enumerate(names):
+        folder = write_adapter(tmp_path / name, MODEL, seed=seed)
+        load_adapter(server, name, folder, metadata=[("authorization", "Bearer admin-key")])
+    assert_starts_within_8_steps(server, faults, stack, on_adapters, changed(SHORT, model=names[3]))
 
 
 def test_floods_that_have_filled_the_queue_leave_room_for_another_caller(start_server, tiny, stack):
