@@ -19,6 +19,8 @@ static const struct flood {
     {"batches on a long prefix", {400, 1700, 20, .shared_tokens = 1690, .is_batch = true}, 1, 1},
     {"choices", {12, 100, 60, .choices = MOST_BRANCHES}, 16, 1},
     {"choices of long prompts", {12, 1000, 40, .choices = MOST_BRANCHES}, 1, 1},
+    {"more prompts with choices than spare states", {60, 20, 60, .choices = MOST_BRANCHES}, 16, 1},
+    {"stalled choices", {12, 500, 40, .choices = MOST_BRANCHES, .stalls = true}, 1, 1},
     {"long prompts", {300, FAKE_CONTEXT - 8, .max_tokens = 8}, 8, 1},
     {"prompts that each fill the cache", {3, FAKE_CONTEXT - 8, .max_tokens = 8}, 1, 1},
     {"scoring", {300, 500, .scores = true}, 8, 1},
@@ -98,6 +100,27 @@ START_TEST(a_short_request_has_its_first_token_within_eight_steps)
 }
 END_TEST
 
+/* The flood's last sequence frees little, since its stem has the pages, and a third caller keeps running. */
+START_TEST(a_stem_that_fills_the_cache_gives_way_to_a_short_request)
+{
+    const struct flood flood = {.load = {1, 1900, 100, .choices = MOST_BRANCHES}, .contexts = 1};
+    struct sim sim = flooded_sim(&flood, PLAIN);
+    struct crowd crowds[] = {crowd_create(1, 1, flood.load),
+                             crowd_create(2, 1, (struct load){1, 8, .max_tokens = 100})};
+    crowds_run(crowds, 1, &sim, 4);
+    crowds_run(crowds, COUNT_OF(crowds), &sim, 10);
+    struct client client;
+    client_start(&client, from_caller(forking_request(1, 0, 100, 3), 3, 1), sim.scheduler, false);
+    crowds_run(crowds, COUNT_OF(crowds), &sim, MOST_STEPS);
+    ck_assert_uint_gt(client.output_count, 0);
+    sim_finish(&sim, &client);
+    require_solo_transcript(&client);
+    request_destroy(client.request);
+    for (size_t i = 0; i < COUNT_OF(crowds); i++) crowd_destroy(&crowds[i], &sim);
+    sim_destroy(&sim);
+}
+END_TEST
+
 /* It needs many steps for its prompt, and without a prefix cache it loses all of them when it is preempted.
  */
 START_TEST(a_request_that_fills_the_cache_ends_beside_endless_short_ones)
@@ -129,5 +152,6 @@ void add_tests(TCase *tests)
     if (sodium_init() < 0) abort();
     tcase_add_loop_test(tests, a_short_request_has_its_first_token_within_eight_steps, 0,
                         COUNT_OF(FLOODS) * SETTINGS);
+    tcase_add_test(tests, a_stem_that_fills_the_cache_gives_way_to_a_short_request);
     tcase_add_loop_test(tests, a_request_that_fills_the_cache_ends_beside_endless_short_ones, 0, 4);
 }
