@@ -80,7 +80,10 @@ void charge_rows(struct scheduler *scheduler, struct tenant *tenant, enum row_ki
 {
     struct row_account *account = &tenant->rows[kind];
     if (rows == 0) return;
-    account->time += (double)rows / tenant->weight;
+    /* Taking turns keeps an account within this of the common time. One that is short of masks or of room in
+     * the report would fall behind without end, and those who use what it leaves would run ahead. */
+    const double common = scheduler->row_times[kind], reach = 2.0 * scheduler->capacity.batch_rows;
+    account->time = MIN(MAX(account->time + (double)rows / tenant->weight, common - reach), common + reach);
     account->served += account->served_step != scheduler->step;
     account->served_step = scheduler->step;
     /* The common time moves on even for those who come and go, who would otherwise always be first. */

@@ -170,6 +170,24 @@ START_TEST(a_callers_costly_grammars_hold_others_up_as_one_does)
 }
 END_TEST
 
+/* One caller's streams are short of masks, so another has long had most of the rows. */
+START_TEST(rows_that_a_caller_could_not_use_earn_it_no_lasting_lead)
+{
+    struct capacity capacity = AMPLE;
+    capacity.slots = 16;
+    capacity.batch_rows = 16;
+    capacity.mask_places = 1;
+    struct sim sim = sim_create(capacity, (struct scheduler_options){0}, 0);
+    struct crowd crowds[] = {crowd_create(1, 1, (struct load){6, 1, 60, .grammar = 1}),
+                             crowd_create(2, 1, (struct load){6, 1, .max_tokens = 60}),
+                             crowd_create(3, 1, (struct load){1, 1, 4, .grammar = 1})};
+    crowds_run(crowds, 2, &sim, 1000);
+    crowds_run(crowds, 3, &sim, 200);
+    ck_assert_uint_gt(crowds[2].finished, 0);
+    destroy_all(crowds, COUNT_OF(crowds), &sim);
+}
+END_TEST
+
 START_TEST(requests_start_in_order_of_priority_and_then_of_arrival)
 {
     static const int64_t priorities[] = {INT64_MAX, 0, -3, 0, INT64_MIN, 7};
@@ -294,6 +312,7 @@ void add_tests(TCase *tests)
     tcase_add_test(tests, what_a_heavy_caller_leaves_goes_to_a_light_one);
     tcase_add_loop_test(tests, callers_do_not_keep_preempting_each_other, 0, 6);
     tcase_add_test(tests, a_callers_costly_grammars_hold_others_up_as_one_does);
+    tcase_add_test(tests, rows_that_a_caller_could_not_use_earn_it_no_lasting_lead);
     tcase_add_loop_test(tests, requests_start_in_order_of_priority_and_then_of_arrival, 0, 2);
     tcase_add_loop_test(tests, an_urgent_request_preempts_only_its_own_caller, 0, 4);
     tcase_add_loop_test(tests, a_flood_leaves_another_callers_prefix_in_the_cache, 0, 12);
