@@ -45,7 +45,9 @@ set_target_properties(lockstep_cuda PROPERTIES CUDA_STANDARD 17 CUDA_STANDARD_RE
 if(CMAKE_CUDA_ARCHITECTURES MATCHES "virtual")
     message(FATAL_ERROR "CMAKE_CUDA_ARCHITECTURES: name real architectures only, such as 90a.")
 endif()
-list(TRANSFORM CMAKE_CUDA_ARCHITECTURES APPEND -real REGEX "^[0-9]+[a-z]?$" OUTPUT_VARIABLE real_architectures)
+# Every card of compute capability 9.0 is given the kernels with wgmma, which plain sm_90 lacks.
+list(TRANSFORM CMAKE_CUDA_ARCHITECTURES REPLACE "^90(-real)?$" 90a OUTPUT_VARIABLE real_architectures)
+list(TRANSFORM real_architectures APPEND -real REGEX "^[0-9]+[a-z]?$")
 set_target_properties(lockstep_cuda PROPERTIES CUDA_ARCHITECTURES "${real_architectures}")
 
 # Without exceptions or guarded statics the objects need no C++ library, so C programs link them as they are.

@@ -42,7 +42,7 @@ DEVICE_INLINE merge_factors merge_tops(float &top, float split_top)
 {
     const float before = top;
     top = fmaxf(top, split_top);
-    return {exp2f(before - top), exp2f(split_top - top)};
+    return {exp2_normal(before - top), exp2_normal(split_top - top)};
 }
 
 DEVICE_INLINE float merged(float total, float split, merge_factors factors)
@@ -67,7 +67,7 @@ template <uint32_t Size> DEVICE_INLINE void merge_split(softmax<Size> &total, co
 /* A sink so high that its weight is infinite gives zeros, as it should. */
 DEVICE_INLINE float with_sink(const attention_args &args, uint32_t head, float top, float mass)
 {
-    return args.sinks ? mass + exp2f(fmaf(args.sinks[head], LOG2_OF_E, -top)) : mass;
+    return args.sinks ? mass + exp2_normal(fmaf(args.sinks[head], LOG2_OF_E, -top)) : mass;
 }
 
 /* Adding zero clears the sign of a zero, the one thing that merging an empty split can change. */
@@ -154,7 +154,7 @@ DEVICE_INLINE assignment<Size> assign(const attention_args &args, const work_pie
 
 /* Calls split_done(its number, its softmax) for each split of the block's keys, in warps that have queries.
  */
-template <uint32_t Size, class SplitDone>
+template <bool Together, uint32_t Size, class SplitDone>
 DEVICE_INLINE void walk_keys(const assignment<Size> &own, SplitDone split_done)
 {
     constexpr uint32_t stages = STAGES<Size>, tile_keys = TILE_KEYS<Size>;
@@ -171,15 +171,21 @@ DEVICE_INLINE void walk_keys(const assignment<Size> &own, SplitDone split_done)
 #pragma unroll 1
     for (uint32_t tile = first_tile; tile < end_tile; tile++) {
         cp_async_wait<stages - 2>();
+        if constexpr (Together) show_copies_to_wgmma();
         __syncthreads(); /* This tile has arrived, and every warp has left the one before. */
-        start_tile(tile + stages - 1);
         tile_scores<Size> scores = {};
-        if (own.warp_has_queries) score_keys(scores, own.queries, ring[tile % stages]);
+        if constexpr (Together) {
+            score_keys_together(scores, own.queries, ring[tile % stages],
+                                [&] { start_tile(tile + stages - 1); });
+        } else {
+            start_tile(tile + stages - 1);
+            if (own.warp_has_queries) score_keys(scores, own.queries, ring[tile % stages]);
+        }
         if constexpr (Size > LARGEST_PART)
             add_parts(scores, *reinterpret_cast<part_scores<Size> *>(ring + stages));
-        if (!own.warp_has_queries) continue;
+        if (!Together && !own.warp_has_queries) continue;
         const uint32_t first_key = tile * tile_keys, end_key = first_key + tile_keys;
-        absorb_tile(state, scores, own.queries, ring[tile % stages], first_key);
+        absorb_tile<Together>(state, scores, own.queries, ring[tile % stages], first_key);
         if (end_key < keys.end && end_key != next_boundary(end_key)) continue;
         for (float &mass : state.mass) mass = lanes_sum<QUAD_LANES>(mass);
         split_done(split_of(first_key), state);
@@ -187,12 +193,12 @@ DEVICE_INLINE void walk_keys(const assignment<Size> &own, SplitDone split_done)
     }
 }
 
-template <uint32_t Size>
+template <bool Together, uint32_t Size>
 DEVICE_INLINE void attend_whole(const attention_args &args, const work_piece &piece,
                                 const assignment<Size> &own)
 {
     softmax<Size> total = empty_softmax<Size>();
-    walk_keys(own, [&](uint32_t, const softmax<Size> &split) { merge_split(total, split); });
+    walk_keys<Together>(own, [&](uint32_t, const softmax<Size> &split) { merge_split(total, split); });
 
 #pragma unroll
     for (uint32_t half = 0; half < 2; half++) {
@@ -220,14 +226,14 @@ DEVICE_INLINE void store_split(split_result<Size> &to, const softmax<Size> &spli
     to.mass = split.mass[half];
 }
 
-template <uint32_t Size>
+template <bool Together, uint32_t Size>
 DEVICE_INLINE void attend_piece(const attention_args &args, const work_piece &piece,
                                 const assignment<Size> &own, split_result<Size> *results)
 {
     const result_area area = piece.area;
     const uint32_t first_row = piece.run.first_row;
     const query_place places[2] = {own_place<Size>(args, piece.run, 0), own_place<Size>(args, piece.run, 1)};
-    walk_keys(own, [&](uint32_t index, const softmax<Size> &split) {
+    walk_keys<Together>(own, [&](uint32_t index, const softmax<Size> &split) {
 #pragma unroll
         for (uint32_t half = 0; half < 2; half++) {
             const query_place place = places[half];
@@ -237,20 +243,31 @@ DEVICE_INLINE void attend_piece(const attention_args &args, const work_piece &pi
     });
 }
 
+template <bool Together, uint32_t Size>
+DEVICE_INLINE void attend(const attention_args &args, const work_piece &piece, split_result<Size> *results)
+{
+    const assignment<Size> own = assign<Size>(args, piece);
+    if (piece.area.splits == 0)
+        attend_whole<Together>(args, piece, own);
+    else
+        attend_piece<Together>(args, piece, own, results);
+}
+
 /* ---- Kernels */
 
 template <uint32_t Size>
 __global__ void __launch_bounds__(ATTENTION_THREADS, 2)
-    attention_kernel(attention_args args, work_list list, split_result<Size> *results)
+    attention_kernel(attention_args args, work_list list, split_result<Size> *results, bool has_wgmma)
 {
     take_turn();
     const work_piece &piece = list.pieces[blockIdx.x];
     if (piece.keys.begin >= piece.keys.end || !place_of<Size>(args, piece.run, 0).real) return;
-    const assignment<Size> own = assign<Size>(args, piece);
-    if (piece.area.splits == 0)
-        attend_whole(args, piece, own);
+    /* wgmma pays if all warps have queries. */
+    if (TAKES_WGMMA<Size> && has_wgmma &&
+        place_of<Size>(args, piece.run, BLOCK_QUERIES<Size> - WARP_QUERIES).real)
+        attend<TAKES_WGMMA<Size>>(args, piece, results);
     else
-        attend_piece(args, piece, own, results);
+        attend<false>(args, piece, results);
 }
 
 /* blockIdx.y is the head, and a thread has one element of it. */
@@ -292,7 +309,7 @@ template <uint32_t Size> void launch_attention(cuda_device *device, const attent
         MIN(args.batch.row_count, uint32_t{RUN_MAX_ROWS}) * (args.heads.queries / args.heads.keys);
     const dim3 grid(list.piece_count, args.heads.keys * DIVIDE_UP(run_queries, BLOCK_QUERIES<Size>));
     device_launch(device, "attention", attention_kernel<Size>, {grid, ATTENTION_THREADS, SHARED_BYTES<Size>},
-                  args, list, results);
+                  args, list, results, device->has_wgmma);
     device_launch(device, "merging attention", merge_attention_kernel<Size>,
                   {dim3(MIN(args.batch.row_count, SPREAD_ROWS), args.heads.queries), Size}, args, list,
                   results);

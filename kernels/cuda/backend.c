@@ -1,6 +1,7 @@
 /* The back end's life, its memory and its table of operations. */
 #include <string.h>
 
+#include "common/log.h"
 #include "common/memory.h"
 #include "kernels/cuda/card.h"
 #include "kernels/cuda/graphs.h"
@@ -155,9 +156,23 @@ static const struct backend_ops OPERATIONS = {
     .move = cuda_move,
 };
 
+/* The other kernels give the same bits, so a card whose wgmma does not can still serve. */
+static bool test_kernels(struct cuda_device *device, struct error *err)
+{
+    if (cuda_self_test(&device->base, err)) return true;
+    if (!device->has_wgmma || device->failure.kind != ERROR_NONE) return false;
+    const struct error with_wgmma = *err;
+    device->has_wgmma = false;
+    if (!cuda_self_test(&device->base, err)) return false;
+    log_warning("prompts will be slower, since only the kernels without wgmma passed the self-test: %s",
+                with_wgmma.message);
+    return true;
+}
+
 static bool start(struct cuda_device *device, const struct cuda_options *options, struct error *err)
 {
     if (!card_open(device, options->device, err)) return false;
+    device->has_wgmma &= !options->avoids_wgmma;
     device_check(device, cudaStreamCreateWithFlags(&device->stream, cudaStreamNonBlocking),
                  "creating a stream");
     if (!device_healthy(device, err)) return false;
@@ -165,7 +180,8 @@ static bool start(struct cuda_device *device, const struct cuda_options *options
         device->graphs = graph_cache_create();
         device->operations.replay = cuda_replay;
     }
-    return cuda_self_test(&device->base, err);
+    if (test_kernels(device, err)) return true;
+    return error_prefix(err, "%s failed its self-test, and will not serve", device->base.description);
 }
 
 struct backend *cuda_backend_create(const struct cuda_options *options, struct error *err)

@@ -8,8 +8,11 @@ enum { OLDEST_CAPABILITY = 80 };
 /* The first card and driver whose graphs can start a kernel before the previous one has ended. */
 enum { EARLY_START_CAPABILITY = 90, EARLY_START_DRIVER = 12030 };
 
+/* Neither earlier nor later cards have the instruction. */
+enum { WGMMA_GENERATION = 9 };
+
 /* Raise it with any change to a kernel that changes a bit. */
-enum { ARITHMETIC_VERSION = 2 };
+enum { ARITHMETIC_VERSION = 3 };
 
 /* A runtime works with every driver of its major version. */
 #define DRIVER_REMEDY                                             \
@@ -108,6 +111,8 @@ bool card_open(struct cuda_device *device, uint32_t index, struct error *err)
 
     device->capability = capability_of(&card);
     device->multiprocessors = (uint32_t)card.multiProcessorCount;
+    device->has_wgmma = card.major == WGMMA_GENERATION;
+    device->block_shared_bytes = card.sharedMemPerBlockOptin;
     device->starts_kernels_early =
         device->capability >= EARLY_START_CAPABILITY && driver_version() >= EARLY_START_DRIVER;
     snprintf(device->base.description, sizeof device->base.description, "cuda (%.64s, %zu GiB)", card.name,

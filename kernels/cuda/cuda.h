@@ -6,6 +6,7 @@
 struct cuda_options {
     uint32_t device; /* Counted among the visible ones. */
     bool graphs;
+    bool avoids_wgmma; /* For tests: takes the kernels of cards without it, which give the same bits. */
 };
 
 /* The GPUs that can be used; 0, with the reason, if there are none. */

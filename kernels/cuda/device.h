@@ -17,9 +17,11 @@ struct cuda_device {
     struct backend base;
     struct backend_ops operations;
     cudaStream_t stream;
-    uint32_t capability;      /* 90 for compute capability 9.0. */
-    uint32_t multiprocessors; /* May choose a tile, never an order of sums. */
-    struct error failure;     /* The first one, which every `finish` from then on reports. */
+    uint32_t capability;       /* 90 for compute capability 9.0. */
+    uint32_t multiprocessors;  /* May choose a tile, never an order of sums. */
+    bool has_wgmma;            /* Likewise. */
+    size_t block_shared_bytes; /* The most that a block may have. */
+    struct error failure;      /* The first one, which every `finish` from then on reports. */
     /* Any operation may use all of it, and finds it holding anything. Aligned to 256 bytes. */
     void *scratch;
     size_t scratch_bytes;

@@ -9,8 +9,8 @@
 /* ---- Fetching. A unit is the least that a warp fetches of a tile, in `parts` that may have a warp each. */
 
 template <uint32_t Bits> struct layout {
+    using own_layout = layout; /* For the formats that derive from it. */
     static constexpr uint32_t unit_chunks = 8 / Bits, parts = 1, weight_bytes = sizeof(fragment);
-    static constexpr bool lanes_share = true; /* So a barrier must lie between fetching and reading. */
 
     /* With room for the longest scales and the zeros of each chunk's group. */
     static constexpr uint32_t zeros_piece = sizeof(float), group_pieces = zeros_piece + 1;
@@ -23,8 +23,8 @@ template <uint32_t Bits> struct layout {
 };
 
 template <> struct layout<16> {
+    using own_layout = layout;
     static constexpr uint32_t unit_chunks = 1, parts = CHUNK_STEPS, weight_bytes = sizeof(dense_chunk);
-    static constexpr bool lanes_share = false;
     using unit = dense_chunk;
     using source = const fragment *;
 };
@@ -41,7 +41,7 @@ DEVICE_INLINE void fetch_fragment(fragment &to, const fragment &from)
 }
 
 DEVICE_INLINE void fetch_unit(layout<16>, dense_chunk &to, const matrix &, const fragment *from,
-                              uint32_t part, uint32_t index)
+                              uint32_t part, size_t index)
 {
     fetch_fragment(to.steps[part], from[index * CHUNK_STEPS]);
 }
@@ -236,4 +236,15 @@ template <uint32_t Bits, class Use> DEVICE_INLINE void with_format(const coding 
     } else {
         use(coded_format<CODE_INT4, by_float>{});
     }
+}
+
+/* The same for a kernel that takes either bf16 or all codings. */
+template <bool Coded, class Use> DEVICE_INLINE void with_any_format(const matrix &weights, Use use)
+{
+    if constexpr (!Coded)
+        use(plain_format{});
+    else if (weights.bits == 8)
+        with_format<8>(weights.coding, use);
+    else
+        with_format<4>(weights.coding, use);
 }

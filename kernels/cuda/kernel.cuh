@@ -6,8 +6,10 @@
 #include "kernels/cuda/device.h"
 #include "kernels/math/formats.h"
 
-/* A block gets the first without asking. The second is the most that every supported card allows. */
-constexpr size_t PLAIN_SHARED_BYTES = 48 * 1024, MOST_SHARED_BYTES = 99 * 1024;
+/* A block gets the first without asking. Every supported card allows the second, and those with wgmma the
+ * third. */
+constexpr size_t PLAIN_SHARED_BYTES = 48 * 1024, MOST_SHARED_BYTES = 99 * 1024,
+                 HOPPER_SHARED_BYTES = 227 * 1024;
 
 struct kernel_shape {
     dim3 grid;
@@ -24,7 +26,7 @@ void device_launch(cuda_device *device, const char *name, Kernel *kernel, const 
     if (shape.grid.x == 0 || shape.grid.y == 0) return;
     /* Always the same allowance: a smaller one could break a graph that was recorded under a larger. */
     if (shape.shared_bytes > PLAIN_SHARED_BYTES)
-        device_check(device, allow_shared_bytes(kernel, MOST_SHARED_BYTES), name);
+        device_check(device, allow_shared_bytes(kernel, device->block_shared_bytes), name);
     const bool early = device->recording && device->starts_kernels_early;
     launch(kernel, {shape.grid, dim3(shape.threads), shape.shared_bytes, device->stream, early},
            arguments...);
@@ -38,7 +40,7 @@ DEVICE_INLINE void take_turn()
     admit_next_kernel();
 }
 
-static inline bool is_aligned(const void *pointer, size_t bytes)
+MATH_INLINE bool is_aligned(const void *pointer, size_t bytes)
 {
     return reinterpret_cast<uintptr_t>(pointer) % bytes == 0;
 }

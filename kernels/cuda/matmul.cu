@@ -46,7 +46,7 @@ template <class Product> void multiply(cuda_device *device, Product job)
     CHECK(is_aligned(job.args.in, sizeof(uint4)) && Product::grouped == (job.weights.shape.experts > 0));
     if (job.args.rows == 0 || job.weights.tiles == 0) return;
     if (job.weights.coding.reordered) reorder_rows(device, job);
-    if (!try_matmul_streamed(device, job)) matmul_tiled(device, job);
+    if (!try_matmul_streamed(device, job) && !try_matmul_wgmma(device, job)) matmul_tiled(device, job);
 }
 
 } // namespace
@@ -54,9 +54,10 @@ template <class Product> void multiply(cuda_device *device, Product job)
 size_t cuda_matmul_scratch_bytes(const cuda_device *device)
 {
     const backend_demand &demand = device->demand;
-    const size_t operands =
-        MAX(size_t{demand.rows} * demand.matmul_inputs, size_t{demand.picks} * demand.expert_inputs);
-    return (device->reordered_matrices ? scratch_for_operands(operands) : 0) + tiled_scratch_bytes(demand);
+    const size_t row_bytes = scratch_for_operands(size_t{demand.rows} * demand.matmul_inputs),
+                 pick_bytes = scratch_for_operands(size_t{demand.picks} * demand.expert_inputs);
+    return (device->reordered_matrices ? MAX(row_bytes, pick_bytes) : 0) +
+           MAX(partials_scratch_bytes(demand), device->has_wgmma ? pick_bytes : 0);
 }
 
 void cuda_matmul(backend *backend, const matmul_args *args)

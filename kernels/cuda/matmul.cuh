@@ -10,10 +10,13 @@ constexpr uint32_t MOST_THREADS = MOST_SPLITS * WARP_LANES; /* Of a block with a
 /* Bound by memory: reads each weight once. Returns false, and does nothing, for a product with too many rows
  * or too few blocks for that. */
 template <class Product> bool try_matmul_streamed(cuda_device *device, const Product &job);
+/* Returns false, and does nothing, on a card without wgmma, or if the scratch memory has no room for experts'
+ * rows. */
+template <class Product> bool try_matmul_wgmma(cuda_device *device, const Product &job);
 /* Takes any product, and gives the bits that the streamed kernel gives. */
 void matmul_tiled(cuda_device *device, const product &job);
 void matmul_tiled(cuda_device *device, const grouped_product &job);
-size_t tiled_scratch_bytes(const backend_demand &demand);
+size_t partials_scratch_bytes(const backend_demand &demand);
 
 /* ---- Fetching and multiplying */
 
@@ -32,9 +35,25 @@ DEVICE_INLINE lane_row find_lane_row(const block_work &work, uint32_t first_row)
             (pieces + QUAD_LANES - 1 - place_in_quad()) / QUAD_LANES};
 }
 
+/* A group's fragment has the four pieces of each of its rows, swizzled so that ldmatrix meets no bank
+ * conflict.
+ */
+DEVICE_INLINE uint32_t place_in_group(uint32_t row, uint32_t piece)
+{
+    return QUAD_LANES * row + (piece ^ row / 2);
+}
+
 DEVICE_INLINE void fetch_rows(fragment &to, const lane_row &row, uint32_t chunk)
 {
-    cp_async_16(&to.lanes[this_lane()], row.start + chunk * QUAD_LANES, chunk < row.chunks);
+    cp_async_16(&to.lanes[place_in_group(this_quad(), place_in_quad())], row.start + chunk * QUAD_LANES,
+                chunk < row.chunks);
+}
+
+DEVICE_INLINE uint4 load_rows(const fragment &from)
+{
+    uint32_t words[4];
+    ldmatrix_x4(words, &from.lanes[place_in_group(this_lane() % GROUP_ROWS, this_lane() / GROUP_ROWS)]);
+    return {words[0], words[1], words[2], words[3]};
 }
 
 /* `rows` is a lane's activations for a whole chunk, of which `step` takes half. */
@@ -60,7 +79,7 @@ DEVICE_INLINE chunk_operands<Tiles, Groups> load_operands(const coding &coding,
     for (uint32_t tile = 0; tile < Tiles; tile++)
         load_weights(Format{}, loaded.weights[tile], tiles[tile], coding, chunk);
 #pragma unroll
-    for (uint32_t group = 0; group < Groups; group++) loaded.rows[group] = groups[group].lanes[this_lane()];
+    for (uint32_t group = 0; group < Groups; group++) loaded.rows[group] = load_rows(groups[group]);
     return loaded;
 }
 
@@ -137,6 +156,10 @@ DEVICE_INLINE void finish_tile(const block_work &work, float (&sums)[Groups][4],
         each_row(work, sums, first_row, [&](size_t row, float even, float odd) {
             operands[row + output] = to_operand(math_gelu(even));
             if (has_odd) operands[row + output + 1] = to_operand(math_gelu(odd));
+        });
+    else if (has_odd && args.out_stride % 2 == 0 && is_aligned(floats, sizeof(float2)))
+        each_row(work, sums, first_row, [&](size_t row, float even, float odd) {
+            *reinterpret_cast<float2 *>(floats + row + output) = {even, odd};
         });
     else
         each_row(work, sums, first_row, [&](size_t row, float even, float odd) {

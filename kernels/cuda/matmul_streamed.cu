@@ -1,9 +1,8 @@
 /* The matmul for a few rows, whose speed is that of reading the weights.
  *
- * A warp streams one split of a tile or two through a ring of its own. Each lane reads back just the
- * bytes that it copied, and the scales that its warp did. So no warp waits for another, and the bytes in
- * flight cost no registers. The fewer warps a matrix has, as one rank's share does, the longer their rings
- * are. */
+ * A warp streams one split of a tile or two through a ring of its own. So no warp waits for another,
+ * and the bytes in flight cost no registers. The fewer warps a matrix has, as one rank's share does, the
+ * longer their rings are. */
 #include "kernels/cuda/matmul.cuh"
 
 namespace
@@ -64,7 +63,7 @@ DEVICE_INLINE void multiply_split(Sums &sums, const block_work &work, const stre
     const uint32_t ring_units = Streaming::stages * from.stage_units;
     for (uint32_t stage = 0, i = 0; i < from.count; stage++) {
         cp_async_wait<Streaming::stages - 1>();
-        if (Format::lanes_share) __syncwarp();
+        __syncwarp();
         auto *oldest = from.ring + stage % Streaming::stages * from.stage_units;
 #pragma unroll 1
         for (const uint32_t end = MIN(i + from.stage_units, from.count); i < end; i++, oldest++) {
@@ -74,7 +73,7 @@ DEVICE_INLINE void multiply_split(Sums &sums, const block_work &work, const stre
                     work.weights.coding, oldest->tiles, chunk, oldest->groups[chunk]);
                 multiply_chunk(sums, operands.weights, operands.rows);
             }
-            if (Format::lanes_share) __syncwarp();
+            __syncwarp();
             if (i + ring_units >= from.count) continue;
             fetch_weights<Streaming>(*oldest, work, from.first + i + ring_units);
             fetch_groups(oldest->groups, from.rows, from.first + i + ring_units);

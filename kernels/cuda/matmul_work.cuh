@@ -68,6 +68,17 @@ template <class Product> size_t reordered_bytes(const Product &job)
                : 0;
 }
 
+/* The scratch memory after those rows. */
+template <class Product> void *spare_scratch(const cuda_device *device, const Product &job)
+{
+    return static_cast<char *>(device->scratch) + reordered_bytes(job);
+}
+
+template <class Product> size_t spare_scratch_bytes(const cuda_device *device, const Product &job)
+{
+    return device->scratch_bytes - reordered_bytes(job);
+}
+
 /* ---- In a block */
 
 /* One matrix, with its own bias, and where the block begins in it and in its rows. */

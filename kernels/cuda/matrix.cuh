@@ -2,10 +2,8 @@
  * lane and 512 consecutive bytes a warp, in global and in shared memory alike.
  *
  * Weights are the `a` of mma_m16n8k16 and activations its `b`, so a batch is padded to 8 rows, not 16.
- * Two relabellings, which a product cannot see, make the other accesses wide:
- *   - Quad g holds outputs 2g and 2g + 1 of a tile, so a thread has both halves of a SwiGLU pair.
- *   - Lane t of a quad holds inputs 8t to 8t + 7 of a chunk, four for each of its two steps, so it
- *     takes its activations as 16 consecutive bytes of a plain row. */
+ * Quad g holds outputs 2g and 2g + 1 of a tile, so a thread has both halves of a SwiGLU pair. A step has
+ * 16 consecutive inputs, as wgmma takes them from plain rows. */
 #pragma once
 
 #include "kernels/cuda/kernel.cuh"
@@ -105,9 +103,9 @@ DEVICE_INLINE float weight_at(const matrix &weights, uint32_t output, uint32_t i
 {
     if (output >= weights.shape.outputs) return 0.0F;
     const char *tile = tile_start(weights, output / TILE_OUTPUTS);
-    const uint32_t chunk = input / CHUNK_INPUTS, step = input % LANE_INPUTS / 4;
-    const uint32_t lane = output % TILE_OUTPUTS / 2 * QUAD_LANES + input % CHUNK_INPUTS / LANE_INPUTS;
-    const uint32_t word = output % 2 + (input & 2), half = input % 2;
+    const uint32_t chunk = input / CHUNK_INPUTS, step = input / 16 % CHUNK_STEPS;
+    const uint32_t lane = output % TILE_OUTPUTS / 2 * QUAD_LANES + input / 2 % QUAD_LANES;
+    const uint32_t word = output % 2 + input / 8 % 2 * 2, half = input % 2;
     const auto *fragments = reinterpret_cast<const fragment *>(tile);
     if (weights.bits == 16)
         return unpack_bf16(word_of(fragments[chunk * CHUNK_STEPS + step].lanes[lane], word), half);

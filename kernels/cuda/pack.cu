@@ -14,7 +14,7 @@ DEVICE_INLINE uint32_t lane_output(uint32_t which)
 
 DEVICE_INLINE uint32_t lane_input(uint32_t chunk, uint32_t i)
 {
-    return chunk * CHUNK_INPUTS + place_in_quad() * LANE_INPUTS + i;
+    return chunk * CHUNK_INPUTS + i / 2 * 8 + 2 * place_in_quad() + i % 2;
 }
 
 DEVICE_INLINE char *packed_tile(const fill_piece &piece)

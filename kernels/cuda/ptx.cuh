@@ -1,5 +1,5 @@
-/* The only file with inline PTX, or with syntax that nvcc alone reads. tests/cuda/emulator has a twin
- * of everything here, so that the kernels also compile for the CPU. Needs compute capability 8.0.
+/* With hopper.cuh, the only file with inline PTX, or with syntax that nvcc alone reads. tests/cuda/emulator
+ * has a twin of everything here, so that the kernels also compile for the CPU. Needs compute capability 8.0.
  *
  * A fragment is a warp's matrix, spread over its lanes. Below, g = lane / 4 and t = lane % 4, and a
  * 32-bit register holds two bf16 numbers, the one of lower index in its low half. */
@@ -74,7 +74,7 @@ template <class Type> DEVICE_INLINE Type &static_shared()
 /* The launch's shared_bytes. */
 template <class Type> DEVICE_INLINE Type *dynamic_shared()
 {
-    extern __shared__ __align__(128) unsigned char dynamic_bytes[];
+    extern __shared__ __align__(1024) unsigned char dynamic_bytes[];
     return reinterpret_cast<Type *>(dynamic_bytes);
 }
 
@@ -91,6 +91,14 @@ DEVICE_INLINE uint32_t pack_bf16(float low, float high)
     uint32_t pair;
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
     return pair;
+}
+
+/* 2^x, or 0 where that is below 2^-126. exp2f takes three more instructions to give those. */
+DEVICE_INLINE float exp2_normal(float x)
+{
+    float power;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
+    return power;
 }
 
 /* a * b + c for each half, rounded once as pack_bf16 does. Subnormal numbers are kept. */

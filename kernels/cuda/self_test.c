@@ -49,6 +49,5 @@ bool cuda_self_test(struct backend *backend, struct error *err)
     struct backend *reference = reference_backend_create(backend->operand_type);
     const bool passed = check_probes(backend, reference, err) && self_test_tokens(backend, reference, err);
     reference->ops->destroy(reference);
-    if (passed) return true;
-    return error_prefix(err, "%s failed its self-test, and will not serve", backend->description);
+    return passed;
 }

@@ -25,7 +25,7 @@ function target_of(branch) {
 
 function may_read_early(opcode) {
     if (kernel ~ /grouped_product/) return 0                                 # Routing chooses its weights.
-    if (kernel ~ /[0-9]streamed_kernel/) return opcode ~ /^LDGSTS/           # Weights.
+    if (kernel ~ /[0-9](streamed|wgmma)_kernel/) return opcode ~ /^LDGSTS/   # Weights.
     return kernel ~ /[0-9]list_work_kernel/                                  # The batch.
 }
 
@@ -48,7 +48,7 @@ function follow_paths(    place, opcode) {
             continue
         }
         if (opcode ~ /^(STG?|ATOMG?|REDG?)(\.|$)/) fault("it writes before its wait")
-        if (opcode ~ /^(LDG?|LDGSTS)(\.|$)/ && !may_read_early(opcode)) fault("it reads before its wait")
+        if (opcode ~ /^(LDG?|LDGSTS|UTMALDG)(\.|$)/ && !may_read_early(opcode)) fault("it reads before its wait")
         if (opcode ~ /^BRA/) reach(places[targets[place]])
         if (opcode != "BRA" || !always[place]) reach(place + 1)
     }

@@ -13,7 +13,7 @@ int gpu_conformance_main(int argc, char **argv)
 {
     const struct subject subjects[] = {
         {"with graphs", create, &(struct cuda_options){.graphs = true}},
-        {"without graphs", create, &(struct cuda_options){.graphs = false}},
+        {"without graphs or wgmma", create, &(struct cuda_options){.avoids_wgmma = true}},
     };
     return conformance_main_with_self_test(argc, argv, subjects, COUNT_OF(subjects));
 }

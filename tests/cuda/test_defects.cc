@@ -8,11 +8,12 @@
 #include <unistd.h>
 
 #include "common/numbers.h"
+#include "kernels/cuda/hopper.cuh"
 #include "tests/cuda/harness.h"
 
 namespace
 {
-constexpr uint32_t THREADS = 64;
+constexpr uint32_t THREADS = 128, SHARED_ROWS = 32;
 using tile = uint32_t[THREADS];
 
 /* Each sound kernel leaves a 1 in word 0, and only thread 0 of block 0 decides so. */
@@ -86,13 +87,13 @@ __global__ void misaligned_copy(uint32_t *words, bool planted)
 __global__ void matrix_outside_shared(uint32_t *words, bool planted)
 {
     uint32_t fragment[4];
-    ldmatrix_x4(fragment, dynamic_shared<uint4>() + threadIdx.x + planted);
+    ldmatrix_x4(fragment, dynamic_shared<uint4>() + THREADS + threadIdx.x + planted);
     conclude(words, true);
 }
 
 __global__ void too_much_shared(uint32_t *words, bool planted)
 {
-    planted ? (void)static_shared<char[48 << 10]>() : (void)static_shared<char[47 << 10]>();
+    planted ? (void)static_shared<char[48 << 10]>() : (void)static_shared<char[44 << 10]>();
     conclude(words, true);
 }
 
@@ -118,6 +119,60 @@ __global__ void copy_before_awaiting(uint32_t *words, bool planted)
     await_earlier_kernels();
     cp_async_wait<0>();
     conclude(words, chunk[0] == 7);
+}
+
+/* Fills the rows with ones, and starts to multiply them by ones. */
+__device__ void start_product(float (&sums)[4][4])
+{
+    const uint32_t pair = pack_bf16(1, 1);
+    const uint4 ones = {pair, pair, pair, pair};
+    dynamic_shared<uint4>()[threadIdx.x] = dynamic_shared<uint4>()[THREADS + threadIdx.x] = ones;
+    __syncthreads();
+    wgmma_m64k16(sums, ones, dynamic_shared<slab_row>(), 0);
+    wgmma_commit();
+}
+
+__global__ void early_read_of_product(uint32_t *words, bool planted)
+{
+    float sums[4][4] = {};
+    start_product(sums);
+    planted ? wgmma_wait<1>() : wgmma_wait<0>();
+    conclude(words, sums[3][3] == 16);
+    wgmma_wait<0>();
+}
+
+__global__ void early_refill_under_product(uint32_t *words, bool planted)
+{
+    float sums[4][4] = {};
+    start_product(sums);
+    if (!planted) wgmma_wait<0>();
+    __syncthreads();
+    dynamic_shared<uint4>()[threadIdx.x] = {};
+    wgmma_wait<0>();
+    conclude(words, true);
+}
+
+__global__ void missing_arrival(uint32_t *words, bool planted)
+{
+    uint64_t &barrier = static_shared<uint64_t>();
+    if (threadIdx.x == 0) mbarrier_init(barrier, THREADS + planted);
+    __syncthreads();
+    mbarrier_arrive(barrier);
+    mbarrier_wait(barrier, 0);
+    conclude(words, true);
+}
+
+__global__ void wait_for_other_phase(uint32_t *words, bool planted)
+{
+    uint64_t &barrier = static_shared<uint64_t>();
+    tile &shared = static_shared<tile>();
+    if (threadIdx.x == 0) mbarrier_init(barrier, THREADS);
+    __syncthreads();
+    shared[threadIdx.x] = threadIdx.x;
+    mbarrier_arrive(barrier);
+    if (threadIdx.x != 0) return;
+    mbarrier_wait(barrier, planted);
+    conclude(words, shared[THREADS - 1] == THREADS - 1);
 }
 
 __global__ void write_seven(uint32_t *words)
@@ -190,6 +245,10 @@ const defect defects[] = {
     {far_overrun, FAULT},
     {read_before_awaiting, RACE},
     {copy_before_awaiting, "data race"},
+    {early_read_of_product, "wrong answer"},
+    {early_refill_under_product, "data race"},
+    {missing_arrival, "deadlock"},
+    {wait_for_other_phase, RACE},
 #ifdef __SANITIZE_ADDRESS__
     {near_overrun, "use-after-poison"},
     {shared_overrun, "use-after-poison"},
@@ -208,7 +267,7 @@ void run_in_every_order(const defect &tried, bool planted)
         const workbench bench;
         const bool early = tried.kernel == read_before_awaiting || tried.kernel == copy_before_awaiting;
         launch(write_seven, {1, 1, 0, bench.stream}, bench.words);
-        launch(tried.kernel, {2, THREADS, THREADS * sizeof(uint4), bench.stream, early}, bench.words,
+        launch(tried.kernel, {2, THREADS, SHARED_ROWS * sizeof(slab_row), bench.stream, early}, bench.words,
                planted);
         if (bench.read()[0] != 1) fputs("wrong answer\n", stderr);
     }

@@ -1,4 +1,5 @@
-/* The conformance suite on the emulator. Every order of threads must give the same bits. */
+/* The conformance suite on the emulator. Every order of threads must give the same bits, with wgmma or
+ * without. */
 #include <stdio.h>
 
 #include "common/numbers.h"
@@ -7,19 +8,26 @@
 #include "tests/cuda/self_test_once.h"
 #include "tests/kernels/conformance.h"
 
-static struct backend *create(const void *order, struct error *err)
+struct manner {
+    enum emulator_order order;
+    bool avoids_wgmma;
+};
+
+static struct backend *create(const void *context, struct error *err)
 {
-    emulator_set_order(*(const enum emulator_order *)order);
-    return cuda_backend_create(&(struct cuda_options){.graphs = true}, err);
+    const struct manner *manner = context;
+    emulator_set_order(manner->order);
+    return cuda_backend_create(&(struct cuda_options){.graphs = true, .avoids_wgmma = manner->avoids_wgmma},
+                               err);
 }
 
 int main(int argc, char **argv)
 {
     const struct subject subjects[] = {
-        {"random order", create, &(enum emulator_order){EMULATOR_RANDOM}},
+        {"random order", create, &(struct manner){.order = EMULATOR_RANDOM}},
+        {"forward order, without wgmma", create, &(struct manner){EMULATOR_FORWARD, .avoids_wgmma = true}},
 #if !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__) /* Which find the same in any order. */
-        {"forward order", create, &(enum emulator_order){EMULATOR_FORWARD}},
-        {"reverse order", create, &(enum emulator_order){EMULATOR_REVERSE}},
+        {"reverse order", create, &(struct manner){.order = EMULATOR_REVERSE}},
 #endif
     };
     const int status = conformance_main_with_self_test(argc, argv, subjects, COUNT_OF(subjects));

@@ -94,11 +94,11 @@ START_TEST(a_launch_beyond_the_limits_is_refused)
         launch(load_rows, shape, 1);
         ck_assert_int_eq(cudaGetLastError(), cudaErrorInvalidValue);
     }
-    ck_assert_int_eq(allow_shared_bytes(load_rows, 99 << 10), cudaSuccess);
-    launch(load_rows, {1, 32, 99 << 10, nullptr}, 200);
+    ck_assert_int_eq(allow_shared_bytes(load_rows, 227 << 10), cudaSuccess);
+    launch(load_rows, {1, 32, 227 << 10, nullptr}, 200);
     cudaDeviceSynchronize();
     ck_assert_int_eq(cudaGetLastError(), cudaSuccess);
-    ck_assert_int_eq(allow_shared_bytes(load_rows, 100 << 10), cudaErrorInvalidValue);
+    ck_assert_int_eq(allow_shared_bytes(load_rows, 228 << 10), cudaErrorInvalidValue);
 }
 END_TEST
 

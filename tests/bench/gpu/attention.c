@@ -118,8 +118,10 @@ bool bench_attention(const struct bench *bench, const char *text, struct error *
             text, MOST_SEQUENCES, MOST_ROWS, MOST_KEYS);
     struct attention_run run = prepare(bench, &load);
     const double seconds = best_seconds(bench, attend, &run) / run.caches;
-    printf("{\"check\": \"attention %s\", \"us\": %.1f, \"memory_share\": %.3f}\n", text, seconds * 1e6,
-           (double)run.cache_bytes / seconds / bench->limits.bytes_per_second);
+    printf(
+        "{\"check\": \"attention %s\", \"us\": %.1f, \"us_without_wgmma\": %.1f, \"memory_share\": %.3f}\n",
+        text, seconds * 1e6, best_seconds_without_wgmma(bench, attend, &run) / run.caches * 1e6,
+        (double)run.cache_bytes / seconds / bench->limits.bytes_per_second);
 
     const struct batch *batch = &run.args.batch;
     const void *const held[] = {run.args.out, run.args.queries, run.args.cache.blocks,

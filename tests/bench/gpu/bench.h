@@ -80,6 +80,9 @@ void *bench_upload_random(const struct bench *bench, size_t first, size_t count)
 /* Records `work` as a graph, so that launching costs what it does in a step, and times its best replay. */
 double best_seconds(const struct bench *bench, void (*work)(void *context), void *context);
 
+/* The same with the kernels of cards that lack wgmma. */
+double best_seconds_without_wgmma(const struct bench *bench, void (*work)(void *context), void *context);
+
 /* About normal, with a deviation of 1. The same for the same index. */
 float random_normal(uint64_t index);
 /* bf16 numbers of the size of a model's weights. They repeat, but only after millions. */

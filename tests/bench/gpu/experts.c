@@ -75,6 +75,10 @@ static void prepare(struct layer *layer, size_t rows)
     const size_t picks = rows * shape->top_k,
                  row_bytes = (size_t)layer->format->bits * shape->top_k * shape->hidden * shape->width / 8;
     layer->rounds = (uint32_t)MIN(DIVIDE_UP(bench->size->uncached_bytes, row_bytes), MOST_ROUNDS);
+    const struct backend_demand demand = {.picks = (uint32_t)picks,
+                                          .expert_inputs = MAX(shape->hidden, shape->width)};
+    struct error err;
+    require_success(bench->backend->ops->reserve(bench->backend, &demand, &err), &err);
     layer->up = create_stack(layer, 2 * shape->width, shape->hidden);
     layer->down = create_stack(layer, shape->hidden, shape->width);
     for (uint32_t round = 0; round < layer->rounds; round++)
@@ -204,6 +208,8 @@ static void measure(struct layer *layer)
     print_seconds(layer, "route", route);
     double seconds = print_seconds(layer, "up", multiply_up);
     seconds += print_seconds(layer, "down", multiply_down);
+    printf(", \"down_us_without_wgmma\": %.1f",
+           best_seconds_without_wgmma(layer->bench, run_rounds, layer) / layer->rounds * 1e6);
     print_seconds(layer, "combine", combine);
     print_seconds(layer, "add", add);
     print_seconds(layer, "norm", add_and_norm);

@@ -129,6 +129,8 @@ static double print_timing(struct contest *contest)
            contest->inputs, contest->rows, seconds * 1e6,
            contest->format->bits / 8 * weights / seconds / bench->limits.bytes_per_second,
            2e-12 * weights * contest->rows / seconds);
+    printf(", \"us_without_wgmma\": %.1f",
+           best_seconds_without_wgmma(bench, run_ours, contest) / contest->copies * 1e6);
     return seconds;
 }
 

@@ -74,6 +74,16 @@ double best_seconds(const struct bench *bench, void (*work)(void *context), void
     return best;
 }
 
+double best_seconds_without_wgmma(const struct bench *bench, void (*work)(void *context), void *context)
+{
+    struct cuda_device *device = device_of(bench->backend);
+    const bool had_wgmma = device->has_wgmma;
+    device->has_wgmma = false;
+    const double seconds = best_seconds(bench, work, context);
+    device->has_wgmma = had_wgmma;
+    return seconds;
+}
+
 float random_normal(uint64_t index)
 {
     const struct philox_block block =

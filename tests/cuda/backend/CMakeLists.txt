@@ -6,6 +6,7 @@ if(LOCKSTEP_SANITIZE MATCHES thread)
     return()
 endif()
 
-foreach(name self_test host attention matmul codes experts)
+foreach(name self_test start host attention matmul codes experts)
     add_emulator_test(test_cuda_${name} test_${name}.c lockstep_cuda_emulated)
 endforeach()
+target_link_options(test_cuda_start PRIVATE LINKER:--wrap=cuda_self_test)

@@ -22,6 +22,8 @@ static struct mixture mixture_create(struct matrix_shape shape, uint32_t top_k)
     struct error err = {0};
     struct backend *backend = open_backend(true);
     struct lists *lists = backend->ops->allocate(backend, sizeof *lists, &err);
+    const struct backend_demand demand = {.picks = MOST_PICKS, .expert_inputs = shape.inputs};
+    ck_assert(backend->ops->reserve(backend, &demand, &err));
     struct matrix *stack = backend->ops->matrix_create(backend, &shape, &err);
     /* The rest keep their zeros, which are as much work. */
     const uint32_t filled = MIN(shape.experts, 6);
@@ -109,8 +111,10 @@ START_TEST(any_kernel_gives_a_pick_the_same_bits)
     set_logits(&mixture, 1);
     run(&mixture, MOST_ROWS, false, expected);
     for (size_t i = 0; i < COUNT_OF(expected); i++) ck_assert(float_is_finite(expected[i]));
-    for (size_t i = 0; i < COUNT_OF(row_counts); i++)
-        ck_assert(memcmp(found, expected, run(&mixture, row_counts[i], false, found)) == 0);
+    for (size_t i = 0; i < 2 * COUNT_OF(row_counts); i++) {
+        device_of(mixture.backend)->has_wgmma = i % 2;
+        ck_assert(memcmp(found, expected, run(&mixture, row_counts[i / 2], false, found)) == 0);
+    }
     mixture_destroy(&mixture);
 }
 END_TEST

@@ -58,7 +58,7 @@ static struct emulator_load multiply(struct product *product, uint32_t rows, uin
 }
 
 /* The counts of multiprocessors reach each tile, with its splits spread and, without scratch memory, not.
- * The last split is short. */
+ * The last split is short. Those of mma.sync take their turn after those of wgmma. */
 START_TEST(any_tile_gives_the_same_bits_spread_or_not)
 {
     enum { ROWS = 70, OUTPUTS = 200 };
@@ -68,7 +68,8 @@ START_TEST(any_tile_gives_the_same_bits_spread_or_not)
     struct product product =
         product_create((struct matrix_shape){OUTPUTS, 840, .whole_outputs = OUTPUTS}, ROWS);
     multiply(&product, ROWS, 1, expected);
-    if (_i) device_of(product.backend)->scratch_bytes = 0;
+    if (_i % 2) device_of(product.backend)->scratch_bytes = 0;
+    device_of(product.backend)->has_wgmma = _i < 2;
     for (size_t i = 0; i < COUNT_OF(multiprocessor_counts); i++) {
         for (size_t j = 0; j < COUNT_OF(row_counts); j++) {
             multiply(&product, row_counts[j], multiprocessor_counts[i], found);
@@ -126,7 +127,7 @@ END_TEST
 
 void add_tests(TCase *tests)
 {
-    tcase_add_loop_test(tests, any_tile_gives_the_same_bits_spread_or_not, 0, 2);
+    tcase_add_loop_test(tests, any_tile_gives_the_same_bits_spread_or_not, 0, 4);
     tcase_add_test(tests, a_narrow_matrix_fills_the_card_from_33_to_127_rows);
     tcase_add_loop_test(tests, a_share_of_a_matrix_keeps_two_megabytes_in_flight, 0, 3);
     tcase_add_loop_test(tests, codes_keep_two_megabytes_in_flight, 0, 2);

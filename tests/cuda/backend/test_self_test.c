@@ -175,7 +175,6 @@ START_TEST(each_planted_fault_is_named)
         plant(&device->operations, &FAULTS[i].planted);
         struct error err = {0};
         ck_assert_msg(!cuda_self_test(backend, &err), "missed: %s", FAULTS[i].message);
-        expect_message(&err, "failed its self-test");
         expect_message(&err, FAULTS[i].message);
         device->operations = shipped;
     }

@@ -1,4 +1,4 @@
-add_library(cuda_emulator STATIC device.cc fiber.cc grid.cc memory.cc shared_memory.cc stream.cc warp.cc)
+add_library(cuda_emulator STATIC device.cc fiber.cc grid.cc hopper.cc memory.cc shared_memory.cc stream.cc warp.cc)
 target_include_directories(cuda_emulator PUBLIC .)
 target_include_directories(cuda_emulator SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS})
 target_link_libraries(cuda_emulator PUBLIC Threads::Threads)

@@ -12,7 +12,7 @@ constexpr size_t DEVICE_BYTES = 512 << 20;
 constexpr size_t PAGE_BYTES = 4096;
 constexpr uint32_t MAX_BLOCK_THREADS = 1024;
 constexpr size_t DEFAULT_SHARED_BYTES = 48 << 10;
-constexpr size_t MAX_SHARED_BYTES = 99 << 10; /* The least of any supported GPU: sm_89 and sm_120. */
+constexpr size_t MAX_SHARED_BYTES = 227 << 10; /* As on an H100. */
 
 extern emulator_counts counts;
 extern emulator_load load;

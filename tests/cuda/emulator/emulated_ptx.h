@@ -54,6 +54,11 @@ uint32_t pack_bf16(float low, float high);
 uint32_t fma_bf16x2(uint32_t a, uint32_t b, uint32_t c);
 float widen_f16(uint16_t half);
 
+DEVICE_INLINE float exp2_normal(float x)
+{
+    return x < -126 ? 0.0F : exp2f(x);
+}
+
 DEVICE_INLINE uint32_t and_xor(uint32_t bits, uint32_t mask, uint32_t flipped)
 {
     return (bits & mask) ^ flipped;

@@ -7,8 +7,8 @@
  * NaN, and so does the target of an asynchronous copy until its thread waits for it. Host code that
  * touches device memory faults. Misuse within a kernel stops the process with a message.
  *
- * It cannot show speed, the tensor cores' own rounding, a launch above __launch_bounds__, or a kernel
- * that reads host memory. One host thread uses it. */
+ * It cannot show speed, the tensor cores' own rounding, a missing fence of wgmma's, a launch above
+ * __launch_bounds__, or a kernel that reads host memory. One host thread uses it. */
 #pragma once
 
 #include <stdint.h>

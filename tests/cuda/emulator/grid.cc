@@ -6,6 +6,7 @@
 
 #include "tests/cuda/emulator/device.h"
 #include "tests/cuda/emulator/fiber.h"
+#include "tests/cuda/emulator/hopper.h"
 #include "tests/cuda/emulator/sanitizers.h"
 #include "tests/cuda/emulator/shared_memory.h"
 
@@ -22,6 +23,7 @@ struct thread {
     fiber context;
     uint3 index;
     uint32_t number;
+    const void *sleeps_on;
 };
 
 /* A meeting that repeats. Meetings alternate between two points, so that a thread which has already
@@ -52,6 +54,7 @@ struct multiprocessor {
     meeting at_barrier, at_block_end;
     int barrier_line;
     shared_memory shared;
+    hopper_state hopper;
 };
 
 /* Two take turns with a launch's blocks, while a third may hold a block of the next launch. */
@@ -124,8 +127,12 @@ void run_thread()
         end.points[(end.round + 1) % 2].acquire();
         unit->kernel->thread_body();
         require_no_copies_in_flight();
+        require_no_products_in_flight();
         end.points[end.round % 2].release();
-        if (--unit->unfinished_threads == 0) end.round++;
+        if (--unit->unfinished_threads == 0) {
+            require_no_boxes_in_flight();
+            end.round++;
+        }
         switch_away(running->context);
     }
 }
@@ -239,6 +246,26 @@ uint32_t thread_number()
 uint32_t lane()
 {
     return running->number % WARP_LANES;
+}
+
+hopper_state &block_hopper()
+{
+    return unit->hopper;
+}
+
+void sleep_on(const void *cause)
+{
+    running->sleeps_on = cause;
+    switch_away(running->context);
+}
+
+void wake_sleepers(const void *cause)
+{
+    for (uint32_t number = 0; number < unit->thread_count; number++) {
+        if (unit->threads[number].sleeps_on != cause) continue;
+        unit->threads[number].sleeps_on = nullptr;
+        wake(number, 1);
+    }
 }
 
 void block_barrier(int line)

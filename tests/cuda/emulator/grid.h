@@ -20,6 +20,12 @@ void run_grid(const kernel_launch &kernel);
 
 uint32_t thread_number();
 
+struct hopper_state &block_hopper();
+
+/* Waits until another thread of the block names the same cause. */
+void sleep_on(const void *cause);
+void wake_sleepers(const void *cause);
+
 /* Waits for the warp's other lanes. One of them calls `combine` with every lane's `operands`. */
 using warp_combiner = void (*)(void *const operands[WARP_LANES]);
 void warp_collective(warp_combiner combine, void *operands);

@@ -14,14 +14,6 @@ constexpr size_t CHUNK_BYTES = 16;
 
 shared_memory *current;
 
-/* All ones is NaN in every float format. Not memset, which TSan would take for a kernel's write, and
- * unguarded, since it rounds up to whole words. */
-__attribute__((no_sanitize_address)) void fill_with_nan(void *start, size_t bytes)
-{
-    volatile uint64_t *words = static_cast<uint64_t *>(start);
-    for (size_t i = 0; i < DIVIDE_UP(bytes, sizeof *words); i++) words[i] = UINT64_MAX;
-}
-
 void *add_variable(shared_memory &memory, const void *key, char *start, size_t bytes)
 {
     if (memory.variable_count == MAX_SHARED_VARIABLES) fail("too many shared variables");
@@ -42,12 +34,20 @@ void land(const async_copy &copy)
 }
 } // namespace
 
+/* Not memset, which TSan would take for a kernel's write, and
+ * unguarded, since it rounds up to whole words. */
+__attribute__((no_sanitize_address)) void fill_with_nan(void *start, size_t bytes)
+{
+    volatile uint64_t *words = static_cast<uint64_t *>(start);
+    for (size_t i = 0; i < DIVIDE_UP(bytes, sizeof *words); i++) words[i] = UINT64_MAX;
+}
+
 void shared_begin_launch(shared_memory &memory, size_t dynamic_bytes, size_t limit_bytes)
 {
     ASAN_POISON_MEMORY_REGION(memory.storage, sizeof memory.storage);
     memory.variable_count = 0;
     memory.free_bytes = limit_bytes;
-    add_variable(memory, nullptr, memory.storage + SHARED_GAP_BYTES, dynamic_bytes);
+    add_variable(memory, nullptr, memory.storage + DYNAMIC_ALIGNMENT, dynamic_bytes);
 }
 
 void shared_select(shared_memory &memory)

@@ -6,7 +6,8 @@
 namespace emulator
 {
 constexpr uint32_t MAX_SHARED_VARIABLES = 16;
-constexpr size_t SHARED_GAP_BYTES = 128;       /* Between variables, for ASan to guard. */
+constexpr size_t SHARED_GAP_BYTES = 128; /* Between variables, for ASan to guard. */
+constexpr size_t DYNAMIC_ALIGNMENT = 1024;
 constexpr uint32_t MAX_COPIES_IN_FLIGHT = 256; /* More than a warp has room for. */
 
 struct async_copy {
@@ -32,8 +33,12 @@ struct shared_memory {
     uint32_t variable_count;
     size_t free_bytes;
     copy_queue copy_queues[MAX_BLOCK_THREADS];
-    alignas(SHARED_GAP_BYTES) char storage[MAX_SHARED_BYTES + 2 * SHARED_GAP_BYTES * MAX_SHARED_VARIABLES];
+    alignas(DYNAMIC_ALIGNMENT) char storage[DYNAMIC_ALIGNMENT + MAX_SHARED_BYTES +
+                                            2 * SHARED_GAP_BYTES * MAX_SHARED_VARIABLES];
 };
+
+/* All ones is NaN in every float format. */
+void fill_with_nan(void *start, size_t bytes);
 
 void shared_begin_launch(shared_memory &memory, size_t dynamic_bytes, size_t limit_bytes);
 /* Fills it with NaN. */
