@@ -125,6 +125,7 @@ def test_the_rehearsal_passes_and_names_what_it_skipped(kit, run, tmp_path):
     assert len(done.checks("verify", "passed")) == 26
     assert len(done.checks("quantized", "passed")) == 13
     assert len(done.checks("training", "passed")) == 3
+    assert len(done.checks("pins", "measured")) == 10
     assert done.checks("formats", "measured")["one stream, --quantize int4"]["ratio"] > 0
     serving = done.checks("serving", "measured")
     assert serving["one stream"]["tokens_per_second"] > 0
@@ -177,6 +178,18 @@ def test_a_server_with_other_bits_fails_its_check_alone(own_kit, run):
     assert list(done.checks("verify", "failed")) == ["drafter ngram, graphs off"]
 
 
+def test_a_pin_that_has_moved_fails_alone(own_kit, run):
+    seen = {
+        name: each["pins"]
+        for name, each in run(own_kit, "--device=cpu", "pins").checks("pins", "measured").items()
+    }
+    seen["gpt_oss"]["far"] = "0" * 32
+    (own_kit / "python/golden/pins/cards.json").write_text(json.dumps({"cpu tiny": seen}))
+    done = run(own_kit, "--device=cpu", "pins")
+    assert done.checks("pins", "failed")["gpt_oss"]["note"] == "these have moved: far"
+    assert done.checks("pins", "passed").keys() == seen.keys() - {"gpt_oss"}
+
+
 def test_a_missing_card_is_a_failure_and_no_skip(kit, run):
     done = run(kit, "--size=tiny", "kernels", "bits", "serving", CUDA_VISIBLE_DEVICES="")
     assert done.status == 1
@@ -221,6 +234,7 @@ def test_the_timings_run_on_the_emulator(emulated_kit, run):
     assert done.status == 0
     assert all(result["ratio"] > 0 for result in done.checks("bench", "passed").values())
     assert len(done.checks("bench", "passed")) == 20
+    assert done.checks("bench", "measured")["attention 1x40x40"]["us_without_wgmma"] > 0
     assert done.checks("bench", "measured")["attention 1x40x40"]["us"] > 0
     assert done.checks("bench", "measured")["experts of a tiny model, 1 rows"]["picked"] == 2
     assert done.checks("bench", "measured")["a layer's adapters of rank 16, 48 rows"]["four_us"] > 0

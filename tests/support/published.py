@@ -3,8 +3,6 @@
 import functools
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
-
 GPT2 = "openai-community/gpt2"
 DISTILGPT2 = "distilbert/distilgpt2"
 SMOL_135M = "HuggingFaceTB/SmolLM2-135M"
@@ -25,4 +23,6 @@ FILES = [
 @functools.cache
 def folder(name: str) -> Path:
     """Downloads the model if the cache lacks it. Do not write to the folder."""
+    from huggingface_hub import snapshot_download  # A GPU host may lack it, and needs only the names.
+
     return Path(snapshot_download(name, allow_patterns=FILES))

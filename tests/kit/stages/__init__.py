@@ -22,4 +22,5 @@ STAGES = {
     "quantized": Stage(280, "lockstep verify with --quantize and on quantised folders, beside their twins"),
     "formats": Stage(300, "8-bit and 4-bit weights beside bf16: one stream, and each matmul and batch size"),
     "training": Stage(180, "the bits and the accuracy of adapters that come and go, and the bits of rewards"),
+    "pins": Stage(120, "the fingerprints and bits that were recorded for this compute capability"),
 }
