@@ -6,6 +6,7 @@ import time
 
 import pytest
 import zmq
+from prometheus_client.parser import text_string_to_metric_families
 
 from golden import eagle
 from support import hybrids
@@ -16,7 +17,7 @@ from support.faults import kill_workers, wait_until_ready
 from support.files import edit_json
 from support.http_api import post
 from support.kv_events import FULL, STATES, Index, Subscriber, endpoint_of, open_socket, replay
-from support.observing import gateway_gauges, metrics
+from support.observing import metrics, metrics_text
 from support.reply import gather
 from support.server import wait_until
 from support.tiny_model import TinyModel
@@ -25,6 +26,17 @@ from support.tiny_tokenizer import prompt_ids
 PROMPT = prompt_ids(70, "gateway")  # Four full blocks.
 ODD_NAME = 'team/a "b" \\ é'
 SMALL_CACHE = {"max_context": 256, "kv_cache_tokens": 512, "max_sequences": 4}
+
+
+def gateway_gauges(http_url):
+    """The labels and the value of each metric that begins with `vllm:`, by the rest of its name."""
+    families = text_string_to_metric_families(metrics_text(http_url))
+    return {
+        sample.name.removeprefix("vllm:"): (sample.labels, sample.value)
+        for family in families
+        if family.name.startswith("vllm:") and family.type == "gauge"
+        for sample in family.samples
+    }
 
 
 @pytest.fixture

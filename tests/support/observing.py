@@ -5,8 +5,6 @@ import http.client
 import re
 from typing import Any
 
-from prometheus_client.parser import text_string_to_metric_families
-
 from support.client import TIMEOUT_SECONDS
 from support.files import strict_json
 from support.server import Server, wait_until
@@ -26,17 +24,6 @@ def metrics(http_url: str) -> dict[str, float]:
     """The samples that begin with `lockstep_`, by the rest of their name and their labels."""
     samples = re.findall(r"^lockstep_(.*) (\S+)$", metrics_text(http_url), re.MULTILINE)
     return {name: float(value) for name, value in samples}
-
-
-def gateway_gauges(http_url: str) -> dict[str, tuple[dict[str, str], float]]:
-    """The labels and the value of each metric that begins with `vllm:`, by the rest of its name."""
-    families = text_string_to_metric_families(metrics_text(http_url))
-    return {
-        sample.name.removeprefix("vllm:"): (sample.labels, sample.value)
-        for family in families
-        if family.name.startswith("vllm:") and family.type == "gauge"
-        for sample in family.samples
-    }
 
 
 def wait_for_metric(server: Server, name: str, value: float) -> None:
