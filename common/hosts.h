@@ -3,6 +3,7 @@
 #pragma once
 
 #include "common/buffer.h"
+#include "common/check.h"
 #include "common/settings.h"
 
 /* Refuses flags that cannot work together. The rest of this header trusts it. */
@@ -10,7 +11,9 @@ bool hosts_check(const struct settings *settings, struct error *err);
 
 static inline uint32_t ranks_per_host(const struct settings *settings)
 {
-    return settings->tensor_parallel / settings->hosts;
+    const uint32_t ranks = settings->tensor_parallel / settings->hosts;
+    CHECK(ranks > 0);
+    return ranks;
 }
 
 static inline uint32_t host_of_rank(const struct settings *settings, uint32_t rank)

@@ -4,7 +4,7 @@ target_include_directories(cuda_emulator SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIR
 target_link_libraries(cuda_emulator PUBLIC Threads::Threads)
 
 # Kernels read one memory through several types, as nvcc lets them, and call fmaf in their inner loops.
-set(kernel_options -fno-strict-aliasing -march=native -Wno-unknown-pragmas)
+set(kernel_options -fno-strict-aliasing -march=native -Wno-unknown-pragmas -Wno-psabi)
 target_compile_options(cuda_emulator PUBLIC "$<$<COMPILE_LANGUAGE:CXX>:${kernel_options}>")
 # A fiber returns to where another was called from, which a shadow stack would refuse.
 target_compile_options(cuda_emulator PRIVATE -fcf-protection=none)

@@ -208,10 +208,10 @@ void copy_box(void *shared, uint32_t bytes, const CUtensorMap &map, uint32_t col
     wake_sleepers(&barrier);
 }
 
-cudaError_t cudaGetDriverEntryPointByVersion(const char *symbol, void **function, unsigned,
-                                             unsigned long long, cudaDriverEntryPointQueryResult *)
+cudaError_t cudaGetDriverEntryPointByVersion(const char *symbol, void **funcPtr, unsigned, unsigned long long,
+                                             cudaDriverEntryPointQueryResult *)
 {
     if (strcmp(symbol, "cuTensorMapEncodeTiled") != 0) fail("that function of the driver is not emulated");
-    *function = reinterpret_cast<void *>(encode_tiled);
+    *funcPtr = reinterpret_cast<void *>(encode_tiled);
     return cudaSuccess;
 }
