@@ -75,7 +75,9 @@ def test_examples_in_the_help_and_the_manual_use_real_flags(lockstep, command):
     examples = re.findall(rf"lockstep ({command}\b.*)", text.split("Examples:")[1])
     assert examples
     for page in (ROOT / "docs").glob("*.md"):
-        examples += re.findall(rf"^lockstep ({command}\b.*)", page.read_text(), re.MULTILINE)
+        examples += re.findall(
+            rf"^lockstep ({command}\b.*)", page.read_text().replace("\\\n", ""), re.MULTILINE
+        )
     for example in examples:
         assert lockstep(*shlex.split(example, comments=True), "--help").status == 0, example
 
