@@ -1,5 +1,5 @@
-/* Whether Hopper's wgmma gives the bits of mma.sync for the same order of k. If it does, large batches can
- * move to wgmma while small ones keep their kernels.
+/* Whether Hopper's wgmma gives the bits of mma.sync for the same order of k. Large batches use the one,
+ * and small ones the other.
  *
  * Both get the same fragments of `a`, from registers, and the same `b`, from shared memory. Both are also
  * compared with double precision, so that a wrong layout here is not taken for the answer. */
@@ -140,7 +140,6 @@ void require(cudaError_t status)
     exit(EXIT_FAILURE);
 }
 
-/* Either answer passes. It fails only if a product is wrong. */
 bool probe(uint32_t steps, uint32_t powers)
 {
     static struct {
@@ -157,14 +156,15 @@ bool probe(uint32_t steps, uint32_t powers)
     require(cudaFree(device));
 
     const findings found = compare(host.in, host.out, steps);
+    const bool passed = found.wrong == 0 && found.different == 0;
     printf("{\"check\": \"%u inputs over %u powers of two\", \"verdict\": \"%s\", \"note\": \"%s\", "
            "\"sums\": %u, \"with_other_bits\": %u}\n",
-           steps * STEP_INPUTS, powers, found.wrong ? "failed" : "passed",
+           steps * STEP_INPUTS, powers, passed ? "passed" : "failed",
            found.wrong       ? "the probe's own sums are wrong, so it shows nothing"
            : found.different ? "wgmma gives other bits than mma.sync"
                              : "wgmma gives the bits of mma.sync",
            ROWS * COLUMNS, found.different);
-    return found.wrong == 0;
+    return passed;
 }
 
 } // namespace

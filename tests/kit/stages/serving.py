@@ -34,7 +34,7 @@ SIZES = {
     "full": Size(LLAMA_8B, 128, 256, streams=64, prompt=8192, long_prompt=32_768, short_streams=128),
     "tiny": Size(SeededModel("llama3", 1, 64, 2, 1, 64, context=16_384), 8, 8, 4, 64, 160, 4),
 }
-TARGETS = {"one stream": 170, "many streams": 5500, "prompt": 22_000}  # Tokens a second, for that on an H100.
+TARGETS = {"one stream": 170, "many streams": 5500, "prompt": 33_000}  # Tokens a second, for that on an H100.
 LONG_OUTPUT = 8192  # It must outlast the short ones.
 
 

@@ -1,4 +1,4 @@
-"""Whether tiles of `wgmma` could stand beside those of `mma.sync` and keep the bits."""
+"""`wgmma` gives the bits of `mma.sync`, so the tiles of both can share a fingerprint."""
 
 from kit.host import Host, ProgramFailed
 from kit.results import Skipped
