@@ -15,13 +15,15 @@ enum { MEDIUM_REQUEST_BYTES = 2 << 20 };
 
 struct budget {
     size_t most_bytes;
-    atomic_size_t used_bytes;
+    /* The eighth is counted apart, or it would keep a large request that has its room from ending. */
+    atomic_size_t used_bytes, used_extra_bytes;
 };
 
 /* One request's share, which one thread uses at a time. */
 struct claim {
     struct budget *budget;
     size_t bytes;
+    size_t extra_bytes; /* Those of them in the eighth. */
 };
 
 /* If there is no room, the claim stays as it was, and the error is that of budget_refuse. */
@@ -33,6 +35,9 @@ bool claim_may_wait(const struct claim *claim, size_t waiting_bytes, struct erro
 
 /* To at most `bytes`. */
 void claim_shrink(struct claim *claim, size_t bytes);
+
+/* Hands all its bytes to the result. */
+struct claim claim_move(struct claim *claim);
 
 /* Fills `err` with ERROR_UNAVAILABLE, and returns false. */
 bool budget_refuse(const struct budget *budget, struct error *err);

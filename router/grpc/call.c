@@ -85,9 +85,8 @@ void call_read(struct call *call)
 
 struct taken_message call_take_message(struct call *call)
 {
-    const struct taken_message message = {call->received, call->claim};
+    const struct taken_message message = {call->received, claim_move(&call->claim)};
     call->received = NULL;
-    call->claim.bytes = 0;
     tickets_renew(relay_tickets(call->context->relay), call_ticket(call));
     return message;
 }

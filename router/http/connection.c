@@ -365,9 +365,7 @@ bool connection_lend(struct connection *connection, uint64_t caller)
 
 struct claim connection_take_claim(struct connection *connection)
 {
-    const struct claim claim = connection->claim;
-    connection->claim.bytes = 0;
-    return claim;
+    return claim_move(&connection->claim);
 }
 
 void connection_await_end(struct connection *connection, void (*on_end)(void *context, bool sent),

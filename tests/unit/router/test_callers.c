@@ -80,6 +80,22 @@ START_TEST(what_one_caller_is_given_past_its_bound_harms_no_other)
 }
 END_TEST
 
+START_TEST(the_extra_room_for_arrivals_takes_nothing_from_a_large_one)
+{
+    struct budget budget = {.most_bytes = 80 << 20};
+    struct claim large = {.budget = &budget}, medium = large;
+    struct error err;
+    ck_assert(claim_grow(&large, budget.most_bytes, &err) && claim_grow(&medium, 1 << 20, &err));
+    ck_assert(claim_grow(&medium, SMALL_REQUEST_BYTES, &err) &&
+              claim_grow(&large, SMALL_REQUEST_BYTES, &err));
+    struct claim moved = claim_move(&medium);
+    claim_shrink(&medium, 0);
+    claim_shrink(&moved, 0);
+    claim_shrink(&large, 0);
+    ck_assert(budget.used_bytes == 0 && budget.used_extra_bytes == 0);
+}
+END_TEST
+
 START_TEST(the_extra_room_for_arrivals_is_not_for_one_whose_requests_wait)
 {
     struct budget budget = {.most_bytes = 80 << 20};
@@ -155,6 +171,7 @@ void add_tests(TCase *tests)
     tcase_add_test(tests, what_one_caller_is_given_past_its_bound_harms_no_other);
     tcase_add_test(tests, the_extra_room_for_arrivals_is_not_for_one_whose_requests_wait);
     tcase_add_test(tests, callers_take_turns_and_keep_their_own_order);
+    tcase_add_test(tests, the_extra_room_for_arrivals_takes_nothing_from_a_large_one);
     tcase_add_test(tests, a_caller_that_waits_as_it_is_told_gets_just_its_rate);
     tcase_add_test(tests, a_debt_outlasts_other_callers_but_not_its_limit);
 }
