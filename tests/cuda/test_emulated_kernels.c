@@ -3,10 +3,12 @@
 #include <stdio.h>
 
 #include "common/numbers.h"
-#include "kernels/cuda/cuda.h"
+#include "kernels/cuda/device.h"
 #include "tests/cuda/emulator/emulator.h"
 #include "tests/cuda/self_test_once.h"
 #include "tests/kernels/conformance.h"
+
+enum { LEAST_SHARED_BYTES = 99 << 10 }; /* Of any supported GPU: sm_89 and sm_120. */
 
 struct manner {
     enum emulator_order order;
@@ -17,8 +19,10 @@ static struct backend *create(const void *context, struct error *err)
 {
     const struct manner *manner = context;
     emulator_set_order(manner->order);
-    return cuda_backend_create(&(struct cuda_options){.graphs = true, .avoids_wgmma = manner->avoids_wgmma},
-                               err);
+    const struct cuda_options options = {.graphs = true, .avoids_wgmma = manner->avoids_wgmma};
+    struct backend *backend = cuda_backend_create(&options, err);
+    if (backend && manner->avoids_wgmma) device_of(backend)->block_shared_bytes = LEAST_SHARED_BYTES;
+    return backend;
 }
 
 int main(int argc, char **argv)
