@@ -58,11 +58,9 @@ static bool read_terms(struct json_object *object, struct terms *terms, struct e
 {
     if (!check_object(object, err)) return false;
     if (!object) return true;
-    const struct json_object_iterator end = json_object_iter_end(object);
-    for (struct json_object_iterator at = json_object_iter_begin(object); !json_object_iter_equal(&at, &end);
-         json_object_iter_next(&at))
-        if (!read_term(json_object_iter_peek_name(&at), json_object_iter_peek_value(&at), terms, err))
-            return false;
+    json_object_object_foreach(object, name, value) {
+        if (!read_term(name, value, terms, err)) return false;
+    }
     return true;
 }
 
@@ -99,11 +97,9 @@ static bool read_callers(struct callers_file *file, struct json_object *callers,
 {
     if (!check_object(callers, err)) return false;
     if (!callers) return true;
-    const struct json_object_iterator end = json_object_iter_end(callers);
-    for (struct json_object_iterator at = json_object_iter_begin(callers); !json_object_iter_equal(&at, &end);
-         json_object_iter_next(&at))
-        if (!read_caller(file, json_object_iter_peek_name(&at), json_object_iter_peek_value(&at), err))
-            return false;
+    json_object_object_foreach(callers, name, value) {
+        if (!read_caller(file, name, value, err)) return false;
+    }
     return true;
 }
 
