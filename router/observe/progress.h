@@ -2,8 +2,8 @@
 #pragma once
 
 #include "common/error.h"
-#include "router/callers/usage.h"
 #include "router/observe/metrics.h"
+#include "router/observe/usage.h"
 #include "router/request/chunk.h"
 
 /* What has been counted of one request. One thread at a time. */

@@ -1,4 +1,4 @@
-#include "router/callers/usage.h"
+#include "router/observe/usage.h"
 
 #include <inttypes.h>
 #include <pthread.h>
@@ -6,6 +6,7 @@
 
 #include "common/check.h"
 #include "common/memory.h"
+#include "router/observe/metrics.h"
 
 static const struct {
     const char *name, *type, *help;
@@ -94,12 +95,9 @@ _Atomic uint64_t *usage_table_row(struct usage_table *table, const struct caller
 
 static void write_sample(const struct row *row, enum usage_series each, struct buffer *out)
 {
-    buffer_printf(out, "%s{caller=\"", series[each].name);
-    for (const char *at = row->label; *at; at++) {
-        if (*at == '"' || *at == '\\') buffer_append_byte(out, '\\');
-        buffer_append_byte(out, *at);
-    }
-    buffer_printf(out, "\"} %" PRIu64 "\n", (uint64_t)row->values[each]);
+    buffer_printf(out, "%s{", series[each].name);
+    metrics_append_label(out, "caller", span_of(row->label));
+    buffer_printf(out, "} %" PRIu64 "\n", (uint64_t)row->values[each]);
 }
 
 void usage_table_write(const struct usage_table *table, struct buffer *out)
