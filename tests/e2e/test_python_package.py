@@ -75,7 +75,7 @@ def test_a_script_runs_from_the_checkout_without_a_word_or_torch(bin_dir, tiny, 
 
 def test_a_script_may_fork_and_may_end_with_all_left_open(serve, tiny):
     script = """
-import os, sys, lockstep_client as lc
+import os, sys, grpc, lockstep_client as lc
 client = lc.Client(sys.argv[1])
 stream = client.stream("the", max_tokens=1000, ignore_eos=True, return_rows=True)
 next(stream)
@@ -85,13 +85,16 @@ if (child := os.fork()) == 0:
     except RuntimeError as error:
         print(error, flush=True)
     os._exit(0)
-os.waitpid(child, 0)
+assert os.waitpid(child, 0) == (child, 0)
 print(len(client.generate("the", max_tokens=2)))
 """
     env = os.environ | {"PYTHONPATH": str(PACKAGE)}
+    env.pop("GRPC_ENABLE_FORK_SUPPORT", None)  # Importing the package has set it in this process.
     done = run(sys.executable, "-c", script, serve(tiny()).grpc_address, env=env, timeout=120)
     assert done.stdout == "gRPC cannot be used after a fork: start processes with the method 'spawn'\n1\n"
-    assert "Traceback" not in done.stderr
+    assert done.stderr == "", (
+        "gRPC's handlers for a fork, which abort one child in fifteen, say that they ran"
+    )
 
 
 def test_a_server_has_its_flags_and_ends_with_its_block(bin_dir, tiny, temporary):

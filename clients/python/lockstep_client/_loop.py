@@ -14,6 +14,10 @@ from typing import Any, TypeVar
 
 Result = TypeVar("Result")
 
+# gRPC's handlers for a fork start its threads again in the child, where they may abort a process that never
+# makes a call, such as a DataLoader's worker. gRPC reads this when the first channel is made.
+os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+
 _lock = threading.Lock()
 _loops: dict[int, asyncio.AbstractEventLoop] = {}  # By process, since a fork leaves the thread behind.
 
