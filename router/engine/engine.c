@@ -163,7 +163,7 @@ static void hear_workers(struct engine *engine)
         else if (event.kind == LINK_START_LOST)
             recovery_hear_lost_start(engine);
         else if (event.kind == LINK_UNABLE)
-            recovery_hear_failure(engine, &event.error);
+            recovery_hear_failure(engine, &event.error, event.blames_flag);
         else if (event.kind == LINK_GROUP_READY)
             (engine->scheduler ? recovery_welcome : welcome_first_workers)(engine, event.hello,
                                                                            event.weights);

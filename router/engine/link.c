@@ -64,10 +64,10 @@ void order_folder(const struct link *link, Lockstep__Worker__V1__Order *order, c
     if (is_across_hosts(link)) hosts_translate_folder(link, order, folder);
 }
 
-void send_sender_away(struct link *link, const struct received *received)
+void send_end(struct link *link, struct span identity)
 {
     const Lockstep__Worker__V1__Order end = order_of(ORDER_KIND(END));
-    send_order(link, received->frames[FRAME_IDENTITY], &end);
+    send_order(link, identity, &end);
 }
 
 void order_group(struct link *link, Lockstep__Worker__V1__Order order)
@@ -99,8 +99,9 @@ void keep_reply(struct link *link, struct arena *kept)
     link->reply_arena = other;
 }
 
-static enum link_event_kind take_reply(struct link *link, struct received *received, struct error *err)
+static enum link_event_kind take_reply(struct link *link, struct received *received, struct link_event *event)
 {
+    struct error *err = &event->error;
     const Lockstep__Worker__V1__Reply *reply = message_unpack(
         &lockstep__worker__v1__reply__descriptor, received->frames[FRAME_REPLY], &link->reply_arena, err);
     if (is_across_hosts(link) && !hosts_screen(link, reply, received)) return LINK_QUIET;
@@ -113,7 +114,7 @@ static enum link_event_kind take_reply(struct link *link, struct received *recei
     }
     switch (reply->kind_case) {
     case LOCKSTEP__WORKER__V1__REPLY__KIND_QUESTION: return take_question(link, reply, received);
-    case LOCKSTEP__WORKER__V1__REPLY__KIND_UNABLE: return take_unable(link, reply, received, err);
+    case LOCKSTEP__WORKER__V1__REPLY__KIND_UNABLE: return take_unable(link, reply, received, event);
     case LOCKSTEP__WORKER__V1__REPLY__KIND_HELLO: return take_hello(link, reply, received, err);
     case LOCKSTEP__WORKER__V1__REPLY__KIND_STAGED: return take_staged(link, reply->rank, reply->staged, err);
     case LOCKSTEP__WORKER__V1__REPLY__KIND_ADAPTER_LOADED:
@@ -138,7 +139,7 @@ static bool receive_one(struct link *link, struct link_event *event)
         received.frames[i] = (struct span){zmq_msg_data(&parts[i]), zmq_msg_size(&parts[i])};
         more = zmq_msg_more(&parts[i]);
     }
-    if (count > 0) event->kind = take_reply(link, &received, &event->error);
+    if (count > 0) event->kind = take_reply(link, &received, event);
     arena_clear(&link->reply_arena);
     for (size_t i = 0; i < FRAME_COUNT; i++) zmq_msg_close(&parts[i]);
     return count > 0;

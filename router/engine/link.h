@@ -95,6 +95,7 @@ struct link_event {
     const Lockstep__Worker__V1__Result *result;
     struct span rows; /* Not aligned. */
     struct error error;
+    bool blames_flag; /* With LINK_UNABLE: the error is about a flag, and not a file of the model. */
 };
 
 /* Never waits. */

@@ -141,12 +141,14 @@ enum link_event_kind take_question(struct link *link, const Lockstep__Worker__V1
 }
 
 enum link_event_kind take_unable(struct link *link, const Lockstep__Worker__V1__Reply *reply,
-                                 const struct received *received, struct error *err)
+                                 const struct received *received, struct link_event *event)
 {
-    send_sender_away(link, received);
+    send_end(link, received->frames[FRAME_IDENTITY]);
     if (!is_from(&link->ranks[reply->rank], RANK_LOADING, received)) return LINK_QUIET;
-    take_error(link, reply->rank, reply->unable->error_kind, reply->unable->error, err);
-    if (!link->start.again) hosts_note_refusal(link, err);
+    take_error(link, reply->rank, reply->unable->error_kind, reply->unable->error, &event->error);
+    /* An error begins with what is at fault. */
+    event->blames_flag = span_starts_with(message_span(reply->unable->error), span_of("--"));
+    if (!link->start.again) hosts_note_refusal(link, &event->error);
     link_send_away(link);
     return LINK_UNABLE;
 }
@@ -156,7 +158,7 @@ enum link_event_kind take_hello(struct link *link, const Lockstep__Worker__V1__R
 {
     struct rank *rank = &link->ranks[reply->rank];
     if (!is_from(rank, RANK_LOADING, received)) {
-        send_sender_away(link, received);
+        send_end(link, received->frames[FRAME_IDENTITY]);
         return LINK_QUIET;
     }
     const struct span arithmetic = message_span(reply->hello->arithmetic);
@@ -245,8 +247,7 @@ enum link_event_kind watch_beats(struct link *link)
         log_warning("worker %u on host %u is frozen or cut off", number,
                     host_of_rank(link->settings, number));
         if (rank->state != RANK_WAITING) return lose_group(link);
-        const Lockstep__Worker__V1__Order end = order_of(ORDER_KIND(END));
-        send_order(link, buffer_span(&rank->identity), &end);
+        send_end(link, buffer_span(&rank->identity));
         rank->state = RANK_ABSENT;
     }
     return LINK_QUIET;

@@ -96,7 +96,7 @@ bool hosts_screen(struct link *link, const Lockstep__Worker__V1__Reply *reply,
     if (reply && reply->kind_case != LOCKSTEP__WORKER__V1__REPLY__KIND__NOT_SET &&
         is_of_another_host(link, reply->rank))
         return true;
-    send_sender_away(link, received);
+    send_end(link, received->frames[FRAME_IDENTITY]);
     error_set(&cause, ERROR_INVALID, "a message from another host that makes no sense");
     hosts_note_refusal(link, &cause);
     return false;
@@ -155,7 +155,7 @@ void take_beat(struct link *link, const Lockstep__Worker__V1__Reply *reply, cons
     const bool belongs =
         rank->state != RANK_ABSENT && rank->question && rank->question->process == beat->process;
     if (!belongs || (rank->leaving && link->hosts.may_leave)) {
-        send_sender_away(link, received);
+        send_end(link, received->frames[FRAME_IDENTITY]);
         return;
     }
     rank->until_seconds = clock_seconds() + beat->milliseconds_left * 1e-3;

@@ -115,8 +115,7 @@ Lockstep__Worker__V1__Order order_of(Lockstep__Worker__V1__Order__Kind kind);
 /* The order borrows it. */
 void order_folder(const struct link *link, Lockstep__Worker__V1__Order *order, const char *folder);
 void send_order(struct link *link, struct span identity, const Lockstep__Worker__V1__Order *order);
-
-void send_sender_away(struct link *link, const struct received *received);
+void send_end(struct link *link, struct span identity);
 
 /* To every rank that has said hello. */
 void order_group(struct link *link, Lockstep__Worker__V1__Order order);
@@ -138,7 +137,7 @@ bool check_question(const struct link *link, const Lockstep__Worker__V1__Questio
 enum link_event_kind take_question(struct link *link, const Lockstep__Worker__V1__Reply *reply,
                                    struct received *received);
 enum link_event_kind take_unable(struct link *link, const Lockstep__Worker__V1__Reply *reply,
-                                 const struct received *received, struct error *err);
+                                 const struct received *received, struct link_event *event);
 enum link_event_kind take_hello(struct link *link, const Lockstep__Worker__V1__Reply *reply,
                                 const struct received *received, struct error *err);
 

@@ -166,7 +166,7 @@ static void fail_start(struct engine *engine, const struct error *cause, bool dr
     }
 }
 
-void recovery_hear_failure(struct engine *engine, const struct error *cause)
+void recovery_hear_failure(struct engine *engine, const struct error *cause, bool blames_flag)
 {
     engine->recovery.lost_starts = 0;
     /* At a first start only another host reports one. It then ends, and a better one may come. */
@@ -174,12 +174,8 @@ void recovery_hear_failure(struct engine *engine, const struct error *cause)
         start_group(engine);
         return;
     }
-    const struct span message = span_of(cause->message);
-    const char *after_host = span_starts_with(message, span_of("host ")) ? strstr(message.data, ": ") : NULL;
-    const char *fault = after_host ? after_host + strlen(": ") : message.data;
-    /* An error begins with what is at fault. If that is a flag, and no file of the model, then it is --draft
-     * or asks for memory that a drafter takes too. */
-    fail_start(engine, cause, span_starts_with(span_of(fault), span_of("--")));
+    /* Such a flag is --draft, or asks for memory that a drafter takes too. */
+    fail_start(engine, cause, blames_flag);
 }
 
 void recovery_hear_lost_start(struct engine *engine)

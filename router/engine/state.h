@@ -153,7 +153,7 @@ void switchover_fail_rescue(struct engine *engine, const struct error *cause);
 void recovery_begin_round(struct engine *engine);
 
 /* For LINK_UNABLE and LINK_START_LOST. */
-void recovery_hear_failure(struct engine *engine, const struct error *cause);
+void recovery_hear_failure(struct engine *engine, const struct error *cause, bool blames_flag);
 void recovery_hear_lost_start(struct engine *engine);
 
 /* For LINK_GROUP_READY. */
