@@ -147,6 +147,32 @@ START_TEST(a_request_that_fills_the_cache_ends_beside_endless_short_ones)
 }
 END_TEST
 
+/* Two callers that each need the whole cache take turns at the head of the line. */
+START_TEST(a_request_loses_its_work_only_once_for_passing_the_line)
+{
+    struct capacity capacity = AMPLE;
+    capacity.kv_blocks = CONTEXT_BLOCKS;
+    struct sim sim = sim_create(capacity, (struct scheduler_options){0}, 0);
+    const struct load load = {1, FAKE_CONTEXT - 48, .max_tokens = _i ? 40 : 10};
+    struct crowd crowds[] = {crowd_create(1, 1, load), crowd_create(2, 1, load)};
+    crowds_run(crowds, COUNT_OF(crowds), &sim, 5);
+    struct client client;
+    client_start(&client, from_caller(plain_request(1, 60, 400, 1), 3, 1), sim.scheduler, false);
+    uint32_t preemptions = 0;
+    for (uint32_t steps = 0; client.job; steps++) {
+        if (steps == 4000) ck_abort_msg("it starves");
+        const uint32_t was_running = client.job->running_count;
+        crowds_run(crowds, COUNT_OF(crowds), &sim, 1);
+        preemptions += client.job && client.job->running_count < was_running;
+    }
+    ck_assert_uint_eq(preemptions, 1);
+    require_solo_transcript(&client);
+    request_destroy(client.request);
+    for (size_t i = 0; i < COUNT_OF(crowds); i++) crowd_destroy(&crowds[i], &sim);
+    sim_destroy(&sim);
+}
+END_TEST
+
 void add_tests(TCase *tests)
 {
     if (sodium_init() < 0) abort();
@@ -154,4 +180,5 @@ void add_tests(TCase *tests)
                         COUNT_OF(FLOODS) * SETTINGS);
     tcase_add_test(tests, a_stem_that_fills_the_cache_gives_way_to_a_short_request);
     tcase_add_loop_test(tests, a_request_that_fills_the_cache_ends_beside_endless_short_ones, 0, 4);
+    tcase_add_loop_test(tests, a_request_loses_its_work_only_once_for_passing_the_line, 0, 2);
 }
