@@ -19,6 +19,12 @@ void crowd_destroy(struct crowd *crowd, struct sim *sim)
     free(crowd->clients);
 }
 
+void crowds_destroy_with_sim(struct crowd *crowds, size_t count, struct sim *sim)
+{
+    for (size_t i = 0; i < count; i++) crowd_destroy(&crowds[i], sim);
+    sim_destroy(sim);
+}
+
 static struct request *next_request(struct crowd *crowd)
 {
     const struct load *load = &crowd->load;

@@ -23,6 +23,7 @@ struct crowd crowd_create(uint64_t caller, uint32_t weight, struct load load);
 
 /* Cancels what is open. */
 void crowd_destroy(struct crowd *crowd, struct sim *sim);
+void crowds_destroy_with_sim(struct crowd *crowds, size_t count, struct sim *sim);
 
 /* Runs so many turns, and replaces ended requests before each. */
 void crowds_run(struct crowd *crowds, size_t count, struct sim *sim, uint32_t turns);

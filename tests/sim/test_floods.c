@@ -95,8 +95,7 @@ START_TEST(a_short_request_has_its_first_token_within_eight_steps)
         require_solo_transcript(&client);
         request_destroy(client.request);
     }
-    for (size_t i = 0; i < count; i++) crowd_destroy(&crowds[i], &sim);
-    sim_destroy(&sim);
+    crowds_destroy_with_sim(crowds, count, &sim);
 }
 END_TEST
 
@@ -116,8 +115,7 @@ START_TEST(a_stem_that_fills_the_cache_gives_way_to_a_short_request)
     sim_finish(&sim, &client);
     require_solo_transcript(&client);
     request_destroy(client.request);
-    for (size_t i = 0; i < COUNT_OF(crowds); i++) crowd_destroy(&crowds[i], &sim);
-    sim_destroy(&sim);
+    crowds_destroy_with_sim(crowds, COUNT_OF(crowds), &sim);
 }
 END_TEST
 
@@ -142,8 +140,7 @@ START_TEST(a_request_that_fills_the_cache_ends_beside_endless_short_ones)
     }
     require_solo_transcript(&client);
     request_destroy(client.request);
-    for (size_t i = 0; i < COUNT_OF(crowds); i++) crowd_destroy(&crowds[i], &sim);
-    sim_destroy(&sim);
+    crowds_destroy_with_sim(crowds, COUNT_OF(crowds), &sim);
 }
 END_TEST
 
@@ -168,8 +165,7 @@ START_TEST(a_request_loses_its_work_only_once_for_passing_the_line)
     ck_assert_uint_eq(preemptions, 1);
     require_solo_transcript(&client);
     request_destroy(client.request);
-    for (size_t i = 0; i < COUNT_OF(crowds); i++) crowd_destroy(&crowds[i], &sim);
-    sim_destroy(&sim);
+    crowds_destroy_with_sim(crowds, COUNT_OF(crowds), &sim);
 }
 END_TEST
 

@@ -9,12 +9,6 @@
 
 enum { SEEDS = 500 };
 
-static void destroy_all(struct crowd *crowds, size_t count, struct sim *sim)
-{
-    for (size_t i = 0; i < count; i++) crowd_destroy(&crowds[i], sim);
-    sim_destroy(sim);
-}
-
 static struct load random_load(struct random *random, bool with_masks)
 {
     const uint32_t prompt_tokens = random_between(random, 1, one_in(random, 2) ? 10 : FAKE_CONTEXT - 1);
@@ -67,7 +61,7 @@ START_TEST(nobody_starves_beside_endless_floods)
             crowds_run(crowds, count, &sim, 1);
         }
     }
-    destroy_all(crowds, count, &sim);
+    crowds_destroy_with_sim(crowds, count, &sim);
 }
 END_TEST
 
@@ -112,14 +106,14 @@ START_TEST(shares_follow_weights)
         ck_assert_msg(fabs(crowds[i].finished / total - crowds[i].caller.weight / 8.0) < 0.03,
                       "short of %s, weight %u has %u of %.0f", shortage->name, crowds[i].caller.weight,
                       crowds[i].finished, total);
-    destroy_all(crowds, COUNT_OF(crowds), &sim);
+    crowds_destroy_with_sim(crowds, COUNT_OF(crowds), &sim);
 
     struct crowd alone = crowd_create(1, 1, greedy);
     sim = short_sim(shortage, _i % 2);
     crowds_run(&alone, 1, &sim, TURNS);
     ck_assert_msg(total > 0.95 * alone.finished, "short of %s, three finish %.0f and one %u", shortage->name,
                   total, alone.finished);
-    destroy_all(&alone, 1, &sim);
+    crowds_destroy_with_sim(&alone, 1, &sim);
 }
 END_TEST
 
@@ -130,7 +124,7 @@ START_TEST(what_a_heavy_caller_leaves_goes_to_a_light_one)
     struct sim sim = sim_create(AMPLE, (struct scheduler_options){0}, 0);
     crowds_run(crowds, COUNT_OF(crowds), &sim, 5);
     ck_assert_uint_eq(scheduler_count_load(sim.scheduler).running_sequences, AMPLE.slots);
-    destroy_all(crowds, COUNT_OF(crowds), &sim);
+    crowds_destroy_with_sim(crowds, COUNT_OF(crowds), &sim);
 }
 END_TEST
 
@@ -146,7 +140,7 @@ START_TEST(callers_do_not_keep_preempting_each_other)
     crowds_run(crowds, COUNT_OF(crowds), &sim, 1000);
     const uint64_t finished = crowds[0].finished + crowds[1].finished;
     ck_assert_uint_le(fake_worker_totals(sim.worker).openings, finished + finished / 10 + capacity.slots);
-    destroy_all(crowds, COUNT_OF(crowds), &sim);
+    crowds_destroy_with_sim(crowds, COUNT_OF(crowds), &sim);
 }
 END_TEST
 
@@ -159,7 +153,7 @@ static uint64_t count_masks(uint32_t grammar, uint32_t open)
     crowds_run(crowds, COUNT_OF(crowds), &sim, 2000);
     const uint64_t masks = fake_worker_totals(sim.worker).masked_rows;
     ck_assert_uint_gt(crowds[0].finished, 0);
-    destroy_all(crowds, COUNT_OF(crowds), &sim);
+    crowds_destroy_with_sim(crowds, COUNT_OF(crowds), &sim);
     return masks;
 }
 
@@ -184,7 +178,7 @@ START_TEST(rows_that_a_caller_could_not_use_earn_it_no_lasting_lead)
     crowds_run(crowds, 2, &sim, 1000);
     crowds_run(crowds, 3, &sim, 200);
     ck_assert_uint_gt(crowds[2].finished, 0);
-    destroy_all(crowds, COUNT_OF(crowds), &sim);
+    crowds_destroy_with_sim(crowds, COUNT_OF(crowds), &sim);
 }
 END_TEST
 
@@ -239,7 +233,7 @@ START_TEST(an_urgent_request_preempts_only_its_own_caller)
     sim_finish(&sim, &urgent);
     require_solo_transcript(&urgent);
     request_destroy(request);
-    destroy_all(crowds, COUNT_OF(crowds), &sim);
+    crowds_destroy_with_sim(crowds, COUNT_OF(crowds), &sim);
 }
 END_TEST
 
